@@ -1,0 +1,122 @@
+"""The Python functions. They start the workers first, so that those get ready while onnx is being imported."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from .control import Control
+from .errors import UsageError
+from .options import InputSpec, Options
+from .result import Result
+from .runtime import defaults, tensorrt
+from .runtime.pool import Pool
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Model: TypeAlias = "str | os.PathLike[str] | ModelProto"
+Inputs: TypeAlias = InputSpec | Sequence[InputSpec]
+
+
+def reduce(
+    model: Model,
+    *,
+    out: str | os.PathLike[str] = "repro.onnx",
+    inputs: Inputs = (),
+    shapes: Sequence[str] = (),
+    observed: Inputs = (),
+    reference: str | None = None,
+    target: str | None = None,
+    check: str | None = None,
+    match: str | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    repeat: int = 1,
+    timeout: float | None = None,
+    time_limit: float | None = None,
+    seed: int = 0,
+    forbid: Sequence[str] = (),
+    allow_real_values: bool = False,
+    allow_custom_ops: bool = False,
+) -> Result:
+    """Reduce a failing model to a repro that is safe to post. The arguments are the command line's options.
+
+    `inputs` also takes a dict of arrays, or a list of them. Raises UsageError where the command would exit 2.
+    """
+    with _command(**locals()) as (options, pool, control):
+        plan = defaults.plan(options)
+        if plan.reference:
+            pool.process("reference", tensorrt.for_any_model(plan.reference))
+        for side in plan.targets[:1]:
+            pool.load_early("target", side, options.model)
+        from .pipeline import reduce as flow
+
+        return flow.run(options, plan, pool, control)
+
+
+def anonymize(
+    model: Model,
+    *,
+    out: str | os.PathLike[str],
+    inputs: Inputs = (),
+    shapes: Sequence[str] = (),
+    reference: str | None = None,
+    target: str | None = None,
+    seed: int = 0,
+    forbid: Sequence[str] = (),
+    allow_custom_ops: bool = False,
+) -> Result:
+    """Replace every learned value and name in a whole model. Its architecture remains visible."""
+    with _command(**locals()) as (options, pool, control):
+        from .pipeline import anonymize as flow
+
+        return flow.run(options, defaults.plan(replace(options, target=target or "cpu")), pool, control)
+
+
+def bisect(
+    model: Model,
+    *,
+    inputs: Inputs = (),
+    reference: str | None = None,
+    target: str | None = None,
+    timeout: float | None = None,
+) -> Result:
+    with _command(**locals(), out="") as (options, pool, control):
+        from .pipeline import bisect as flow
+
+        return flow.run(options, pool, control)
+
+
+@contextlib.contextmanager
+def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterator[tuple[Options, Pool, Control]]:
+    for name in given.keys() & {"inputs", "observed", "shapes", "forbid"}:
+        given[name] = [given[name]] if isinstance(given[name], str | os.PathLike | Mapping) else list(given[name] or ())
+    control = Control(given.get("time_limit"))
+    try:
+        with control.watching(), Pool() as pool:
+            yield Options(_as_file(model, pool.folder), Path(out), **given), pool, control
+    except MemoryError:
+        raise UsageError("this machine ran out of memory; free some, or use smaller inputs") from None
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if not full and error.filename is None:
+            raise
+        cause = "the disk is full; free some space, or point TMPDIR at a larger one" if full else error.strerror
+        raise UsageError(f"{error.filename or 'cannot write'}: {cause}") from None
+
+
+def _as_file(model: Model, folder: Path) -> Path:
+    if isinstance(model, str | os.PathLike):
+        if not os.path.isfile(model):
+            raise UsageError(f"{model} is not a file; pass the path of an .onnx model")
+        return Path(model)
+    from .model import graph, save, tensors
+
+    if any(map(tensors.is_external, graph.stored_tensors(model))):
+        raise UsageError("this ModelProto was loaded without its external data; pass the file's path")
+    save.write_model(model, folder, folder / "given.onnx")
+    return folder / "given.onnx"

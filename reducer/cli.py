@@ -1,0 +1,139 @@
+"""Flags in, text out."""
+
+import argparse
+import io
+import json
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from .errors import UsageError
+from .result import BAD_USAGE, INTERNAL_ERROR, INTERRUPTED, Result
+from .version import __version__
+
+SIDES = """\
+A SIDE is PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0 or cpu,opt=basic,ort=1.20.1.
+  providers  cpu, cuda, tensorrt, webgpu, openvino, or any other that is installed
+  keys       opt=none|basic|extended|all, python=PATH, ort=VERSION, env.NAME=VALUE,
+             config.KEY=VALUE, disable=OPTIMIZER, ops=LIBRARY, or a provider option
+"""
+REDUCE_EPILOG = f"""{SIDES}
+other commands, each with its own --help:
+  ortreduce anonymize MODEL --out PUBLIC.onnx   share a whole model without its weights and names
+  ortreduce bisect repro.onnx                   find the first release that fails
+
+exit status: 0 repro written, 1 nothing to reduce, 2 bad input, 3 no shareable repro,
+4 bug in ortreduce, 130 interrupted
+"""
+MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+REPEATED: dict[str, Any] = {"action": "append", "default": []}
+FLAGS: dict[str, dict[str, Any]] = {
+    "--inputs": {
+        **MANY,
+        "metavar": "SPEC",
+        "help": ".npz, .json, test data folder, NAME=FILE or NAME=[1,2]; default: generated",
+    },
+    "--shape": {**REPEATED, "dest": "shapes", "metavar": "NAME=1x3x512x256", "help": "the shape of a generated input"},
+    "--observed": {**MANY, "metavar": "SPEC", "help": "the outputs that your program saved, to compare with each side"},
+    "--reference": {"metavar": "SIDE", "help": "the side that is right, or none; default: cpu,opt=none"},
+    "--target": {"metavar": "SIDE", "help": "the side that fails"},
+    "--check": {"metavar": "COMMAND", "help": "your own program as the target, with {model} and {inputs} or {raw}"},
+    "--match": {"metavar": "REGEX", "help": "count a failure of --check only if its output matches"},
+    "--atol": {"type": float, "help": "your own absolute bar; any difference beyond it is reduced"},
+    "--rtol": {"type": float, "help": "your own relative bar"},
+    "--repeat": {"type": int, "default": 1, "metavar": "N", "help": "for a flaky failure: try each candidate N times"},
+    "--timeout": {"type": float, "metavar": "SECONDS", "help": "when one run counts as a hang"},
+    "--time-limit": {"type": float, "metavar": "SECONDS", "help": "stop searching then, and deliver the best so far"},
+    "--seed": {"type": int, "default": 0, "metavar": "N", "help": "for synthetic values and generated inputs"},
+    "--forbid": {**REPEATED, "metavar": "WORD", "help": "publish nothing if this word is in it; repeatable"},
+    "--allow-real-values": {
+        "action": "store_true",
+        "help": "publish the fewest real values, if the failure needs some",
+    },
+    "--allow-custom-ops": {"action": "store_true", "help": "publish the names of custom operators"},
+}
+COMMANDS = {
+    "reduce": (
+        "Reduce a model that fails in ONNX Runtime to a few nodes, without your weights, inputs or names.\n"
+        "With no --target, each accelerator that loads is tried.",
+        list(FLAGS),
+    ),
+    "anonymize": (
+        "Replace every learned value and name in a whole model. Its architecture remains visible.\n"
+        "With --target, say whether the failure survived.",
+        ["--inputs", "--shape", "--reference", "--target", "--seed", "--forbid", "--allow-custom-ops"],
+    ),
+    "bisect": (
+        "Find the first release of ONNX Runtime on which a repro fails. This downloads releases.\n"
+        "The sides and inputs come from the .py and .npz files beside the model.",
+        ["--inputs", "--reference", "--target", "--timeout"],
+    ),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see {self.prog} --help")
+
+
+def _parser(command: str) -> _Parser:
+    description, flags = COMMANDS[command]
+    program = "ortreduce" if command == "reduce" else f"ortreduce {command}"
+    parser = _Parser(
+        program,
+        f"{program} MODEL{' --out PUBLIC.onnx' * (command == 'anonymize')} [options]",
+        description,
+        REDUCE_EPILOG if command == "reduce" else SIDES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or a new flag could break an abbreviation that someone relies on
+    )
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    if command == "reduce":
+        parser.add_argument("--out", default="repro.onnx", metavar="repro.onnx", help="the other files go beside it")
+    elif command == "anonymize":
+        parser.add_argument("--out", required=True, metavar="PUBLIC.onnx", help="where to write the model")
+    for flag in flags:
+        parser.add_argument(flag, **FLAGS[flag])
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON, and all else to stderr")
+    parser.add_argument("--version", action="version", version=f"ortreduce {__version__}")
+    return parser
+
+
+def _run(words: Sequence[str]) -> Result:
+    command = words[0] if words and words[0] in ("anonymize", "bisect") else "reduce"
+    arguments = vars(_parser(command).parse_args(words[command != "reduce" :]))
+    del arguments["json"]
+    from . import api
+
+    return getattr(api, command)(**arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a console may lack the characters in a model's names
+    try:
+        result = _run(words)
+    except UsageError as error:
+        line = "".join(c if c.isprintable() else " " for c in str(error))
+        result = Result(BAD_USAGE, "bad_usage", f"ortreduce: {line}")
+    except KeyboardInterrupt:
+        result = Result(INTERRUPTED, "interrupted", "ortreduce: interrupted")
+    except Exception:
+        text = f"{traceback.format_exc()}ortreduce: this is a bug in ortreduce. The lines above may hold private names."
+        result = Result(INTERNAL_ERROR, "internal_error", text)
+    as_json = "--json" in words
+    try:
+        print(
+            result.summary,
+            file=sys.stderr if as_json or result.summary.startswith(("ortreduce:", "Traceback")) else sys.stdout,
+        )
+        if as_json:
+            print(json.dumps(result.as_json(), indent=2))
+        sys.stdout.flush()
+    except OSError:  # nobody reads any more, but the exit status still counts
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return result.exit_code

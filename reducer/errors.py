@@ -1,0 +1,13 @@
+"""The errors that end a run with one line for the user."""
+
+
+class UsageError(Exception):
+    """Bad input, or a side that cannot start. The message names the cause and the fix."""
+
+
+class SideCannotStart(UsageError):
+    """A side's interpreter, provider or options do not work, whatever the model."""
+
+
+class NotShareable(Exception):
+    """There is a failure, but no repro that is safe to publish. The message says why."""

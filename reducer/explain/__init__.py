@@ -1,0 +1,1 @@
+"""Experiments that give findings. Each statement comes from a run."""

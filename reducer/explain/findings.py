@@ -1,0 +1,106 @@
+"""What the experiments found, as plain data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..model.case import Case
+from ..oracle.failure import Failure
+from ..oracle.oracle import Trial
+from ..privacy.disclosure import Disclosure
+from ..runtime.sides import Side
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Why there is nothing to reduce."""
+
+    kind: str
+    text: str
+    cure: str = ""
+    nodes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Workaround:
+    added: Sequence[tuple[str, str]] = ()  # settings, in the grammar of sides
+    removed: Sequence[str] = ()
+    cures_model: bool | None = None
+
+    def applied_to(self, side: Side) -> Side:
+        return side.without(self.removed).with_settings(self.added)
+
+
+@dataclass(frozen=True)
+class Twin:
+    change: str
+    passes: bool
+
+
+@dataclass(frozen=True)
+class Opinion:
+    """What onnx.reference makes of the repro."""
+
+    agrees_with: str  # "reference", "target", "both", "neither", "invalid", or "unknown" if it cannot run the repro
+    text: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    workaround: Workaround | None = None
+    twins: Sequence[Twin] = ()
+    opinion: Opinion | None = None
+    rate: tuple[int, int] | None = None  # failing sessions, out of how many
+    fails_on_cuda: bool | None = None  # asked only for TensorRT
+
+
+@dataclass(frozen=True)
+class PublicSetup:
+    side: Side
+    release: str
+    withheld: int  # how many private settings were left out
+    needs_withheld: bool = False
+
+
+@dataclass(frozen=True)
+class Repro:
+    """All that the writers of shared files may know. Nothing in here comes from the original."""
+
+    case: Case
+    failure: Failure  # its text is cleaned
+    trial: Trial
+    reference: PublicSetup | None
+    target: PublicSetup | None  # None for the user's own command
+    tolerance: dict[str, float]
+    timeout: float
+    sessions: int
+    disclosure: Disclosure
+    machine: dict[str, str] = field(default_factory=dict)
+    explanation: Explanation = Explanation()
+
+
+@dataclass(frozen=True)
+class Point:
+    """The error at one node of the user's model."""
+
+    way: float  # how far through the model, from 0 to 1
+    node: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Everything, in the user's own names."""
+
+    verdict: Verdict
+    reference: str | None
+    target: str
+    nodes_before: int
+    failure: Failure | None = None
+    nodes: Sequence[tuple[str, str]] = ()  # those that still fail: name and operator
+    repro: Repro | None = None
+    same_pattern: Sequence[str] = ()
+    profile: Sequence[Point] = ()
+    fault_ways: Sequence[float] = ()
+    next_command: str = ""  # reduces the bug that is left after the workaround
+    notes: Sequence[str] = ()
+    target_sessions: int = 0  # before the explanation

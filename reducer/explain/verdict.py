@@ -1,0 +1,124 @@
+"""Name the cause when the sides differ by rounding only, or not at all."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..model.case import Case
+from ..model.names import Names
+from ..oracle import rounding
+from ..oracle.oracle import Oracle, Trial
+from ..oracle.rounding import Rounding, RoundingJudge
+from ..runtime.outcome import Outcome
+from ..runtime.sides import Side, runtime_variables
+from ..runtime.standalone.compare import Tolerance, difference
+from .findings import Verdict
+
+FLOAT32_NOISE = 1e-5  # below this share of an output's scale there is nothing to explain
+Runs = Sequence[Sequence[np.ndarray]]
+
+
+def largest_share(expected: Runs, actual: Runs) -> float:
+    pairs = (pair for run in zip(expected, actual) for pair in zip(*run))
+    return max((difference(wanted, got.astype(wanted.dtype), Tolerance()).share for wanted, got in pairs), default=0.0)
+
+
+def measured(share: float) -> str:
+    if not share:
+        return "The outputs are identical"
+    return f"The outputs differ by {share:.2g} of their scale" if np.isfinite(share) else "The outputs differ"
+
+
+def small_difference(case: Case, trial: Trial, judge: RoundingJudge, target: Side) -> Verdict:
+    assert trial.expected and trial.actual
+    count, oracle = len(case.feeds), judge.oracle
+    expected, actual = trial.expected.runs[:count], trial.actual.runs[:count]
+    share = largest_share(expected, actual)
+    normal = (
+        "within your --atol and --rtol"
+        if oracle.user_set_bar
+        else f"and up to {oracle.tolerance.share:g} is normal for these sides"
+    )
+    found = f"{measured(share)}, {normal}." if share else f"{measured(share)}."
+    if share > FLOAT32_NOISE and (verdict := tf32(case, trial, oracle, target, found)):
+        return verdict
+    jitter = largest_share(actual[-1:], trial.actual.runs[count : count + 1])
+    if jitter and jitter >= share / 4:
+        text = (
+            f"Run-to-run jitter, not a bug. {found} Two runs of the target on the same inputs differ by {jitter:.2g}."
+        )
+        return Verdict("jitter", text, "Compare with a tolerance, or set SessionOptions.use_deterministic_compute.")
+    if share > FLOAT32_NOISE and (judge.half_side or rounding.has_half_types(case)):
+        precise = judge.plain.run(rounding.widened(case), oracle.timeout)
+        if not precise.fault:
+            found += f" Against a float32 run the reference is off by {largest_share(precise.runs, expected):.2g}"
+            found += f" and the target by {largest_share(precise.runs, actual):.2g}."
+        return Verdict(
+            "fp16_rounding", f"fp16 rounding, not a bug. {found}", "Run in float32 where you need more digits."
+        )
+    cure = "Float32 sums depend on their order, so 1e-7 is out of reach; --atol and --rtol set your own bar."
+    return Verdict("agree", f"The sides agree. {found}", cure if share and not oracle.user_set_bar else "")
+
+
+def tf32(case: Case, trial: Trial, oracle: Oracle, target: Side, found: str = "") -> Verdict | None:
+    """The verdict if the difference goes away with TF32 off."""
+    exact = target.without_tf32()
+    if not (oracle.without_tf32 and exact and trial.expected and trial.actual):
+        return None
+    expected = Outcome(trial.expected.runs[: len(case.feeds)])
+    outcome = oracle.without_tf32.run(case, oracle.timeout)
+    before, after = (largest_share(expected.runs, side.runs) for side in (trial.actual, outcome))
+    if outcome.fault or oracle.judge(case, expected, outcome) or not after < before / 8:
+        return None
+    key, value = next(pair for pair in exact.settings() if pair not in target.settings())
+    cure = (
+        f"Set the provider option {key}={value}."
+        if key == "use_tf32"
+        else f"Set {key.removeprefix('env.')}={value} in the environment."
+    )
+    text = f"TF32, not a bug. {found or measured(before) + '.'} With TF32 off the difference falls to {after:.2g}."
+    return Verdict("tf32", text, cure)
+
+
+def amplified(found: Rounding, case: Case, share: float, names: Names, half: bool) -> Verdict:
+    operators = {node.name: node.op_type for node in case.nodes}
+    nodes = [names.restore(name) for name in found.nodes]
+    first = f"'{nodes[0]}'" + (f" ({operators[found.nodes[0]]})" if found.nodes[0] in operators else "")
+    if found.cause == "random":
+        text = f"The sides agree once {first}, which is random, gives both the same numbers."
+        return Verdict("agree", text, "Feed the noise as an input to get comparable runs.", nodes)
+    if found.cause == "overflow":
+        text = f"fp16 overflow, not a bug in the runtime. In a float32 run, {first} gives values past 65504."
+        return Verdict("fp16_overflow", text, f"Keep these nodes in float32: {', '.join(nodes[:12])}.", nodes)
+    if found.cause == "flip":
+        text = (
+            f"Rounding that flips a tie or threshold at {first}, not a bug. {measured(share)}, but with that kind of "
+            "node fed the same values on both sides, the sides agree."
+        )
+        return Verdict("flip", text, "Compare the values before that node, or judge by your task's own metric.", nodes)
+    text = (
+        f"Rounding that {first} amplifies, not a bug. {measured(share)}, but noise of the size of rounding moves the "
+        "reference as far."
+    )
+    cure = f"Keep that node and its operands in {'float32' if half else 'float64'}, or reformulate it."
+    return Verdict("fp16_rounding" if half else "amplified", text, cure, nodes)
+
+
+def with_observed(verdict: Verdict, matches: Sequence[str], share: float) -> Verdict:
+    if matches:
+        return replace(verdict, text=f"{verdict.text} Your program's outputs match the {' and the '.join(matches)}.")
+    text = f"The fault is in your program. Its outputs match neither side (off by {share:.2g} of their scale)"
+    cure = (
+        "Check its preprocessing, and that it feeds exactly these inputs; reducer.capture() saves what it really feeds."
+    )
+    return Verdict("your_program", f"{text}. Between the sides: {verdict.text}", cure)
+
+
+def not_tried(generated: bool, half: bool) -> list[str]:
+    untried = ["your real inputs (give --inputs)"] * generated + ["fp16"] * (not half)
+    variables = ", ".join(f"{name}={value}" for name, value in runtime_variables().items())
+    return [
+        f"Not tried: {', '.join([*untried, 'I/O binding', 'several threads'])}, and the C API (see --check).",
+        f"Set in the environment: {variables}." if variables else "No ORT_* variable is set.",
+    ]

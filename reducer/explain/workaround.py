@@ -1,0 +1,105 @@
+"""Find the smallest change of settings that makes the repro pass."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from ..errors import SideCannotStart
+from ..model.case import Case
+from ..model.cut import Fetch
+from ..oracle import steps
+from ..oracle.oracle import Oracle
+from ..privacy.clean import public_side
+from ..runtime.outcome import Outcome
+from ..runtime.runner import SideRunner, trivial_case
+from ..runtime.sides import LEVELS, Side
+from .findings import Workaround
+
+# The log shows these only as their rule-based transformer, but each can be disabled by name. Fusions come first:
+# where two rules clash, they are the likelier culprit.
+REWRITE_RULES = (
+    *("DivMulFusion", "FuseReluClip", "GemmSumFusion", "GemmTransposeFusion", "NotWhereFusion", "ConvAddFusion"),
+    *("ConvMulFusion", "ConvBNFusion", "Pad_Fusion", "MatMul_BatchNormalization_Fusion", "LabelEncoderFusion"),
+    *("ClipQuantRewrite", "ReluQuantRewrite", "EliminateIdentity", "EliminateSlice", "UnsqueezeElimination"),
+    *("EliminateDropout", "ExpandElimination", "CastElimination", "CastChainElimination", "PreShapeNodeElimination"),
+    "NoopElimination",
+)
+PROVIDER_SWITCHES = {
+    "cpu": [("config.session.disable_prepacking", "1")],
+    "cuda": [("use_tf32", "0"), ("prefer_nhwc", "1"), ("cudnn_conv_algo_search", "HEURISTIC"), ("sdpa_kernel", "16")],
+    "tensorrt": [("env.NVIDIA_TF32_OVERRIDE", "0"), ("trt_builder_optimization_level", "0")],
+    "webgpu": [("preferredLayout", "NCHW")],
+}
+INFO = 1
+
+
+def find(case: Case, oracle: Oracle, target: SideRunner) -> Workaround | None:
+    def passes(change: Workaround) -> bool:
+        try:
+            return replace(oracle, target=target.on(change.applied_to(target.side))).observe(case).passed
+        except SideCannotStart:  # this release lacks the option
+            return False
+
+    def disabling(names: Sequence[str]) -> Workaround:
+        return Workaround([("disable", name) for name in names])
+
+    lower = LEVELS[: LEVELS.index(target.side.opt)]
+    if lower and passes(Workaround([("opt", "none")])):
+        suspects = _suspects(case, oracle, target)
+        if culprits := _fewest(suspects, lambda names: passes(disabling(names))):
+            if len(culprits) == 1 and "RuleBased" in culprits[0]:
+                culprits = _fewest(REWRITE_RULES, lambda names: passes(disabling(names))) or culprits
+            return disabling(culprits)
+        return next(filter(passes, (Workaround([("opt", level)]) for level in reversed(lower))), None)
+    return next(filter(passes, _other_changes(target.side)), None)
+
+
+def cures_model(case: Case, expected: Outcome | None, oracle: Oracle, fetch: Fetch) -> bool:
+    """Whether the user's whole model is right on the oracle's target, rounding apart."""
+    for _ in range(oracle.repeat):
+        actual = oracle.target.run(case, oracle.timeout)
+        if left := oracle.judge(case, expected, actual):
+            return left.is_mismatch and not oracle.check(steps.steadied(case, fetch))
+    return not actual.fault
+
+
+def _other_changes(side: Side) -> Iterator[Workaround]:
+    for key, _ in public_side(side).side.settings():
+        if key.startswith("env."):
+            yield Workaround([(key, "")])
+        elif key not in ("opt", "disable"):
+            yield Workaround(removed=[key])
+    for switch in PROVIDER_SWITCHES.get(side.provider, ()):
+        if switch not in side.settings():
+            yield Workaround([switch])
+
+
+def _suspects(case: Case, oracle: Oracle, target: SideRunner) -> list[str]:
+    """The optimizers that changed the graph, and the one that was running if the session never came about."""
+
+    def transformers(model: Case) -> tuple[list[tuple[str, str]], bool]:
+        outcome = replace(target, log_level=INFO).run(model, oracle.timeout)
+        ended_early = bool(outcome.fault and outcome.fault.stage == "load")
+        return re.findall(r"GraphTransformer (\S+) modified: (\d)", outcome.log), ended_early
+
+    ran, ended_early = transformers(case)
+    names = [name for name, modified in ran if modified == "1"]
+    if ended_early:
+        finished = {name for name, _ in ran}
+        names = [name for name, _ in transformers(trivial_case())[0] if name not in finished][:1] + names
+    return list(dict.fromkeys(names))
+
+
+def _fewest(names: Sequence[str], cures: Callable[[Sequence[str]], bool]) -> Sequence[str]:
+    """One name that cures, found by halving; else the few that do together."""
+    if not names or not cures(names):
+        return []
+    while len(names) > 1:
+        half = next(filter(cures, (names[: len(names) // 2], names[len(names) // 2 :])), None)
+        if half is None:
+            break
+        names = half
+    for name in names if len(names) > 2 else ():
+        if len(rest := [other for other in names if other != name]) and cures(rest):
+            names = rest
+    return names

@@ -1,0 +1,1 @@
+"""Cases, and all that reads, cuts or rewrites them. Nothing here runs a model."""

@@ -1,0 +1,128 @@
+"""A case: a model, its weights, and the feeds of one session."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto, NodeProto
+
+from . import graph, tensors
+from .recipes import Recipe
+from .schemas import Schema, onnx_schema, operator_key
+
+Feed = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """Never changed once made. Its names are neutral ones, unique across all scopes; see `names.py`."""
+
+    model: ModelProto
+    feeds: tuple[Feed, ...]
+    folder: Path = Path()  # what the locations of external weights are relative to
+    recipes: Mapping[str, Recipe] = field(default_factory=dict)  # by slot; a slot without one is not synthetic
+    runtime_schemas: Mapping[str, Schema] = field(default_factory=dict)
+    # Cases of one lineage compute the same value under the same name, so they share one recording.
+    lineage: object = field(default_factory=object)
+
+    def edited(self, model: ModelProto, feeds: Iterable[Feed] | None = None, same_values: bool = False) -> "Case":
+        """This case with another model, and of the feeds what that model takes."""
+        taken = [value.name for value in model.graph.input]
+        fitted = tuple({name: feed[name] for name in taken if name in feed} for feed in feeds or self.feeds)
+        return replace(self, model=model, feeds=fitted, lineage=self.lineage if same_values else object())
+
+    def schema(self, node: NodeProto) -> Schema | None:
+        """None for a function or a custom operator."""
+        standard = onnx_schema(node.domain, node.op_type, self.opsets.get(node.domain, 1))
+        return standard or self.runtime_schemas.get(operator_key(node))
+
+    def ancestors(self, names: Iterable[str], known: Iterable[str] = ()) -> set[int]:
+        """The nodes that compute these values from the known ones."""
+        found: set[int] = set()
+        waiting, stops = list(names), set(known)
+        while waiting:
+            name = waiting.pop()
+            if name not in stops and name in self.producers and self.producers[name] not in found:
+                found.add(self.producers[name])
+                waiting += self.reads[self.producers[name]]
+        return found
+
+    @cached_property
+    def opsets(self) -> dict[str, int]:
+        return {opset.domain: opset.version for opset in self.model.opset_import}
+
+    @cached_property
+    def nodes(self) -> list[NodeProto]:
+        return list(self.model.graph.node)
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        return graph.output_names(self.model.graph)
+
+    @cached_property
+    def reads(self) -> list[list[str]]:
+        return [graph.reads(node) for node in self.nodes]
+
+    @cached_property
+    def producers(self) -> dict[str, int]:
+        return {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
+
+    @cached_property
+    def readers(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for index, names in enumerate(self.reads):
+            for name in names:
+                found.setdefault(name, []).append(index)
+        return found
+
+    @cached_property
+    def varying(self) -> set[str]:
+        """The values that depend on an input. The runtime folds the others into constants."""
+        found = set(self.feeds[0])
+        for node, names in zip(self.nodes, self.reads):
+            if not found.isdisjoint(names):
+                found.update(node.output)
+        return found
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The nodes, each as near to its first reader as it can be, so that a pattern's nodes lie together."""
+        depths: list[int] = []
+        parents = [[self.producers[name] for name in names if name in self.producers] for names in self.reads]
+        for before in parents:
+            depths.append(1 + max((depths[parent] for parent in before), default=0))
+        placed: dict[int, None] = {}
+        stack = [
+            index for index in reversed(range(len(parents))) if self.readers.keys().isdisjoint(self.nodes[index].output)
+        ]
+        while stack:
+            missing = [parent for parent in parents[stack[-1]] if parent not in placed]
+            if missing:
+                stack += sorted(missing, key=depths.__getitem__)
+            else:
+                placed[stack.pop()] = None
+        return list(placed)
+
+    @cached_property
+    def node_count(self) -> int:
+        """Nodes at every depth. Constant nodes are weights in all but name."""
+        return sum(node.op_type != "Constant" for node in graph.all_nodes(self.model))
+
+    @cached_property
+    def weight_files(self) -> dict[str, int]:
+        """How many bytes of weights lie in each external file."""
+        found: dict[str, int] = {}
+        for scope in graph.graphs(self.model):
+            for location, _, length in map(tensors.extent, filter(tensors.is_external, scope.initializer)):
+                found[location] = found.get(location, 0) + length
+        return found
+
+    @property
+    def external_bytes(self) -> int:
+        return sum(self.weight_files.values())
+
+    @cached_property
+    def serialized(self) -> bytes:
+        return self.model.SerializeToString()

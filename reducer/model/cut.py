@@ -1,0 +1,198 @@
+"""Cut nodes out of a case, feeding the cut edges with the values that they had."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, shape_inference
+from onnx.utils import Extractor
+
+from . import graph, tensors
+from .case import Case
+
+
+@dataclass(frozen=True)
+class Value:
+    """What a tensor held in each run of a case."""
+
+    element_type: int
+    arrays: Sequence[np.ndarray]
+    inferred: tensors.Dims = ()  # what the runtime knew of its shape beforehand
+
+    @property
+    def steady(self) -> bool:
+        return all(np.array_equal(self.arrays[0], other) for other in self.arrays[1:])
+
+    def as_input(self, name: str, symbolic: bool = False) -> ValueInfoProto:
+        dims: tensors.Dims | None = tensors.common_dims(self.arrays)
+        if symbolic and dims is not None:
+            dims = self.inferred if len(self.inferred) == len(dims) else [None] * len(dims)
+        return helper.make_tensor_value_info(name, self.element_type, dims)
+
+    def as_output(self, name: str) -> ValueInfoProto:
+        declared = self.as_input(name)
+        tensors.loosen(declared)
+        return declared
+
+
+class Style(NamedTuple):
+    """How a cut's edges look to the runtime. Some bugs need one way and some the other."""
+
+    symbolic: bool = False  # inputs have the open shapes that the runtime saw in the whole model
+    flipped: bool = False  # what would be an input is a constant, and the other way round
+    expose_shared: bool = True
+
+
+MAX_RANK = 8
+# The values of those names that could be recorded. A sequence cannot be, nor what lies behind a node that fails.
+Fetch = Callable[[Case, Iterable[str]], Mapping[str, Value]]
+
+_extractors: WeakKeyDictionary[Case, Extractor] = WeakKeyDictionary()
+
+
+def boundary(case: Case, kept: Collection[int]) -> list[str]:
+    """The values that the kept nodes read from the others."""
+    names = (name for index in sorted(kept) for name in case.reads[index])
+    return list(dict.fromkeys(n for n in names if n in case.producers and case.producers[n] not in kept))
+
+
+def results(case: Case, kept: Collection[int], expose_shared: bool = True) -> list[str]:
+    """The outputs of a cut. Without one, the runtime would drop a node as dead.
+
+    A value that a removed node also read stays visible by default: hiding it could allow a fusion
+    that the user's model does not have.
+    """
+    outputs, found = set(case.outputs), []
+    for index in sorted(kept):
+        made = [name for name in case.nodes[index].output if name]
+        for name in [name for name in made if name in case.readers or name in outputs] or made:
+            inside = [reader in kept for reader in case.readers.get(name, ())]
+            if name in outputs or not any(inside) or (expose_shared and not all(inside)):
+                found.append(name)
+    return found
+
+
+def extract(
+    case: Case,
+    outputs: Sequence[str],
+    values: Mapping[str, Value],
+    constants: Collection[str] = (),
+    symbolic: bool = False,
+) -> Case:
+    """What computes `outputs` from `values`, which become inputs or, if named in `constants`, initializers."""
+    declared = {value.name: value for value in case.model.graph.output}
+    model = _extractor(case).extract_model(list(values), list(outputs))
+    _undo_preparation(model, case)
+    used = {name for node in model.graph.node for name in graph.reads(node)} | set(outputs)
+    graph.assign(model.graph.input, [value for value in case.model.graph.input if value.name in used])
+    graph.assign(model.graph.output, [declared.get(name) or ValueInfoProto(name=name) for name in outputs])
+    edges = set(values) | set(outputs) | {value.name for value in model.graph.input}
+    graph.assign(
+        model.graph.value_info, [v for v in model.graph.value_info if v.HasField("type") and v.name not in edges]
+    )
+    fed = {name: value for name, value in values.items() if name in used}
+    return with_operands(case, model, fed, constants, symbolic)
+
+
+def with_operands(
+    case: Case, model: ModelProto, values: Mapping[str, Value], constants: Collection[str] = (), symbolic: bool = False
+) -> Case:
+    """Complete `model`, an edit of the case's that reads these values, into a case."""
+    feeds = [dict(feed) for feed in case.feeds]
+    for name, value in values.items():
+        if name in constants and value.steady:
+            model.graph.initializer.append(tensors.to_tensor(name, value.arrays[0], value.element_type))
+            continue
+        model.graph.input.append(value.as_input(name, symbolic))
+        for feed, array in zip(feeds, value.arrays):
+            feed[name] = array
+    return case.edited(model, feeds, same_values=True)
+
+
+def as_constants(case: Case, values: Mapping[str, Value]) -> set[str]:
+    """The values that the runtime would have known beforehand: what follows from weights alone, and shapes."""
+    shapes = {n for n, v in values.items() if v.element_type == TensorProto.INT64 and v.arrays[0].size <= MAX_RANK}
+    return {name for name in values if name not in case.varying or (name in shapes and values[name].arrays[0].ndim < 2)}
+
+
+def keep(case: Case, nodes: Iterable[int], fetch: Fetch, style: Style) -> Case:
+    """The case with only these nodes, and the producers of those values that cannot be recorded."""
+    kept = set(nodes)
+    while True:
+        needed = boundary(case, kept)
+        values = fetch(case, needed)
+        if len(values) == len(needed):
+            break
+        kept |= {case.producers[name] for name in needed if name not in values}
+    constants = set() if style.symbolic else as_constants(case, values)
+    constants = set(values) - constants if style.flipped else constants
+    return extract(case, results(case, kept, style.expose_shared), values, constants, style.symbolic)
+
+
+def pin(case: Case, edges: Iterable[tuple[int, str]], values: Mapping[str, Value]) -> Case:
+    """Feed each (reader, value) edge with the recorded value, and make the computed one an output.
+
+    A difference between two sides then stays in the part of the model where it arises.
+    """
+    model, pinned = graph.copy_of(case.model), {}
+    for reader, name in edges:
+        graph.redirect(model.graph.node[reader], {name: f"{name}_pinned"})
+        pinned[name] = values[name]
+    outputs = set(case.outputs)
+    model.graph.output.extend(value.as_output(name) for name, value in pinned.items() if name not in outputs)
+    fresh = {f"{name}_pinned": value for name, value in pinned.items() if f"{name}_pinned" not in case.readers}
+    return with_operands(case, model, fresh, {f"{name}_pinned" for name in as_constants(case, pinned)})
+
+
+def expose(case: Case, names: Iterable[str]) -> Case:
+    """The whole case with more outputs."""
+    model, outputs = graph.copy_of(case.model), set(case.outputs)
+    model.graph.output.extend(ValueInfoProto(name=name) for name in dict.fromkeys(names) if name not in outputs)
+    return case.edited(model, same_values=True)
+
+
+def declare_edges(case: Case, fetch: Fetch) -> Case:
+    """Give every input and output a type and a rank. ONNX Runtime does without them, but ONNX's checker does not."""
+
+    def lacking(value: ValueInfoProto) -> bool:
+        return value.type.WhichOneof("value") in (None, "tensor_type") and not value.type.tensor_type.HasField("shape")
+
+    model = graph.copy_of(case.model)
+    for value in (value for value in model.graph.input if lacking(value) and value.name in case.feeds[0]):
+        value.CopyFrom(Value(value.type.tensor_type.elem_type, [case.feeds[0][value.name]]).as_output(value.name))
+    recorded = fetch(case, [value.name for value in model.graph.output if lacking(value)])
+    for position, value in enumerate(model.graph.output):
+        if lacking(value) and value.name in recorded:
+            value.CopyFrom(
+                Value(recorded[value.name].element_type, recorded[value.name].arrays[:1]).as_output(value.name)
+            )
+        elif lacking(value):  # a sequence, or a value that no side can compute
+            value.CopyFrom(shape_inference.infer_shapes(case.model).graph.output[position])
+        if lacking(value):  # nor can ONNX tell; the runtime takes a declared rank for a hint
+            element_type = value.type.tensor_type.elem_type or TensorProto.FLOAT
+            value.CopyFrom(helper.make_tensor_value_info(value.name, element_type, [None]))
+    return case.edited(model, same_values=True)
+
+
+def _extractor(case: Case) -> Extractor:
+    """Extractor sees only a node's listed inputs, and cuts only at declared values, so give it both."""
+    if case not in _extractors:
+        model = graph.copy_of(case.model)
+        for node, names in zip(model.graph.node, case.reads):
+            if len(names) > sum(map(bool, node.input)):
+                node.input.extend(names)
+        declared = {value.name for value in model.graph.value_info}
+        model.graph.value_info.extend(ValueInfoProto(name=name) for name in case.producers if name not in declared)
+        _extractors[case] = Extractor(model)
+    return _extractors[case]
+
+
+def _undo_preparation(model: ModelProto, case: Case) -> None:
+    for node in model.graph.node:
+        source = case.nodes[case.producers[next(filter(None, node.output))]]
+        del node.input[len(source.input) :]
+    model.graph.name = "graph"
+    graph.assign(model.functions, case.model.functions)
+    graph.prune_functions(model)

@@ -1,0 +1,100 @@
+"""Make up inputs: guesses at what a model accepts, and variations on a feed that it has accepted."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+from onnx import TensorProto
+
+from ..errors import UsageError
+from . import normalize, tensors
+from .inputs import Port, Ports, Sample, find_port, parse_shape
+
+# For open dimensions. Networks that halve an image several times need multiples of 32, and some need large ones.
+OPEN_SIZES = (32, 64, 224, 256, 1, 3, 512, 640, 4096, 16000)
+MAX_ELEMENTS = 1 << 26
+
+
+def parse_shapes(specs: Iterable[str], known: Ports) -> dict[str, list[int]]:
+    shapes = {}
+    for spec in specs:
+        name, equals, text = spec.rpartition("=")
+        if not equals:
+            raise UsageError(f"--shape '{spec}' names no input; write it as NAME=1x3x224x224")
+        port, shape = find_port(name, known), parse_shape(text)
+        if -1 in shape or not port.accepts(shape):
+            raise UsageError(f"{port}, so it cannot have shape {shape}")
+        normalize.refuse_if_huge(port.name, port.element_type, shape)
+        shapes[port.name] = shape
+    return shapes
+
+
+def guesses(wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]], seed: int) -> Iterator[Sample]:
+    """Feeds for these inputs, the likeliest first."""
+    symbols = {
+        dim: size for port in wanted if port.name in shapes for dim, size in zip(port.dims or (), shapes[port.name])
+    }
+    tried: list[object] = []
+    for size in OPEN_SIZES:
+        chosen = {port.name: tuple(shapes.get(port.name) or _shape(port, size, symbols)) for port in wanted}
+        if chosen in tried or (tried and sum(np.prod(shape) for shape in chosen.values()) > MAX_ELEMENTS):
+            continue
+        tried.append(chosen)
+        # A length describes the longest open dimension of the data, or else its longest one.
+        dims = [(not isinstance(d, int), n) for p in wanted for d, n in zip(p.dims or (), chosen[p.name]) if n > 1]
+        length = max(dims, default=(False, 1))[1]
+        for ceiling in (100, 2, 1):
+            random = np.random.default_rng([seed, 7])
+            yield {port.name: _values(port, chosen[port.name], length, ceiling, random) for port in wanted}
+
+
+def _shape(port: Port, size: int, symbols: Mapping[int | str | None, int]) -> list[int]:
+    shape = []
+    for axis, dim in enumerate([None, None] if port.dims is None else port.dims):
+        label = str(dim).lower()
+        if isinstance(dim, int) or (dim and dim in symbols):
+            shape.append(dim if isinstance(dim, int) else symbols[dim])
+        elif re.fullmatch(r"past\w*", label):
+            shape.append(0)  # an empty cache, so that the total length is that of the tokens
+        elif "batch" in label or (axis == 0 and (len(port.dims or "..") > 1 or "len" in port.name.lower())):
+            shape.append(1)
+        else:
+            shape.append(3 if "channel" in label else size)
+    return shape
+
+
+def _values(port: Port, shape: tuple[int, ...], length: int, ceiling: int, random: np.random.Generator) -> np.ndarray:
+    name, floats = port.name.lower(), tensors.is_float(port.element_type)
+    values: np.ndarray
+    if port.element_type == TensorProto.STRING:
+        values = np.char.add("s", random.integers(0, 4, shape).astype(str))
+    elif "mask" in name or (port.element_type == TensorProto.BOOL and "cache" not in name):
+        values = np.ones(shape)
+    elif floats:  # a handful of floats is more often a setting than a signal
+        values = random.uniform(0.5, 1, shape) if np.prod(shape) <= 4 or ceiling == 1 else random.normal(size=shape)
+    elif ceiling == 1:
+        values = np.ones(shape)
+    elif re.search(r"len|size", name):
+        values = np.full(shape, length)
+    elif "position" in name and shape:
+        values = np.broadcast_to(np.arange(shape[-1]), shape)
+    elif re.search(r"type|segment|cache", name) or np.prod(shape) == 1:
+        values = np.zeros(shape)
+    else:
+        values = random.integers(0, min(ceiling, tensors.limits(port.element_type)[1]), shape)
+    return tensors.convert(np.asarray(values), port.element_type)
+
+
+def variations(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
+    """Feeds like this one: with its values in other places, with a doubled batch, and with halved open sizes."""
+    yield {name: np.roll(a, 1) if a.size > 4 and "mask" not in name.lower() else a for name, a in feed.items()}
+    open_axes = {name: [i for i, d in enumerate(known[name].dims or ()) if not isinstance(d, int)] for name in feed}
+    if any(0 in axes for axes in open_axes.values()):
+        yield {name: np.concatenate([a, a]) if 0 in open_axes[name] else a for name, a in feed.items()}
+    if any(set(axes) - {0} for axes in open_axes.values()):
+        yield {
+            name: np.array(
+                a[tuple(slice((n + 1) // 2 if i and i in open_axes[name] else n) for i, n in enumerate(a.shape))]
+            )
+            for name, a in feed.items()
+        }

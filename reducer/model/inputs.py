@@ -1,0 +1,236 @@
+"""Read the arrays that users have, in the forms that they have them."""
+
+import base64
+import difflib
+import io
+import itertools
+import json
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, ValueInfoProto
+
+from ..errors import UsageError
+from . import normalize, tensors
+
+Sample = dict[str, np.ndarray]
+RAW_FILE = re.compile(r"(.+\.(?:bin|raw))\s*(?::([^:/\\]+))?", re.IGNORECASE)
+UNREADABLE = (
+    ValueError,
+    TypeError,
+    KeyError,
+    EOFError,
+    OverflowError,
+    RecursionError,
+    MemoryError,
+    NotImplementedError,
+)
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output, as the model declares it."""
+
+    name: str
+    element_type: int
+    dims: tensors.Dims | None
+
+    def __str__(self) -> str:
+        dims = (
+            "of any shape" if self.dims is None else f"[{', '.join(str('?' if d is None else d) for d in self.dims)}]"
+        )
+        return f"'{self.name}' is {tensors.type_name(self.element_type)} {dims}"
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        if self.dims is None:
+            return True
+        return len(shape) == len(self.dims) and all(d == n for d, n in zip(self.dims, shape) if isinstance(d, int))
+
+
+Ports = Mapping[str, Port]
+
+
+def ports(declared: Iterable[ValueInfoProto]) -> dict[str, Port]:
+    found = {v.name: Port(v.name, v.type.tensor_type.elem_type, tensors.declared_dims(v)) for v in declared}
+    for port in (port for port in found.values() if port.element_type):
+        normalize.refuse_if_huge(port.name, port.element_type, [d for d in port.dims or () if isinstance(d, int)])
+    return found
+
+
+def find_port(name: str, known: Ports) -> Port:
+    for spelling in (name, name.strip()):
+        if spelling in known:
+            return known[spelling]
+    close = difflib.get_close_matches(name.lower(), known, 1)
+    hint = f"did you mean '{close[0]}'?" if close else f"its names are {', '.join(list(known)[:8])}"
+    raise UsageError(f"the model has no tensor '{name}' there; {hint}")
+
+
+def parse_shape(text: str) -> list[int]:
+    """As in 1x3x224x224. One size may be open, as ? or -1."""
+    sizes = [size.strip() for size in re.split(r"[x×,]", text.strip().strip("[]()").lower())]
+    if not all(re.fullmatch(r"[0-9]{1,18}|-1|\?", size) for size in sizes):
+        raise UsageError(f"'{text}' is not a shape; write it as 1x3x224x224")
+    return [-1 if size == "?" else int(size) for size in sizes]
+
+
+def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> list[Sample]:
+    """Each spec adds to the current sample. A name that comes again starts the next, which inherits the rest."""
+    samples: list[Sample] = []
+    for spec in specs:
+        try:
+            parts = [_fitted(part, known, kind) for part in _read(spec, known, kind)]
+        except (*UNREADABLE, zipfile.BadZipFile, zlib.error, DecodeError, OSError) as error:
+            pickled = "pickle" in str(error).lower()
+            cause = "it holds pickled objects, which are never loaded; save plain arrays" if pickled else error
+            raise UsageError(f"cannot read {spec if isinstance(spec, str | Path) else 'the arrays'}: {cause}") from None
+        for part in parts:
+            if not samples or not samples[-1].keys().isdisjoint(part):
+                samples.append({})
+            samples[-1].update(part)
+    for earlier, later in itertools.pairwise(samples):
+        later.update({**earlier, **later})
+    return samples
+
+
+def _read(spec: Any, known: Ports, kind: str) -> Iterator[Mapping[str, Any]]:
+    if isinstance(spec, Mapping):
+        yield spec
+        return
+    text = str(spec).strip()
+    name, equals, source = text.partition("=")
+    if equals and (name.strip() in known or not Path(text).exists()):
+        port = find_port(name.strip(), known)
+        yield {port.name: _read_array(source.strip(), port)}
+    elif Path(text).is_dir():
+        yield from _read_test_data(Path(text), known, kind)
+    elif text.lower().endswith(".npz"):
+        yield from _read_npz(Path(text), known)
+    elif text.lower().endswith(".json"):
+        content = json.loads(Path(text).read_bytes(), object_hook=_polygraphy_array)
+        for sample in content if isinstance(content, list) else [content]:
+            if not isinstance(sample, dict):
+                raise ValueError('it should be an object such as {"NAME": [1, 2]}, or a list of them')
+            yield sample
+    elif len(known) == 1:
+        yield {port.name: _read_array(text, port) for port in known.values()}
+    else:
+        raise UsageError(f"say which {kind} '{text}' is, as in {next(iter(known), 'NAME')}={text}")
+
+
+def _read_npz(path: Path, known: Ports) -> Iterator[Sample]:
+    runs: dict[int, Sample] = {}
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.namelist():
+            name = member.removesuffix(".npy")
+            later = None if name in known else re.fullmatch(r"run(\d+)/(.+)", name)
+            with archive.open(member) as file:
+                runs.setdefault(int(later[1]) if later else 0, {})[later[2] if later else name] = _read_npy(file)
+    for run in sorted(runs) or [0]:
+        sample = runs.get(run, {})
+        unnamed = list(sample) == [f"arr_{index}" for index in range(len(known))] and known.keys().isdisjoint(sample)
+        yield dict(zip(known, sample.values())) if unnamed else sample
+
+
+def _read_npy(file: Any) -> np.ndarray:
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _read_test_data(folder: Path, known: Ports, kind: str) -> Iterator[Sample]:
+    for inner in sorted(folder.glob("test_data_set_*")) or [folder]:
+        matches = [(re.fullmatch(rf"{kind}_(\d+)\.pb", file.name.lower()), file) for file in inner.iterdir()]
+        sample = {}
+        for index, file in sorted((int(match[1]), file) for match, file in matches if match):
+            name, array = _read_pb(file)
+            sample[name if name in known or index >= len(known) else list(known)[index]] = array
+        if not sample:
+            raise ValueError(f"it holds no {kind}_0.pb")
+        yield sample
+
+
+def _read_pb(path: Path) -> tuple[str, np.ndarray]:
+    tensor = TensorProto.FromString(path.read_bytes())
+    if tensors.is_external(tensor) or not tensor.data_type:
+        raise ValueError("it is not a whole TensorProto")
+    return tensor.name, tensors.to_array(tensor, path.parent)
+
+
+def _polygraphy_array(entry: dict[str, Any]) -> Any:
+    if "polygraphy_class" not in entry:
+        return entry
+    if "array" not in entry:
+        raise ValueError(f"it holds a {entry['polygraphy_class']}; save numpy arrays")
+    return _read_npy(io.BytesIO(base64.b64decode(entry["array"], validate=True)))
+
+
+def _read_array(source: str, port: Port) -> Any:
+    if source.lower().endswith(".npy"):
+        with open(source, "rb") as file:
+            return _read_npy(file)
+    if source.lower().endswith(".pb"):
+        return _read_pb(Path(source))[1]
+    if raw := RAW_FILE.fullmatch(source):
+        return _read_raw(Path(raw[1]), port, parse_shape(raw[2]) if raw[2] else None)
+    if port.element_type == TensorProto.STRING:
+        return json.loads(source) if source.startswith(("[", '"')) else source
+    try:
+        spelled = re.sub(r"inf(inity)?", "Infinity", source.lower()).replace("nan", "NaN")
+        return json.loads(f"[{spelled}]" if "," in spelled and not spelled.startswith("[") else spelled)
+    except json.JSONDecodeError:
+        raise ValueError("it is neither numbers, such as [515], nor an .npz, .npy, .pb, .json or .bin file") from None
+
+
+def _read_raw(path: Path, port: Port, shape: list[int] | None) -> np.ndarray:
+    shape = shape or [d if isinstance(d, int) else -1 for d in ([None] if port.dims is None else port.dims)]
+    if shape.count(-1) > 1:
+        raise ValueError(f"{port}, so the file's size does not give its shape; add it, as in {path.name}:1x515x80")
+    dtype, size = tensors.numpy_type(port.element_type), path.stat().st_size
+    unit = abs(math.prod(shape)) * dtype.itemsize
+    if dtype.kind == "O" or (size % unit if -1 in shape and unit else size != unit):
+        raise ValueError(f"its {size} bytes do not make {dtype} of shape {shape}; check its type and shape")
+    return np.fromfile(path, dtype).reshape(shape)
+
+
+def _fitted(part: Mapping[str, Any], known: Ports, kind: str) -> Sample:
+    fitted = {}
+    for name, value in part.items():
+        port = find_port(str(name), known)
+        array = _converted(np.asarray(value), port)
+        if array.size == 1 and port.dims is not None and port.accepts([1] * len(port.dims)):
+            array = array.reshape([1] * len(port.dims))
+        if kind == "input" and not port.accepts(array.shape):
+            raise UsageError(f"{port}, but the array given has shape {list(array.shape)}")
+        fitted[port.name] = array
+    return fitted
+
+
+def _converted(array: np.ndarray, port: Port) -> np.ndarray:
+    """Floats are rounded to the declared type. Any other loss is refused."""
+    if not port.element_type:
+        return array
+    if array.dtype.kind == "V" and array.itemsize == tensors.numpy_type(port.element_type).itemsize:
+        array = array.view(tensors.numpy_type(port.element_type))  # how numpy saves bfloat16 and its like
+    if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
+        raise UsageError(f"{port}, but it was given something other than an array of that type")
+    array = tensors.portable(array)
+    if (array.dtype.kind in "SU") != (port.element_type == TensorProto.STRING) or array.dtype.kind not in "SUbiuf":
+        raise UsageError(f"{port}, but the array given holds {array.dtype}")
+    converted = tensors.convert(array, port.element_type)
+    if array.dtype.kind == "f" and tensors.is_float(port.element_type):
+        lossless = np.array_equal(np.isfinite(array), np.isfinite(converted))
+    else:
+        with np.errstate(all="ignore"):
+            lossless = (
+                array.dtype.kind in "SU" or ((converted == array) & (converted.astype(array.dtype) == array)).all()
+            )
+    if not lossless:
+        raise UsageError(f"{port}, which cannot hold the {array.dtype} values given; convert them yourself")
+    return converted

@@ -1,0 +1,163 @@
+"""The recipes to try in place of a tensor, plainest first.
+
+This is the one place where an original value bears on a synthetic one. It does so through a few statistics, each
+rounded to a power of two, since the exact mean of a scalar would be its value.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto
+
+from . import constants, tensors
+from .recipes import TEXTS, Recipe
+
+# Every ladder starts with the same rungs, so they can be tried on all tensors at once.
+PLAIN, SIGNED, NOISE, ALIKE = range(4)
+SAMPLE = 1 << 16
+
+
+def ladder(array: np.ndarray, element_type: int, sizes: Collection[int], avoid_ties: bool) -> list[Recipe]:
+    """`sizes` are the dimensions in the case, which lengths and indices must agree with."""
+    if element_type == TensorProto.STRING:
+        recipes = _texts(array)
+    elif tensors.is_float(element_type):
+        recipes = _floats(array, element_type, avoid_ties)
+    elif tensors.is_integer(element_type):
+        recipes = _integers(array, element_type, sizes, avoid_ties)
+    else:
+        recipes = _flags()
+    found = list(recipes)
+    if constants.is_well_known(array):
+        found.append(Recipe("public"))
+    return [replace(recipe, rank=rank) for rank, recipe in enumerate(found)]
+
+
+def rough(number: float, rounding: float = 0.5) -> float:
+    """The nearest power of two; with a `rounding` of 0, the one below."""
+    return math.copysign(2.0 ** min(math.floor(math.log2(abs(number)) + rounding), 1023), number) if number else 0.0
+
+
+def resembling(finite: np.ndarray) -> Recipe:
+    """Noise with the rough sign, offset and spread of these values. Outliers do not count."""
+    sample = finite.ravel()[:: finite.size // SAMPLE | 1].astype(float)
+    if not sample.size:
+        return Recipe("noise")
+    below, middle, above = np.quantile(sample / 4, [0.16, 0.5, 0.84], method="nearest").tolist()
+    spread = 2 * (above - below) or float(np.abs(sample / 4 - middle).mean()) * 4 or abs(middle) / 2
+    offset = rough(4 * middle) if abs(4 * middle) >= spread else 0.0
+    low, high = 0 if finite.min() >= 0 else -math.inf, 0 if finite.max() <= 0 < -finite.min() else math.inf
+    return Recipe("noise", low, high, offset, rough(spread), statistics=("sign", "offset", "spread"))
+
+
+def _noting(recipe: Recipe, statistic: str, **changes: object) -> Recipe:
+    return replace(recipe, statistics=(*recipe.statistics, statistic), **changes)  # type: ignore[arg-type]
+
+
+def _floats(array: np.ndarray, element_type: int, avoid_ties: bool) -> Iterator[Recipe]:
+    finite = array[np.isfinite(array)]
+    alike = resembling(finite)
+    positive = ("sign",) * (alike.low == 0)
+    if avoid_ties and np.unique(array).size == array.size:  # a tie of ours could break another way on each side
+        alike = replace(alike, pattern="fine", repeats=False)
+        yield Recipe("whole", 1, distinct="all")
+        yield Recipe("whole", 1 if positive else -(array.size // 2), distinct="all", statistics=positive)
+    else:
+        yield Recipe("whole", 1, 4)
+        yield Recipe("whole", 1 if positive else -4, 4, seed=1, statistics=positive)
+    yield Recipe(alike.pattern, alike.low if positive else -math.inf, repeats=alike.repeats, statistics=positive)
+
+    specials = tuple(np.unique(array[~np.isfinite(array)]).tolist())
+    if specials:
+        alike = _noting(alike, "has NaN or infinity", planted=specials)
+    yield alike
+    fine = replace(alike, pattern="fine")
+    yield fine
+    for name, planted in _landmarks(finite, element_type):
+        for every in (0, 3, 1):
+            yield _noting(alike, name, planted=(*specials, *planted), plant_every=every)
+    for every in (3, 1) if specials else ():
+        yield replace(alike, plant_every=every)
+    for factor in (2, 0.5, 4):  # rounding to a power of two may have crossed the threshold that matters
+        yield replace(fine, offset=fine.offset * factor, spread=fine.spread * factor)
+        yield replace(fine, offset=fine.offset * factor) if fine.offset else replace(fine, seed=int(factor * 8))
+    yield _noting(alike, "has ties", planted=(alike.offset + alike.spread, alike.offset), plant_every=1)
+    yield _noting(fine, "order", order=1)
+    for seed in range(2, 6):
+        yield replace(fine if seed % 2 else alike, seed=seed)
+
+
+def _landmarks(finite: np.ndarray, element_type: int) -> Iterator[tuple[str, tuple[float, ...]]]:
+    """Values that noise would miss."""
+    nonzero = finite[finite != 0]
+    if nonzero.size < finite.size:
+        yield "has zeros", (0.0,)
+    if nonzero.size:
+        peak, least = (float(nonzero[pick(np.abs(nonzero))]) for pick in (np.argmax, np.argmin))
+        yield "peak", (float(np.clip(rough(peak, 1), *tensors.limits(element_type))),)
+        yield "peak", (rough(peak, 0),)
+        if abs(least) < 1e-4:
+            yield "least size", (rough(least, 0),)
+        if (nonzero % 1 == 0.5).any():
+            yield "has halves", (0.5, 2.5, -1.5)
+
+
+def _integers(array: np.ndarray, element_type: int, sizes: Collection[int], avoid_ties: bool) -> Iterator[Recipe]:
+    least, most = int(array.min()), int(array.max())
+    floor, ceiling = tensors.limits(element_type)
+    ceiling = min(ceiling, 2**63 - 1)
+    low, high = int(rough(least, 0)) if least < 0 else min(least, 1), int(rough(most, 0))
+    inside = Recipe("whole", min(low, high), high, statistics=("range",))
+    small = replace(inside, low=min(max(low, 0), high, 4), high=min(high, 4))
+    distinct = list(_without_collisions(array)) if avoid_ties else []
+    yield distinct[0] if distinct else small
+    yield distinct[0] if distinct else replace(small, low=max(inside.low, -4), high=max(small.high, -4), seed=1)
+    yield distinct[-1] if distinct else inside
+    order = next((sign for sign in (1, -1) if array.ndim and (np.diff(array.astype(float)) * sign >= 0).all()), 0)
+    if most in sizes or most + 1 in sizes:  # a length, or the last index: it tells no more than the shapes do
+        start = most if least == most else inside.low
+        yield Recipe("whole", start, most, planted=(most, start), order=order, statistics=("a size", "order"))
+    else:
+        yield _noting(inside, "order", planted=(high,), order=order)
+    yield from distinct
+    yield Recipe("count")
+    yield Recipe("whole", 0, 1)
+    yield resembling(array)
+    if above := [size for size in sizes if size > most]:
+        yield Recipe("whole", max(low, 0), min(above) - 1, planted=(min(above) - 1,), statistics=("a size",))
+    wide = Recipe("whole", max(2 * low, floor) if low < 0 else low, min(2 * max(high, 0) + 1, ceiling))
+    for seed in range(3):
+        yield _noting(wide, "range", seed=seed)
+    for planted in ((wide.high,), (wide.low,), (wide.low, wide.high)):
+        yield _noting(wide, "range", planted=planted, plant_every=1)
+    yield replace(inside, low=high)
+
+
+def _without_collisions(indices: np.ndarray) -> Iterator[Recipe]:
+    """Two writes to one place race on a GPU, which would be a failure of our own making."""
+    recipe = Recipe("whole", statistics=("has no ties",))
+    rows = indices.reshape(-1, indices.shape[-1] if indices.ndim else 1)
+    if len(np.unique(rows, axis=0)) == len(rows) and np.unique(indices).size < indices.size:
+        yield replace(recipe, distinct="rows", offset=int(np.ptp(rows, axis=0).argmax()))
+    if np.unique(indices).size == indices.size:
+        yield replace(recipe, distinct="all")
+    for axis, size in enumerate(indices.shape):
+        if size > 1 and np.diff(np.sort(indices, axis), axis=axis).all():
+            yield replace(recipe, distinct=str(axis))
+
+
+def _flags() -> Iterator[Recipe]:
+    for seed, order in enumerate((0, 0, 1, -1)):
+        yield Recipe("whole", 0, 1, seed=seed, order=order)
+    yield Recipe("whole", 1, 1)
+    yield Recipe("whole", 0, 0)
+
+
+def _texts(array: np.ndarray) -> Iterator[Recipe]:
+    distinct = "all" if np.unique(array).size == array.size else ""
+    for pattern in TEXTS:
+        yield Recipe(pattern, spread=0, distinct=distinct)
+    yield Recipe("word", spread=0)
+    yield Recipe("word", spread=rough(max(map(len, array.flat)), 1), distinct=distinct, statistics=("length",))

@@ -1,0 +1,141 @@
+"""Load a user's model as a skeleton with neutral names, or say in one line what is wrong with the file."""
+
+import graphlib
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from ..errors import UsageError
+from . import graph, normalize, skeleton, tensors
+from .case import Case, Feed
+from .names import Names, neutralize
+
+MAX_NESTING = 24
+# What users pass by mistake: the offset and the bytes that give it away, and what to say.
+OTHER_FORMATS = [
+    (0, b"version https://git-lfs", "is a Git LFS pointer, not the model; run `git lfs pull`"),
+    (0, b"PK\x03\x04", "is a zip archive, such as a PyTorch .pt file; export it with torch.onnx.export"),
+    (0, b"\x80", "is a pickle, such as a PyTorch .pt file; export it with torch.onnx.export"),
+    (4, b"ORTM", "is in the .ort format; pass the .onnx file that it was converted from"),
+]
+
+
+@dataclass(frozen=True)
+class Original:
+    """The user's model. Everything here is private."""
+
+    path: Path
+    as_written: ModelProto  # with the user's names and metadata; large weights are references into `folder`
+    neutral: ModelProto
+    names: Names
+    folder: Path
+    linked: bool  # its data files are symbolic links, which ONNX Runtime refuses
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The neutral name of each input, by the user's name."""
+        return {self.names.originals[value.name]: value.name for value in self.neutral.graph.input}
+
+    def case(self, feeds: list[Feed]) -> Case:
+        """`feeds` go by the user's names. A fed weight is an input from here on."""
+        inputs, model = self.inputs, graph.copy_of(self.neutral)
+        renamed = tuple({inputs[name]: array for name, array in feed.items()} for feed in feeds)
+        graph.retain(model.graph.initializer, [tensor.name not in renamed[0] for tensor in model.graph.initializer])
+        return Case(model, renamed, self.folder)
+
+
+def load(path: Path) -> Original:
+    written = _parse(path)
+    _check_nesting(written)
+    try:
+        folder, linked = _resolve_weights(written, path)
+        model = graph.copy_of(written)
+        normalize.gather_constants(model)
+        _inline_small(model, folder)
+        normalize.drop_weight_inputs(model)
+        names = neutralize(model)
+    except (ValueError, KeyError, IndexError, TypeError) as error:
+        raise UsageError(f"{path} is not a valid ONNX model ({error}); export it again") from None
+    for scope in graph.scopes(model):
+        normalize.sort_nodes(scope)
+    return Original(path, written, model, names, folder, linked)
+
+
+def _parse(path: Path) -> ModelProto:
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file; pass the path of an .onnx model")
+    if not path.stat().st_size:
+        raise UsageError(f"{path} is empty; copy or export the model again")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for offset, magic, complaint in OTHER_FORMATS:
+            if data[offset : offset + len(magic)] == magic:
+                raise UsageError(f"{path} {complaint}")
+        try:
+            model = skeleton.parse(data, path.name)
+        except DecodeError as error:
+            cause = f"cut off, nested more than {MAX_NESTING} deep, or no ONNX model ({error})"
+            raise UsageError(f"{path} is {cause}; copy or export it again") from None
+    if not model.graph.output or not model.opset_import:
+        raise UsageError(f"{path} has no outputs or no opset, so it is cut off or no ONNX model; export it again")
+    return model
+
+
+def _check_nesting(model: ModelProto) -> None:
+    def depth(scope: graph.Scope) -> int:
+        return max((1 + depth(body) for node in scope.node for body in graph.bodies(node)), default=0)
+
+    if max(map(depth, graph.roots(model))) > MAX_NESTING:
+        raise UsageError(f"the model's bodies are nested past the limit of {MAX_NESTING} levels")
+    calls = {
+        (f.domain, f.name, f.overload): {(n.domain, n.op_type, n.overload) for s in graph.nested(f) for n in s.node}
+        for f in model.functions
+    }
+    try:
+        graphlib.TopologicalSorter(calls).prepare()
+    except graphlib.CycleError:
+        raise UsageError("the model's functions call each other without end; export it again") from None
+
+
+def _resolve_weights(model: ModelProto, path: Path) -> tuple[Path, bool]:
+    """Point external tensors at their real files, relative to one folder. Also says whether any was a link."""
+    external = []
+    for tensor in graph.stored_tensors(model):
+        normalize.refuse_if_huge(tensor.name, tensor.data_type, list(tensor.dims))
+        if tensors.is_external(tensor):
+            external.append((tensor, *tensors.extent(tensor)))
+    files = {location: _weight_file(path, location) for location in {entry[1] for entry in external}}
+    folder = Path(os.path.commonpath([file.parent for file in files.values()] or [path.resolve().parent]))
+    sizes = {location: file.stat().st_size for location, file in files.items()}
+    relative = {location: file.relative_to(folder).as_posix() for location, file in files.items()}
+    for tensor, location, offset, length in external:
+        if (
+            offset < 0
+            or offset + length > sizes[location]
+            or length != tensors.byte_size(tensor.data_type, tensor.dims)
+        ):
+            raise UsageError(f"{files[location]} is cut off: it lacks data of '{tensor.name}'; copy it again")
+        tensors.point_at(tensor, relative[location], offset, length)
+    home = path.parent.resolve()
+    return folder, any(file != home / location for location, file in files.items() if location != path.name)
+
+
+def _weight_file(model: Path, location: str) -> Path:
+    parts = PureWindowsPath(location)  # knows both kinds of separator
+    if parts.anchor or ".." in parts.parts:
+        raise UsageError(f"the model's external data '{location}' lies outside its folder; save it beside the model")
+    if not (model.parent / location).is_file():
+        raise UsageError(f"the model's external data '{location}' is missing; put it in {model.parent.resolve()}")
+    return (model.parent / location).resolve()
+
+
+def _inline_small(model: ModelProto, folder: Path) -> None:
+    """Only large initializers stay external."""
+    weights: list[TensorProto] = [tensor for scope in graph.graphs(model) for tensor in scope.initializer]
+    identities = set(map(id, weights))
+    for tensor in filter(tensors.is_external, graph.stored_tensors(model)):
+        if id(tensor) not in identities or tensors.extent(tensor)[2] < skeleton.LARGE_BYTES:
+            tensors.inline(tensor, folder)

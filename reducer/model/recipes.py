@@ -1,0 +1,84 @@
+"""Recipes for synthetic values. Drawing one sees the recipe, a type and a shape, and never an original value."""
+
+import math
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from . import tensors
+
+PERIOD = 1021  # a larger tensor repeats itself, so that it compresses to almost nothing; prime, to miss strides
+TEXTS = {"word": "s{}", "digits": "{}", "phrase": "S{} s{}", "accented": "\u00e9\u00df{}\u4e00", "empty": ""}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # "whole", "noise" (in sixteenths), "fine", "count", "constant" or one of TEXTS. Two are never drawn: "tree" marks
+    # what trees.py grew, and "public" a constant that everybody uses and that stays.
+    pattern: str
+    low: float = -math.inf
+    high: float = math.inf
+    offset: float = 0.0
+    spread: float = 1.0  # for text, the least length
+    planted: tuple[float, ...] = ()
+    plant_every: int = 0  # plant in one of so many elements; 0 is once
+    distinct: str = ""  # no ties among "all" elements, among "rows", or along the axis with this number
+    order: int = 0  # 1 rises along the last axis, -1 falls
+    repeats: bool = True
+    seed: int = 0
+    statistics: tuple[str, ...] = ()  # what the recipe took from the original, for the disclosure
+    kept: tuple[int, ...] = ()  # the positions that still hold real values
+    rank: int = 0  # lower is plainer
+
+
+def draw(recipe: Recipe, element_type: int, shape: tuple[int, ...], salt: str) -> np.ndarray:
+    random = np.random.default_rng([recipe.seed, zlib.crc32(salt.encode()), *shape])
+    size = math.prod(shape)
+    if element_type == TensorProto.STRING:
+        numbers = np.arange(size) if recipe.distinct else random.integers(0, 4, size)
+        texts = [TEXTS[recipe.pattern].format(n, n).ljust(int(recipe.spread), "z") for n in numbers]
+        return np.array(texts, str).reshape(shape)
+    if recipe.pattern == "count":
+        values = np.resize(np.arange(shape[-1] if shape else 1), size)
+    elif recipe.distinct:
+        values = _distinct(recipe, shape, random).ravel() + (recipe.low if tensors.is_float(element_type) else 0)
+    else:
+        count = min(size, PERIOD) if recipe.repeats else size
+        values = np.resize(_numbers(recipe, element_type, count, random), size)
+    if recipe.planted and size:
+        count = max(len(recipe.planted), size // recipe.plant_every if recipe.plant_every else 0)
+        places = random.choice(size, min(count, size), replace=False)
+        values[places] = np.resize(recipe.planted, len(places))
+    values = tensors.convert(values, element_type).reshape(shape)
+    return np.sort(values, axis=-1)[..., :: recipe.order].copy() if recipe.order and shape else values
+
+
+def _numbers(recipe: Recipe, element_type: int, count: int, random: np.random.Generator) -> np.ndarray:
+    floats = tensors.is_float(element_type)
+    if recipe.pattern == "constant":
+        return np.full(count, recipe.offset)
+    if recipe.pattern == "whole":
+        whole = random.integers(int(recipe.low), int(recipe.high), count, endpoint=True)
+        return np.where(whole == 0, recipe.high, whole).astype(float) if floats else whole  # no zero divisors
+    noise = random.standard_normal(count)
+    if recipe.pattern == "noise":
+        noise = np.where(noise < 0, np.floor(noise * 16), np.ceil(noise * 16)) / 16
+    values = recipe.offset + recipe.spread * noise
+    if recipe.low == 0 or recipe.high == 0:  # mirror, since clipping would make half of the values zero
+        values = np.abs(values) if recipe.low == 0 else -np.abs(values)
+    least, most = tensors.limits(element_type)
+    values = values.clip(max(recipe.low, least), min(recipe.high, most))
+    return values if floats else values.round()
+
+
+def _distinct(recipe: Recipe, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    if recipe.distinct == "all":
+        return random.permutation(math.prod(shape))
+    if recipe.distinct == "rows":  # as coordinates: count along one column, and leave the others at zero
+        rows = np.zeros((math.prod(shape[:-1]), shape[-1]), int)
+        rows[:, int(recipe.offset) % shape[-1]] = random.permutation(len(rows))
+        return rows
+    axis = int(recipe.distinct)
+    return random.permuted(np.indices(shape)[axis], axis=axis)

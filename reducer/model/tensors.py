@@ -1,0 +1,128 @@
+"""Tensors as numpy arrays, wherever their bytes lie."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
+
+Dims = Sequence[int | str | None]
+HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+def type_name(element_type: int) -> str:
+    return TensorProto.DataType.Name(element_type).lower()
+
+
+def is_float(element_type: int) -> bool:
+    return "float" in type_name(element_type) or element_type == TensorProto.DOUBLE
+
+
+def is_integer(element_type: int) -> bool:
+    return "int" in type_name(element_type)
+
+
+def numpy_type(element_type: int) -> np.dtype:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def limits(element_type: int) -> tuple[Any, Any]:
+    if is_float(element_type):
+        found = ml_dtypes.finfo(numpy_type(element_type))
+        return float(found.min), float(found.max)
+    whole = ml_dtypes.iinfo(numpy_type(element_type))
+    return int(whole.min), int(whole.max)
+
+
+def byte_size(element_type: int, dims: Sequence[int]) -> int:
+    narrow = [bits for bits in (2, 4, 6) if type_name(element_type).lstrip("uintfloa").startswith(str(bits))]
+    size = numpy_type(element_type).itemsize
+    return (math.prod(dims) * (narrow[0] if narrow and size == 1 else 8 * size) + 7) // 8
+
+
+def portable(array: np.ndarray) -> np.ndarray:
+    """The same values in a type that plain numpy can store: bfloat16 as float32, int4 as int8, objects as text."""
+    if array.dtype == object:
+        texts = [item.decode(errors="replace") if isinstance(item, bytes) else item for item in array.flat]
+        return np.array(texts, str).reshape(array.shape)
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
+
+
+def convert(array: np.ndarray, element_type: int) -> np.ndarray:
+    """Round to an element type."""
+    if element_type == TensorProto.STRING:
+        return array.astype(str)
+    with np.errstate(all="ignore"):
+        return portable(array.astype(numpy_type(element_type)))
+
+
+def to_tensor(name: str, array: np.ndarray, element_type: int) -> TensorProto:
+    return numpy_helper.from_array(array.astype(numpy_type(element_type), copy=False), name)
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def extent(tensor: TensorProto) -> tuple[str, int, int]:
+    """The file, offset and length of an external tensor."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    length = int(entries.get("length") or byte_size(tensor.data_type, tensor.dims))
+    return entries.get("location", ""), int(entries.get("offset") or 0), length
+
+
+def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    del tensor.external_data[:]
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def external_bytes(tensor: TensorProto, folder: Path) -> np.ndarray:
+    location, offset, length = extent(tensor)
+    return np.memmap(folder / location, np.uint8, "r", offset, (length,)) if length else np.zeros(0, np.uint8)
+
+
+def inline(tensor: TensorProto, folder: Path) -> None:
+    if is_external(tensor):
+        tensor.raw_data = external_bytes(tensor, folder).tobytes()
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def to_array(tensor: TensorProto, folder: Path) -> np.ndarray:
+    """The tensor's values; mapped, not read, where they are external."""
+    if tensor.data_type == TensorProto.STRING:
+        return portable(np.array(list(tensor.string_data), object).reshape(tuple(tensor.dims)))
+    if is_external(tensor):
+        data, dtype = external_bytes(tensor, folder), numpy_type(tensor.data_type)
+        if data.size == math.prod(tensor.dims) * dtype.itemsize:
+            return portable(np.asarray(data).view(dtype).reshape(tuple(tensor.dims)))
+        tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
+    return portable(numpy_helper.to_array(tensor))
+
+
+def declared_dims(value: ValueInfoProto) -> list[int | str | None] | None:
+    """None where even the rank is open."""
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    dims = value.type.tensor_type.shape.dim
+    return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims]
+
+
+def common_dims(arrays: Sequence[np.ndarray]) -> list[int | None] | None:
+    """The sizes that all runs share."""
+    if len({array.ndim for array in arrays}) > 1:
+        return None
+    return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(array.shape for array in arrays))]
+
+
+def loosen(value: ValueInfoProto) -> None:
+    """Keep a declaration's type and rank, and leave its sizes open."""
+    for dim in value.type.tensor_type.shape.dim:
+        dim.Clear()

@@ -1,0 +1,55 @@
+"""What the user asked for. Both the command line and the Python functions fill this in."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import UsageError
+
+InputSpec = str | os.PathLike[str] | Mapping[str, Any]
+DEFAULT_REFERENCE = "cpu,opt=none"
+NO_REFERENCE = "none"
+
+
+@dataclass(frozen=True)
+class Options:
+    model: Path
+    out: Path
+    inputs: Sequence[InputSpec] = ()
+    shapes: Sequence[str] = ()
+    observed: Sequence[InputSpec] = ()
+    reference: str | None = None
+    target: str | None = None
+    check: str | None = None
+    match: str | None = None
+    atol: float | None = None
+    rtol: float | None = None
+    repeat: int = 1
+    timeout: float | None = None
+    time_limit: float | None = None
+    seed: int = 0
+    forbid: Sequence[str] = ()
+    allow_real_values: bool = False
+    allow_custom_ops: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("atol", "rtol", "seed", "time_limit"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise UsageError(f"--{name.replace('_', '-')} must be zero or more")
+        if self.repeat < 1 or not (self.timeout is None or 0 < self.timeout < math.inf):
+            raise UsageError("--repeat and --timeout must be more than zero")
+        if self.check is not None and (self.target or self.observed):
+            raise UsageError("--check replaces the target, so it goes with neither --target nor --observed")
+        if self.match is not None and self.check is None:
+            raise UsageError("--match looks at the output of a --check command; give one")
+        if any(len(word.strip()) < 2 for word in self.forbid):
+            raise UsageError("a word for --forbid needs at least two characters")
+
+    @property
+    def files_read(self) -> list[Path]:
+        """The model, and whatever in the other arguments may be a path."""
+        specs = [str(spec).strip() for spec in (*self.inputs, *self.observed) if not isinstance(spec, Mapping)]
+        return [self.model, *(Path(text) for spec in specs for text in (spec, spec.partition("=")[2].strip()) if text)]

@@ -1,0 +1,59 @@
+"""What goes wrong on the target, and when two failures are the same one."""
+
+import re
+from dataclasses import dataclass
+
+from ..runtime.standalone.compare import gist
+
+MISMATCHES = ("values", "nonfinite", "shape")  # the later, the more telling
+LARGE_SHARES = (0.02, 0.01)
+SMALLEST_TELLING_GAP = 1e-5
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str  # one of MISMATCHES, or "error", "crash", "hang" or "check"
+    run: int = 0
+    stage: str = ""
+    text: str = ""
+    output: str = ""
+    share: float = 0.0  # of the output's largest value
+    gap: float = 0.0
+    finite_reference: bool = True
+    on_provider: frozenset[str] | None = None  # the nodes that the target's provider took, where the release tells
+
+    @property
+    def is_mismatch(self) -> bool:
+        return self.kind in MISMATCHES
+
+    @property
+    def category(self) -> str:
+        return "mismatch" if self.is_mismatch else self.kind
+
+    @property
+    def blamed(self) -> set[str]:
+        """The nodes and values that an error names."""
+        return set(re.findall(r"(?<![A-Za-z0-9])[vn]\d+(?:__\d+)*", self.text))
+
+    def same_as(self, earlier: "Failure", upstream: bool = False, moved: bool = False) -> bool:
+        """Whether this is still the earlier failure.
+
+        `upstream` allows the cause of a mismatch to look unlike its effect, as when wrong values end in a NaN.
+        `moved` allows an error another stage and text, as a node meets other checks outside a body than inside.
+        """
+        if self.is_mismatch and earlier.is_mismatch:
+            alike = self.kind == earlier.kind and self.finite_reference >= earlier.finite_reference
+            return upstream or alike
+        if self.kind != earlier.kind:
+            return False
+        if moved and any(name.startswith("v") for name in self.blamed & earlier.blamed):
+            return True
+        same_text = gist(self.text) == gist(earlier.text) if self.kind == "error" else self.text == earlier.text
+        return self.stage == earlier.stage and (same_text or self.kind == "hang")
+
+    def as_large_as(self, earlier: "Failure") -> bool:
+        """A large difference has to stay large, or the search would drift down into rounding."""
+        if self.kind != "values" or not earlier.is_mismatch:
+            return True
+        least_share = next((share for share in LARGE_SHARES if earlier.share > share), earlier.share / 4)
+        return self.share > least_share and self.gap >= min(SMALLEST_TELLING_GAP, earlier.gap / 1000)

@@ -1,0 +1,102 @@
+"""The values that a case's tensors have on the reference. They give every cut its true inputs, types and shapes.
+
+Only what a cut asks for is computed, starting from the nearest values that are already known.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto
+
+from ..model import cut
+from ..model.case import Case
+from ..model.cut import Value
+from ..runtime.outcome import Outcome, Runner
+
+MEMORY_BYTES = 128 << 20  # beyond this, values lie on disk; also about what one run is asked to return
+FIRST_BATCH = 8
+SMALL_NODES = 48  # of so few nodes, everything is recorded at once
+
+
+@dataclass
+class Recorder:
+    runners: Sequence[Runner]  # the first that can run a part records it
+    folder: Path
+    timeout: float | None
+    _known: dict[object, dict[str, Value | None]] = field(default_factory=dict)  # None: cannot be recorded
+    _bytes_held: int = 0
+    _largest: int = 0
+
+    def fetch(self, case: Case, names: Iterable[str]) -> dict[str, Value]:
+        known, wanted = self._known.setdefault(case.lineage, {}), list(dict.fromkeys(names))
+        missing = sorted((n for n in wanted if n not in known and n in case.producers), key=case.producers.__getitem__)
+        while missing := [name for name in missing if name not in known]:
+            self._record(case, missing[: self._batch_size()], known)
+        return {name: value for name in wanted if (value := known.get(name))}
+
+    def recorded(self, case: Case) -> list[str]:
+        """The values of this case that would cost nothing to fetch."""
+        return [name for name, value in self._known.get(case.lineage, {}).items() if value and name in case.producers]
+
+    def types(self, case: Case) -> dict[str, int]:
+        """The element type of every computed tensor. It takes a session, but no run."""
+        probe = replace(cut.expose(case, case.producers), feeds=())
+        outcome = self._run(probe)
+        return {name: found for name, text, _ in outcome.declared if (found := _element_type(text))}
+
+    def arrays(self) -> Iterator[np.ndarray]:
+        """All that was recorded, which is as private as the weights."""
+        values = (value for known in self._known.values() for value in known.values() if value)
+        return (array for value in values for array in value.arrays)
+
+    def _batch_size(self) -> int:
+        return max(1, MEMORY_BYTES // self._largest) if self._largest else FIRST_BATCH
+
+    def _run(self, probe: Case) -> Outcome:
+        outcomes = (runner.run(probe, self.timeout) for runner in self.runners)
+        return next((outcome for outcome in outcomes if not outcome.fault), Outcome())
+
+    def _record(
+        self, case: Case, names: list[str], known: dict[str, Value | None], with_neighbours: bool = True
+    ) -> None:
+        values = {name: value for name, value in known.items() if value}
+        nodes = case.ancestors(names, values)
+        made = [name for index in sorted(nodes) for name in case.nodes[index].output if name]
+        if with_neighbours and len(nodes) <= SMALL_NODES and len(made) <= self._batch_size():
+            names = list(dict.fromkeys([*names, *(name for name in made if name not in known)]))
+        inputs = {name: values[name] for name in cut.boundary(case, nodes)}
+        outcome = self._run(cut.extract(case, names, inputs))
+        if outcome.runs:
+            for position, (name, type_text, dims) in enumerate(outcome.declared):
+                element_type = _element_type(type_text)
+                arrays = [self._store(run[position]) for run in outcome.runs]
+                known[name] = Value(element_type, arrays, dims) if element_type else None
+        elif len(names) > 1:  # some node fails; record what lies before it
+            names.sort(key=case.producers.__getitem__)
+            for half in (names[: len(names) // 2], names[len(names) // 2 :]):
+                if half := [name for name in half if name not in known]:
+                    self._record(case, half, known, with_neighbours=False)
+        else:
+            lost = set(names)
+            for node, read in zip(case.nodes, case.reads):
+                lost.update(node.output if not lost.isdisjoint(read) else ())
+            known.update({name: None for name in lost if name not in known})
+
+    def _store(self, array: np.ndarray) -> np.ndarray:
+        self._largest = max(self._largest, array.nbytes, 1)
+        if self._bytes_held + array.nbytes <= MEMORY_BYTES or array.nbytes < 1 << 16:
+            self._bytes_held += array.nbytes
+            return array
+        with tempfile.TemporaryFile(dir=self.folder) as file:  # gone once it is unmapped, even after a kill
+            file.write(array.data)
+            file.flush()
+            return np.asarray(np.memmap(file, array.dtype, "r", shape=array.shape))
+
+
+def _element_type(text: str) -> int:
+    """0 for a sequence, a map or an optional."""
+    name = text.removeprefix("tensor(").removesuffix(")").upper()
+    return dict(TensorProto.DataType.items()).get(name, 0)

@@ -1,0 +1,91 @@
+"""Nodes that make two healthy sides differ by a lot: step functions, and random operators."""
+
+import re
+
+from onnx import NodeProto, TensorProto
+
+from ..model import cut, graph, tensors
+from ..model.case import Case
+from ..model.cut import Fetch, Style
+from ..runtime.standalone.compare import Difference
+
+ORDERING = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Hardmax", "Unique"}
+COMPARING = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "NonZero", "Sign", "Binarizer"}
+ROUNDING = {"Floor", "Ceil", "Round"}
+QUANTIZING = {"QuantizeLinear", "DynamicQuantizeLinear"}
+# These quantize their input and go on from there, so their step lies inside.
+HIDDEN_STEPS = {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "TreeEnsembleRegressor", "TreeEnsembleClassifier"}
+RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
+FEW_ELEMENTS = 0.02
+
+
+def orders(node: NodeProto) -> bool:
+    return node.op_type in ORDERING or (node.op_type == "MaxPool" and len(node.output) > 1)
+
+
+def multiplies(node: NodeProto) -> bool:
+    """Whether a GPU may use its tensor cores, and so TF32, on this node."""
+    return re.search(r"MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN", node.op_type) is not None
+
+
+def is_step(node: NodeProto) -> bool:
+    if node.op_type == "Cast":
+        to = graph.attribute(node, "to")
+        return bool(to and to.i) and not tensors.is_float(to.i) and to.i != TensorProto.STRING
+    return orders(node) or node.op_type in COMPARING | ROUNDING | QUANTIZING | HIDDEN_STEPS
+
+
+def is_random(node: NodeProto) -> bool:
+    trains = node.op_type == "Dropout" and any(node.input[2:])
+    return trains or node.op_type in RANDOM or any(is_random(n) for body in graph.bodies(node) for n in body.node)
+
+
+def without(case: Case, names: set[str], fetch: Fetch) -> Case:
+    """The case with these nodes' results recorded once, so that both sides get the same."""
+    kept = [index for index, node in enumerate(case.nodes) if node.name not in names]
+    return cut.keep(case, kept, fetch, Style()) if len(kept) < len(case.nodes) else case
+
+
+def step_edges(case: Case, fetch: Fetch) -> list[tuple[int, str]]:
+    """Where a step function reads floats that the model has computed."""
+    from_shapes: set[str] = set()  # exact on any side, and in most models all that a comparison ever reads
+    for node, names in zip(case.nodes, case.reads):
+        if node.op_type in ("Shape", "Size") or all(name in from_shapes or name not in case.varying for name in names):
+            from_shapes.update(node.output)
+    edges = [
+        (index, name)
+        for index, node in enumerate(case.nodes)
+        if is_step(node)
+        for name in case.reads[index]
+        if name in case.producers and name in case.varying and name not in from_shapes
+    ]
+    values = fetch(case, [name for _, name in edges])
+    return [(index, name) for index, name in edges if name in values and tensors.is_float(values[name].element_type)]
+
+
+def pin_before(case: Case, edges: list[tuple[int, str]], fetch: Fetch) -> Case:
+    values = fetch(case, [name for _, name in edges])
+    return cut.pin(case, [edge for edge in edges if edge[1] in values], values)
+
+
+def pin_after(case: Case, edges: list[tuple[int, str]], fetch: Fetch) -> Case:
+    made = dict.fromkeys(name for index, _ in edges for name in case.nodes[index].output)
+    return pin_before(case, [(reader, name) for name in made for reader in case.readers.get(name, ())], fetch)
+
+
+def steadied(case: Case, fetch: Fetch) -> Case:
+    """The case with nothing left in it that would turn rounding into a large difference."""
+    case = without(case, {node.name for node in case.nodes if is_random(node)}, fetch)
+    edges = step_edges(case, fetch)
+    return pin_before(case, edges, fetch) if edges else case
+
+
+def is_flip(case: Case, output: str, found: Difference) -> bool:
+    """Whether a step function's result is off in the way that rounding before or inside it would cause."""
+    if output not in case.producers or found.kind != "values":
+        return False
+    node = case.nodes[case.producers[output]]
+    if not is_step(node) or node.op_type in HIDDEN_STEPS or found.wrong.mean() > FEW_ELEMENTS:
+        return False
+    one_step = found.gap <= 1 or orders(node) or node.op_type in COMPARING
+    return one_step and (node.op_type in QUANTIZING or any(name in case.producers for name in node.input))

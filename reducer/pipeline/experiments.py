@@ -1,0 +1,72 @@
+"""Run the experiments that maintainers would ask for."""
+
+from dataclasses import replace
+
+from ..errors import SideCannotStart
+from ..explain import opinion, places, twins, workaround
+from ..explain.findings import Findings, Workaround
+from ..model.case import Case
+from ..runtime.sides import Side, command_line
+from .isolate import Progress
+from .job import Bench
+
+TWIN_SESSIONS = 20
+COSTLY_TWIN_SESSIONS = {"crash": 6, "hang": 2, "check": 6, "tensorrt": 4}  # a restart, a timeout, a program, a build
+
+
+def failure_rate(bench: Bench, case: Case) -> tuple[int, int] | None:
+    if bench.oracle.repeat == 1:
+        return None
+    once, sessions = replace(bench.oracle, repeat=1), max(20, 2 * bench.oracle.repeat)
+    return sum(once.observe(case).failure is not None for _ in range(sessions)), sessions
+
+
+def explain(bench: Bench, progress: Progress, found: Findings) -> Findings:
+    assert found.repro
+    repro, oracle, target = found.repro, bench.oracle, bench.target
+    budget = min(COSTLY_TWIN_SESSIONS.get(key, TWIN_SESSIONS) for key in (repro.failure.kind, oracle.target.provider))
+    change = workaround.find(repro.case, oracle, target) if target else None
+    if change and target:
+        cured = replace(oracle, target=target.on(change.applied_to(target.side)))
+        cures = workaround.cures_model(bench.triaged.case, bench.triaged.trial.expected, cured, bench.recorder.fetch)
+        change = replace(change, cures_model=cures)
+    explanation = replace(
+        repro.explanation,
+        workaround=change,
+        twins=twins.twins(repro.case, repro.failure, oracle, budget),
+        opinion=opinion.third_opinion(repro.case, repro.trial, oracle.tolerance._replace(**repro.tolerance)),
+        fails_on_cuda=_fails_on_cuda(bench, repro.case),
+    )
+    whole, small = bench.triaged.case, progress.with_own_values or progress.best
+    profile = []
+    if repro.failure.is_mismatch:
+        fault = places.fault_indices(whole, small)
+        profile = places.error_profile(whole, fault, oracle, bench.recorder, bench.job.original.names)
+    command = _next_command(bench, change) if change and not change.cures_model else ""
+    return replace(found, repro=replace(repro, explanation=explanation), profile=profile, next_command=command)
+
+
+def _fails_on_cuda(bench: Bench, case: Case) -> bool | None:
+    if bench.target is None or bench.target.provider != "tensorrt":
+        return None
+    side = bench.target.side
+    cuda = replace(side, provider="cuda", options={k: v for k, v in side.options.items() if k == "device_id"})
+    try:
+        return replace(bench.oracle, target=bench.target.on(cuda), without_tf32=None).observe(case).failure is not None
+    except SideCannotStart:
+        return None
+
+
+def _next_command(bench: Bench, change: Workaround) -> str:
+    options, side = bench.job.options, bench.as_given or Side("cpu")
+    words = ["ortreduce", str(options.model), "--target", str(change.applied_to(side).own_settings())]
+    words += ["--out", str(options.out.with_name(f"{options.out.stem}-2.onnx"))]
+    for flag in ("reference", "atol", "rtol", "timeout"):
+        words += [f"--{flag}", str(getattr(options, flag))] * (getattr(options, flag) is not None)
+    words += ["--repeat", str(options.repeat)] * (options.repeat > 1) + ["--seed", str(options.seed)] * bool(
+        options.seed
+    )
+    for flag, values in (("--shape", options.shapes), ("--forbid", options.forbid)):
+        words += [word for value in values for word in (flag, value)]
+    specs = ["INPUTS.npz" if isinstance(spec, dict) else str(spec) for spec in options.inputs]
+    return command_line([*words, *(["--inputs", *specs] if specs else [])])

@@ -1,0 +1,50 @@
+"""Hand the audit what it must look for, and stop on a hit."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import NotShareable
+from ..model import graph, slots
+from ..model.case import Case
+from ..oracle.oracle import Trial
+from ..privacy import clean, disclosure, rebuild
+from ..privacy.audit import Allowed, Secrets, audit
+from ..runtime import machine
+from .job import Job
+
+
+def private_texts(job: Job) -> list[str]:
+    """Paths, commands and settings of this run."""
+    sides = [side for side in (job.plan.reference, *job.plan.targets) if side]
+    withheld = [value for side in sides for _, value in clean.public_side(side).withheld]
+    places = [job.pool.folder, job.original.path.resolve(), job.original.path.resolve().parent, job.original.folder]
+    texts = [*map(str, places), *withheld, *(side.python for side in sides), job.options.check or ""]
+    return [text for text in texts if text]
+
+
+def refuse_leaks(
+    job: Job,
+    files: Mapping[str, bytes],
+    shared: Case,
+    activations: Sequence[np.ndarray] = (),
+    trial: Trial | None = None,
+    folder: Path = Path(),
+) -> None:
+    original, options = job.original, job.options
+    texts = [*private_texts(job), original.path.name, original.path.stem]
+    secrets = Secrets(original.as_written, original.folder, job.feeds, activations, texts, options.forbid)
+    values = [array for slot in slots.slots(shared) for array in disclosure.unchanged(slot)]
+    values += disclosure.real_values(shared) if options.allow_real_values else []
+    public = [f"{key} {schema}" for key, schema in shared.runtime_schemas.items()]
+    public += [str(item) for array in values if array.dtype.kind == "U" for item in array.flat]
+    public += [fact for side in job.plan.targets for fact in (side.provider, *machine.describe(side.provider).values())]
+    if options.allow_custom_ops:
+        public += rebuild.custom_operators(shared)
+        public += [a.name for node in graph.all_nodes(shared.model) if not shared.schema(node) for a in node.attribute]
+    outcomes = [outcome for outcome in (trial.expected, trial.actual) if outcome] if trial else []
+    results = [array for outcome in outcomes for run in outcome.runs for array in run]
+    if hits := audit(files, secrets, Allowed(values, results, public), folder):
+        more = f", and {len(hits) - 3} more" * (len(hits) > 3)
+        raise NotShareable(f"the audit found {'; '.join(hits[:3])}{more}")

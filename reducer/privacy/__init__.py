@@ -1,0 +1,1 @@
+"""Keep everything of the original out of the files that are shared."""

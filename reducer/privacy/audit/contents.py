@@ -1,0 +1,104 @@
+"""Take a file apart into its texts and arrays."""
+
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+READABLE_RUN = re.compile(rb"[ -~]{6,}")
+SCANNED_BYTES = 1 << 20  # of a binary payload; beyond that it is checked as numbers only
+NO_TIME = (1980, 1, 1, 0, 0, 0)
+
+
+@dataclass
+class Fields:
+    texts: list[str] = field(default_factory=list)
+    arrays: list[tuple[str, np.ndarray]] = field(default_factory=list)  # with their names
+    operators: set[tuple[str, str]] = field(default_factory=set)
+    scales: set[str] = field(default_factory=set)  # the names of Resize's scales
+    has_unknown: bool = False
+
+
+@dataclass
+class Content:
+    where: str
+    prose: str = ""  # text that may say anything but secrets
+    fields: Fields = field(default_factory=Fields)  # texts here must each be neutral or public
+    faults: list[str] = field(default_factory=list)
+
+
+def unpack(where: str, data: bytes, folder: Path) -> Iterator[Content]:
+    suffix = Path(where).suffix
+    if suffix not in (".onnx", ".npy", ".npz", ".zip"):
+        yield Content(where, data.decode(errors="replace"))
+        return
+    content = Content(where, b"\n".join(READABLE_RUN.findall(data[:SCANNED_BYTES])).decode())
+    yield content
+    try:
+        if suffix == ".onnx":
+            content.fields = read_fields(ModelProto.FromString(data), folder)
+            content.faults += ["an unknown protobuf field"] * content.fields.has_unknown
+        elif suffix == ".npy":
+            array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+            content.fields.texts = [Path(where).stem, *(map(str, array.flat) if array.dtype.kind in "SU" else ())]
+            content.fields.arrays = [("", array)]
+        else:
+            yield from _members(content, zipfile.ZipFile(io.BytesIO(data)), folder)
+    except (DecodeError, ValueError, KeyError, OSError, zipfile.BadZipFile):
+        content.faults.append("bytes that cannot be read")
+
+
+def _members(content: Content, archive: zipfile.ZipFile, folder: Path) -> Iterator[Content]:
+    content.prose += "\n" + archive.comment.decode(errors="replace")
+    for member in archive.infolist():
+        content.prose += f"\n{member.filename}"
+        if member.date_time != NO_TIME or member.extra or member.comment:
+            content.faults.append("a time stamp or other metadata")
+        yield from unpack(f"{content.where}/{member.filename}", archive.read(member), folder)
+
+
+def read_fields(model: ModelProto, folder: Path) -> Fields:
+    """Walk whatever fields are set, so that one which ONNX adds later is read too."""
+    found = Fields()
+    waiting: list[Message] = [model]
+    while waiting:
+        message = waiting.pop()
+        found.has_unknown |= len(UnknownFieldSet(message)) > 0
+        if isinstance(message, TensorProto):
+            found.arrays += [(message.name, array) for array in _values(message, folder)]
+        elif isinstance(message, AttributeProto) and (message.floats or message.HasField("f")):
+            found.arrays.append(("", np.array(message.floats or [message.f], np.float32)))
+        elif isinstance(message, NodeProto):
+            found.operators.add((message.domain, message.op_type))
+            found.scales.update(
+                message.input[2:3] or message.input[1:] if message.op_type in ("Resize", "Upsample") else ()
+            )
+        for descriptor, value in message.ListFields():
+            if descriptor.type == descriptor.TYPE_MESSAGE:
+                waiting += [value] if isinstance(value, Message) else value
+            elif descriptor.type in (descriptor.TYPE_STRING, descriptor.TYPE_BYTES) and descriptor.name != "raw_data":
+                items = [value] if isinstance(value, str | bytes) else value
+                found.texts += [item if isinstance(item, str) else item.decode(errors="replace") for item in items]
+    return found
+
+
+def _values(tensor: TensorProto, folder: Path) -> Iterator[np.ndarray]:
+    if tensor.data_type in (TensorProto.UNDEFINED, TensorProto.STRING):
+        return
+    if tensor.data_location != TensorProto.EXTERNAL:
+        yield numpy_helper.to_array(tensor)
+    else:
+        entry = {pair.key: pair.value for pair in tensor.external_data}
+        dtype, length = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)), int(entry["length"])
+        if length:
+            flat = np.asarray(
+                np.memmap(folder / entry["location"], dtype, "r", int(entry["offset"]), length // dtype.itemsize)
+            )
+            yield flat.reshape(tuple(tensor.dims)) if flat.size == np.prod(tensor.dims) else flat

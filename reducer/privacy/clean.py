@@ -1,0 +1,63 @@
+"""Make sides and error messages fit to publish."""
+
+import contextlib
+import getpass
+import re
+import socket
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..runtime.sides import Side
+
+PUBLIC_KEY = re.compile(
+    r"env\.(ORT|CUDA|CUDNN|CUBLAS|NVIDIA|TRT|OMP|MKL)_[A-Z0-9_]+|config\.(session|optimization|ep|mlas)\.[\w.]+"
+    r"|[a-z][A-Za-z0-9_]*"
+)
+PUBLIC_VALUE = re.compile(
+    r"|-?\d{1,12}(\.\d{1,4})?|true|false|none|basic|extended|default|exhaustive|heuristic|kSameAsRequested"
+    r"|kNextPowerOfTwo|nchw|nhwc|cpu|gpu|npu|fp16|fp32|accuracy|disabled|lazy|eager",
+    re.IGNORECASE,
+)
+OPTIMIZER_NAME = re.compile(r"[A-Z][\w:]*")
+PATH = re.compile(r"""(?:(?<![\w./])(?:/|~/)|\b[A-Za-z]:[\\/]|\\\\)[^\s'"(),;]*[\w]""")
+SOURCE_FILE = re.compile(r"[\w-]+\.(cc|cpp|cu|cuh|h|hpp)(:\d+)?$")
+
+
+@dataclass(frozen=True)
+class PublicSide:
+    side: Side
+    withheld: tuple[tuple[str, str], ...]  # private; repro.py takes them as arguments
+
+
+def public_side(side: Side) -> PublicSide:
+    """Keep numbers, switches and the runtime's own words. Paths and free text are withheld."""
+    kept: list[tuple[str, str]] = []
+    withheld: list[tuple[str, str]] = []
+    for key, value in side.settings():
+        if key in ("python", "ort"):
+            continue
+        plain = OPTIMIZER_NAME.fullmatch(value) if key == "disable" else PUBLIC_VALUE.fullmatch(value)
+        (kept if plain and key != "ops" and PUBLIC_KEY.fullmatch(key) else withheld).append((key, value))
+    return PublicSide(Side(side.provider).with_settings(kept), tuple(withheld))
+
+
+def clean_text(text: str, private: Iterable[str]) -> str:
+    """Take this machine, and the `private` words and paths, out of a message from the runtime."""
+    places = [str(Path.cwd()), str(Path.home()), sys.prefix]
+    for secret in sorted(
+        (s for s in {*private, *places} if len(s) > 1 and re.search(r"[\\/]", s)), key=len, reverse=True
+    ):
+        text = re.sub(re.escape(secret) + r"(?![\w-])", "/private", text)  # first, since it may hold spaces
+    text = PATH.sub(lambda path: source[0] if (source := SOURCE_FILE.search(path[0])) else "<path>", text)
+    text = re.sub(r"hostname=\S*", "hostname=<host>", text)
+    text = re.sub(r"\b0x[0-9a-fA-F]{9,}\b", "<address>", text)
+    words = [socket.gethostname(), socket.gethostname().partition(".")[0]]
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        words.append(getpass.getuser())
+    for word in (word for word in words if len(word) > 2):
+        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])", "<name>", text)
+    for word in (word for word in private if len(word) > 1 and not PUBLIC_VALUE.fullmatch(word)):
+        text = re.sub(re.escape(word), "<private>", text, flags=re.IGNORECASE)
+    return "".join(character for character in text if character.isprintable() or character == "\n").strip()

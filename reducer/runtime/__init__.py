@@ -1,0 +1,1 @@
+"""Sides, the processes that run them, and ONNX Runtime releases."""

@@ -1,0 +1,55 @@
+"""What running a case gives, and what runs it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from ..model.case import Case
+
+# The machine's trouble, which says nothing about the model.
+_OUT_OF_RESOURCES = re.compile(
+    r"bad[_ ]alloc|MemoryError|out of (device )?memory|failed to allocate|unable to allocate|ALLOC_FAILED"
+    r"|ALLOCATION_FAILED|is smaller than requested bytes|no space left|^(signal 9|SIGKILL|exit status 137)$",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str  # "error", "crash" or "hang"; from the user's command, "check" or "unknown"
+    stage: str  # "load" or "run"
+    text: str
+
+    @property
+    def out_of_resources(self) -> bool:
+        return _OUT_OF_RESOURCES.search(self.text) is not None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    runs: list[list[np.ndarray]] = field(default_factory=list)  # the outputs of each run that ended well
+    fault: Fault | None = None
+    seconds: float = 0.0
+    declared: Sequence[tuple[str, str, list[int | str | None]]] = ()  # each output's name, type and inferred shape
+    placement: Sequence[tuple[str, str]] | None = None  # each node's provider, where the release tells
+    log: str = ""
+
+
+class Runner(Protocol):
+    @property
+    def provider(self) -> str: ...
+
+    @property
+    def tally(self) -> Counter[str]:
+        """Counts the runner's sessions."""
+
+    def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
+        """Run the case's feeds in one new session. With `path`, that file stands in for the case's model."""
+
+    def prove_alive(self) -> None:
+        """Raise UsageError unless a trivial model runs."""

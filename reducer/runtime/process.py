@@ -1,0 +1,113 @@
+"""One worker process. This module imports nothing heavy, so workers start while the reducer is still importing."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, cast
+
+from ..errors import SideCannotStart
+from .standalone import wire
+
+# Import `standalone` without the package around it, and leave the current folder off the path.
+BOOTSTRAP = (
+    "import sys; sys.path[:] = [sys.argv[1]] + [p for p in sys.path if p]; import standalone; del sys.path[0];"
+    "from standalone import worker; worker.serve()"
+)
+SECONDS_TO_START = 120
+LOG_TAIL_BYTES = 1 << 20
+
+
+class Ended(Exception):
+    """The worker is gone. `status` is None if we stopped it for taking too long."""
+
+    def __init__(self, status: int | None) -> None:
+        self.status = status
+
+
+class Process:
+    def __init__(self, python: str, env: Mapping[str, str], folder: Path) -> None:
+        self.python = python or sys.executable
+        self._log = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._log_read = 0
+        self._runtime: dict[str, Any] = {}
+        # numpy only moves bytes in a worker, and starting its thread pool would double the time of its import.
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **env}
+        try:
+            self._child = subprocess.Popen(
+                [self.python, "-c", BOOTSTRAP, str(Path(__file__).parent)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env={name: value for name, value in environment.items() if value},
+            )
+        except OSError as error:
+            self._log.close()
+            raise SideCannotStart(f"cannot start {self.python} ({error.strerror}); check python=") from None
+        self._requests, self._replies = cast(IO[bytes], self._child.stdin), cast(IO[bytes], self._child.stdout)
+
+    @property
+    def runtime(self) -> dict[str, Any]:
+        """The versions and providers in this interpreter. Waits for the worker to start."""
+        if not self._runtime:
+            try:
+                with self._watched(SECONDS_TO_START):
+                    while self._replies.readline() not in (wire.GREETING, b""):
+                        pass  # whatever the interpreter printed as it started
+                    self._runtime = wire.receive(self._replies)[0]
+            except Ended:
+                cause = (self.new_log().strip().splitlines() or ["it ended without a word"])[-1]
+                raise SideCannotStart(
+                    f"{self.python} cannot run ONNX Runtime ({cause}); it needs numpy and onnxruntime"
+                ) from None
+        return self._runtime
+
+    def send(self, request: dict[str, Any], arrays: Sequence[Any] = ()) -> None:
+        with contextlib.suppress(OSError):  # the reply, or its absence, tells the rest
+            wire.send(self._requests, request, arrays)
+
+    def reply(self, timeout: float | None) -> tuple[dict[str, Any], list[Any]]:
+        assert self.runtime
+        with self._watched(timeout):
+            return wire.receive(self._replies)
+
+    def new_log(self) -> str:
+        """What the worker has printed since the last call. The two of us share one position in that file."""
+        end = self._log.seek(0, os.SEEK_END)
+        self._log.seek(max(self._log_read, end - LOG_TAIL_BYTES))
+        self._log_read = end
+        return self._log.read().replace(b"\0", b"").decode(errors="replace")
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._child.wait()
+        for stream in (self._requests, self._replies, self._log):
+            with contextlib.suppress(OSError):
+                stream.close()
+
+    @contextlib.contextmanager
+    def _watched(self, timeout: float | None) -> Iterator[None]:
+        """Pipes have no portable timeout, so a timer kills the worker, which ends the read."""
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            self.kill()
+
+        timer = threading.Timer(min(timeout or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX), give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        except EOFError:
+            status = self._child.wait()
+            raise Ended(None if late.is_set() else status) from None
+        finally:
+            timer.cancel()

@@ -1,0 +1,87 @@
+"""Environments that hold one ONNX Runtime release each. Only this module uses the network, through uv."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ..errors import SideCannotStart
+from .sides import Side
+
+FIRST_WITH_NUMPY_2 = (1, 19)
+PLUGINS = ("webgpu", "openvino")
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("ORTREDUCE_CACHE") or Path(base, "ortreduce"))
+
+
+def distribution(provider: str) -> str:
+    return "onnxruntime-gpu" if provider in ("cuda", "tensorrt") else "onnxruntime"
+
+
+def interpreter(side: Side) -> str:
+    """The Python that runs a side, or "" for our own. A release is installed on first use."""
+    if not side.release:
+        return side.python
+    package = distribution(side.provider)
+    plugins = [f"onnxruntime-ep-{side.provider}"] * (side.provider in PLUGINS)
+    folder = cache_folder() / "-".join([package, side.release, *plugins, sys.implementation.cache_tag])
+    if not folder.exists():
+        numpy = "numpy<2" if version_key(side.release) < FIRST_WITH_NUMPY_2 else "numpy"
+        extras = "[cuda,cudnn]" if package.endswith("gpu") else ""
+        _install(folder, [f"{package}{extras}=={side.release}", numpy, *plugins])
+    return str(_python_in(folder))
+
+
+def available(provider: str) -> list[str]:
+    """The releases with a wheel for this Python, the oldest first. uv names one version at a time."""
+    found: list[str] = []
+    command = ["pip", "compile", "-", "--python", sys.executable, "--no-deps", "--no-header", "--only-binary", ":all:"]
+    while True:
+        done = _uv(command, distribution(provider) + (f"<{found[0]}" if found else ""))
+        version = re.search(r"==([\d.]+)", done.stdout)
+        if not version and not found:
+            raise SideCannotStart(f"cannot list ONNX Runtime's releases ({_complaint(done)}); check the network")
+        if not version:
+            return found
+        found.insert(0, version[1])
+
+
+def _install(folder: Path, requirements: list[str]) -> None:
+    """Build beside the final place and then rename, so that a half-made environment is never used."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="draft-"))
+    install = ["pip", "install", "--python", str(_python_in(draft)), "--only-binary", ":all:", "--compile-bytecode"]
+    try:
+        for command in (["venv", "--python", sys.executable, str(draft)], [*install, *requirements]):
+            if (done := _uv(command)).returncode:
+                raise SideCannotStart(f"cannot install {requirements[0]} ({_complaint(done)}); try another, or python=")
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.exists():  # else another run of ours got there first
+                raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _python_in(folder: Path) -> Path:
+    return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def _uv(arguments: list[str], given: str = "") -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-m", "uv", "--quiet", *arguments]
+    return subprocess.run(command, input=given, capture_output=True, encoding="utf-8", errors="replace")
+
+
+def _complaint(done: subprocess.CompletedProcess[str]) -> str:
+    return " ".join(done.stderr.split())[:240]

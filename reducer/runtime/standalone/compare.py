@@ -1,0 +1,66 @@
+"""Say how two results differ."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Tolerance(NamedTuple):
+    """An element may be off by `share` of its tensor's largest value, plus `atol`, plus `rtol` of itself."""
+
+    share: float = 0.0
+    atol: float = 0.0
+    rtol: float = 0.0
+
+
+class Difference(NamedTuple):
+    kind: str  # "shape", "nonfinite", "values", or "" within the tolerance
+    gap: float  # the largest absolute difference
+    share: float  # the gap as a share of the expected tensor's largest finite value
+    wrong: np.ndarray  # which elements are beyond the tolerance
+
+
+def difference(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Difference:
+    if expected.shape != actual.shape:
+        return Difference("shape", np.inf, np.inf, np.ones(expected.shape, bool))
+    unequal = np.asarray(expected != actual)
+    if not unequal.any():
+        return Difference("", 0.0, 0.0, unequal)
+    if expected.dtype.kind not in "fiu":
+        return Difference("values", 1.0, np.inf, unequal)
+    with np.errstate(all="ignore"):
+        exact = expected.dtype.kind != "f"
+        wide = np.float64 if exact else np.promote_types(expected.dtype, np.float32)
+        wanted, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
+        finite = np.isfinite(wanted)
+        broken = unequal & ~(finite & np.isfinite(got)) & ~(np.isnan(wanted) & np.isnan(got))
+        if broken.any():
+            return Difference("nonfinite", np.inf, np.inf, broken)
+        sizes, gaps = np.where(finite, np.abs(wanted), 0), np.where(finite, np.abs(wanted - got), 0)
+        gap, scale = float(gaps.max()), float(sizes.max())
+    if exact and not tolerance.atol and not tolerance.rtol:
+        return Difference("values", max(gap, 1.0), np.inf, unequal)
+    wrong = np.asarray(gaps > tolerance.share * scale + tolerance.atol + tolerance.rtol * sizes)
+    return Difference("values" if wrong.any() else "", gap, gap / scale if scale else np.inf if gap else 0.0, wrong)
+
+
+def gist(message: str) -> str:
+    """An error message without its names, numbers and paths."""
+    message = re.sub(r"""'[^'\s]*'|"[^"\n]*"|hostname=\S*|\S*[/\\]\S*""", " ", message)
+    return " ".join(word for word in re.findall(r"\w+", message) if not re.search(r"\d", word))
+
+
+def alike(first: str, second: str) -> bool:
+    """Whether two messages tell of one error, though builds and ways of loading word it a little differently."""
+    words = sorted((gist(first).split(), gist(second).split()), key=len)
+    blocks = difflib.SequenceMatcher(None, words[0], words[1], autojunk=False).get_matching_blocks()
+    return sum(block.size for block in blocks) >= 0.8 * len(words[0])
+
+
+def show(array: np.ndarray) -> str:
+    text = np.array2string(array, threshold=48, edgeitems=3, formatter={"float_kind": lambda value: f"{value:.5g}"})
+    return f"{array.dtype}{list(array.shape)}\n{text}"

@@ -1,0 +1,1 @@
+"""Delta debugging: the best case so far, and the passes that propose simpler ones."""

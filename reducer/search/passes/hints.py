@@ -1,0 +1,48 @@
+"""Guess where the fault is. A guess is only ever offered as a candidate, since looking changes what a runtime does."""
+
+from ...model import cut
+from ..state import Search
+
+SEGMENTS = 48
+LEAST_SEGMENT = 12  # with two offsets, any run of six nodes lies whole in one segment
+MAX_PINNED_BYTES = 384 << 20
+
+
+def locate(search: Search) -> None:
+    """Run all segments of the model in one session, each on recorded inputs, and see which one goes wrong."""
+    while search.failure.is_mismatch and len(search.best.nodes) > 2 * LEAST_SEGMENT:
+        size = max(LEAST_SEGMENT, len(search.best.nodes) // SEGMENTS)
+        if not any(_try_segments(search, size, offset) for offset in (0, size // 2)):
+            return
+
+
+def _try_segments(search: Search, size: int, offset: int) -> bool:
+    case = search.best
+    causes = case.ancestors([search.failure.output])
+    segment = {
+        index: (position + offset) // size for position, index in enumerate(i for i in case.order if i in causes)
+    }
+    edges = [
+        (index, name)
+        for index in segment
+        for name in case.reads[index]
+        if name in case.varying and name in case.producers and segment[case.producers[name]] != segment[index]
+    ]
+    values = search.fetch(case, [*(name for _, name in edges), search.failure.output])
+    if not segment or sum(array.nbytes for value in values.values() for array in value.arrays) > MAX_PINNED_BYTES:
+        return False
+    suspect = search.suspect(cut.pin(case, [edge for edge in edges if edge[1] in values], values), list(values))
+    if suspect is None:
+        return False
+    outside = [name for name in values if segment[case.producers[name]] != segment[case.producers[suspect]]]
+    nodes = case.ancestors([suspect], [name for name in outside if name in case.varying])
+    return search.attempt(search.cut(case, nodes), upstream=True)
+
+
+def blamed(search: Search) -> None:
+    """An error often names its node or value."""
+    case, names = search.best, search.failure.blamed
+    found = [at for at, index in enumerate(case.order) if names & {case.nodes[index].name, *case.nodes[index].output}]
+    for reach in (0, 4, 16) if found else ():
+        if search.attempt(search.cut(case, case.order[max(found[0] - reach, 0) : found[-1] + reach + 1])):
+            return

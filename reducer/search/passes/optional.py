@@ -1,0 +1,52 @@
+"""Remove attributes and optional operands."""
+
+from collections.abc import Sequence
+
+from onnx import NodeProto, defs
+
+from ...model import graph, trees
+from ...model.case import Case
+from ...model.schemas import onnx_versions
+from ..chunks import remove_chunks
+from ..state import Search
+
+Part = tuple[str, str | int]  # a node, and an attribute's name or an operand's position
+Option = defs.OpSchema.FormalParameterOption
+
+
+def drop_optional(search: Search) -> None:
+    remove_chunks(lambda: _parts(search.best), lambda chunk: search.attempt(_without(search.best, chunk)))
+
+
+def _parts(case: Case) -> list[Part]:
+    parts: list[Part] = []
+    for node in graph.all_nodes(case.model):
+        if node.op_type != "Constant" and not any(graph.bodies(node)) and not trees.is_ensemble(node):
+            parts += [(node.name, attribute.name) for attribute in node.attribute]
+            parts += [
+                (node.name, at)
+                for at, name in enumerate(node.input)
+                if name and at and _option(node, at) != Option.Single
+            ]
+    return parts
+
+
+def _option(node: NodeProto, position: int) -> Option:
+    """For an operator outside the standard, the reference decides."""
+    versions = onnx_versions(node.domain, node.op_type)
+    return versions[0].inputs[min(position, len(versions[0].inputs) - 1)].option if versions else Option.Optional
+
+
+def _without(case: Case, parts: Sequence[Part]) -> Case:
+    model = graph.copy_of(case.model)
+    for node in graph.all_nodes(model):
+        graph.retain(node.attribute, [(node.name, attribute.name) not in parts for attribute in node.attribute])
+        for position in reversed(range(len(node.input))):
+            if (node.name, position) in parts:
+                node.input[position] = ""
+                if _option(node, position) == Option.Variadic:
+                    del node.input[position]
+                while node.input and not node.input[-1]:
+                    del node.input[-1]
+    graph.prune(model)
+    return case.edited(model)

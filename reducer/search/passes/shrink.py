@@ -1,0 +1,128 @@
+"""Make tensors smaller. Sizes that depend on each other are found by asking the reference, which costs little."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from ...model import sizes
+from ...model.case import Case
+from ...model.sizes import Size
+from ..ordering import real_values
+from ..state import Search, Stopped
+
+Change = dict[Size, int]
+Coupling = Callable[[int], Change]  # from a pivot's new size to all the sizes that follow it
+
+SMALL = 4  # such a size tells nothing, and is not worth sessions of its own
+LIKELY_SIZES = (2, 3, 4, 8, 16, 32)  # failures are not monotonic in size: kernels switch at multiples of 8
+MAX_SUBSETS = 24
+COUPLINGS_TO_TRY = 3
+
+
+def shrink(search: Search) -> None:
+    empty = search.empty_outputs(search.best)
+    shrinker = _Shrinker(search, empty)
+    if not real_values(search.best):
+        any(search.attempt(shrinker.all_at_most(limit)) for limit in (2, SMALL))
+    done: set[tuple[str, int, int]] = set()
+    floor = 1 if real_values(search.best) else SMALL
+    while pivot := next((s for s in _pivots(search.best, floor) if s[1:4] not in done), None):
+        done.add(pivot[1:4])
+        shrinker.lower(pivot)
+
+
+def _pivots(case: Case, above: int) -> list[Size]:
+    found = [size for size in sizes.sizes(case) if size.value > above and size.place != "attribute"]
+    return sorted(found, key=lambda size: (-size.value, -size.rank))
+
+
+def couplings(pivot: Size, everything: Sequence[Size]) -> Iterator[Coupling]:
+    """Guesses at what has to change with a size: all that equals it, its multiples, sums with it, or some of those."""
+
+    def scaling(group: Sequence[Size]) -> Coupling:
+        return lambda new: {size: size.value // pivot.value * new for size in (pivot, *group)}
+
+    def shifting(group: Sequence[Size]) -> Coupling:
+        return lambda new: {size: size.value - pivot.value + new for size in (pivot, *group)}
+
+    larger = [size for size in everything if size.value >= pivot.value and size != pivot]
+    multiples = [size for size in larger if size.value % pivot.value == 0]
+    equal = [size for size in multiples if size.value == pivot.value]
+    places = (("dimension",), ("dimension", "entry"), ("dimension", "entry", "attribute"))
+    groups = [
+        tuple(size for size in related if size.place in kinds) for related in (equal, multiples) for kinds in places
+    ]
+    subsets = (group for count in range(len(multiples)) for group in itertools.combinations(multiples, count))
+    if pivot.rank != 1:  # a runtime may not notice a bias that is too short, and read past its end
+        groups += itertools.islice(subsets, MAX_SUBSETS)
+    yield from map(scaling, dict.fromkeys(groups))
+    sums = [size for size in larger if size.value > pivot.value and size.place != "attribute"]
+    for group in [sums, *([size] for size in sums[:4])] if sums else ():
+        yield shifting([*(size for size in equal if size.place == "dimension"), *group])
+        yield shifting(group)
+
+
+class _Shrinker:
+    def __init__(self, search: Search, empty_outputs: int | None) -> None:
+        self.search, self.empty_outputs = search, empty_outputs
+
+    def valid(self, case: Case, change: Change) -> Iterator[Case]:
+        if self.search.should_stop():
+            raise Stopped
+        first = sizes.resize(case, change)
+        if accepted := self._accepted(first):
+            yield first
+        if real_values(case) or (not accepted and sizes.has_indices(case)):
+            second = sizes.resize(case, change, other_end=True)
+            yield from [second] if self._accepted(second) else []
+
+    def all_at_most(self, limit: int) -> Case:
+        """Every size as near to `limit` as the reference allows, so that one session can settle them all."""
+        case = self.search.best
+        stuck: set[tuple[int, int]] = set()
+        while pivot := next((s for s in _pivots(case, limit) if (s.value, s.rank) not in stuck), None):
+            everything = list(sizes.sizes(case))
+            smaller = (
+                candidate
+                for new in (limit, 2 * limit, 4 * limit)
+                if new < pivot.value
+                for coupling in couplings(pivot, everything)
+                for candidate in self.valid(case, coupling(new))
+            )
+            if found := next(smaller, None):
+                case = found
+            else:
+                stuck.add((pivot.value, pivot.rank))
+        return case
+
+    def lower(self, pivot: Size) -> None:
+        case, half = self.search.best, (pivot.value + 1) // 2
+        trial_sizes = dict.fromkeys((half, pivot.value - 1, min(8, half)))
+        guesses = couplings(pivot, list(sizes.sizes(case)))
+        usable = (c for c in guesses if any(next(self.valid(case, c(new)), None) for new in trial_sizes))
+        for coupling in itertools.islice(usable, COUPLINGS_TO_TRY):
+            if real_values(case):  # one half or the other holds the values that matter
+                any(map(self.search.attempt, self.valid(case, coupling(half))))
+            else:
+                self._find_boundary(case, pivot.value, coupling)
+            if self.search.best is not case:
+                return
+
+    def _find_boundary(self, case: Case, failing: int, coupling: Coupling) -> None:
+        def fails_at(size: int) -> bool:
+            return any(map(self.search.attempt, self.valid(case, coupling(size))))
+
+        passing = 1
+        for size in (size for size in LIKELY_SIZES if size < failing):
+            if fails_at(size):
+                return
+            passing = size
+        just_below = True
+        while failing - passing > 1:
+            powers = [1 << bit for bit in range(passing.bit_length(), (failing - 1).bit_length())]
+            size = powers[len(powers) // 2] if powers else failing - 1 if just_below else (passing + failing) // 2
+            just_below = bool(powers)
+            passing, failing = (passing, size) if fails_at(size) else (size, failing)
+
+    def _accepted(self, case: Case) -> bool:
+        empty = self.search.empty_outputs(case)
+        return self.empty_outputs is None or (empty is not None and empty <= self.empty_outputs)

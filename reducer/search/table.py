@@ -1,0 +1,68 @@
+"""The passes, in the order in which they run."""
+
+from collections.abc import Callable, Sequence
+
+from .passes import (
+    bypass,
+    declarations,
+    hints,
+    hoist,
+    inner,
+    nodes,
+    optional,
+    outputs,
+    runs,
+    shrink,
+    synthesize,
+    window,
+)
+from .state import Search
+
+Pass = Callable[[Search], None]
+
+# These find the neighbourhood of the fault in a few sessions.
+NARROW: Sequence[Pass] = (
+    runs.drop_runs,
+    hoist.inline_functions,
+    hints.locate,
+    hints.blamed,
+    window.window,
+    window.confirm,
+)
+# These leave each value as it was in the user's run, so what still fails after them is the user's failure.
+CUT: Sequence[Pass] = (
+    *NARROW,
+    declarations.simplify_declarations,
+    hoist.hoist_bodies,
+    nodes.drop_nodes,
+    outputs.drop_outputs,
+)
+# These change values, so each candidate is also checked for rounding.
+REWRITE: Sequence[Pass] = (
+    inner.drop_inner_nodes,
+    synthesize.synthesize,
+    shrink.shrink,
+    bypass.bypass_nodes,
+    optional.drop_optional,
+    synthesize.synthesize,
+    runs.drop_runs,
+    hoist.hoist_bodies,
+    nodes.drop_nodes,
+    outputs.drop_outputs,
+    declarations.simplify_declarations,
+)
+
+
+def run_to_fixed_point(search: Search, passes: Sequence[Pass]) -> None:
+    """Go round until every pass has seen the best case and left it alone."""
+    settled: set[Pass] = set()
+    while len(settled) < len(set(passes)):
+        for step in (step for step in passes if step not in settled):
+            before = search.best, search.symbolic
+            step(search)
+            if before == (search.best, search.symbolic):
+                settled.add(step)
+            else:
+                settled.clear()
+                if len(search.best.nodes) > 2 * len(before[0].nodes):
+                    break  # a body was opened: start again with the cheap passes
