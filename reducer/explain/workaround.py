@@ -45,8 +45,8 @@ def find(case: Case, oracle: Oracle, target: SideRunner) -> Workaround | None:
 
     lower = LEVELS[: LEVELS.index(target.side.opt)]
     if lower and passes(Workaround([("opt", "none")])):
-        suspects = _suspects(case, oracle, target)
-        if culprits := _fewest(suspects, lambda names: passes(disabling(names))):
+        groups = (_fewest(names, lambda some: passes(disabling(some))) for names in _suspects(case, oracle, target))
+        if culprits := next(filter(None, groups), None):
             if len(culprits) == 1 and "RuleBased" in culprits[0]:
                 culprits = _fewest(REWRITE_RULES, lambda names: passes(disabling(names))) or culprits
             return disabling(culprits)
@@ -74,20 +74,18 @@ def _other_changes(side: Side) -> Iterator[Workaround]:
             yield Workaround([switch])
 
 
-def _suspects(case: Case, oracle: Oracle, target: SideRunner) -> list[str]:
-    """The optimizers that changed the graph, and the one that was running if the session never came about."""
+def _suspects(case: Case, oracle: Oracle, target: SideRunner) -> Iterator[list[str]]:
+    """The optimizers that say they changed the graph; then all, in their order, since not every one says so."""
 
-    def transformers(model: Case) -> tuple[list[tuple[str, str]], bool]:
+    def logged(model: Case) -> tuple[list[tuple[str, str]], bool]:
         outcome = replace(target, log_level=INFO).run(model, oracle.timeout)
-        ended_early = bool(outcome.fault and outcome.fault.stage == "load")
-        return re.findall(r"GraphTransformer (\S+) modified: (\d)", outcome.log), ended_early
+        crashed = bool(outcome.fault and outcome.fault.kind == "crash")
+        return re.findall(r"GraphTransformer (\S+) modified: (\d)", outcome.log), crashed
 
-    ran, ended_early = transformers(case)
-    names = [name for name, modified in ran if modified == "1"]
-    if ended_early:
-        finished = {name for name, _ in ran}
-        names = [name for name, _ in transformers(trivial_case())[0] if name not in finished][:1] + names
-    return list(dict.fromkeys(names))
+    ran, crashed = logged(case)
+    if not crashed:
+        yield list(dict.fromkeys(name for name, modified in ran if modified == "1"))
+    yield list(dict.fromkeys(name for name, _ in (*ran, *logged(trivial_case())[0])))
 
 
 def _fewest(names: Sequence[str], cures: Callable[[Sequence[str]], bool]) -> Sequence[str]:

@@ -33,7 +33,8 @@ class Original:
     neutral: ModelProto
     names: Names
     folder: Path
-    linked: bool  # its data files are symbolic links, which ONNX Runtime refuses
+    # False if ONNX Runtime would refuse the file for its layout: data behind symbolic links, or external shape operands.
+    loads_from_path: bool
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -53,16 +54,25 @@ def load(path: Path) -> Original:
     _check_nesting(written)
     try:
         folder, linked = _resolve_weights(written, path)
+        small = [
+            t
+            for t in graph.stored_tensors(written)
+            if tensors.is_external(t) and tensors.extent(t)[2] < skeleton.LARGE_BYTES
+        ]
+        for tensor in small:
+            tensors.inline(tensor, folder)
         model = graph.copy_of(written)
         normalize.gather_constants(model)
-        _inline_small(model, folder)
+        _inline_attributes(model, folder)
         normalize.drop_weight_inputs(model)
         names = neutralize(model)
     except (ValueError, KeyError, IndexError, TypeError) as error:
         raise UsageError(f"{path} is not a valid ONNX model ({error}); export it again") from None
     for scope in graph.scopes(model):
         normalize.sort_nodes(scope)
-    return Original(path, written, model, names, folder, linked)
+    return Original(
+        path, written, model, names, folder, not linked and not any(t.data_type == TensorProto.INT64 for t in small)
+    )
 
 
 def _parse(path: Path) -> ModelProto:
@@ -132,10 +142,8 @@ def _weight_file(model: Path, location: str) -> Path:
     return (model.parent / location).resolve()
 
 
-def _inline_small(model: ModelProto, folder: Path) -> None:
-    """Only large initializers stay external."""
-    weights: list[TensorProto] = [tensor for scope in graph.graphs(model) for tensor in scope.initializer]
-    identities = set(map(id, weights))
-    for tensor in filter(tensors.is_external, graph.stored_tensors(model)):
-        if id(tensor) not in identities or tensors.extent(tensor)[2] < skeleton.LARGE_BYTES:
-            tensors.inline(tensor, folder)
+def _inline_attributes(model: ModelProto, folder: Path) -> None:
+    """Only initializers stay external."""
+    for attribute in (attribute for node in graph.all_nodes(model) for attribute in node.attribute):
+        if attribute.HasField("t"):
+            tensors.inline(attribute.t, folder)

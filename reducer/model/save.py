@@ -46,7 +46,7 @@ def write_model(model: ModelProto, folder: Path, path: Path) -> None:
     """`folder` holds the model's external weights. Those of a very large model go to `data_path(path)`."""
     model = graph.copy_of(model)
     model.producer_name = MARKER
-    weights = [tensor for scope in graph.graphs(model) for tensor in scope.initializer]
+    weights = list(graph.stored_tensors(model))
     if sum(tensors.byte_size(tensor.data_type, tensor.dims) for tensor in weights) <= MAX_INLINE_BYTES:
         for tensor in weights:
             tensors.inline(tensor, folder)
@@ -58,7 +58,7 @@ def write_model(model: ModelProto, folder: Path, path: Path) -> None:
 def move_weights_out(model: ModelProto, folder: Path, path: Path) -> None:
     """Gather the large weights, from the model or from `folder`, in the file `path`."""
     with path.open("wb") as file:
-        for tensor in (tensor for scope in graph.graphs(model) for tensor in scope.initializer):
+        for tensor in graph.stored_tensors(model):
             content = tensors.external_bytes(tensor, folder).data if tensors.is_external(tensor) else tensor.raw_data
             if len(content) >= skeleton.LARGE_BYTES:
                 tensors.point_at(tensor, path.name, file.tell(), len(content))

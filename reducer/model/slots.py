@@ -82,6 +82,11 @@ def with_recipes(case: Case, recipes: Mapping[str, Recipe]) -> Case:
     return with_values(case, values, recipes)
 
 
+def drawn_again(case: Case) -> Case:
+    recipes = {slot.key: slot.recipe for slot in slots(case) if slot.recipe and slot.recipe.pattern != "tree"}
+    return with_recipes(case, {key: replace(recipe, seed=recipe.seed + 10) for key, recipe in recipes.items()})
+
+
 def with_values(case: Case, values: Mapping[str, Sequence[np.ndarray]], recipes: Mapping[str, Recipe]) -> Case:
     """Put other arrays, of any shape, in the slots with these keys."""
     model, feeds = graph.copy_of(case.model), [dict(feed) for feed in case.feeds]

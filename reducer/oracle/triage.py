@@ -44,7 +44,7 @@ def normal_tolerance(case: Case, half_side: bool) -> Tolerance:
 
 def run_as_written(runner: Runner, original: Original, feeds: list[Feed], timeout: float | None) -> Outcome:
     case = Case(original.as_written, tuple(feeds), original.folder)
-    return runner.run(case, timeout, None if original.linked else original.path)
+    return runner.run(case, timeout, original.path if original.loads_from_path else None)
 
 
 def triage(original: Original, case: Case, feeds: list[Feed], oracle: Oracle, as_given: Runner) -> Triaged:

@@ -61,7 +61,7 @@ class Bench:
 def prepare(options: Options, plan: Plan, pool: Pool, control: Control, outputs: OutputSet) -> Job:
     control.show("load")
     original = load.load(options.model)
-    if original.linked or original.case([{}]).external_bytes > LARGE_MODEL_BYTES:
+    if not original.loads_from_path or original.case([{}]).external_bytes > LARGE_MODEL_BYTES:
         pool.stop_workers(
             keep_role="reference"
         )  # the target has started on a file that it cannot, or must not yet, hold

@@ -1,6 +1,8 @@
 """What the user reads in the terminal, and the same as JSON. Both are private."""
 
 import math
+import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -22,7 +24,7 @@ def summary(found: Findings, shareable: Sequence[Path], private: Sequence[Path])
     else:
         against = f"; the reference is {found.reference}" if found.reference else ""
         rows += [("Failure", f"{found.target} {wording.failure(found.failure)}{against}")]
-        rows += [("", " ".join(found.failure.text.split())[-300:])] * (found.failure.kind == "error")
+        rows += [("", _brief(found.failure.text))] * (found.failure.kind == "error")
         rows += [
             ("Verdict", found.verdict.text),
             ("Next", found.verdict.cure),
@@ -46,6 +48,10 @@ def table(rows: Rows, indent: str = "") -> str:
     width = max(len(label) for label, _ in rows) + 2
     lines = (f"{indent}{label:{width}}{text}" for label, text in rows if text)
     return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+
+
+def _brief(message: str) -> str:
+    return textwrap.shorten(re.sub(r"^\[ONNXRuntimeError\] : \d+ : ", "", message), 300, placeholder=" ...")
 
 
 def _reduction(found: Findings) -> Rows:

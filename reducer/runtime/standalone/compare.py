@@ -50,7 +50,7 @@ def difference(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -
 
 def gist(message: str) -> str:
     """An error message without its names, numbers and paths."""
-    message = re.sub(r"""'[^'\s]*'|"[^"\n]*"|hostname=\S*|\S*[/\\]\S*""", " ", message)
+    message = re.sub(r"""'[^'\s]*'|"[^"\n]*"|<\w+>|hostname=\S*|\S*([/\\]|\.(cc|cpp|cu|h)\b)\S*""", " ", message)
     return " ".join(word for word in re.findall(r"\w+", message) if not re.search(r"\d", word))
 
 

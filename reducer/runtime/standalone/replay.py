@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,6 @@ from .archive import read_feeds
 from .compare import Tolerance, alike, difference, show
 from .lifetime import die_with_parent
 from .session import CannotStart, import_runtime, open_session, run_session
-
-SECONDS_TO_START = 10
 
 
 def run_side(side: dict[str, Any], sessions: int, folder: Path) -> None:
@@ -57,6 +56,8 @@ def start_side(role: str, settings: dict[str, Any], args: Any, folder: Path) -> 
 
 def finish_side(child: subprocess.Popen[bytes], folder: Path, timeout: float | None) -> tuple[str, Any]:
     """("outputs", arrays), or what went wrong and a line about it."""
+    while child.poll() is None and not (folder / "started").exists():
+        time.sleep(0.01)
     try:
         status = child.wait(timeout)
     except subprocess.TimeoutExpired:
@@ -102,7 +103,7 @@ def compare_sides(settings: dict[str, Any], args: Any, folder: Path) -> int:
         children["target"].kill()
         children["target"].wait()
         raise CannotStart(f"the reference cannot run the model: {expected}")
-    timeout = settings["timeout"] * settings["sessions"] + SECONDS_TO_START
+    timeout = settings["timeout"] * settings["sessions"]
     kind, actual = finish_side(children["target"], folder / "target", timeout)
     if kind == "cannot start":
         raise CannotStart(f"the target cannot start: {actual}")

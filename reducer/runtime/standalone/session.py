@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import pkgutil
@@ -30,6 +31,13 @@ def short_name(provider: str) -> str:
     return provider.lower().replace("executionprovider", "")
 
 
+@functools.lru_cache(None)
+def built_in_providers() -> dict[str, str]:
+    """Asked once, because a plugin joins this list when it is registered."""
+    return {short_name(name): name for name in import_runtime().get_available_providers()}
+
+
+@functools.lru_cache(None)
 def installed_plugins() -> list[str]:
     return [m.name[len(PLUGIN_PREFIX) :] for m in pkgutil.iter_modules() if m.name.startswith(PLUGIN_PREFIX)]
 
@@ -60,8 +68,7 @@ def open_session(model: str | bytes, side: dict[str, Any], log_level: int = 3) -
         settings.add_session_config_entry(key, value)
     for library in side["ops"]:
         settings.register_custom_ops_library(library)
-    built_in = {short_name(name): name for name in ort.get_available_providers()}
-    name, providers = built_in.get(side["provider"]), None
+    name, providers = built_in_providers().get(side["provider"]), None
     if name is None:
         name = add_plugin(ort, settings, side)
     else:

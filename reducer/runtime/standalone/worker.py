@@ -12,7 +12,15 @@ from typing import Any
 
 from . import wire
 from .lifetime import die_with_parent
-from .session import CannotStart, import_runtime, installed_plugins, open_session, run_session, short_name
+from .session import (
+    CannotStart,
+    built_in_providers,
+    import_runtime,
+    installed_plugins,
+    open_session,
+    run_session,
+    short_name,
+)
 
 # Idle threads that spin would take the cores from the other side. Neither key changes a result.
 OWN_CONFIG = {"session.record_ep_graph_assignment_info": "1", "session.intra_op.allow_spinning": "0"}
@@ -23,7 +31,7 @@ def describe_runtime(ort: Any) -> dict[str, Any]:
         "version": ort.__version__,
         "cuda": getattr(ort, "cuda_version", None) or "",
         "python": platform.python_version(),
-        "providers": [short_name(name) for name in ort.get_available_providers()],
+        "providers": list(built_in_providers()),
         "plugins": installed_plugins(),
     }
 

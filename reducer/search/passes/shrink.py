@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from ...model import sizes
+from ...model import sizes, slots
 from ...model.case import Case
 from ...model.sizes import Size
 from ..ordering import real_values
@@ -22,7 +22,11 @@ def shrink(search: Search) -> None:
     empty = search.empty_outputs(search.best)
     shrinker = _Shrinker(search, empty)
     if not real_values(search.best):
-        any(search.attempt(shrinker.all_at_most(limit)) for limit in (2, SMALL))
+        smallest = shrinker.all_at_most(2)
+        # So few values can hide a failure by chance, as a symmetric matrix hides a lost transposition.
+        draws = [smallest, *([slots.drawn_again(smallest)] if search.failure.is_mismatch else [])]
+        if smallest is not search.best and not any(map(search.attempt, draws)):
+            search.attempt(shrinker.all_at_most(SMALL))
     done: set[tuple[str, int, int]] = set()
     floor = 1 if real_values(search.best) else SMALL
     while pivot := next((s for s in _pivots(search.best, floor) if s[1:4] not in done), None):

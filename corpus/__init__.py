@@ -1,0 +1,1 @@
+"""Real ONNX Runtime bugs as small models, and a generated network to hide them in."""

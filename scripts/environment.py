@@ -1,0 +1,28 @@
+"""The virtual environment that the scripts share. They make it on first use."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+FOLDER = ROOT / ".venv"
+PYTHON = FOLDER / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def enter(extras: str = "") -> None:
+    """Install the project with these extras, and run the calling script again inside the environment."""
+    sys.path.insert(0, str(ROOT))
+    if Path(sys.prefix).resolve() == FOLDER.resolve() and os.environ.get("ORTREDUCE_ENTERED"):
+        return
+    stamp, project = FOLDER / f"installed-{extras}", (ROOT / "pyproject.toml").read_bytes()
+    if not stamp.exists() or stamp.read_bytes() != project:
+        print(f"Installing into {FOLDER} ...", flush=True)
+        if not PYTHON.exists():
+            venv.create(FOLDER, with_pip=True, symlinks=os.name != "nt")
+        subprocess.run(
+            [PYTHON, "-m", "pip", "install", "-q", "-e", f".[{extras}]" if extras else "."], cwd=ROOT, check=True
+        )
+        stamp.write_bytes(project)
+    sys.exit(subprocess.call([PYTHON, *sys.argv], env={**os.environ, "ORTREDUCE_ENTERED": "1"}))

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corpus import network
+from reducer.errors import UsageError
+from reducer.model import graph, load, save, skeleton, tensors
+from tests import support
+from tests.pipeline.test_structures import container
+from tests.support import noise, parse
+
+SAMPLES = [network.hide([container(name)], blocks=2, width=33)[0].SerializeToString() for name in ("Loop", "function")]
+
+
+def test_large_weights_become_references_wherever_they_lie():
+    model = container("If")
+    branch = model.graph.node[-1].attribute[0].g
+    branch.initializer.append(onnx.numpy_helper.from_array(noise(40, 40), "inner"))
+    model.graph.initializer.append(
+        onnx.helper.make_tensor("listed", onnx.TensorProto.FLOAT, [50, 50], noise(2500, seed=1))
+    )
+    model.graph.node.append(
+        onnx.helper.make_node("Constant", [], ["c"], value=onnx.numpy_helper.from_array(noise(60, 60)))
+    )
+    onnx.save(model, "model.onnx")
+    stripped = skeleton.parse(Path("model.onnx").read_bytes(), "model.onnx")
+    assert stripped.ByteSize() < 1000
+    for ours, theirs in zip(graph.stored_tensors(stripped), graph.stored_tensors(model), strict=True):
+        np.testing.assert_array_equal(tensors.to_array(ours, Path()), onnx.numpy_helper.to_array(theirs))
+
+
+def test_a_sparse_weight_is_made_dense():
+    model = parse("g (float[2,2] x) => (float[2,2] y) { y = Add (x, w) }")
+    parts = onnx.numpy_helper.from_array(np.float32([7]), "w"), onnx.numpy_helper.from_array(np.array([2]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2, 2]))
+    case, _ = support.as_case(model, {"x": noise(2, 2)})
+    assert tensors.to_array(case.model.graph.initializer[0], Path()).tolist() == [[0, 0], [7, 0]]
+
+
+def test_a_loaded_model_is_valid_and_has_no_name_of_the_users():
+    Path("model.onnx").write_bytes(SAMPLES[1])
+    original = load.load(Path("model.onnx"))
+    save.write_model(original.neutral, original.folder, Path("neutral.onnx"))
+    onnx.checker.check_model("neutral.onnx")
+    assert not any(network.SECRET in str(node) for node in graph.all_nodes(original.neutral))
+
+
+def loads_or_is_refused(content):
+    Path("model.onnx").write_bytes(content)
+    try:
+        assert load.load(Path("model.onnx")).neutral.graph.output
+    except UsageError as error:
+        assert str(error)
+
+
+@given(st.binary())
+def test_any_bytes_load_or_are_refused(content):
+    loads_or_is_refused(content)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(SAMPLES), st.integers(0, 3000), st.booleans(), st.binary(min_size=1, max_size=3), st.booleans())
+def test_any_damage_loads_or_is_refused(sample, distance, from_end, damage, cut_off):
+    at = len(sample) - distance // 4 if from_end else distance
+    loads_or_is_refused(sample[:at] + damage + (b"" if cut_off else sample[at + len(damage) :]))

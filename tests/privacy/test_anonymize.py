@@ -1,0 +1,84 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import numpy_helper
+
+import reducer
+from corpus import network
+from tests import support
+from tests.support import standin
+
+HUB_MODELS = {
+    "MiniLM": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "MiniLM int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "Piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+}
+
+
+def run(path, arrays):
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return session.run(None, {value.name: array for value, array in zip(session.get_inputs(), arrays)})
+
+
+def test_keeps_the_graph_and_nothing_else():
+    given = support.hidden(support.SOFTSIGN)
+    done = support.cli("anonymize", "model.onnx", "--out", "public.onnx", "--inputs", "inputs.npz")
+    assert done.returncode == 0, done.stderr
+    assert "architecture remains visible" in done.stdout.splitlines()[0]
+    assert support.operators("public.onnx") == support.operators(given["model"])
+    assert network.SECRET.encode() not in Path("public.onnx").read_bytes()
+    for old, new in zip(onnx.load("model.onnx").graph.initializer, onnx.load("public.onnx").graph.initializer):
+        before, after = numpy_helper.to_array(old), numpy_helper.to_array(new)
+        assert (before.shape, before.dtype) == (after.shape, after.dtype)
+        assert before.dtype.kind != "f" or not np.isin(after, before).any()
+    (own,), (synthetic,) = (list(np.load(name).values()) for name in ("inputs.npz", "public.npz"))
+    assert own.shape == synthetic.shape and not np.isin(synthetic, own).any()
+    assert json.loads(Path("private-public.json").read_text())["names"]["x0"] == f"{network.SECRET}_features"
+
+
+def test_says_whether_the_failure_survived():
+    assert reducer.anonymize(**support.real_bug(), out="public.onnx").findings["failure_survived"] is True
+    model = support.parse("g (float[4] x) => (float[4] y) { y = Mul (x, k) }", k=np.float32(0.7312345))
+    target = standin(op="Mul", when="x[1] == np.float32(0.7312345)")
+    assert (
+        reducer.anonymize(**support.write(model), out="public.onnx", target=target).findings["failure_survived"]
+        is False
+    )
+
+
+def test_an_audit_hit_writes_nothing():
+    assert reducer.anonymize(**support.hidden(), out="public.onnx", forbid="tanh").exit_code == 3
+    assert support.files("*public*") == []
+
+
+def test_a_model_too_large_for_one_file(monkeypatch):
+    monkeypatch.setattr("reducer.model.save.MAX_INLINE_BYTES", 1000)
+    result = reducer.anonymize(**support.hidden(width=64), out="public.onnx")
+    assert [path.name for path in result.shareable] == ["public.npz", "public.onnx", "public.onnx.data"]
+    assert np.isfinite(run("public.onnx", np.load("inputs.npz").values())).all()
+
+
+@pytest.mark.parametrize("name", HUB_MODELS)
+def test_real_models_still_run_on_the_originals_inputs(name):
+    hub = pytest.importorskip("huggingface_hub", reason="needs huggingface_hub to fetch the model")
+    try:
+        path = hub.hf_hub_download(*HUB_MODELS[name])
+    except OSError:
+        pytest.skip("cannot fetch the model")
+    ids = np.random.default_rng(3).integers(3, 120, (1, 24))
+    feed = {"input_ids": ids * 150, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    feed = (
+        {"input": ids, "input_lengths": np.array([24]), "scales": np.float32([0.667, 1, 0.8])}
+        if name == "Piper"
+        else feed
+    )
+    result = reducer.anonymize(path, out="public.onnx", inputs=feed)
+    assert result.exit_code == 0, result.summary
+    assert support.operators("public.onnx") == support.operators(path)
+    for arrays in (feed.values(), np.load("public.npz").values()):
+        (output,) = run("public.onnx", arrays)
+        assert np.isfinite(output).all() and output.std() > 0

@@ -1,0 +1,71 @@
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import reducer
+from tests import support
+from tests.support import SOFTSIGN, assert_clean_repro, hidden, parse
+
+
+def program(body):
+    Path("check it.py").write_text(f"import sys, time\nmodel = open(sys.argv[1], 'rb').read()\n{body}")
+    return f"{shlex.quote(sys.executable)} -S 'check it.py' {{model}} {{inputs}} ';' '$(touch shell)'"
+
+
+def test_the_status_must_stay_the_same_one():
+    part = parse("part (float[4,6] x) => (float[4,6] y) { a = Erf (x) y = Softsign (a) }")
+    check = program("sys.exit(7 if b'Softsign' in model else 9 if b'Erf' in model else 0)")
+    assert_clean_repro(reducer.reduce(**hidden(part), check=check), ["Softsign"])
+    assert not Path("shell").exists()
+    assert support.run_script("repro.py", "--check", program("sys.exit(9)")) == (0, "NOT REPRODUCED")
+    assert support.run_script("repro.py", "--check", program("sys.exit(125)"))[0] == 2
+
+
+def test_match_narrows_it_by_output():
+    check = program(
+        "print('boom' if b'Softsign' in model else 'other')\nsys.exit(b'Tanh' in model or b'Softsign' in model)"
+    )
+    assert_clean_repro(reducer.reduce(**hidden(SOFTSIGN), check=check, match="bo+m"), ["Softsign"])
+
+
+def test_a_timeout_is_a_failure():
+    check = program("time.sleep(600 * (b'Softsign' in model))")
+    assert_clean_repro(reducer.reduce(**support.write(SOFTSIGN), check=check, timeout=0.5), ["Softsign"])
+
+
+def test_a_good_model_is_exit_1():
+    assert reducer.reduce(**hidden(), check=program("pass")).exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [("sys.exit(1)", "even on a trivial model"), ("sys.exit(125)", "exits 125"), (None, "cannot start")],
+)
+def test_a_command_that_tells_nothing_is_refused(body, cause):
+    with pytest.raises(reducer.UsageError, match=cause):
+        reducer.reduce(**hidden(), check=program(body) if body else "nowhere {model}")
+
+
+# It takes trtexec's flags and writes its output format, and gets Softsign wrong.
+FAKE_TRTEXEC = """
+import json, sys, numpy as np, onnxruntime as ort
+flags = dict(word.split("=", 1) for word in sys.argv[1:])
+session = ort.InferenceSession(flags["--onnx"], providers=["CPUExecutionProvider"])
+files, shapes = ({k.strip("'"): v for k, v in (p.rsplit(":", 1) for p in flags.get(f, "").split(",") if p)} for f in ("--loadInputs", "--shapes"))
+feed = {i.name: np.fromfile(files[i.name], np.float32).reshape([*map(int, shapes[i.name].split("x"))] if i.name in shapes else i.shape) for i in session.get_inputs()}
+gain = 1 + (b"Softsign" in open(flags["--onnx"], "rb").read())
+outputs = [{"name": o.name, "values": (gain * a).ravel().tolist()} for o, a in zip(session.get_outputs(), session.run(None, feed))]
+json.dump(outputs, open(flags["--exportOutput"], "w"))
+"""  # noqa: E501
+
+
+@support.posix_only
+def test_the_recipe_for_tensorrt_alone(monkeypatch, tmp_path):
+    (tmp_path / "trtexec").write_text(f"#!{sys.executable}{FAKE_TRTEXEC}")
+    (tmp_path / "trtexec").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    check = shlex.join([sys.executable, str(support.ROOT / "docs/check_with_tensorrt.py")]) + " {model} {inputs} {raw}"
+    model = parse("g (float[N,4] x) => (float[N,4] y) { e = Exp (x) y = Softsign (e) }")
+    assert_clean_repro(reducer.reduce(**support.write(model), check=check), ["Softsign"])

@@ -1,0 +1,143 @@
+"""The real ONNX Runtime with a fault planted in it, for failures that no release shows on a CPU.
+
+An interpreter made by `support.standin` imports this as it starts. The fault sits in every node of one operator, and
+shows when a condition on that node's inputs holds. The providers "cuda" and "tensorrt" run on the CPU here.
+"""
+
+import hashlib
+import json
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+PLAN = json.loads(Path(sys.prefix, "fault.json").read_text())
+RealSession = ort.InferenceSession
+sessions_made = 0
+
+
+def scopes(scope):
+    yield scope
+    for node in scope.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from scopes(attribute.g)
+
+
+def sabotaged(model):
+    """Each faulty node's first result is added to itself."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    for scope in [inner for root in (model.graph, *model.functions) for inner in scopes(root)]:
+        for index in reversed([i for i, node in enumerate(scope.node) if node.op_type == PLAN["op"]]):
+            name = scope.node[index].output[0]
+            scope.node[index].output[0] = f"{name}_right"
+            scope.node.insert(index + 1, onnx.helper.make_node("Add", [f"{name}_right"] * 2, [name]))
+    return model
+
+
+def through_engine_cache(model, options):
+    """As TensorRT's: keyed by names alone, and the variables count only while no option is given."""
+    enabled = (
+        options.get("trt_engine_cache_enable") == "True"
+        if options
+        else os.environ.get("ORT_TENSORRT_ENGINE_CACHE_ENABLE") == "1"
+    )
+    if not enabled:
+        return model
+    names = " ".join(value.name for value in [*model.graph.input, *model.graph.output])
+    folder = options.get("trt_engine_cache_path") if options else os.environ["ORT_TENSORRT_CACHE_PATH"]
+    engine = Path(folder, hashlib.sha256(names.encode()).hexdigest())
+    if not engine.exists():
+        onnx.save(model, engine)
+    return onnx.load(engine)
+
+
+class Session:
+    def __init__(self, source, settings, providers, **more):
+        global sessions_made
+        sessions_made += 1
+        self.provider, self.options = providers[0]
+        model = (
+            onnx.load(source)
+            if isinstance(source, str)
+            else onnx.load_from_string(
+                source,
+            )
+        )
+        if isinstance(source, bytes) and any(tensor.external_data for tensor in model.graph.initializer):
+            folder = settings.get_session_config_entry("session.model_external_initializers_file_folder_path")
+            onnx.load_external_data_for_model(model, folder)
+        if self.provider == "TensorrtExecutionProvider":
+            model = through_engine_cache(model, self.options)
+            for entry in filter(None, self.options.get("trt_profile_min_shapes", "").split(",")):
+                assert entry.partition(":")[0] in [value.name for value in model.graph.input], (
+                    "no such input in profile"
+                )
+
+        def session(of):
+            return RealSession(of.SerializeToString(), settings, providers=["CPUExecutionProvider"], **more)
+
+        self.right, self.runs, self.first = session(model), 0, None
+        self.scopes = [inner for root in (model.graph, *model.functions) for inner in scopes(root)]
+        self.nodes = [node for scope in self.scopes for node in scope.node if node.op_type == PLAN["op"]]
+        self.model = model
+        self.wrong = session(sabotaged(model)) if self.nodes and PLAN["effect"] == "wrong" else None
+        spied = onnx.ModelProto.FromString(model.SerializeToString())
+        operands = [list(filter(None, node.input)) for node in model.graph.node if node.op_type == PLAN["op"]]
+        del spied.graph.output[:]
+        for position, name in enumerate(operands[0] if operands else []):
+            spied.graph.node.append(onnx.helper.make_node("Identity", [name], [f"spy{position}"]))
+            spied.graph.output.add(name=f"spy{position}")
+        self.spy = session(spied) if operands and "x" in compile(PLAN["when"], "", "eval").co_names else None
+
+    def __getattr__(self, name):
+        if name == "get_provider_graph_assignment_info" and self.provider != "CPUExecutionProvider":
+            raise AttributeError(name)
+        return getattr(self.right, name)
+
+    def get_providers(self):
+        return [self.provider]
+
+    def run_with_ort_values(self, names, feed):
+        return (self.wrong or self.right).run_with_ort_values(names, feed)
+
+    def run(self, names, feed):
+        self.runs += 1
+        results = self.right.run(names, feed)
+        self.first = self.first or results
+        in_main = any(node.op_type == PLAN["op"] for node in self.model.graph.node)
+        facts = {
+            "np": np,
+            "random": random,
+            "os": os,
+            "session": self,
+            "in_main": in_main,
+            "sessions_made": sessions_made,
+        }
+        with np.errstate(all="ignore"):
+            if not self.nodes or not eval(PLAN["when"], {**facts, "x": self.spy and self.spy.run(None, feed)}):
+                return results
+        effect = PLAN["effect"]
+        if effect == "hang":
+            time.sleep(600)
+        if effect in ("crash", "killed"):
+            os.kill(os.getpid(), signal.SIGSEGV if effect == "crash" else signal.SIGKILL)
+        if effect == "error":
+            raise RuntimeError(PLAN["message"].format(node=self.nodes[0].name, value=self.nodes[0].input[0]))
+        if effect == "jitter":
+            return [result * np.float32(1 + random.uniform(1e-5, 5e-5) * (-1) ** self.runs) for result in results]
+        return self.first if effect == "stale" else self.wrong.run(names, feed)
+
+
+available = ort.get_available_providers()
+ort.get_available_providers = lambda: sorted({*available, "CUDAExecutionProvider", "TensorrtExecutionProvider"})
+ort.preload_dlls = lambda: None
+ort.InferenceSession = Session

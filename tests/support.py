@@ -1,0 +1,124 @@
+"""Helpers for the tests."""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from corpus import bugs, network
+from reducer.model import graph, load
+from reducer.runtime import machine
+
+ROOT = Path(__file__).parent.parent
+SHARED_FILES = ["repro.md", "repro.npz", "repro.onnx", "repro.py", "repro.zip"]
+
+needs_gpu = pytest.mark.skipif(not machine.nvidia_gpu(), reason="needs an NVIDIA GPU")
+needs_openvino = pytest.mark.skipif(
+    not importlib.util.find_spec("onnxruntime_ep_openvino"), reason="needs the OpenVINO plugin"
+)
+posix_only = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals or permissions")
+
+
+def parse(text, opset=17, ir_version=8, domains=(), **weights):
+    """A model from the text of its graph. Keyword arguments become its initializers."""
+    imports = ", ".join(f'"{name}" : {version}' for name, version in {"": opset, **dict(domains)}.items())
+    model = onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{imports}]>\n{text}")
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(a), name) for name, a in weights.items())
+    return model
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, 55_021]).standard_normal(shape).astype(np.float32)
+
+
+SOFTSIGN = parse("part (float[4,6] x) => (float[4,6] y) { y = Softsign (x) }")
+
+
+def write(model, feed=None):
+    """Save them in the current folder. Returns the arguments that name the files."""
+    onnx.save(model, "model.onnx")
+    if feed is not None:
+        np.savez("inputs.npz", **feed)
+    return {"model": "model.onnx", "inputs": [] if feed is None else ["inputs.npz"]}
+
+
+def hidden(*parts, **sizes):
+    return write(*network.hide(parts, **sizes))
+
+
+def real_bug(name="transposed_times_vector", **sizes):
+    bug = bugs.load(name)
+    return {**hidden(bug.model, **sizes), "target": bugs.target_with_bug(bug)}
+
+
+def as_case(model, *feeds):
+    """The case, and its names, as the product would load them."""
+    onnx.save(model, "case.onnx")
+    original = load.load(Path("case.onnx"))
+    return original.case(list(feeds)), original.names
+
+
+def standin(op="Softsign", effect="wrong", when="True", provider="cpu", message=""):
+    """A side whose runtime has a planted fault; see standin.py."""
+    folder = Path(tempfile.mkdtemp(prefix="standin-", dir=Path.cwd().parent))
+    venv.create(folder, symlinks=os.name != "nt")
+    site = Path(sysconfig.get_path("purelib", vars={"base": folder, "platbase": folder}))
+    shutil.copy(Path(__file__).with_name("standin.py"), site)
+    packages = [path for path in sys.path if Path(path, "numpy").is_dir() or Path(path, "onnxruntime").is_dir()]
+    (site / "standin.pth").write_text("\n".join([*packages, "import standin"]))
+    (folder / "fault.json").write_text(json.dumps({"op": op, "effect": effect, "when": when, "message": message}))
+    return f"{provider},python={folder / ('Scripts/python.exe' if os.name == 'nt' else 'bin/python')}"
+
+
+def command(*words):
+    return [sys.executable, "-m", "reducer", *map(str, words)]
+
+
+def cli(*words, **settings):
+    return subprocess.run(command(*words), capture_output=True, text=True, timeout=600, **settings)
+
+
+def run_script(*words):
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=600)
+    return done.returncode, done.stdout.splitlines()[-1]
+
+
+def operators(path="repro.onnx"):
+    return [node.op_type for node in graph.all_nodes(onnx.load(path)) if node.op_type != "Constant"]
+
+
+def arrays(stem="repro"):
+    """Every input and weight of a repro."""
+    weights = [numpy_helper.to_array(tensor) for tensor in graph.stored_tensors(onnx.load(f"{stem}.onnx"))]
+    with np.load(f"{stem}.npz") as inputs:
+        return [*inputs.values(), *weights]
+
+
+def files(pattern="*repro*"):
+    return sorted(path.name for path in Path().glob(pattern))
+
+
+def assert_clean_repro(result, expected_operators):
+    assert result.exit_code == 0, result.summary
+    assert operators() == expected_operators
+    assert files("repro*") == SHARED_FILES
+    onnx.checker.check_model("repro.onnx")
+    assert not any(network.SECRET.encode() in Path(name).read_bytes() for name in SHARED_FILES)
+    assert result.findings["disclosure"]["real_values"] == 0
+
+
+def installed_release():
+    import onnxruntime
+
+    return onnxruntime.__version__

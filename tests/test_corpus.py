@@ -1,0 +1,31 @@
+"""Each real bug, hidden in a network, reduces to exactly its recorded minimum."""
+
+import pytest
+
+import reducer
+from corpus import bugs
+from tests import support
+
+
+def on_its_hardware(name):
+    return pytest.param(name, marks=[support.needs_gpu] * (bugs.load(name).provider == "cuda"))
+
+
+@pytest.mark.parametrize("name", [on_its_hardware(name) for name in bugs.names()])
+def test_reduces_to_its_minimum(name):
+    bug = bugs.load(name)
+    given, target = support.hidden(bug.model), bugs.target_with_bug(bug)
+    if target != bug.target:
+        assert reducer.reduce(**given, reference=bug.reference, target=bug.target).exit_code == 1
+    result = reducer.reduce(**given, reference=bug.reference, target=target)
+    if bug.provider == "cuda" and result.exit_code == 1 and support.installed_release() != bug.last_release:
+        result = reducer.reduce(**given, reference=bug.reference, target=f"{target},ort={bug.last_release}")
+
+    support.assert_clean_repro(result, bug.repro)
+    assert result.findings["failure"]["kind"] == bug.failure
+    assert sum(array.size for array in support.arrays()) <= bug.values
+    assert all("/part_" in node for node in result.findings["nodes"])
+    assert result.findings["target_sessions"] <= 50
+    if bug.workaround:
+        assert result.findings["workaround"]["change"] == bug.workaround
+        assert result.findings["workaround"]["cures_model"]
