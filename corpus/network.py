@@ -34,7 +34,7 @@ class Builder:
         hidden = self.op("Add", self.op("MatMul", x, self.normal(width, width, scale=width**-0.5)), self.normal(width))
         return self.op("Add", self.op("Mul", x, np.float32(0.9)), self.op("Tanh", hidden))
 
-    def splice(self, x: str, width: int, part: onnx.ModelProto) -> str:
+    def splice(self, x: str, width: int, part: onnx.ModelProto, gain: float = 1) -> str:
         """Compute the part's inputs from `x`, and stir each element of its outputs back into `x`."""
         prefix = f"/{SECRET}/part_{len(self.nodes)}/"
         part = onnx.compose.add_prefix(_with_node_names(part), prefix, rename_functions=False)
@@ -49,12 +49,13 @@ class Builder:
             flat = self.op("Reshape", self.op("Cast", value.name, to=TensorProto.FLOAT), np.array([-1]))
             places = self.op("Cast", self.op("Range", np.array(0), self.op("Size", flat), np.array(1)), to=1)
             bounded = self.op("Clip", flat, np.float32(-50), np.float32(50))
-            x = self.op("Add", x, self.op("Sin", self.op("ReduceSum", self.op("Mul", bounded, self.op("Cos", places)))))
+            digest = self.op("Sin", self.op("ReduceSum", self.op("Mul", bounded, self.op("Cos", places))))
+            x = self.op("Add", x, self.op("Mul", digest, np.float32(gain)))
         return x
 
 
 def hide(
-    parts: Sequence[onnx.ModelProto] = (), blocks: int = 24, width: int = 32, seed: int = 0
+    parts: Sequence[onnx.ModelProto] = (), blocks: int = 24, width: int = 32, rows: int = 3, seed: int = 0
 ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """A network of five nodes a block, with the parts spread along it, and inputs for it."""
     builder, x = Builder(seed), f"{SECRET}_features"
@@ -72,7 +73,7 @@ def hide(
         functions=[function for part in parts for function in part.functions],
         doc_string=f"{SECRET}: for internal use",
     )
-    return model, {ends[0]: builder.normal(3, width)}
+    return model, {ends[0]: builder.normal(rows, width)}
 
 
 def _with_node_names(part: onnx.ModelProto) -> onnx.ModelProto:

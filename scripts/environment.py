@@ -11,10 +11,10 @@ FOLDER = ROOT / ".venv"
 PYTHON = FOLDER / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
-def enter(extras: str = "") -> None:
+def enter(extras: str = "", stay: bool = False) -> None:
     """Install the project with these extras, and run the calling script again inside the environment."""
     sys.path.insert(0, str(ROOT))
-    if Path(sys.prefix).resolve() == FOLDER.resolve() and os.environ.get("ORTREDUCE_ENTERED"):
+    if stay or os.environ.get("ORTREDUCE_ENTERED") == str(FOLDER):
         return
     stamp, project = FOLDER / f"installed-{extras}", (ROOT / "pyproject.toml").read_bytes()
     if not stamp.exists() or stamp.read_bytes() != project:
@@ -25,4 +25,4 @@ def enter(extras: str = "") -> None:
             [PYTHON, "-m", "pip", "install", "-q", "-e", f".[{extras}]" if extras else "."], cwd=ROOT, check=True
         )
         stamp.write_bytes(project)
-    sys.exit(subprocess.call([PYTHON, *sys.argv], env={**os.environ, "ORTREDUCE_ENTERED": "1"}))
+    sys.exit(subprocess.call([PYTHON, *sys.argv], env={**os.environ, "ORTREDUCE_ENTERED": str(FOLDER)}))

@@ -8,14 +8,12 @@ import json
 import math
 import re
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from onnx import TensorProto, ValueInfoProto
 
 from ..errors import UsageError
@@ -23,16 +21,6 @@ from . import normalize, tensors
 
 Sample = dict[str, np.ndarray]
 RAW_FILE = re.compile(r"(.+\.(?:bin|raw))\s*(?::([^:/\\]+))?", re.IGNORECASE)
-UNREADABLE = (
-    ValueError,
-    TypeError,
-    KeyError,
-    EOFError,
-    OverflowError,
-    RecursionError,
-    MemoryError,
-    NotImplementedError,
-)
 
 
 @dataclass(frozen=True)
@@ -88,7 +76,9 @@ def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> lis
     for spec in specs:
         try:
             parts = [_fitted(part, known, kind) for part in _read(spec, known, kind)]
-        except (*UNREADABLE, zipfile.BadZipFile, zlib.error, DecodeError, OSError) as error:
+        except UsageError:
+            raise
+        except Exception as error:  # numpy, zipfile, json and protobuf each have many ways to refuse a file
             pickled = "pickle" in str(error).lower()
             cause = "it holds pickled objects, which are never loaded; save plain arrays" if pickled else error
             raise UsageError(f"cannot read {spec if isinstance(spec, str | Path) else 'the arrays'}: {cause}") from None

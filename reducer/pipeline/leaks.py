@@ -40,6 +40,7 @@ def refuse_leaks(
     public = [f"{key} {schema}" for key, schema in shared.runtime_schemas.items()]
     public += [str(item) for array in values if array.dtype.kind == "U" for item in array.flat]
     public += [fact for side in job.plan.targets for fact in (side.provider, *machine.describe(side.provider).values())]
+    public += [job.outputs.public(".onnx.data").name]  # a large model points at it
     if options.allow_custom_ops:
         public += rebuild.custom_operators(shared)
         public += [a.name for node in graph.all_nodes(shared.model) if not shared.schema(node) for a in node.attribute]

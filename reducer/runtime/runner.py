@@ -138,10 +138,8 @@ class SideRunner:
         folder = self.pool.folder / f"{self.role}-{zlib.crc32(os.fsencode(case.folder))}"
         for location in (location for location in case.weight_files if not (folder / location).exists()):
             (folder / location).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(case.folder / location, folder / location)
-            except OSError:
-                shutil.copyfile(case.folder / location, folder / location)
+            # Not a link: new releases refuse symbolic ones, and a hard one would make onnx refuse the user's own file.
+            shutil.copyfile(case.folder / location, folder / location)
         path = folder / f"{self.pool.folder.name}.onnx"  # a name that no weight file has
         path.write_bytes(case.serialized)
         return path

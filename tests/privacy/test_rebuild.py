@@ -75,6 +75,7 @@ def plant(message, planted, live=True, path=()):
             if live and (
                 key in WIRING | PAYLOADS or (field.containing_oneof and message.WhichOneof("value") == "dim_value")
             ):
+                planted.update([key] * (MARKER in str(value).lower()))
                 continue
             text = (
                 MARKER.encode()
@@ -89,6 +90,7 @@ def plant(message, planted, live=True, path=()):
 def marked_model():
     weight = np.frombuffer(b"zorblax?" * 3, np.float32)
     model, planted = parse(MODEL, ir_version=10, domains={MARKER: 1, "zorblax.unused": 1}, zorblax_w=weight), set()
+    model.functions[0].overload = model.graph.node[1].attribute[0].g.node[0].overload = MARKER
     plant(model, planted)
     assert set(text_fields(onnx.ModelProto.DESCRIPTOR, set())) <= planted
     return model

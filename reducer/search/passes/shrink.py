@@ -1,6 +1,7 @@
 """Make tensors smaller. Sizes that depend on each other are found by asking the reference, which costs little."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from ...model import sizes, slots
@@ -32,6 +33,8 @@ def shrink(search: Search) -> None:
     while pivot := next((s for s in _pivots(search.best, floor) if s[1:4] not in done), None):
         done.add(pivot[1:4])
         shrinker.lower(pivot)
+    if _pivots(search.best, SMALL) and not real_values(search.best):  # they kept the first attempts from working
+        search.attempt(shrinker.all_at_most(2, leave_above=SMALL))
 
 
 def _pivots(case: Case, above: int) -> list[Size]:
@@ -79,10 +82,10 @@ class _Shrinker:
             second = sizes.resize(case, change, other_end=True)
             yield from [second] if self._accepted(second) else []
 
-    def all_at_most(self, limit: int) -> Case:
+    def all_at_most(self, limit: int, leave_above: float = math.inf) -> Case:
         """Every size as near to `limit` as the reference allows, so that one session can settle them all."""
         case = self.search.best
-        stuck: set[tuple[int, int]] = set()
+        stuck = {(size.value, size.rank) for size in sizes.sizes(case) if size.value > leave_above}
         while pivot := next((s for s in _pivots(case, limit) if (s.value, s.rank) not in stuck), None):
             everything = list(sizes.sizes(case))
             smaller = (

@@ -1,0 +1,119 @@
+"""Time the floor, ortreduce and Polygraphy on a model in a folder."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import psutil
+
+from corpus.bugs import Bug
+
+from . import run_side
+
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+RUN_SIDE = [sys.executable, run_side.__file__]
+POLYGRAPHY_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Reduction:
+    seconds: float
+    nodes: int | None  # None if it did not finish
+    sessions: int = 0
+    private_bytes: int = 0
+
+
+def seconds_of(*commands: list[str], tries: int = 2, folder: Path | None = None) -> float:
+    """The best of some tries, since the first also fills the file cache."""
+    times = []
+    for _ in range(tries):
+        started = time.perf_counter()
+        for command in commands:
+            subprocess.run(command, cwd=folder, **QUIET)
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def floor(folder: Path, bug: Bug) -> float:
+    runs = ([*RUN_SIDE, "once", "model.onnx", "inputs.npz", side] for side in (bug.reference, bug.target))
+    return seconds_of(*runs, folder=folder)
+
+
+def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False) -> Reduction:
+    command = [
+        sys.executable,
+        "-m",
+        "reducer",
+        "model.onnx",
+        "--inputs",
+        "inputs.npz",
+        "--target",
+        bug.target,
+        "--json",
+    ]
+    started, peak = time.perf_counter(), 0
+    with (folder / "findings.json").open("wb") as findings:
+        process = psutil.Popen(command, cwd=folder, stdout=findings, stderr=subprocess.DEVNULL)
+        while watch_memory and process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                usage = [member.memory_info() for member in (process, *process.children(recursive=True))]
+                peak = max(peak, sum(getattr(one, "private", one.rss - getattr(one, "shared", 0)) for one in usage))
+            time.sleep(0.05)
+        process.wait()
+    seconds, found = time.perf_counter() - started, json.loads((folder / "findings.json").read_bytes())
+    if found["exit_code"] or found["nodes_after"] != len(bug.repro):
+        sys.exit(f"{bug.name} did not reduce to its minimum:\n{found['summary']}")
+    return Reduction(seconds, found["nodes_after"], found["target_sessions"], peak)
+
+
+def polygraphy(folder: Path, bug: Bug) -> Reduction:
+    """At its best: fixed shapes, true values at every cut, a check that knows the failure, bisect and then linear.
+
+    Recording those values is not counted in its time.
+    """
+    model, feed = onnx.load(folder / "model.onnx"), dict(np.load(folder / "inputs.npz"))
+    names = [name for node in model.graph.node for name in node.output if name]
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    values = feed | dict(zip(names, run_side.run(model.SerializeToString(), folder / "inputs.npz", bug.reference)))
+    np.savez(folder / "values.npz", **values)
+    (folder / "loader.py").write_text("import numpy\n\ndef load_data():\n    yield dict(numpy.load('feed.npz'))\n")
+    tool = [sys.executable, "-c", "import sys, polygraphy.tools as t; sys.exit(t.main())", "debug", "reduce"]
+    check = [
+        "--check",
+        *RUN_SIDE,
+        "check",
+        "polygraphy_debug.onnx",
+        "values.npz",
+        bug.reference,
+        bug.target,
+        bug.failure,
+    ]
+    seconds, source = 0.0, "model.onnx"
+    for mode in ("bisect", "linear"):
+        fed = {value.name: values[value.name] for value in onnx.load(folder / source).graph.input}
+        np.savez(folder / "feed.npz", **fed)
+        shapes = [f"{name}:[{','.join(map(str, array.shape))}]" for name, array in fed.items()]
+        options = [
+            "--mode",
+            mode,
+            "-o",
+            f"{mode}.onnx",
+            "--data-loader-script",
+            "loader.py",
+            "--model-input-shapes",
+            *shapes,
+        ]
+        started = time.perf_counter()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run([*tool, source, *options, *check], cwd=folder, timeout=POLYGRAPHY_SECONDS, **QUIET)
+        seconds, source = seconds + time.perf_counter() - started, f"{mode}.onnx"
+        if not (folder / source).exists():
+            return Reduction(seconds, None)
+    return Reduction(seconds, len(onnx.load(folder / source).graph.node))

@@ -1,0 +1,124 @@
+"""The benchmark's parts. Each builds its models, measures, and prints its figures beside the goal."""
+
+import statistics
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from corpus import bugs, network
+
+from . import measure
+
+PLANTED = bugs.load("transposed_times_vector")
+DECODER = ("HuggingFaceTB/SmolLM2-135M-Instruct", "onnx/model.onnx")
+
+
+def row(name: str, value: str, goal: str = "") -> None:
+    print(f"{name:52}{value:46}{goal and 'goal: ' + goal}", flush=True)
+
+
+def save(folder: Path, model: onnx.ModelProto, feed: dict[str, np.ndarray], external: bool = False) -> None:
+    (folder / "weights.bin").unlink(missing_ok=True)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=external, location="weights.bin")
+    np.savez(folder / "inputs.npz", **feed)
+
+
+def corpus(folder: Path, provider: str, with_polygraphy: bool) -> None:
+    """Each bug of the installed release, in a network of some 600 nodes and 70 MB, on 64 rows."""
+    multiples, speedups, sessions = [], [], []
+    for bug in map(bugs.load, bugs.names()):
+        if bug.provider != provider or "ort=" in bugs.target_with_bug(bug):
+            continue
+        save(folder, *network.hide([bug.model], blocks=120, width=384, rows=64))
+        floor, ours = measure.floor(folder, bug), measure.ortreduce(folder, bug)
+        multiples.append(ours.seconds / floor)
+        sessions.append(ours.sessions)
+        line = f"floor {floor:.2f} s; ortreduce {ours.seconds:.1f} s, {ours.nodes} nodes"
+        if with_polygraphy:
+            theirs = measure.polygraphy(folder, bug)
+            line += f"; Polygraphy {theirs.seconds:.0f} s, {f'{theirs.nodes} nodes' if theirs.nodes else 'no result'}"
+            speedups += [theirs.seconds / ours.seconds] * bool(theirs.nodes)
+        row(f"  {bug.name}", line)
+    on_cpu = provider == "cpu"
+    row(
+        "times the floor, geometric mean",
+        f"{statistics.geometric_mean(multiples):.1f}",
+        f"at most {4 if on_cpu else 3}",
+    )
+    if speedups:
+        row(
+            "times faster than Polygraphy",
+            f"{statistics.geometric_mean(speedups):.1f}",
+            f"at least {10 if on_cpu else 6}",
+        )
+    row("target sessions before the explanation", f"{min(sessions)} to {max(sessions)}", "at most 50")
+
+
+def large(folder: Path) -> None:
+    save(folder, *network.hide([PLANTED.model], blocks=40, width=4096), external=True)
+    size = (folder / "weights.bin").stat().st_size
+    floor, ours = measure.floor(folder, PLANTED), measure.ortreduce(folder, PLANTED, watch_memory=True)
+    row(
+        f"a {size / 1e9:.1f} GB model: times the floor",
+        f"{ours.seconds / floor:.1f} ({ours.seconds:.1f} s)",
+        "at most 4",
+    )
+    row("  private memory, as a share of the model", f"{ours.private_bytes / size:.2f}", "at most 1.5")
+
+
+def deep(folder: Path) -> None:
+    seconds = []
+    for blocks in (400, 4000):
+        save(folder, *network.hide([PLANTED.model], blocks=blocks, width=16))
+        seconds.append(measure.ortreduce(folder, PLANTED).seconds)
+    ratio = f"{seconds[1] / seconds[0]:.1f} ({seconds[1]:.1f} s against {seconds[0]:.1f} s)"
+    row("20,000 nodes against 2,000", ratio, "at most 10")
+
+
+def activations(folder: Path) -> None:
+    rows, width, blocks = 1 << 20, 32, 60
+    save(folder, *network.hide([PLANTED.model], blocks=blocks, width=width, rows=rows))
+    floor, ours = measure.floor(folder, PLANTED), measure.ortreduce(folder, PLANTED, watch_memory=True)
+    value = f"{ours.seconds / floor:.1f}x floor ({ours.seconds:.0f} s), {ours.private_bytes / 1e9:.1f} GB private"
+    row(f"{5 * blocks * rows * width * 4 / 1e9:.0f} GB of intermediate values", value)
+
+
+def decoder(folder: Path) -> None:
+    """A real decoder, one token into a cache of 12, with the bug spliced in behind a layer in its middle."""
+    from huggingface_hub import hf_hub_download
+
+    model = onnx.load(hf_hub_download(*DECODER))
+    nodes, builder = list(model.graph.node), network.Builder()
+    sites = [index for index, node in enumerate(nodes) if "down_proj" in node.name]
+    at = sites[len(sites) // 2]
+    result, nodes[at].output[0] = nodes[at].output[0], "before_the_bug"
+    rows = builder.splice(builder.op("Reshape", "before_the_bug", np.array([-1, 576])), 576, PLANTED.model, gain=30)
+    builder.op("Reshape", rows, builder.op("Shape", "before_the_bug"), out=result)
+    graph = helper.make_graph([*nodes[: at + 1], *builder.nodes, *nodes[at + 1 :]], "decoder", [], [])
+    del model.graph.node[:]
+    model.graph.node.extend(graph.node)
+    model.graph.initializer.extend(builder.weights)
+    feed = {
+        "input_ids": np.array([[1215]]),
+        "attention_mask": np.ones((1, 13), np.int64),
+        "position_ids": np.array([[12]]),
+    }
+    feed |= {
+        v.name: builder.normal(1, 3, 12, 64)
+        for v in model.graph.input
+        if v.type.tensor_type.elem_type == TensorProto.FLOAT
+    }
+    save(folder, model, {value.name: feed[value.name] for value in model.graph.input})
+    floor, ours = measure.floor(folder, PLANTED), measure.ortreduce(folder, PLANTED)
+    row("SmolLM2-135M with its cache: times the floor", f"{ours.seconds / floor:.1f} ({ours.seconds:.1f} s)")
+
+
+def start_up(_: Path) -> None:
+    row(
+        "ortreduce --help",
+        f"{measure.seconds_of([sys.executable, '-m', 'reducer', '--help'], tries=5):.2f} s",
+        "under 0.3 s",
+    )
