@@ -1,13 +1,15 @@
 """Where the fault lies in the user's model, and where else it could."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from onnx import AttributeProto, NodeProto
 
 from ..model import cut, graph
 from ..model.case import Case
+from ..model.cut import Fetch
 from ..model.names import Names
 from ..oracle.oracle import Oracle
-from ..oracle.recording import Recorder
 from .findings import Point
 
 POINTS = 32
@@ -49,27 +51,21 @@ def way(whole: Case, index: int) -> float:
     return index / max(len(whole.nodes) - 1, 1)
 
 
-def error_profile(whole: Case, fault: list[int], oracle: Oracle, recorder: Recorder, names: Names) -> list[Point]:
-    """The target's error along the model, from one run. The fault's inside stays hidden, to keep its fusion."""
+def local_errors(whole: Case, fault: list[int], oracle: Oracle, fetch: Fetch) -> dict[str, float]:
+    """The error that arises in each stretch of the model, when it is fed the reference's values.
+
+    The fault's inside is not cut, to keep its fusion.
+    """
     inside = {name for index in fault for name in whole.reads[index] if whole.producers.get(name) in fault}
-    known = recorder.recorded(whole)
-    candidates = [
-        n for n in (known if len(known) > POINTS else whole.producers) if n in whole.varying and n not in inside
-    ]
-    candidates.sort(key=whole.producers.__getitem__)
+    candidates = [name for name in whole.producers if name in whole.varying and name not in inside]
     ends = [name for index in fault[-1:] for name in whole.nodes[index].output if name]
-    values = recorder.fetch(whole, [*ends, *candidates[:: len(candidates) // POINTS + 1]])
+    values = fetch(whole, [*ends, *candidates[:: len(candidates) // POINTS + 1]])
     used = np.cumsum([sum(array.nbytes for array in value.arrays) for value in values.values()])
-    shown = [
-        n
-        for n, total in zip(values, used)
-        if total <= MAX_BYTES and (n in ends or values[n].arrays[0].dtype.kind == "f")
-    ]
-    exposed = cut.expose(whole, shown)
-    runs = oracle.target.run(exposed, oracle.timeout).runs
-    actual = dict(zip(exposed.outputs, runs[-1])) if len(runs) == len(whole.feeds) else {}
-    found = oracle.differences(
-        shown, [[values[n].arrays[-1] for n in shown]], [[actual[n] for n in shown]] if actual else []
-    )
-    points = [(whole.producers[name], one.share) for _, name, _, one in found]
-    return [Point(way(whole, index), names.restore(whole.nodes[index].name), share) for index, share in sorted(points)]
+    shown = {name: values[name] for name, total in zip(values, used) if total <= MAX_BYTES}
+    pinned = cut.pin(whole, [(reader, name) for name in shown for reader in whole.readers.get(name, ())], shown)
+    return oracle.against_recording(cut.expose(pinned, shown), shown)[1] if shown else {}
+
+
+def profile(whole: Case, errors: Mapping[str, float], names: Names) -> list[Point]:
+    points = sorted((whole.producers[name], share) for name, share in errors.items() if name in whole.producers)
+    return [Point(way(whole, index), names.restore(whole.nodes[index].name), share) for index, share in points]

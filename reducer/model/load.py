@@ -33,7 +33,7 @@ class Original:
     neutral: ModelProto
     names: Names
     folder: Path
-    # False if ONNX Runtime would refuse the file for its layout: data behind symbolic links, or external shape operands.
+    # False if ONNX Runtime would refuse the file's layout: data behind symbolic links, or external shape operands.
     loads_from_path: bool
 
     @property

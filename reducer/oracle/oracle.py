@@ -93,14 +93,17 @@ class Oracle:
         finite = wanted.dtype.kind != "f" or bool(np.isfinite(wanted).all())
         return Failure(worst.kind, run, "run", "", name, worst.share, worst.gap, finite, on_provider)
 
-    def furthest_off(self, case: Case, recorded: Mapping[str, Value]) -> str | None:
-        """Which of these outputs the target gets most wrong. It spares the reference a run, but is only a hint."""
+    def against_recording(self, case: Case, recorded: Mapping[str, Value]) -> tuple[str | None, dict[str, float]]:
+        """Which of these outputs the target gets most wrong, and by what share each is off.
+
+        It spares the reference a run, but is only a hint.
+        """
         actual = self.target.run(case, self.timeout)
         positions = {name: position for position, name in enumerate(case.outputs)}
         got = [[outputs[positions[name]] for name in recorded] for outputs in actual.runs]
-        wanted = list(zip(*(value.arrays for value in recorded.values())))
-        found = self._worst(case, self.differences(list(recorded), wanted, got), forgive_flips=True)
-        return found[1] if found else None
+        found = list(self.differences(list(recorded), list(zip(*(v.arrays for v in recorded.values()))), got))
+        worst = self._worst(case, found, forgive_flips=True)
+        return worst[1] if worst else None, {name: one.share for _, name, _, one in found}
 
     def _worst(self, case: Case, found: Iterable[Found], forgive_flips: bool) -> Found | None:
         forgiving = forgive_flips and not self.user_set_bar

@@ -37,10 +37,6 @@ class Recorder:
             self._record(case, missing[: self._batch_size()], known)
         return {name: value for name in wanted if (value := known.get(name))}
 
-    def recorded(self, case: Case) -> list[str]:
-        """The values of this case that would cost nothing to fetch."""
-        return [name for name, value in self._known.get(case.lineage, {}).items() if value and name in case.producers]
-
     def types(self, case: Case) -> dict[str, int]:
         """The element type of every computed tensor. It takes a session, but no run."""
         probe = replace(cut.expose(case, case.producers), feeds=())

@@ -38,10 +38,10 @@ def explain(bench: Bench, progress: Progress, found: Findings) -> Findings:
         fails_on_cuda=_fails_on_cuda(bench, repro.case),
     )
     whole, small = bench.triaged.case, progress.with_own_values or progress.best
-    profile = []
-    if repro.failure.is_mismatch:
-        fault = places.fault_indices(whole, small)
-        profile = places.error_profile(whole, fault, oracle, bench.recorder, bench.job.original.names)
+    errors = progress.local_errors
+    if repro.failure.is_mismatch and not errors:
+        errors = places.local_errors(whole, places.fault_indices(whole, small), oracle, bench.recorder.fetch)
+    profile = places.profile(whole, errors, bench.job.original.names)
     command = _next_command(bench, change) if change and not change.cures_model else ""
     return replace(found, repro=replace(repro, explanation=explanation), profile=profile, next_command=command)
 

@@ -36,6 +36,7 @@ class Progress:
     with_own_values: Case | None = None  # the smallest case from before any value was replaced
     shareable: tuple[Case, Failure] | None = None  # the smallest case without real values
     activations: Sequence[np.ndarray] = field(default_factory=list)
+    local_errors: dict[str, float] = field(default_factory=dict)  # from the run that first located the fault
     stopped: bool = False
     saved: Case | None = None
     next_save: float = CHECKPOINT_SECONDS
@@ -160,13 +161,20 @@ def _rounding_in(bench: Bench, search: Search) -> Rounding | None:
 
 def _cut(bench: Bench, progress: Progress, case: Case, failure: Failure, confirmed: bool) -> Search:
     oracle, fetch = bench.oracle, bench.recorder.fetch
+    progress.local_errors = {}
+
+    def suspect(pinned: Case, names: list[str]) -> str | None:
+        worst, errors = oracle.against_recording(pinned, fetch(pinned, names))
+        progress.local_errors = progress.local_errors or (errors if worst else {})
+        return worst
+
     search = Search(
         case,
         failure,
         check=lambda candidate: _check(bench, candidate),
         fetch=fetch,
         empty_outputs=oracle.empty_outputs,
-        suspect=lambda pinned, names: oracle.furthest_off(pinned, fetch(pinned, names)),
+        suspect=suspect,
         should_stop=bench.job.control.should_stop,
         keeps_size=not oracle.user_set_bar,
         confirmed=confirmed,

@@ -108,7 +108,9 @@ def _plot(found: Findings) -> str:
     marks.append(f'<polyline points="{" ".join(f"{x(p.way)},{y(p.share)}" for p in found.profile)}"/>')
     marks += map(dot, found.profile)
     caption = (
-        "difference, as a share of each tensor's scale" if found.profile else "no values were compared in this run"
+        "the error that arises in each stretch, as a share of its scale"
+        if found.profile
+        else "no values were compared in this run"
     )
     for place, anchor, text in (
         (LEFT, "start", "first node"),

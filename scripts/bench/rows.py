@@ -6,14 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
 
 from corpus import bugs, network
 
 from . import measure
 
 PLANTED = bugs.load("transposed_times_vector")
-DECODER = ("HuggingFaceTB/SmolLM2-135M-Instruct", "onnx/model.onnx")
 
 
 def row(name: str, value: str, goal: str = "") -> None:
@@ -87,31 +85,9 @@ def activations(folder: Path) -> None:
 
 
 def decoder(folder: Path) -> None:
-    """A real decoder, one token into a cache of 12, with the bug spliced in behind a layer in its middle."""
-    from huggingface_hub import hf_hub_download
+    from . import smollm  # only this part needs a download
 
-    model = onnx.load(hf_hub_download(*DECODER))
-    nodes, builder = list(model.graph.node), network.Builder()
-    sites = [index for index, node in enumerate(nodes) if "down_proj" in node.name]
-    at = sites[len(sites) // 2]
-    result, nodes[at].output[0] = nodes[at].output[0], "before_the_bug"
-    rows = builder.splice(builder.op("Reshape", "before_the_bug", np.array([-1, 576])), 576, PLANTED.model, gain=30)
-    builder.op("Reshape", rows, builder.op("Shape", "before_the_bug"), out=result)
-    graph = helper.make_graph([*nodes[: at + 1], *builder.nodes, *nodes[at + 1 :]], "decoder", [], [])
-    del model.graph.node[:]
-    model.graph.node.extend(graph.node)
-    model.graph.initializer.extend(builder.weights)
-    feed = {
-        "input_ids": np.array([[1215]]),
-        "attention_mask": np.ones((1, 13), np.int64),
-        "position_ids": np.array([[12]]),
-    }
-    feed |= {
-        v.name: builder.normal(1, 3, 12, 64)
-        for v in model.graph.input
-        if v.type.tensor_type.elem_type == TensorProto.FLOAT
-    }
-    save(folder, model, {value.name: feed[value.name] for value in model.graph.input})
+    save(folder, *smollm.with_part(PLANTED.model))
     floor, ours = measure.floor(folder, PLANTED), measure.ortreduce(folder, PLANTED)
     row("SmolLM2-135M with its cache: times the floor", f"{ours.seconds / floor:.1f} ({ours.seconds:.1f} s)")
 

@@ -80,7 +80,7 @@ def test_a_forbidden_word_stops_all_publishing():
 
 
 def test_plain_names_raise_no_false_alarm():
-    text = "Conv (float[2,3] input, float[2,3] name) => (float[2,3] output) <float one = {1}> { [Node] graph = Identity (input) [Div] initializer = Div (one, name) [previous] output = Mul (graph, initializer) }"  # noqa: E501
+    text = "Conv (float[2,3] input, float[2,3] name) => (float[2,3] output) <float one = {1}> { [Node] graph = Identity (input) [Div] initializer = Div (one, name) [previous] output = Mul (graph, initializer) }"
     target = bugs.target_with_bug(bugs.load("reciprocal_times_identity"))
     assert_clean_repro(reducer.reduce(**support.write(parse(text)), target=target), ["Identity", "Div", "Mul"])
 

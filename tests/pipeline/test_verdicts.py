@@ -73,7 +73,7 @@ def test_random_operators_are_no_failure_and_hide_none():
 
 
 def quantized_layers(count=12):
-    layer = "q{n}, s{n}, z{n} = DynamicQuantizeLinear (v{m}) i{n} = MatMulInteger (q{n}, w, z{n}) f{n} = Cast <to = 1> (i{n}) k{n} = Mul (s{n}, scale) g{n} = Mul (f{n}, k{n}) v{n} = LayerNormalization (g{n}, gamma)"  # noqa: E501
+    layer = "q{n}, s{n}, z{n} = DynamicQuantizeLinear (v{m}) i{n} = MatMulInteger (q{n}, w, z{n}) f{n} = Cast <to = 1> (i{n}) k{n} = Mul (s{n}, scale) g{n} = Mul (f{n}, k{n}) v{n} = LayerNormalization (g{n}, gamma)"
     body = " ".join(layer.format(n=n + 1, m=n) for n in range(count))
     weights = {"w": (noise(64, 64) * 20).astype(np.int8), "scale": np.float32(0.0113), "gamma": noise(64, seed=2)}
     return f"g (float[4096,64] x) => (float[4096,64] y) {{ v0 = Identity (x) {body} y = Softsign (v{count}) }}", weights

@@ -44,5 +44,5 @@ def test_the_page_in_a_real_browser(tmp_path):
     assert "<script" not in dom and "<img" not in dom and "http://" not in dom and "https://" not in dom
     assert "Transpose_columns&lt;/td&gt;" in dom
     heights = [float(y) for y in re.findall(r'<circle cx="[\d.]+" cy="([\d.]+)"', dom)]
-    assert len(heights) > 8 and heights[-1] < heights[0] - 40  # the error is far higher at the end than at the start
+    assert len(heights) > 8 and min(heights) < heights[0] - 40  # the error peaks far above the rounding at the start
     assert all(part in dom for part in ('<line class="fault"', "Reference: cpu", "Target: cpu", "real values"))

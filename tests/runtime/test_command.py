@@ -58,7 +58,7 @@ feed = {i.name: np.fromfile(files[i.name], np.float32).reshape([*map(int, shapes
 gain = 1 + (b"Softsign" in open(flags["--onnx"], "rb").read())
 outputs = [{"name": o.name, "values": (gain * a).ravel().tolist()} for o, a in zip(session.get_outputs(), session.run(None, feed))]
 json.dump(outputs, open(flags["--exportOutput"], "w"))
-"""  # noqa: E501
+"""
 
 
 @support.posix_only

@@ -15,6 +15,7 @@ from .contents import Content
 from .secrets import Allowed, Secrets
 
 SHORTEST = 3
+PIECE = re.compile(r"[A-Za-z0-9]+")
 # Our own names and synthetic strings, an Einsum's equation, and anything without a letter.
 NEUTRAL = re.compile(
     r"[xywtndfag]\d+|(s\d+|S\d+ s\d+|\u00e9\u00df\d+\u4e00)z*|[a-z.\s]*(->|,)[a-z.,\s>-]*|[\W\d_]*|ortreduce format \d+"
@@ -24,8 +25,18 @@ NEUTRAL = re.compile(
 def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Iterator[str]:
     operators = {operator for content in contents for operator in content.fields.operators}
     public = "\n".join([*allowed.texts, *map(_operator_docs, operators)])
+    # A word can only be there if each run of its letters and digits is. That rules out nearly all at little cost.
+    pieces = {
+        piece
+        for content in contents
+        for text in (content.prose, *content.fields.texts)
+        for piece in PIECE.findall(text)
+    }
     private = {
-        word: what for word, what in secrets.words().items() if len(word) >= SHORTEST and not NEUTRAL.fullmatch(word)
+        word: what
+        for word, what in secrets.words().items()
+        if pieces.issuperset(PIECE.findall(word)) or not word.isascii()
+        if len(word) >= SHORTEST and not NEUTRAL.fullmatch(word)
     }
     seen = set()
     for content in contents:

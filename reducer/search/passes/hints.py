@@ -28,9 +28,12 @@ def _try_segments(search: Search, size: int, offset: int) -> bool:
         for name in case.reads[index]
         if name in case.varying and name in case.producers and segment[case.producers[name]] != segment[index]
     ]
-    values = search.fetch(case, [*(name for _, name in edges), search.failure.output])
-    if not segment or sum(array.nbytes for value in values.values() for array in value.arrays) > MAX_PINNED_BYTES:
-        return False
+    names = list(dict.fromkeys([*(name for _, name in edges), search.failure.output]))
+    for sample in (names[:4], names):  # a few values first, to see whether all of them would fit
+        values = search.fetch(case, sample)
+        size_of_sample = sum(array.nbytes for value in values.values() for array in value.arrays)
+        if not segment or size_of_sample * len(names) > MAX_PINNED_BYTES * len(sample):
+            return False
     suspect = search.suspect(cut.pin(case, [edge for edge in edges if edge[1] in values], values), list(values))
     if suspect is None:
         return False
