@@ -49,6 +49,8 @@ def reduce(
     """
     with _command(**locals()) as (options, pool, control):
         plan = defaults.plan(options)
+        if any(side and side.release for side in (plan.reference, *plan.targets)):
+            control.show("install")
         if plan.reference:
             pool.process("reference", tensorrt.for_any_model(plan.reference))
         for side in plan.targets[:1]:

@@ -6,7 +6,7 @@ class UsageError(Exception):
 
 
 class SideCannotStart(UsageError):
-    """A side's interpreter, provider or options do not work, whatever the model."""
+    """A side's interpreter, provider or options do not work, or its provider takes nothing of the model."""
 
 
 class NotShareable(Exception):

@@ -8,6 +8,7 @@ from ..oracle.failure import Failure
 from ..oracle.oracle import Trial
 from ..privacy.disclosure import Disclosure
 from ..runtime.sides import Side
+from ..runtime.standalone.compare import Tolerance
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,7 @@ class Explanation:
 class PublicSetup:
     side: Side
     release: str
-    withheld: int  # how many private settings were left out
-    needs_withheld: bool = False
+    needs: Sequence[str] = ()  # a placeholder for each private setting that the failure needs
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Repro:
     trial: Trial
     reference: PublicSetup | None
     target: PublicSetup | None  # None for the user's own command
-    tolerance: dict[str, float]
+    tolerance: Tolerance
     timeout: float
     sessions: int
     disclosure: Disclosure

@@ -33,8 +33,10 @@ def same_pattern(whole: Case, small: Case) -> list[str]:
             if mine in small.producers
         )
 
-    last = small.nodes[-1]
-    return [node.name for node in graph.all_nodes(whole.model) if node.name != last.name and matches(last, node, {})]
+    nodes = graph.all_nodes(whole.model)
+    return [
+        node.name for last in small.nodes[-1:] for node in nodes if node.name != last.name and matches(last, node, {})
+    ]
 
 
 def fault_indices(whole: Case, small: Case) -> list[int]:

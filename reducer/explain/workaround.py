@@ -36,7 +36,7 @@ INFO = 1
 def find(case: Case, oracle: Oracle, target: SideRunner) -> Workaround | None:
     def passes(change: Workaround) -> bool:
         try:
-            return replace(oracle, target=target.on(change.applied_to(target.side))).observe(case).passed
+            return oracle.aimed_at(target.on(change.applied_to(target.side))).observe(case).passed
         except SideCannotStart:  # this release lacks the option
             return False
 

@@ -8,7 +8,7 @@ import json
 import math
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ class Port:
     name: str
     element_type: int
     dims: tensors.Dims | None
+    required: bool = True  # not so a weight that is also listed as an input
 
     def __str__(self) -> str:
         dims = (
@@ -46,8 +47,14 @@ class Port:
 Ports = Mapping[str, Port]
 
 
-def ports(declared: Iterable[ValueInfoProto]) -> dict[str, Port]:
-    found = {v.name: Port(v.name, v.type.tensor_type.elem_type, tensors.declared_dims(v)) for v in declared}
+def ports(declared: Iterable[ValueInfoProto], weights: Collection[str] = ()) -> dict[str, Port]:
+    """By name, the required ones first."""
+    found = {
+        value.name: Port(
+            value.name, value.type.tensor_type.elem_type, tensors.declared_dims(value), value.name not in weights
+        )
+        for value in sorted(declared, key=lambda value: value.name in weights)
+    }
     for port in (port for port in found.values() if port.element_type):
         normalize.refuse_if_huge(port.name, port.element_type, [d for d in port.dims or () if isinstance(d, int)])
     return found
@@ -110,10 +117,14 @@ def _read(spec: Any, known: Ports, kind: str) -> Iterator[Mapping[str, Any]]:
             if not isinstance(sample, dict):
                 raise ValueError('it should be an object such as {"NAME": [1, 2]}, or a list of them')
             yield sample
-    elif len(known) == 1:
-        yield {port.name: _read_array(text, port) for port in known.values()}
+    elif len(required := _required(known)) == 1:
+        yield {required[0]: _read_array(text, known[required[0]])}
     else:
         raise UsageError(f"say which {kind} '{text}' is, as in {next(iter(known), 'NAME')}={text}")
+
+
+def _required(known: Ports) -> list[str]:
+    return [name for name, port in known.items() if port.required]
 
 
 def _read_npz(path: Path, known: Ports) -> Iterator[Sample]:
@@ -126,7 +137,9 @@ def _read_npz(path: Path, known: Ports) -> Iterator[Sample]:
                 runs.setdefault(int(later[1]) if later else 0, {})[later[2] if later else name] = _read_npy(file)
     for run in sorted(runs) or [0]:
         sample = runs.get(run, {})
-        unnamed = list(sample) == [f"arr_{index}" for index in range(len(known))] and known.keys().isdisjoint(sample)
+        unnamed = list(sample) == [
+            f"arr_{index}" for index in range(len(_required(known)))
+        ] and known.keys().isdisjoint(sample)
         yield dict(zip(known, sample.values())) if unnamed else sample
 
 

@@ -33,6 +33,10 @@ class Names:
     def restore(self, text: str) -> str:
         return NEUTRAL_NAME.sub(lambda m: self.originals.get(m[0]) or self.unnamed.get(m[0], m[0]), text)
 
+    def quote(self, message: str) -> str:
+        """The end of a message from the runtime, on one line and in the user's names."""
+        return self.restore(" ".join(message.split()))[-240:]
+
 
 def neutralize(model: ModelProto) -> Names:
     renamer = _Renamer(model)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -10,7 +10,7 @@ import onnx
 from ..model.case import Case
 from ..model.cut import Value
 from ..runtime.outcome import Fault, Outcome, Runner
-from ..runtime.runner import LARGE_MODEL_BYTES
+from ..runtime.runner import LARGE_MODEL_BYTES, SideRunner
 from ..runtime.standalone.compare import Difference, Tolerance, difference
 from . import steps
 from .failure import MISMATCHES, Failure
@@ -43,6 +43,10 @@ class Oracle:
     without_tf32: Runner | None = None
     repeat: int = 1
     shortages: list[Fault] = field(default_factory=list)  # runs lost for want of memory or disk
+
+    def aimed_at(self, target: SideRunner) -> "Oracle":
+        exact = None if self.user_set_bar else target.side.without_tf32()
+        return replace(self, target=target, without_tf32=target.on(exact) if exact else None)
 
     def check(self, case: Case) -> Failure | None:
         return self.beyond_tf32(case, self.observe(case))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
-from ..errors import UsageError
+from ..errors import SideCannotStart, UsageError
 from ..model import generate, inputs, retype
 from ..model.case import Case, Feed
 from ..model.load import Original
@@ -49,7 +49,7 @@ def run_as_written(runner: Runner, original: Original, feeds: list[Feed], timeou
 
 def triage(original: Original, case: Case, feeds: list[Feed], oracle: Oracle, as_given: Runner) -> Triaged:
     """`as_given` is the target with all the user's settings; the oracle's has those that suit any model."""
-    expected = oracle.reference.run(case, oracle.timeout and 10 * oracle.timeout) if oracle.reference else None
+    expected = oracle.reference.run(case, reference_timeout(oracle.timeout)) if oracle.reference else None
     reference_fault = expected.fault if expected else None
     if oracle.reference and reference_fault:
         _refuse_if_not_a_failure(reference_fault, oracle.reference, "reference", original)
@@ -67,6 +67,11 @@ def triage(original: Original, case: Case, feeds: list[Feed], oracle: Oracle, as
         return _with_more_runs(original, case, feeds, oracle, as_given, Trial(expected, actual))
     case = replace(case, feeds=case.feeds[: failure.run + 1]) if failure else case
     return Triaged(case, oracle, Trial(expected, actual, failure), reference_fault)
+
+
+def reference_timeout(given: float | None) -> float:
+    """For the reference's first run, which has nothing to be scaled from and may be far slower than the target's."""
+    return 10 * (given or HANG_AFTER_WITHOUT_REFERENCE)
 
 
 def hang_after(provider: str) -> tuple[float, float]:
@@ -88,7 +93,7 @@ def _judge(
 
 
 def _refuse_if_not_a_failure(fault: Fault, runner: Runner, role: str, original: Original) -> None:
-    said = original.names.restore(" ".join(fault.text.split()))[-240:]
+    said = original.names.quote(fault.text)
     if fault.out_of_resources:
         raise UsageError(
             f"the {role} ran out of memory or disk, or was killed ({said}); free some, or use smaller inputs"
@@ -105,7 +110,7 @@ def _refuse_if_not_a_failure(fault: Fault, runner: Runner, role: str, original: 
 def _nothing_to_compare(fault: Fault | None, original: Original) -> str:
     if fault is None:
         return "the target runs the model, and there is no reference to compare it with; name one with --reference"
-    said = original.names.restore(" ".join(fault.text.split()))[-240:]
+    said = original.names.quote(fault.text)
     return (
         f"the target runs the model, but the reference does not ({said}); choose another --reference, or swap the sides"
     )
@@ -114,7 +119,7 @@ def _nothing_to_compare(fault: Fault | None, original: Original) -> str:
 def _prove_placement(target: SideRunner, actual: Outcome) -> None:
     providers = {provider for _, provider in actual.placement or ()}
     if providers and target.provider not in providers:
-        raise UsageError(
+        raise SideCannotStart(
             f"the target '{target.side}' took none of the model's nodes, which ran on {', '.join(sorted(providers))}; "
             "choose another --target"
         )

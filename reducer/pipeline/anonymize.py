@@ -1,7 +1,9 @@
 """Replace every learned value and name in a whole model, check that it still runs, audit it, and publish."""
 
 import json
+import tempfile
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from ..model import cut, graph, ladder, save
 from ..model.case import Case
 from ..options import Options
 from ..oracle import steps
+from ..oracle.failure import Failure
 from ..oracle.recording import Recorder
 from ..privacy import anonymize, disclosure, rebuild
 from ..report import summary
@@ -24,6 +27,11 @@ from .job import Job, make_oracle, prepare
 GAINS = (1, 1, 0.5, 0.25, 0.125)
 INPUT_RUNGS = (ladder.ALIKE, ladder.NOISE, ladder.PLAIN)
 ARCHITECTURE = "The architecture remains visible: every operator, connection, attribute and shape."
+SURVIVAL = {
+    True: "survived: the anonymized model fails on these sides as the original does",
+    False: "was lost: the original fails on these sides, but the anonymized model does not; reduce it instead",
+    None: "none to keep: the original does not fail on these sides",
+}
 SECONDS_FOR_A_RUN = 600
 
 
@@ -43,14 +51,14 @@ def _anonymize(job: Job) -> Result:
     recorder = Recorder([job.plain], job.pool.folder, SECONDS_FOR_A_RUN)
     case, health = _with_synthetic_values(job)
     rebuilt = rebuild.rebuild(cut.declare_edges(case, recorder.fetch), False, options.allow_custom_ops)
-    survived = _survival(job, rebuilt.case, recorder) if options.target else ""
+    survived = _survives(job, rebuilt.case, recorder) if options.target else None
     job.control.show("audit")
     with outputs.staging() as staged:
         save.write_model(rebuilt.case.model, rebuilt.case.folder, staged / outputs.out.name)
         if options.inputs:
             (staged / outputs.public(".npz").name).write_bytes(save.npz_bytes(rebuilt.case.feeds))
         files = {path.name: path.read_bytes() for path in staged.iterdir() if path.suffix != ".data"}
-        leaks.refuse_leaks(job, files, rebuilt.case, folder=staged)
+        leaks.refuse_leaks(job, files, leaks.secrets(job), rebuilt.case, folder=staged)
         known = job.original.names
         names = {
             new: known.restore(old.removeprefix("dimension ")) for new, old in rebuilt.sources.items() if new[0] != "g"
@@ -61,12 +69,15 @@ def _anonymize(job: Job) -> Result:
     private = outputs.private(".json")
     shareable, told = tuple(path for path in written if path != private), disclosure.disclose(rebuilt.case)
     rows = [("Warning", ARCHITECTURE), ("Replaced", "every learned value and name; all metadata is gone")]
-    rows += [("Checked", health), ("Failure", survived), ("Share", ", ".join(map(str, shareable)))]
+    rows += [
+        ("Checked", health),
+        ("Failure", SURVIVAL[survived] if options.target else ""),
+        ("Share", ", ".join(map(str, shareable))),
+    ]
     rows += [("Keep", f"{private} (private: it maps the new names to yours)")]
     text = f"{summary.table(rows)}\n\n{summary.disclosure(told)}"
-    survival = {"survived": True, "was lost": False}.get(survived.partition(":")[0])
     return Result(
-        WRITTEN, "anonymized", text, shareable, (private,), {"failure_survived": survival, "disclosure": asdict(told)}
+        WRITTEN, "anonymized", text, shareable, (private,), {"failure_survived": survived, "disclosure": asdict(told)}
     )
 
 
@@ -74,7 +85,7 @@ def _with_synthetic_values(job: Job) -> tuple[Case, str]:
     """The first draw whose outputs are as healthy as the original's, on the original's inputs."""
     before = job.plain.run(job.case, SECONDS_FOR_A_RUN)
     if before.fault:
-        said = job.original.names.restore(" ".join(before.fault.text.split()))[-200:]
+        said = job.original.names.quote(before.fault.text)
         raise UsageError(
             f"the model does not run on {job.plain.side} ({said}); name a side that runs it with --reference"
         )
@@ -100,8 +111,7 @@ def _run(job: Job, case: Case) -> list[list[np.ndarray]] | None:
 
 def _loadable(job: Job, case: Case) -> Case:
     """Large weights reach a worker as a file, as the original's did."""
-    folder = job.pool.folder / f"draw-{job.plain.tally['sessions']}"
-    folder.mkdir()
+    folder = Path(tempfile.mkdtemp(dir=job.pool.folder))
     model = graph.copy_of(case.model)
     save.move_weights_out(model, case.folder, folder / "weights")
     return replace(case.edited(model), folder=folder)
@@ -113,14 +123,15 @@ def _as_healthy(before: np.ndarray, after: np.ndarray) -> bool:
     return bool(np.isfinite(after).all() and (np.ptp(after) > 0 or not before.size or np.ptp(before) == 0))
 
 
-def _survival(job: Job, public: Case, recorder: Recorder) -> str:
-    oracle = replace(make_oracle(job, job.plan.targets[0]), timeout=job.options.timeout or SECONDS_FOR_A_RUN)
-    found = []
-    for case in (job.case, _loadable(job, public)):
-        failure = oracle.check(case)
-        found.append(oracle.check(steps.steadied(case, recorder.fetch)) if failure and failure.is_mismatch else failure)
-    if found[0] is None:
-        return "none to keep: the original does not fail on these sides"
-    if found[1] and found[1].same_as(found[0], upstream=True):
-        return "survived: the anonymized model fails on these sides as the original does"
-    return "was lost: the original fails on these sides, but the anonymized model does not; reduce the original instead"
+def _survives(job: Job, public: Case, recorder: Recorder) -> bool | None:
+    """None if the original does not fail."""
+    oracle = replace(make_oracle(job, job.plan.targets[0]), timeout=SECONDS_FOR_A_RUN)
+
+    def failure(case: Case) -> Failure | None:
+        found = oracle.check(case)
+        return oracle.check(steps.steadied(case, recorder.fetch)) if found and found.is_mismatch else found
+
+    if (before := failure(job.case)) is None:
+        return None
+    after = failure(_loadable(job, public))
+    return after is not None and after.same_as(before, upstream=True)

@@ -44,8 +44,8 @@ def remarks(bench: Bench, observed: list[Sample]) -> list[str]:
     if bench.triaged.varied:
         notes.append("Your inputs pass. The failure came with a variation of them, fed later to the same session.")
     if fault := bench.triaged.reference_fault:
-        said = bench.job.original.names.restore(" ".join(fault.text.split()))[-160:]
-        notes.append(f"The reference cannot run the model either ({said}), so the model or its inputs may be invalid.")
+        said = bench.job.original.names.quote(fault.text)
+        notes.append(f"The reference cannot run the model either: {said}")
     if observed:
         matches, _ = _matching_sides(bench, observed)
         notes.append(

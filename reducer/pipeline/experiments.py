@@ -1,5 +1,6 @@
 """Run the experiments that maintainers would ask for."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ..errors import SideCannotStart
@@ -23,18 +24,19 @@ def failure_rate(bench: Bench, case: Case) -> tuple[int, int] | None:
 
 def explain(bench: Bench, progress: Progress, found: Findings) -> Findings:
     assert found.repro
-    repro, oracle, target = found.repro, bench.oracle, bench.target
+    repro, target = found.repro, bench.target
+    oracle = replace(bench.oracle, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
     budget = min(COSTLY_TWIN_SESSIONS.get(key, TWIN_SESSIONS) for key in (repro.failure.kind, oracle.target.provider))
     change = workaround.find(repro.case, oracle, target) if target else None
     if change and target:
-        cured = replace(oracle, target=target.on(change.applied_to(target.side)))
+        cured = bench.oracle.aimed_at(target.on(change.applied_to(target.side)))
         cures = workaround.cures_model(bench.triaged.case, bench.triaged.trial.expected, cured, bench.recorder.fetch)
         change = replace(change, cures_model=cures)
     explanation = replace(
         repro.explanation,
         workaround=change,
         twins=twins.twins(repro.case, repro.failure, oracle, budget),
-        opinion=opinion.third_opinion(repro.case, repro.trial, oracle.tolerance._replace(**repro.tolerance)),
+        opinion=opinion.third_opinion(repro.case, repro.trial, oracle.tolerance),
         fails_on_cuda=_fails_on_cuda(bench, repro.case),
     )
     whole, small = bench.triaged.case, progress.with_own_values or progress.best
@@ -52,7 +54,7 @@ def _fails_on_cuda(bench: Bench, case: Case) -> bool | None:
     side = bench.target.side
     cuda = replace(side, provider="cuda", options={k: v for k, v in side.options.items() if k == "device_id"})
     try:
-        return replace(bench.oracle, target=bench.target.on(cuda), without_tf32=None).observe(case).failure is not None
+        return bench.oracle.aimed_at(bench.target.on(cuda)).check(case) is not None
     except SideCannotStart:
         return None
 
@@ -68,5 +70,5 @@ def _next_command(bench: Bench, change: Workaround) -> str:
     )
     for flag, values in (("--shape", options.shapes), ("--forbid", options.forbid)):
         words += [word for value in values for word in (flag, value)]
-    specs = ["INPUTS.npz" if isinstance(spec, dict) else str(spec) for spec in options.inputs]
+    specs = ["INPUTS.npz" if isinstance(spec, Mapping) else str(spec) for spec in options.inputs]
     return command_line([*words, *(["--inputs", *specs] if specs else [])])

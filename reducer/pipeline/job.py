@@ -18,7 +18,6 @@ from ..report.files import OutputSet
 from ..runtime import tensorrt
 from ..runtime.command import CommandRunner
 from ..runtime.defaults import Plan
-from ..runtime.outcome import Runner
 from ..runtime.pool import Pool
 from ..runtime.runner import LARGE_MODEL_BYTES, SideRunner
 from ..runtime.sides import Side
@@ -61,7 +60,7 @@ class Bench:
 def prepare(options: Options, plan: Plan, pool: Pool, control: Control, outputs: OutputSet) -> Job:
     control.show("load")
     original = load.load(options.model)
-    if not original.loads_from_path or original.case([{}]).external_bytes > LARGE_MODEL_BYTES:
+    if not original.loads_from_path or Case(original.neutral, ()).external_bytes > LARGE_MODEL_BYTES:
         pool.stop_workers(
             keep_role="reference"
         )  # the target has started on a file that it cannot, or must not yet, hold
@@ -69,7 +68,7 @@ def prepare(options: Options, plan: Plan, pool: Pool, control: Control, outputs:
     base = tensorrt.for_any_model(plan.reference or Side("cpu").with_settings(libraries))
     plain = SideRunner(replace(base, opt="none"), "reference", pool)
     others = [SideRunner(tensorrt.for_any_model(side), "target", pool) for side in plan.targets[:1]]
-    feeds, generated = feeding.choose(original, options.inputs, options.shapes, [plain, *others], options.seed)
+    feeds, generated = feeding.choose(original, options, [plain, *others])
     case = original.case(feeds)
     if unknown := {operator_key(node) for node in graph.all_nodes(case.model) if not case.schema(node)}:
         case = replace(case, runtime_schemas=plain.schemas(unknown))
@@ -78,17 +77,15 @@ def prepare(options: Options, plan: Plan, pool: Pool, control: Control, outputs:
 
 def make_oracle(job: Job, side: Side | None) -> Oracle:
     options, reference = job.options, job.plan.reference
-    target: Runner
-    if side is None:
-        target, exact = CommandRunner(options.check or "", options.match, job.pool.folder, options.timeout), None
-    else:
-        target = runner = SideRunner(tensorrt.for_any_model(side), "target", job.pool)
-        exact = runner.on(without) if (without := runner.side.without_tf32()) else None
     tolerance = triage.normal_tolerance(job.case, _rounds_to_half(job, side))
     if options.atol is not None or options.rtol is not None:
-        tolerance, exact = Tolerance(0, options.atol or 0, options.rtol or 0), None
+        tolerance = Tolerance(0, options.atol or 0, options.rtol or 0)
     checker = SideRunner(tensorrt.for_any_model(reference), "reference", job.pool) if reference else None
-    return Oracle(checker, target, tolerance, options.timeout, exact, options.repeat)
+    if side is None:
+        command = CommandRunner(options.check or "", options.match, job.pool.folder, options.timeout)
+        return Oracle(checker, command, tolerance, options.timeout, repeat=options.repeat)
+    target = SideRunner(tensorrt.for_any_model(side), "target", job.pool)
+    return Oracle(checker, target, tolerance, options.timeout, repeat=options.repeat).aimed_at(target)
 
 
 def set_up(job: Job, side: Side | None) -> Bench:

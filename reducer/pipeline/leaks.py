@@ -1,5 +1,6 @@
 """Hand the audit what it must look for, and stop on a hit."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -24,17 +25,24 @@ def private_texts(job: Job) -> list[str]:
     return [text for text in texts if text]
 
 
+def secrets(job: Job, activations: Sequence[np.ndarray] = ()) -> Secrets:
+    """They are read out of the original in the background, while this process is waiting for its workers."""
+    original = job.original
+    texts = [*private_texts(job), original.path.name, original.path.stem]
+    found = Secrets(original.as_written, original.folder, job.feeds, activations, texts, job.options.forbid)
+    threading.Thread(target=lambda: found.words, daemon=True).start()
+    return found
+
+
 def refuse_leaks(
     job: Job,
     files: Mapping[str, bytes],
+    private: Secrets,
     shared: Case,
-    activations: Sequence[np.ndarray] = (),
     trial: Trial | None = None,
     folder: Path = Path(),
 ) -> None:
-    original, options = job.original, job.options
-    texts = [*private_texts(job), original.path.name, original.path.stem]
-    secrets = Secrets(original.as_written, original.folder, job.feeds, activations, texts, options.forbid)
+    options = job.options
     values = [array for slot in slots.slots(shared) for array in disclosure.unchanged(slot)]
     values += disclosure.real_values(shared) if options.allow_real_values else []
     public = [f"{key} {schema}" for key, schema in shared.runtime_schemas.items()]
@@ -46,6 +54,6 @@ def refuse_leaks(
         public += [a.name for node in graph.all_nodes(shared.model) if not shared.schema(node) for a in node.attribute]
     outcomes = [outcome for outcome in (trial.expected, trial.actual) if outcome] if trial else []
     results = [array for outcome in outcomes for run in outcome.runs for array in run]
-    if hits := audit(files, secrets, Allowed(values, results, public), folder):
+    if hits := audit(files, private, Allowed(values, results, public), folder):
         more = f", and {len(hits) - 3} more" * (len(hits) > 3)
         raise NotShareable(f"the audit found {'; '.join(hits[:3])}{more}")

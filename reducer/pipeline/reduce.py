@@ -33,7 +33,7 @@ def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
         except SideCannotStart:
             if side not in plan.optional:
                 raise
-            notes.append(f"{side and side.provider} does not load here, so it was not tried.")
+            notes.append(f"{side and side.provider} was not tried: it does not load here, or takes none of the nodes.")
             continue
         outcome = dismiss.without_search(bench) or investigate(bench, notes + dismiss.remarks(bench, observed))
         if isinstance(outcome, Result):

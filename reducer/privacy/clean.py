@@ -5,7 +5,7 @@ import getpass
 import re
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,8 +43,8 @@ def public_side(side: Side) -> PublicSide:
     return PublicSide(Side(side.provider).with_settings(kept), tuple(withheld))
 
 
-def clean_text(text: str, private: Iterable[str]) -> str:
-    """Take this machine, and the `private` words and paths, out of a message from the runtime."""
+def clean_text(text: str, private: Sequence[str], forbidden: Sequence[str]) -> str:
+    """Take this machine, `private` settings and paths, and `forbidden` words out of a message from the runtime."""
     places = [str(Path.cwd()), str(Path.home()), sys.prefix]
     for secret in sorted(
         (s for s in {*private, *places} if len(s) > 1 and re.search(r"[\\/]", s)), key=len, reverse=True
@@ -53,11 +53,11 @@ def clean_text(text: str, private: Iterable[str]) -> str:
     text = PATH.sub(lambda path: source[0] if (source := SOURCE_FILE.search(path[0])) else "<path>", text)
     text = re.sub(r"hostname=\S*", "hostname=<host>", text)
     text = re.sub(r"\b0x[0-9a-fA-F]{9,}\b", "<address>", text)
-    words = [socket.gethostname(), socket.gethostname().partition(".")[0]]
+    words = [*private, socket.gethostname(), socket.gethostname().partition(".")[0]]
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         words.append(getpass.getuser())
     for word in (word for word in words if len(word) > 2):
         text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])", "<name>", text)
-    for word in (word for word in private if len(word) > 1 and not PUBLIC_VALUE.fullmatch(word)):
-        text = re.sub(re.escape(word), "<private>", text, flags=re.IGNORECASE)
+    for word in forbidden:
+        text = re.sub(re.escape(word.strip()), "<name>", text, flags=re.IGNORECASE)
     return "".join(character for character in text if character.isprintable() or character == "\n").strip()

@@ -51,15 +51,15 @@ class OutputSet:
         with tempfile.TemporaryDirectory(prefix=PRIVATE_PREFIX, dir=self.out.parent) as folder:
             yield Path(folder)
 
-    def publish(self, staged: Path, keep_on_interrupt: bool = False) -> list[Path]:
-        """Replace the earlier set by the files in `staged`."""
+    def publish(self, staged: Path) -> list[Path]:
+        """Replace the earlier set by the files in `staged`. Our checkpoint stays until its successor is there."""
         files = sorted(staged.iterdir())
         placed = [self.out.with_name(file.name) for file in files]
         for path in (path for path in placed if os.path.lexists(path) and not _is_ours(path)):
             raise UsageError(f"{path} has appeared meanwhile, and ortreduce did not write it; choose another --out")
         for file in (file for file in files if file.name.startswith(PRIVATE_PREFIX)):
             file.chmod(0o600)
-        self._remove(path for path in self._earlier() if not (keep_on_interrupt and path in placed))
+        self._remove(path for path in self._earlier() if not (self._wrote_checkpoint and path in placed))
         try:
             for file, path in zip(files, placed):
                 file.replace(path)
@@ -79,7 +79,7 @@ class OutputSet:
     def checkpoint(self, case: Case, known: names.Names) -> None:
         with self.staging() as staged:
             self.write_private_case(staged, case, known)
-            self.publish(staged, keep_on_interrupt=self._wrote_checkpoint)
+            self.publish(staged)
         self._wrote_checkpoint = True
 
     def discard_checkpoint(self) -> None:

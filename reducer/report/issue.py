@@ -104,7 +104,7 @@ def _fenced(text: str, language: str = "") -> str:
 
 
 def _side(setup: PublicSetup) -> str:
-    withheld = f", and {wording.count(setup.withheld, 'private setting')} that it needs" * setup.needs_withheld
+    withheld = f", and {wording.count(len(setup.needs), 'private setting')} that it needs" * bool(setup.needs)
     return f"`{setup.side}` (ONNX Runtime {setup.release}{withheld})"
 
 
@@ -138,7 +138,7 @@ def _steps(repro: Repro) -> str:
     command = "python repro.py" if repro.target else "python repro.py --check 'PROGRAM {model} {inputs}'"
     if repro.target and len({setup.release for _, setup in setups}) > 1:
         command += "".join(f" --{role}-python PYTHON_WITH_{setup.release}" for role, setup in setups)
-    command += "".join(f" --{role}-set KEY=VALUE" for role, setup in setups if setup.needs_withheld)
+    command += "".join(f" --{role}-set {need}" for role, setup in setups for need in setup.needs)
     sequence = f" It feeds one session {len(repro.case.feeds)} times." * (len(repro.case.feeds) > 1)
     blocks = [
         f"Unpack the attached `repro.zip` and run this; it needs only numpy and onnxruntime.{sequence}",

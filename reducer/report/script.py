@@ -44,11 +44,18 @@ def read_settings(path: Path) -> dict[str, Any]:
         for statement in ast.parse(path.read_bytes()).body:
             if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "SETTINGS":
                 settings = ast.literal_eval(statement.value)
-                if settings["version"] <= SETTINGS_VERSION:
+                if settings["version"] <= SETTINGS_VERSION and all(
+                    map(_is_plain, (settings["reference"], settings["target"]))
+                ):
                     return settings
     except (SyntaxError, ValueError, KeyError, TypeError):
         pass
     raise UsageError(f"{path} is not a script that this ortreduce knows; upgrade, or give --reference and --target")
+
+
+def _is_plain(side: dict[str, Any] | None) -> bool:
+    """A repro may come from a stranger, and these words end up in a side."""
+    return side is None or all(re.fullmatch(r"[\w.+]+", side[key]) for key in ("provider", "opt", "seen_with"))
 
 
 def _settings(repro: Repro) -> dict[str, Any]:
@@ -61,7 +68,7 @@ def _settings(repro: Repro) -> dict[str, Any]:
         "message": repro.failure.text,
         "reference": side(repro.reference),
         "target": side(repro.target),
-        "tolerance": repro.tolerance,
+        "tolerance": repro.tolerance._asdict(),
         "timeout": repro.timeout,
         "sessions": repro.sessions,
     }

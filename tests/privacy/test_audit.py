@@ -115,6 +115,7 @@ def test_allowed_values_pass_and_no_others():
     allowed = Allowed(values=[np.float32([0.7312345])])
     assert audit({"repro.onnx": model_with(np.float32(0.7312345))}, SECRETS, allowed) == []
     assert audit({"repro.onnx": model_with(FEED)}, SECRETS, allowed)
+    assert audit({"repro.npz": npz(np.append(FEED.ravel()[:-1] * 3, allowed.values))}, SECRETS, allowed)
 
 
 def test_names_unknown_fields_and_metadata_in_binary_files():

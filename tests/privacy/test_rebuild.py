@@ -140,3 +140,16 @@ def test_a_custom_operator_is_shared_only_when_allowed():
     assert (allowed.exit_code, support.operators()) == (0, ["Magic"]), allowed.summary
     assert allowed.findings["disclosure"]["custom_operators"] == ["zorblax:Magic"]
     assert b"hunter2" not in Path("repro.onnx").read_bytes()
+
+
+def test_a_library_of_custom_operators_is_loaded_and_its_path_withheld():
+    library = pytest.importorskip("onnxruntime_extensions", reason="needs onnxruntime-extensions").get_library_path()
+    text = "g (float[4,6] x) => (float[4,6] y) { n, p = ai.onnx.contrib.NegPos (x) y = Softsign (p) }"
+    given = support.write(parse(text, domains={"ai.onnx.contrib": 1}))
+    support.assert_clean_repro(reducer.reduce(**given, target=f"{standin()},ops={library}"), ["Softsign"])
+    assert "-set" not in Path("repro.md").read_text()
+
+    target = f"{standin(op='NegPos', effect='crash')},ops={library}"
+    support.assert_clean_repro(reducer.reduce(**given, target=target, allow_custom_ops=True), ["NegPos"])
+    assert "--target-set ops=LIBRARY" in Path("repro.md").read_text()
+    assert Path(library).name not in Path("repro.md").read_text() + Path("repro.py").read_text()

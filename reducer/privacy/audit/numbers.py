@@ -129,20 +129,20 @@ def _hash(words: np.ndarray) -> np.ndarray:
 
 def _disguises(shared: Sequence[Shared], private: Private, permitted: np.ndarray) -> Iterator[str]:
     """An original, or its start or first corner, after rounding, rescaling, noising or shuffling."""
-    starts = [_floats(array.ravel()[:SAMPLE]) for _, array in private]
-    table = np.array([np.pad(start, (0, SAMPLE - start.size), constant_values=np.nan) for start in starts]).reshape(
-        -1, SAMPLE
-    )
+    table = np.full((len(private), SAMPLE), np.nan)
+    for row, (_, array) in zip(table, private):
+        row[: array.size] = _floats(array.ravel()[:SAMPLE])
     for one in shared:
         mine = _floats(one.array.ravel()[:SAMPLE])
-        if mine.size < 5 or not np.isfinite(mine).all() or np.isin(mine, permitted).any() or np.unique(mine).size < 3:
+        compared = np.isfinite(mine) & ~np.isin(mine, permitted)
+        if compared.sum() < 5 or np.unique(mine[compared]).size < 3:
             continue
         corners = [
             _floats(array[tuple(map(slice, one.array.shape))])
             for _, array in (private if one.array.size <= SAMPLE else ())
             if array.ndim == one.array.ndim > 1 and all(map(int.__le__, one.array.shape, array.shape))
         ]
-        rows = np.vstack([table[:, : mine.size], *corners])
+        mine, rows = mine[compared], np.vstack([table[:, : mine.size], *corners])[:, compared]
         rows = rows[np.isfinite(rows).all(axis=1)]
         if _follows(mine, rows) or (one.array.size <= SAMPLE and _shuffles(mine, rows)):
             yield f"a {list(one.array.shape)} tensor that follows an original one in {one.where}"

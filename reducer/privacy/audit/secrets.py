@@ -28,6 +28,7 @@ class Secrets:
     def fields(self) -> Fields:
         return read_fields(self.model, self.folder)
 
+    @cached_property
     def words(self) -> dict[str, str]:
         """Each private text, and what it is."""
         found = dict.fromkeys(self._machine(), "this machine's path or name")

@@ -34,7 +34,7 @@ def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Ite
     }
     private = {
         word: what
-        for word, what in secrets.words().items()
+        for word, what in secrets.words.items()
         if pieces.issuperset(PIECE.findall(word)) or not word.isascii()
         if len(word) >= SHORTEST and not NEUTRAL.fullmatch(word)
     }

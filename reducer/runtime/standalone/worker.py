@@ -6,7 +6,6 @@ import os
 import platform
 import queue
 import signal
-import sys
 import threading
 from typing import Any
 
@@ -73,11 +72,11 @@ class Worker:
         return describe_session(self.session), []
 
 
-def listen(requests: queue.Queue[Any]) -> None:
+def listen(stream: Any, requests: queue.Queue[Any]) -> None:
     """Read in a thread of its own, to notice the reducer's death even in the middle of a run."""
     try:
         while True:
-            requests.put(wire.receive(sys.stdin.buffer))
+            requests.put(wire.receive(stream))
     finally:
         os._exit(0)
 
@@ -85,13 +84,16 @@ def listen(requests: queue.Queue[Any]) -> None:
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     die_with_parent()
-    channel = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # ONNX Runtime prints notices on standard output
+    # Move off the standard streams. ONNX Runtime prints notices on the output, and on Windows a library
+    # cannot load while another thread is reading the input.
+    incoming, channel = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
     worker = Worker()
     channel.write(b"\n" + wire.GREETING)
     wire.send(channel, describe_runtime(worker.ort))
     requests: queue.Queue[Any] = queue.Queue()
-    threading.Thread(target=listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=listen, args=(incoming, requests), daemon=True).start()
     while True:
         try:
             wire.send(channel, *worker.answer(*requests.get()))
