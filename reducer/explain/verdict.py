@@ -84,25 +84,38 @@ def tf32(case: Case, trial: Trial, oracle: Oracle, target: Side, found: str = ""
 def amplified(found: Rounding, case: Case, share: float, names: Names, half: bool) -> Verdict:
     operators = {node.name: node.op_type for node in case.nodes}
     nodes = [names.restore(name) for name in found.nodes]
-    first = f"'{nodes[0]}'" + (f" ({operators[found.nodes[0]]})" if found.nodes[0] in operators else "")
-    if found.cause == "random":
-        text = f"The sides agree once {first}, which is random, gives both the same numbers."
-        return Verdict("agree", text, "Feed the noise as an input to get comparable runs.", nodes)
-    if found.cause == "overflow":
-        text = f"fp16 overflow, not a bug in the runtime. In a float32 run, {first} gives values past 65504."
-        return Verdict("fp16_overflow", text, f"Keep these nodes in float32: {', '.join(nodes[:12])}.", nodes)
-    if found.cause == "flip":
-        text = (
-            f"Rounding that flips a tie or threshold at {first}, not a bug. {measured(share)}, but with that kind of "
-            "node fed the same values on both sides, the sides agree."
-        )
-        return Verdict("flip", text, "Compare the values before that node, or judge by your task's own metric.", nodes)
-    text = (
-        f"Rounding that {first} amplifies, not a bug. {measured(share)}, but noise of the size of rounding moves the "
-        "reference as far."
-    )
-    cure = f"Keep that node and its operands in {'float32' if half else 'float64'}, or reformulate it."
-    return Verdict("fp16_rounding" if half else "amplified", text, cure, nodes)
+    node = f"'{nodes[0]}'" + (f" ({operators[found.nodes[0]]})" if found.nodes[0] in operators else "")
+    kind, text, cure = {
+        "random": (
+            "agree",
+            f"The sides agree once {node}, which is random, gives both the same numbers.",
+            "Feed the noise as an input to get comparable runs.",
+        ),
+        "overflow": (
+            "fp16_overflow",
+            f"fp16 overflow, not a bug in the runtime. In a float32 run, {node} gives values past 65504.",
+            f"Keep these nodes in float32: {', '.join(nodes[:12])}.",
+        ),
+        "quantized": (
+            "amplified",
+            f"Quantization noise at {node}, not a bug. {measured(share)}; rounding its operand to 8 bits does as much.",
+            "Set the config session.qdq_matmulnbits_accuracy_level=1, or accuracy_level=1 on MatMulNBits.",
+        ),
+        "flip": (
+            "flip",
+            f"Rounding that flips a tie or threshold at {node}, not a bug. {measured(share)}, but what goes "
+            "into that node differs by rounding only.",
+            "Compare the values before that node, or judge by your task's own metric.",
+        ),
+        "amplified": (
+            "fp16_rounding" if half else "amplified",
+            f"Rounding that {node} amplifies, not a bug. {measured(share)}, but noise of the size of rounding "
+            "moves the reference as far.",
+            f"Keep that node and its operands in {'float32' if half else 'float64'}, or reformulate it.",
+        ),
+    }[found.cause]
+    more = " Several more nodes do the same, and a bug could hide among them; --rtol reduces the difference itself."
+    return Verdict(kind, text + more * (not found.all_of_it), cure, nodes)
 
 
 def with_observed(verdict: Verdict, matches: Sequence[str], share: float) -> Verdict:

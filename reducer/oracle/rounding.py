@@ -3,33 +3,26 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import TensorProto, helper
 
 from ..model import graph, retype, slots, tensors
 from ..model.case import Case
 from ..runtime.outcome import Runner
-from . import steps
+from . import shake, steps
 from .oracle import SMALL_NODES, Oracle, Trial
 from .recording import Recorder
 
-# Relative noise. On inputs it is always the small one: both sides get the same inputs, and 1e-3 hides real bugs.
-NOISE = 1e-6
-HALF_NOISE: dict[int, float] = {TensorProto.FLOAT16: 1e-3, TensorProto.BFLOAT16: 8e-3}
 MARGIN = 3  # how many times the reference's own movement still counts as rounding
 FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
-EXACT = {
-    *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Gather"),
-    *("Expand", "Tile", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "Min", "Max", "MaxPool", "ConstantOfShape"),
-    *steps.ROUNDING,
-}
 
 
 @dataclass(frozen=True)
 class Rounding:
     """Why a large difference is no bug."""
 
-    cause: str  # "flip", "amplified", "overflow" or "random"
+    cause: str  # "flip", "amplified", "quantized", "overflow" or "random"
     nodes: tuple[str, ...] = ()
+    all_of_it: bool = True  # False if the search for a bug behind such nodes was given up
 
 
 @dataclass(frozen=True)
@@ -48,6 +41,8 @@ class RoundingJudge:
             return None
         behind = [case.nodes[index] for index in sorted(case.ancestors([failure.output]))]
         flips = [node for node in behind if steps.is_step(node)]
+        if not flips and (rounded := [node for node in behind if steps.may_quantize_operand(case, node)]):
+            return Rounding("quantized", (rounded[-1].name,))
         return Rounding("flip" if flips else "amplified", tuple(node.name for node in (flips or behind)[-1:]))
 
     def moves_as_far(self, case: Case, trial: Trial) -> bool:
@@ -55,7 +50,7 @@ class RoundingJudge:
         assert trial.failure and trial.expected and trial.actual
         run, position = trial.failure.run, case.outputs.index(trial.failure.output)
         wanted, got = trial.expected.runs[run][position], trial.actual.runs[run][position]
-        shaken = self._shaken(case)
+        shaken = shake.shaken(widened(case), case, self.recorder.types(case), self.half_side)
         trials = 24 if len(case.nodes) <= SMALL_NODES and wanted.size < 1 << 16 else 4
         outcome = self.plain.run(replace(shaken, feeds=(shaken.feeds[run],) * trials), self.oracle.timeout)
         results = [outputs[position] for outputs in outcome.runs]
@@ -105,31 +100,6 @@ class RoundingJudge:
     def _held_in_float16(self, element_type: int) -> bool:
         return element_type == TensorProto.FLOAT16 or (self.half_side and element_type == TensorProto.FLOAT)
 
-    def _shaken(self, case: Case) -> Case:
-        """The case in float32, with fresh noise on each inexact value in every run."""
-        types, wide = self.recorder.types(case), widened(case)
-        noise = {}
-        for name in (name for name in case.readers if tensors.is_float(types.get(name, 0))):
-            if case.nodes[case.producers[name]].op_type not in EXACT and types[name] in self._shakable:
-                noise[name] = HALF_NOISE.get(TensorProto.FLOAT16 if self.half_side else types[name], NOISE)
-        for slot in slots.slots(case):
-            if slot.place == "input" and slot.element_type in self._shakable and not slot.gives_form:
-                with np.errstate(invalid="ignore"):
-                    whole = all(not (array % 1 > 0).any() for array in slot.arrays)
-                exact = any(steps.is_step(u.node) and u.node.op_type not in steps.QUANTIZING for u in slot.uses)
-                if self.half_side or not (whole or exact):
-                    noise[slot.key] = HALF_NOISE[TensorProto.FLOAT16] if self.half_side else NOISE
-        model = graph.copy_of(wide.model)
-        renamed = {name: f"{name}_shaken" for name in noise}
-        nodes = [node for name in case.feeds[0] if name in noise for node in _shake(name, noise[name])]
-        for node in model.graph.node:
-            graph.redirect(node, renamed)
-            nodes += [node, *(extra for name in node.output if name in noise for extra in _shake(name, noise[name]))]
-        graph.assign(model.graph.node, nodes)
-        return wide.edited(model)
-
-    _shakable = (TensorProto.FLOAT, TensorProto.DOUBLE, *tensors.HALF_TYPES)
-
 
 def has_half_types(case: Case) -> bool:
     return not retype.element_types(case).isdisjoint(tensors.HALF_TYPES)
@@ -137,9 +107,3 @@ def has_half_types(case: Case) -> bool:
 
 def widened(case: Case) -> Case:
     return retype.retype(case, tensors.HALF_TYPES, TensorProto.FLOAT) if has_half_types(case) else case
-
-
-def _shake(name: str, size: float) -> list[NodeProto]:
-    seed = float(int.from_bytes(name.encode(), "little") % 1_000_003)
-    noise = helper.make_node("RandomUniformLike", [name], [f"{name}_noise"], low=1 - size, high=1 + size, seed=seed)
-    return [noise, helper.make_node("Mul", [name, f"{name}_noise"], [f"{name}_shaken"])]

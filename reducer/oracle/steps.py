@@ -12,7 +12,7 @@ from ..runtime.standalone.compare import Difference
 ORDERING = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Hardmax", "Unique"}
 COMPARING = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "NonZero", "Sign", "Binarizer"}
 ROUNDING = {"Floor", "Ceil", "Round"}
-QUANTIZING = {"QuantizeLinear", "DynamicQuantizeLinear"}
+QUANTIZING = re.compile(r"(Dynamic)?QuantizeLinear|QLinear\w+|QGemm")
 # These quantize their input and go on from there, so their step lies inside.
 HIDDEN_STEPS = {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "TreeEnsembleRegressor", "TreeEnsembleClassifier"}
 RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
@@ -21,6 +21,16 @@ FEW_ELEMENTS = 0.02
 
 def orders(node: NodeProto) -> bool:
     return node.op_type in ORDERING or (node.op_type == "MaxPool" and len(node.output) > 1)
+
+
+def quantizes(node: NodeProto) -> bool:
+    return QUANTIZING.fullmatch(node.op_type) is not None
+
+
+def may_quantize_operand(case: Case, node: NodeProto) -> bool:
+    """To multiply by quantized weights, ONNX Runtime may round the other operand to 8 bits on its own accord."""
+    sources = [case.nodes[case.producers[name]].op_type for name in node.input[1:2] if name in case.producers]
+    return node.op_type == "MatMulNBits" or (node.op_type in ("MatMul", "Gemm") and sources == ["DequantizeLinear"])
 
 
 def multiplies(node: NodeProto) -> bool:
@@ -32,7 +42,7 @@ def is_step(node: NodeProto) -> bool:
     if node.op_type == "Cast":
         to = graph.attribute(node, "to")
         return bool(to and to.i) and not tensors.is_float(to.i) and to.i != TensorProto.STRING
-    return orders(node) or node.op_type in COMPARING | ROUNDING | QUANTIZING | HIDDEN_STEPS
+    return orders(node) or quantizes(node) or node.op_type in COMPARING | ROUNDING | HIDDEN_STEPS
 
 
 def is_random(node: NodeProto) -> bool:
@@ -47,7 +57,7 @@ def without(case: Case, names: set[str], fetch: Fetch) -> Case:
 
 
 def step_edges(case: Case, fetch: Fetch) -> list[tuple[int, str]]:
-    """Where a step function reads floats that the model has computed."""
+    """Where a step function reads what the model has computed, unless that is exact on any side."""
     from_shapes: set[str] = set()  # exact on any side, and in most models all that a comparison ever reads
     for node, names in zip(case.nodes, case.reads):
         if node.op_type in ("Shape", "Size") or all(name in from_shapes or name not in case.varying for name in names):
@@ -60,7 +70,11 @@ def step_edges(case: Case, fetch: Fetch) -> list[tuple[int, str]]:
         if name in case.producers and name in case.varying and name not in from_shapes
     ]
     values = fetch(case, [name for _, name in edges])
-    return [(index, name) for index, name in edges if name in values and tensors.is_float(values[name].element_type)]
+    return [
+        (index, name)
+        for index, name in edges
+        if name in values and (tensors.is_float(values[name].element_type) or quantizes(case.nodes[index]))
+    ]
 
 
 def pin_before(case: Case, edges: list[tuple[int, str]], fetch: Fetch) -> Case:
@@ -85,7 +99,9 @@ def is_flip(case: Case, output: str, found: Difference) -> bool:
     if output not in case.producers or found.kind != "values":
         return False
     node = case.nodes[case.producers[output]]
-    if not is_step(node) or node.op_type in HIDDEN_STEPS or found.wrong.mean() > FEW_ELEMENTS:
-        return False
+    computed = any(name in case.producers for name in node.input)
+    if quantizes(node):  # after other quantized nodes, values lie on a grid, and most of them can sit on a tie
+        return found.gap <= 1 and (computed or node.op_type.startswith("QL") or found.wrong.mean() <= FEW_ELEMENTS)
     one_step = found.gap <= 1 or orders(node) or node.op_type in COMPARING
-    return one_step and (node.op_type in QUANTIZING or any(name in case.producers for name in node.input))
+    visible = is_step(node) and node.op_type not in HIDDEN_STEPS
+    return visible and computed and one_step and found.wrong.mean() <= FEW_ELEMENTS

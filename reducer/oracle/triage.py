@@ -12,6 +12,7 @@ from ..model.load import Original
 from ..runtime.outcome import Fault, Outcome, Runner
 from ..runtime.runner import SideRunner
 from ..runtime.standalone.compare import Tolerance
+from . import steps
 from .failure import Failure
 from .oracle import Oracle, Trial
 
@@ -38,7 +39,8 @@ class Triaged:
 
 
 def normal_tolerance(case: Case, half_side: bool) -> Tolerance:
-    types = retype.element_types(case) | {TensorProto.FLOAT16 if half_side else TensorProto.FLOAT}
+    coarse = half_side or any(steps.may_quantize_operand(case, node) for node in case.nodes)
+    types = retype.element_types(case) | {TensorProto.FLOAT16 if coarse else TensorProto.FLOAT}
     return Tolerance(share=max(NORMAL_SHARE[found] for found in types if found in NORMAL_SHARE))
 
 

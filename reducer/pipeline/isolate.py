@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ..explain.findings import Verdict
 from ..model import cut, slots
 from ..model.case import Case
 from ..oracle import rounding, steps
-from ..oracle.failure import Failure
+from ..oracle.failure import LARGE_SHARES, Failure
 from ..oracle.oracle import SMALL_NODES
 from ..oracle.rounding import Rounding
 from ..runtime.standalone.compare import alike
@@ -23,7 +23,7 @@ from ..search.state import Lost, Search, Stopped
 from .job import Bench
 
 AMPLIFIERS_TO_REMOVE = 4
-BEYOND_FLIPS = 0.25  # of a float output's scale; flipped quantizers move a healthy model by a few percent
+BEYOND_FLIPS = 0.15  # of a float output's scale; flipped quantizers move a healthy model by a few percent
 CHECKPOINT_SECONDS = 3
 
 
@@ -117,6 +117,8 @@ def _cut_mismatch(bench: Bench, progress: Progress, case: Case, failure: Failure
         if not any(node.name in cause.nodes for node in case.nodes):
             break  # it lies in a body
         removed.update(cause.nodes)
+    else:
+        explanation = explanation and replace(explanation, all_of_it=False)
     if explanation is None:
         raise Lost
     return explanation
@@ -131,7 +133,8 @@ def _starting_point(
     if not edges:
         return case, oracle.check(case) if changed else failure, None
     pinned = steps.pin_before(case, edges, fetch)
-    if found := oracle.check(pinned):
+    least = min(*LARGE_SHARES, failure.share / 4)  # a smaller difference is not what the user has seen
+    if (found := oracle.check(pinned)) and found.share > least:
         return pinned, found, None
     pinned = steps.pin_after(case, edges, fetch)  # a fusion may need the step together with what comes before it
     trial = oracle.observe(pinned)
@@ -141,7 +144,7 @@ def _starting_point(
     flipped = [case.producers[name] for _, name, _, one in differing if one.kind and name in case.producers]
     flips = [case.nodes[index].name for index in sorted(flipped) if steps.is_step(case.nodes[index])]
     flip = Rounding("flip", (flips[0],)) if flips else None
-    if trial.failure and trial.failure.is_mismatch:
+    if trial.failure and trial.failure.share > least:
         return pinned, trial.failure, flip
     if flip and not BEYOND_FLIPS < failure.share < np.inf:
         return case, None, flip

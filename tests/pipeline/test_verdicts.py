@@ -1,5 +1,6 @@
 """Healthy models are exit 1, with the cause and the cure. Every test here runs the real runtime."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -84,6 +85,35 @@ def test_an_int8_model_is_healthy_and_a_bug_in_it_still_reduces():
     given = support.write(parse(text, **weights), {"x": noise(4096, 64, seed=3)})
     assert reducer.reduce(**given, target="cpu").exit_code == 1
     assert_clean_repro(reducer.reduce(**given, target=standin()), ["Softsign"])
+
+
+@pytest.mark.parametrize("activations", ["QInt8", "QUInt8"])
+def test_a_statically_quantized_model_is_healthy_and_a_bug_in_it_still_reduces(activations):
+    from onnxruntime import quantization
+
+    class Samples(quantization.CalibrationDataReader):
+        left = iter([{"x": noise(1, 8, 24, 24, seed=1)}])
+
+        def get_next(self):
+            return next(self.left, None)
+
+    layers = " ".join(f"c{n} = Conv (v{n}, w{n}, b) t{n} = Tanh (c{n}) v{n + 1} = Add (t{n}, one)" for n in range(8))
+    weights = {f"w{n}": noise(8, 8, 1, 1, seed=n) / 2 for n in range(8)} | {"b": noise(8), "one": np.float32(1)}
+    model = parse(f"g ({IMAGE} x) => ({IMAGE} y) {{ v0 = Relu (x) {layers} y = Softsign (v8) }}", **weights)
+    given = support.write(model, {"x": noise(1, 8, 24, 24, seed=1)})
+    quantization.quantize_static(
+        "model.onnx", "model.onnx", Samples(), activation_type=quantization.QuantType[activations]
+    )
+    assert reducer.reduce(**given, target="cpu").exit_code == 1
+    assert_clean_repro(reducer.reduce(**given, target=standin()), ["Softsign"])
+
+
+def test_activations_that_the_runtime_rounds_to_8_bits_are_no_bug():
+    layer = "d{n} = DequantizeLinear <axis = 0, block_size = 32> (w, s) m{n} = MatMul (v{m}, d{n}) v{n} = Sin (m{n})"
+    body = " ".join(layer.format(n=n + 1, m=n) for n in range(3))
+    weights = {"w": (noise(64, 64) * 3).clip(-8, 7).astype(ml_dtypes.int4), "s": np.full((2, 64), 0.11, np.float32)}
+    model = parse(f"g (float[8,64] v0) => (float[8,64] v3) {{ {body} }}", 21, 10, **weights)
+    assert reducer.reduce(**support.write(model), target="cpu").exit_code == 1
 
 
 def test_float16_rounding():
