@@ -85,7 +85,7 @@ def test_this_machine_in_a_text(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "quillon-7.example")
     monkeypatch.setattr("getpass.getuser", lambda: "jvoskuijlen")
     for text in ("on quillon-7,", "by jvoskuijlen", f"{Path.cwd()}/model"):
-        assert hits("repro.md", text.encode())
+        assert audit({"repro.md": text.encode()}, Secrets(ORIGINAL, Path()), Allowed())
 
 
 LEAKY_ARRAYS = {
