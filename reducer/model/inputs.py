@@ -86,8 +86,9 @@ def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> lis
         except UsageError:
             raise
         except Exception as error:  # numpy, zipfile, json and protobuf each have many ways to refuse a file
-            pickled = "pickle" in str(error).lower()
-            cause = "it holds pickled objects, which are never loaded; save plain arrays" if pickled else error
+            cause = f"it is not valid JSON ({error})" if isinstance(error, json.JSONDecodeError) else str(error)
+            if "pickle" in cause.lower():
+                cause = "it holds pickled objects, which are never loaded; save plain arrays"
             raise UsageError(f"cannot read {spec if isinstance(spec, str | Path) else 'the arrays'}: {cause}") from None
         for part in parts:
             if not samples or not samples[-1].keys().isdisjoint(part):
@@ -212,7 +213,7 @@ def _fitted(part: Mapping[str, Any], known: Ports, kind: str) -> Sample:
         if kind == "input" and not port.accepts(array.shape):
             raise UsageError(f"{port}, but the array given has shape {list(array.shape)}")
         fitted[port.name] = array
-    return fitted
+    return {name: fitted[name] for name in known if name in fitted}
 
 
 def _converted(array: np.ndarray, port: Port) -> np.ndarray:
@@ -225,7 +226,7 @@ def _converted(array: np.ndarray, port: Port) -> np.ndarray:
         raise UsageError(f"{port}, but it was given something other than an array of that type")
     array = tensors.portable(array)
     if (array.dtype.kind in "SU") != (port.element_type == TensorProto.STRING) or array.dtype.kind not in "SUbiuf":
-        raise UsageError(f"{port}, but the array given holds {array.dtype}")
+        raise UsageError(f"{port}, but the array given holds {'text' if array.dtype.kind in 'SU' else array.dtype}")
     converted = tensors.convert(array, port.element_type)
     if array.dtype.kind == "f" and tensors.is_float(port.element_type):
         lossless = np.array_equal(np.isfinite(array), np.isfinite(converted))

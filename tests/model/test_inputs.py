@@ -76,7 +76,7 @@ def test_a_name_that_comes_again_starts_the_next_sample():
         ("speech=SPEECH.BIN:?x?x4", "does not give its shape"),
         ("speech=photo.jpg", "neither numbers"),
         ("speech.npy", "say which input"),
-        ('length=["5"]', "holds <U1"),
+        ('length=["5"]', "holds text"),
     ],
 )
 def test_what_would_be_misread_is_refused(spec, cause):
