@@ -22,6 +22,7 @@ import onnxruntime as ort
 PLAN = json.loads(Path(sys.prefix, "fault.json").read_text())
 RealSession = ort.InferenceSession
 sessions_made = 0
+heap = []
 
 
 def scopes(scope):
@@ -132,6 +133,9 @@ class Session:
             os.kill(os.getpid(), signal.SIGSEGV if effect == "crash" else signal.SIGKILL)
         if effect == "error":
             raise RuntimeError(PLAN["message"].format(node=self.nodes[0].name, value=self.nodes[0].input[0]))
+        if effect == "uninitialized":
+            heap.append(results[0])
+            return [np.resize(heap[0] if len(heap) > 1 else np.float32(0), results[0].shape)]
         if effect == "jitter":
             return [result * np.float32(1 + random.uniform(1e-5, 5e-5) * (-1) ** self.runs) for result in results]
         return self.first if effect == "stale" else self.wrong.run(names, feed)

@@ -17,7 +17,12 @@ def test_reduces_to_its_minimum(name):
     given, target = support.hidden(bug.model), bugs.target_with_bug(bug)
     if target != bug.target:
         assert reducer.reduce(**given, reference=bug.reference, target=bug.target).exit_code == 1
-    result = reducer.reduce(**given, reference=bug.reference, target=target)
+    try:
+        result = reducer.reduce(**given, reference=bug.reference, target=target)
+    except reducer.UsageError as error:
+        if "has no wheels" not in str(error):
+            raise
+        pytest.skip(f"{bug.last_release} was not built for this Python")
     if bug.provider == "cuda" and result.exit_code == 1 and support.installed_release() != bug.last_release:
         result = reducer.reduce(**given, reference=bug.reference, target=f"{target},ort={bug.last_release}")
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ..model.case import Case
 from ..oracle.failure import Failure
-from ..oracle.oracle import Trial
 from ..privacy.disclosure import Disclosure
 from ..runtime.sides import Side
 from ..runtime.standalone.compare import Tolerance
@@ -67,7 +68,7 @@ class Repro:
 
     case: Case
     failure: Failure  # its text is cleaned
-    trial: Trial
+    providers: Sequence[str]  # those that ran its nodes, where the release tells
     reference: PublicSetup | None
     target: PublicSetup | None  # None for the user's own command
     tolerance: Tolerance
@@ -76,6 +77,9 @@ class Repro:
     disclosure: Disclosure
     machine: dict[str, str] = field(default_factory=dict)
     explanation: Explanation = Explanation()
+    # The failing output on each side, as repro.py saw it.
+    expected: np.ndarray | None = None
+    actual: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,13 @@
 """Ask ONNX's own reference implementation which side is right."""
 
-import warnings
-
-import numpy as np
 import onnx
 
-from ..model import graph, slots, tensors
 from ..model.case import Case
+from ..oracle import specification
 from ..oracle.oracle import Trial
 from ..runtime.standalone.compare import Tolerance, difference
-from ..runtime.standalone.session import as_array
 from .findings import Opinion
 
-MAX_VALUES = 200_000  # it is written in Python
 TEXTS = {
     "reference": "onnx.reference agrees with the reference.",
     "target": "onnx.reference agrees with the target, so the reference looks like the wrong side.",
@@ -28,12 +23,11 @@ def third_opinion(case: Case, trial: Trial, tolerance: Tolerance) -> Opinion:
         return Opinion(
             "invalid", "ONNX's strict type and shape check refuses the repro, so it may be outside the specification."
         )
-    may_not_end = any(node.op_type == "Loop" for node in graph.all_nodes(case.model)) and not trial.expected
-    if may_not_end or sum(slot.size for slot in slots.slots(case)) > MAX_VALUES:
+    if not specification.is_affordable(case, known_to_end=trial.expected is not None):
         return Opinion("unknown", "onnx.reference was not asked, since it might take too long.")
     try:
-        runs = _evaluate(case)
-    except Exception:  # it lacks many operators, and says so in many ways
+        runs = specification.evaluate(case)
+    except Exception:
         return Opinion("unknown", "onnx.reference cannot run the repro.")
     agreeing = [
         role
@@ -45,14 +39,3 @@ def third_opinion(case: Case, trial: Trial, tolerance: Tolerance) -> Opinion:
         return Opinion("neither", "onnx.reference runs the repro without an error.")
     side = "both" if len(agreeing) == 2 else agreeing[0] if agreeing else "neither"
     return Opinion(side, TEXTS[side])
-
-
-def _evaluate(case: Case) -> list[list[np.ndarray]]:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and healthy models never need it
-
-    types = {value.name: tensors.numpy_type(value.type.tensor_type.elem_type) for value in case.model.graph.input}
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        evaluator = ReferenceEvaluator(case.model)
-        runs = [evaluator.run(None, {name: a.astype(types[name]) for name, a in feed.items()}) for feed in case.feeds]
-    return [[tensors.portable(as_array(result)) for result in run] for run in runs]

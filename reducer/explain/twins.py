@@ -9,11 +9,13 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from ..model import cut, graph, retype, sizes, slots, tensors
 from ..model.case import Case
+from ..model.couplings import couplings
 from ..model.cut import Value
 from ..model.schemas import onnx_versions
+from ..oracle import specification
 from ..oracle.failure import Failure
 from ..oracle.oracle import Oracle
-from ..search.passes.shrink import SMALL, couplings
+from ..search.passes.shrink import SMALL
 from .findings import Twin
 
 MAX_TWINS = 12
@@ -46,7 +48,9 @@ def _sizes(case: Case, oracle: Oracle) -> Iterator[Variant]:
     everything = list(sizes.sizes(case))
     for pivot in {s.value: s for s in reversed(everything) if s.place == "dimension" and s.value > SMALL}.values():
         smaller = (sizes.resize(case, coupling(pivot.value - 1)) for coupling in couplings(pivot, everything))
-        for variant in itertools.islice((c for c in smaller if oracle.empty_outputs(c) is not None), 1):
+        for variant in itertools.islice(
+            (c for c in smaller if oracle.empty_outputs(c) is not None and not specification.shapes_clash(c)), 1
+        ):
             yield (
                 f"with size {pivot.value - 1} in place of {pivot.value} (axis {pivot.position} of {pivot.key})",
                 variant,
@@ -64,10 +68,11 @@ def _attributes(case: Case) -> Iterator[Variant]:
     for node, name, value in sorted(choices, key=lambda choice: graph.attribute(choice[0], choice[1]) is None):
         model = graph.copy_of(case.model)
         changed = next(other for other in model.graph.node if other.name == node.name)
+        where = node.op_type + f" {node.name}" * (sum(other.op_type == node.op_type for other in case.nodes) > 1)
         graph.retain(changed.attribute, [attribute.name != name for attribute in changed.attribute])
         changed.attribute.extend([] if value is None else [helper.make_attribute(name, value)])
         yield (
-            f"without {name} on {node.op_type}" if value is None else f"with {name}={value} on {node.op_type}",
+            f"without {name} on {where}" if value is None else f"with {name}={value} on {where}",
             case.edited(model),
         )
 

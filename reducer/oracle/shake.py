@@ -31,9 +31,11 @@ def shaken(wide: Case, case: Case, types: dict[str, int], half_side: bool) -> Ca
     renamed = {name: f"{name}_shaken" for name in noise}
     nodes = [node for name in case.feeds[0] if name in noise for node in _scaled(name, noise[name])]
     for node in model.graph.node:
-        requantizes = node.op_type == "QuantizeLinear" and node.input[0] in case.producers
+        fusible = node.op_type == "QuantizeLinear" and (
+            node.input[0] in case.producers or node.output[0] in case.readers
+        )
         graph.redirect(node, renamed)
-        nodes += _dithered(node) if requantizes else [node]
+        nodes += _dithered(node) if fusible else [node]
         nodes += [extra for name in node.output if name in noise for extra in _scaled(name, noise[name])]
     graph.assign(model.graph.node, nodes)
     return wide.edited(model)

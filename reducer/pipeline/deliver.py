@@ -1,4 +1,4 @@
-"""From the final case to published files: rebuild, explain, audit, verify."""
+"""From the final case to published files: rebuild, explain, verify, audit."""
 
 from dataclasses import replace
 
@@ -25,27 +25,30 @@ def deliver(bench: Bench, search: Search, progress: Progress, notes: list[str]) 
     job.control.show("rebuild", search.best.node_count)
     declared = cut.declare_edges(search.best, bench.recorder.fetch)
     case = rebuild.rebuild(declared, options.allow_real_values, options.allow_custom_ops).case
-    repro = describe.describe(bench, case, _still_failing(bench, case, search.failure))
+    trial = _still_failing(bench, case, search.failure)
+    repro = describe.describe(bench, case, trial)
     files = {".onnx": case.serialized, ".npz": save.npz_bytes(case.feeds), ".py": script.script(repro).encode()}
 
     # The script does not depend on the explanation, so it is verified meanwhile.
-    with verify.running(files, job.pool.folder, describe.script_arguments(bench, repro)) as reproduced:
+    with verify.running(files, job.pool.folder, describe.script_arguments(bench, repro)) as witness:
         job.control.show("explain")
         secrets = leaks.secrets(job, progress.activations)
         found = conclude.with_nodes(bench, progress, conclude.basics(bench, _verdict(bench, repro)), notes)
         found = replace(found, repro=repro, target_sessions=sessions)
         if not job.control.should_stop():
-            found = experiments.explain(bench, progress, found)
-        assert found.repro
+            found = experiments.explain(bench, progress, found, trial)
         job.pool.stop_workers()
-        job.control.show("audit")
-        files[".md"] = issue.issue(found.repro).encode()
-        files[".zip"] = save.zip_bytes({f"repro{suffix}": content for suffix, content in files.items()})
-        named = {job.outputs.public(suffix).name: content for suffix, content in files.items()}
-        leaks.refuse_leaks(job, named, secrets, case, repro.trial)
         job.control.show("verify")
-        if not reproduced():
+        if (seen := witness()) is None:
             raise Lost
+
+    job.control.show("audit")
+    repro = describe.as_witnessed(bench, found.repro or repro, seen)
+    found = replace(found, repro=repro)
+    files[".md"] = issue.issue(repro).encode()
+    files[".zip"] = save.zip_bytes({f"repro{suffix}": content for suffix, content in files.items()})
+    named = {job.outputs.public(suffix).name: content for suffix, content in files.items()}
+    leaks.refuse_leaks(job, named, secrets, case, [*seen.expected, *seen.actual])
     if len(files[".zip"]) > GITHUB_LIMIT_BYTES:
         found = replace(found, notes=[*found.notes, "The zip is larger than the 25 MB that GitHub takes."])
     with job.outputs.staging() as staged:

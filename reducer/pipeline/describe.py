@@ -13,7 +13,8 @@ from ..privacy import clean, disclosure
 from ..runtime import machine
 from ..runtime.runner import SideRunner
 from ..runtime.sides import runtime_variables
-from ..runtime.standalone.compare import Tolerance
+from ..runtime.standalone.compare import Tolerance, difference, gist
+from ..runtime.verify import Witness
 from . import experiments, leaks
 from .job import Bench
 
@@ -23,7 +24,7 @@ EXPECTED_FAILURES = 10  # repro.py tries a flaky failure often enough to expect 
 def describe(bench: Bench, case: Case, trial: Trial) -> Repro:
     job, oracle = bench.job, bench.oracle
     assert trial.failure and trial.actual
-    text = clean.clean_text(trial.failure.text, leaks.private_texts(job), job.options.forbid)
+    text = gist(_cleaned(bench, trial.failure.text)) if trial.failure.kind == "error" else trial.failure.text
     failure, runners = replace(trial.failure, text=text), _runners(bench)
     needed = _needs_withheld(bench, case, trial.failure)
     setups = {role: _setup(runner, needed) for role, runner in runners.items()}
@@ -34,7 +35,7 @@ def describe(bench: Bench, case: Case, trial: Trial) -> Repro:
     return Repro(
         case,
         failure,
-        replace(trial, failure=failure, actual=replace(trial.actual, fault=None, log="")),
+        sorted({provider for _, provider in trial.actual.placement or ()}),
         setups.get("reference"),
         setups.get("target"),
         _script_tolerance(oracle.tolerance, failure),
@@ -44,6 +45,23 @@ def describe(bench: Bench, case: Case, trial: Trial) -> Repro:
         machine=facts,
         explanation=Explanation(rate=rate),
     )
+
+
+def as_witnessed(bench: Bench, repro: Repro, seen: Witness) -> Repro:
+    """Add the results. Only those from the script's own processes may be published."""
+    failure, outputs = repro.failure, repro.case.outputs
+    first = failure.run * len(outputs) + (outputs.index(failure.output) if failure.output else 0)
+    expected = seen.expected[first] if seen.expected else None
+    sessions = seen.actual[first :: len(outputs) * len(repro.case.feeds)] if expected is not None else []
+    actual = max(
+        sessions, key=lambda array: difference(seen.expected[first], array, repro.tolerance).share, default=None
+    )
+    text = _cleaned(bench, seen.error) if seen.error else failure.text
+    return replace(repro, failure=replace(failure, text=text), expected=expected, actual=actual)
+
+
+def _cleaned(bench: Bench, text: str) -> str:
+    return clean.clean_text(text, leaks.private_texts(bench.job), bench.job.options.forbid)
 
 
 def script_arguments(bench: Bench, repro: Repro) -> list[str]:

@@ -7,6 +7,7 @@ from ..errors import SideCannotStart
 from ..explain import opinion, places, twins, workaround
 from ..explain.findings import Findings, Workaround
 from ..model.case import Case
+from ..oracle.oracle import Trial
 from ..runtime.sides import Side, command_line
 from .isolate import Progress
 from .job import Bench
@@ -22,7 +23,7 @@ def failure_rate(bench: Bench, case: Case) -> tuple[int, int] | None:
     return sum(once.observe(case).failure is not None for _ in range(sessions)), sessions
 
 
-def explain(bench: Bench, progress: Progress, found: Findings) -> Findings:
+def explain(bench: Bench, progress: Progress, found: Findings, trial: Trial) -> Findings:
     assert found.repro
     repro, target = found.repro, bench.target
     oracle = replace(bench.oracle, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
@@ -36,7 +37,7 @@ def explain(bench: Bench, progress: Progress, found: Findings) -> Findings:
         repro.explanation,
         workaround=change,
         twins=twins.twins(repro.case, repro.failure, oracle, budget),
-        opinion=opinion.third_opinion(repro.case, repro.trial, oracle.tolerance),
+        opinion=opinion.third_opinion(repro.case, trial, oracle.tolerance),
         fails_on_cuda=_fails_on_cuda(bench, repro.case),
     )
     whole, small = bench.triaged.case, progress.with_own_values or progress.best

@@ -9,7 +9,6 @@ import numpy as np
 from ..errors import NotShareable
 from ..model import graph, slots
 from ..model.case import Case
-from ..oracle.oracle import Trial
 from ..privacy import clean, disclosure, rebuild
 from ..privacy.audit import Allowed, Secrets, audit
 from ..runtime import machine
@@ -39,7 +38,7 @@ def refuse_leaks(
     files: Mapping[str, bytes],
     private: Secrets,
     shared: Case,
-    trial: Trial | None = None,
+    results: Sequence[np.ndarray] = (),
     folder: Path = Path(),
 ) -> None:
     options = job.options
@@ -52,8 +51,6 @@ def refuse_leaks(
     if options.allow_custom_ops:
         public += rebuild.custom_operators(shared)
         public += [a.name for node in graph.all_nodes(shared.model) if not shared.schema(node) for a in node.attribute]
-    outcomes = [outcome for outcome in (trial.expected, trial.actual) if outcome] if trial else []
-    results = [array for outcome in outcomes for run in outcome.runs for array in run]
     if hits := audit(files, private, Allowed(values, results, public), folder):
         more = f", and {len(hits) - 3} more" * (len(hits) > 3)
         raise NotShareable(f"the audit found {'; '.join(hits[:3])}{more}")

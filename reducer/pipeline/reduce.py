@@ -1,4 +1,4 @@
-"""load, triage, cut, judge, rewrite, rebuild, explain, audit, verify, publish."""
+"""load, triage, cut, judge, rewrite, rebuild, explain, verify, audit, publish."""
 
 from dataclasses import replace
 

@@ -3,7 +3,6 @@
 import math
 import re
 
-import numpy as np
 import onnx
 from onnx import helper
 
@@ -83,15 +82,9 @@ def model_text(case: Case) -> str:
 
 def results(repro: Repro) -> tuple[str, str]:
     """What the reference and the target give, where they differ."""
-    failure, case = repro.failure, repro.case
-    position = case.outputs.index(failure.output) if failure.output else 0
-
-    def shown(runs: list[list[np.ndarray]]) -> str:
-        return f"{case.outputs[position]}: {show(runs[failure.run][position])}"
-
-    expected = shown(repro.trial.expected.runs) if repro.trial.expected else "none: no reference runs this model"
-    actual = shown(repro.trial.actual.runs) if repro.trial.actual and failure.is_mismatch else failure.text
-    return expected, actual
+    name = repro.failure.output or repro.case.outputs[0]
+    expected = "none: no reference ran this model" if repro.expected is None else f"{name}: {show(repro.expected)}"
+    return expected, repro.failure.text if repro.actual is None else f"{name}: {show(repro.actual)}"
 
 
 def _provider(setup: PublicSetup) -> str:
@@ -113,8 +106,8 @@ def _description(repro: Repro) -> str:
     subject = _side(repro.target) if repro.target else "Our own program"
     compared = f" The reference is {_side(repro.reference)}." if repro.reference else ""
     lines = [f"- {line}" for line in wording.evidence(found)]
-    if placement := repro.trial.actual and repro.trial.actual.placement:
-        lines.append(f"- The nodes ran on: {', '.join(sorted({provider for _, provider in placement}))}.")
+    if repro.providers:
+        lines.append(f"- The nodes ran on: {', '.join(repro.providers)}.")
     if change := found.workaround:
         cure = {True: " That also cures the full model.", False: " The full model still fails.", None: ""}
         lines.append(f"- It passes with `{wording.workaround(change)}`.{cure[change.cures_model]}")

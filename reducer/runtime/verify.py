@@ -6,21 +6,35 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from .standalone.lifetime import die_with_parent
 
 
+@dataclass(frozen=True)
+class Witness:
+    """What the script's processes saw. A long-lived worker has held the user's weights, and a kernel that reads
+    stale memory could hand those back as its result. These processes never had them.
+    """
+
+    expected: list[np.ndarray]  # the outputs of all runs, one after the other
+    actual: list[np.ndarray]  # and so again for each session
+    error: str
+
+
 @contextlib.contextmanager
-def running(files: Mapping[str, bytes], work: Path, arguments: Sequence[str]) -> Iterator[Callable[[], bool]]:
-    """Start the script on `files`, given by suffix. Yields a function that waits, and says if it showed the failure."""
+def running(files: Mapping[str, bytes], work: Path, arguments: Sequence[str]) -> Iterator[Callable[[], Witness | None]]:
+    """Start the script on `files`, given by suffix. Yields a function that waits; it gives None without the failure."""
     folder = Path(tempfile.mkdtemp(dir=work))
     for suffix, content in files.items():
         (folder / f"repro{suffix}").write_bytes(content)
     environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "TMPDIR": str(folder)}
     with (folder / "log").open("w+b") as log:
         child = subprocess.Popen(
-            [sys.executable, str(folder / "repro.py"), *arguments],
+            [sys.executable, str(folder / "repro.py"), f"--results={folder}", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.DEVNULL,
@@ -30,13 +44,23 @@ def running(files: Mapping[str, bytes], work: Path, arguments: Sequence[str]) ->
             preexec_fn=die_with_parent if sys.platform == "linux" else None,
         )
 
-        def reproduced() -> bool:
+        def witness() -> Witness | None:
             status = child.wait()
             log.seek(0)
-            return status == 1 and log.read().splitlines()[-1:] == [b"REPRODUCED"]
+            if status != 1 or log.read().splitlines()[-1:] != [b"REPRODUCED"]:
+                return None
+            error = "".join(path.read_text("utf-8") for path in folder.glob("target/error"))
+            return Witness(_outputs(folder / "reference"), _outputs(folder / "target"), error)
 
         try:
-            yield reproduced
+            yield witness
         finally:
             child.kill()
             child.wait()
+
+
+def _outputs(folder: Path) -> list[np.ndarray]:
+    if not (folder / "outputs.npz").exists():
+        return []
+    with np.load(folder / "outputs.npz") as outputs:
+        return list(outputs.values())

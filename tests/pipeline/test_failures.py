@@ -55,9 +55,16 @@ def test_error_texts_are_cleaned():
     result = reducer.reduce(**hidden(SOFTSIGN), target=standin(effect="error", message=message), forbid=["Zorblax"])
     assert_clean_repro(result, ["Softsign"])
     assert "acme_nightjar" in result.findings["failure"]["message"]
-    for text in (Path("repro.md").read_text(), Path("repro.py").read_text()):
-        assert "kernel failed at n0 on x0 in <path>; hostname=<host>" in text
-        assert "zorblax" not in text
+    assert "kernel failed at n0 on x0 in <path>; hostname=<host>" in Path("repro.md").read_text()
+    assert "zorblax" not in Path("repro.md").read_text() + Path("repro.py").read_text()
+
+
+def test_stale_memory_in_a_workers_results_is_not_published():
+    """The faulty kernel returns whatever its process computed first, which in a worker is private."""
+    given = support.write(SOFTSIGN, {"x": noise(4, 6)})
+    assert_clean_repro(reducer.reduce(**given, target=standin(effect="uninitialized")), ["Softsign"])
+    private = noise(4, 6) / (1 + np.abs(noise(4, 6)))
+    assert not any(f"{value:.5g}" in Path("repro.md").read_text() for value in private.flat)
 
 
 def test_private_settings_stay_out_and_the_script_takes_them_as_arguments():

@@ -1,6 +1,8 @@
 """Models of every build reduce: bodies, functions, sequences, narrow types, external data."""
 
 import os
+import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -164,6 +166,15 @@ def test_a_large_matmul_comes_out_with_a_handful_of_values():
     )
     assert_clean_repro(reducer.reduce(**support.write(model), target=standin(op="MatMul")), ["MatMul"])
     assert sum(array.size for array in support.arrays()) == 8
+
+
+def test_a_reference_that_does_not_check_shapes_gets_no_invalid_repro():
+    """Release 1.20.1 takes LSTM weights that are too short, and reads past their end."""
+    weights = {"w": noise(1, 48, 10), "r": noise(1, 48, 12)}
+    model = parse("g (float[7,3,10] x) => (float[7,1,3,12] y) { y = LSTM <hidden_size = 12> (x, w, r) }", **weights)
+    check = f"{shlex.quote(sys.executable)} -S -c \"import sys; sys.exit(b'LSTM' in open(sys.argv[1], 'rb').read())\" {{model}}"
+    assert_clean_repro(reducer.reduce(**support.write(model), reference="cpu,ort=1.20.1", check=check), ["LSTM"])
+    assert [array.shape for array in support.arrays()] == [(2, 2, 2), (1, 8, 2), (1, 8, 2)]
 
 
 def test_sizes_tied_to_attributes_and_shape_operands_shrink_together():

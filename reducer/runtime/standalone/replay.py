@@ -118,6 +118,7 @@ def main(settings: dict[str, Any]) -> int:
         parser.add_argument(f"--{role}-python", default=sys.executable, help=f"the {role}'s interpreter")
         parser.add_argument(f"--{role}-set", action="append", default=[], metavar="KEY=VALUE", help="one more setting")
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--results", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
         run_side(args.child[0], args.child[1], Path(args.child[2]))
@@ -125,7 +126,7 @@ def main(settings: dict[str, Any]) -> int:
     try:
         Path(__file__).with_suffix(".onnx").stat()
         with tempfile.TemporaryDirectory() as folder:
-            return compare_sides(settings, args, Path(folder))
+            return compare_sides(settings, args, Path(args.results or folder))
     except Exception as error:  # status 1 must only ever mean that the failure was seen
         print(f"CANNOT TELL: {error}")
         return 2

@@ -2,26 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from functools import cached_property
 
 from ...model import sizes, slots
 from ...model.case import Case
+from ...model.couplings import Change, Coupling, couplings
 from ...model.sizes import Size
+from ...oracle import specification
 from ..ordering import real_values
 from ..state import Search, Stopped
 
-Change = dict[Size, int]
-Coupling = Callable[[int], Change]  # from a pivot's new size to all the sizes that follow it
-
 SMALL = 4  # such a size tells nothing, and is not worth sessions of its own
 LIKELY_SIZES = (2, 3, 4, 8, 16, 32)  # failures are not monotonic in size: kernels switch at multiples of 8
-MAX_SUBSETS = 24
 COUPLINGS_TO_TRY = 3
 
 
 def shrink(search: Search) -> None:
-    empty = search.empty_outputs(search.best)
-    shrinker = _Shrinker(search, empty)
+    shrinker = _Shrinker(search)
     if not real_values(search.best):
         smallest = shrinker.all_at_most(2)
         # So few values can hide a failure by chance, as a symmetric matrix hides a lost transposition.
@@ -42,48 +40,27 @@ def _pivots(case: Case, above: int) -> list[Size]:
     return sorted(found, key=lambda size: (-size.value, -size.rank))
 
 
-def couplings(pivot: Size, everything: Sequence[Size]) -> Iterator[Coupling]:
-    """Guesses at what has to change with a size: all that equals it, its multiples, sums with it, or some of those."""
-
-    def scaling(group: Sequence[Size]) -> Coupling:
-        return lambda new: {size: size.value // pivot.value * new for size in (pivot, *group)}
-
-    def shifting(group: Sequence[Size]) -> Coupling:
-        return lambda new: {size: size.value - pivot.value + new for size in (pivot, *group)}
-
-    larger = [size for size in everything if size.value >= pivot.value and size != pivot]
-    multiples = [size for size in larger if size.value % pivot.value == 0]
-    equal = [size for size in multiples if size.value == pivot.value]
-    places = (("dimension",), ("dimension", "entry"), ("dimension", "entry", "attribute"))
-    groups = [
-        tuple(size for size in related if size.place in kinds) for related in (equal, multiples) for kinds in places
-    ]
-    subsets = (group for count in range(len(multiples)) for group in itertools.combinations(multiples, count))
-    if pivot.rank != 1:  # a runtime may not notice a bias that is too short, and read past its end
-        groups += itertools.islice(subsets, MAX_SUBSETS)
-    yield from map(scaling, dict.fromkeys(groups))
-    sums = [size for size in larger if size.value > pivot.value and size.place != "attribute"]
-    for group in [sums, *([size] for size in sums[:4])] if sums else ():
-        yield shifting([*(size for size in equal if size.place == "dimension"), *group])
-        yield shifting(group)
-
-
 class _Shrinker:
-    def __init__(self, search: Search, empty_outputs: int | None) -> None:
-        self.search, self.empty_outputs = search, empty_outputs
+    def __init__(self, search: Search) -> None:
+        self.search, self.start = search, search.best
+        self.empty_outputs = search.empty_outputs(search.best)
 
-    def valid(self, case: Case, change: Change) -> Iterator[Case]:
+    def valid(self, case: Case, change: Change, strict: bool = True) -> Iterator[Case]:
         if self.search.should_stop():
             raise Stopped
         first = sizes.resize(case, change)
-        if accepted := self._accepted(first):
+        if accepted := self._accepted(first, strict):
             yield first
         if real_values(case) or (not accepted and sizes.has_indices(case)):
             second = sizes.resize(case, change, other_end=True)
-            yield from [second] if self._accepted(second) else []
+            yield from [second] if self._accepted(second, strict) else []
 
     def all_at_most(self, limit: int, leave_above: float = math.inf) -> Case:
-        """Every size as near to `limit` as the reference allows, so that one session can settle them all."""
+        """Every size as near to `limit` as is valid, so that one session can settle them all."""
+        quick = self._descend(limit, leave_above, strict=False)
+        return quick if quick is self.search.best or self._fits(quick) else self._descend(limit, leave_above, True)
+
+    def _descend(self, limit: int, leave_above: float, strict: bool) -> Case:
         case = self.search.best
         stuck = {(size.value, size.rank) for size in sizes.sizes(case) if size.value > leave_above}
         while pivot := next((s for s in _pivots(case, limit) if (s.value, s.rank) not in stuck), None):
@@ -93,7 +70,7 @@ class _Shrinker:
                 for new in (limit, 2 * limit, 4 * limit)
                 if new < pivot.value
                 for coupling in couplings(pivot, everything)
-                for candidate in self.valid(case, coupling(new))
+                for candidate in self.valid(case, coupling(new), strict)
             )
             if found := next(smaller, None):
                 case = found
@@ -130,6 +107,14 @@ class _Shrinker:
             just_below = bool(powers)
             passing, failing = (passing, size) if fails_at(size) else (size, failing)
 
-    def _accepted(self, case: Case) -> bool:
+    def _accepted(self, case: Case, strict: bool) -> bool:
         empty = self.search.empty_outputs(case)
-        return self.empty_outputs is None or (empty is not None and empty <= self.empty_outputs)
+        runs = self.empty_outputs is None or (empty is not None and empty <= self.empty_outputs)
+        return runs and (not strict or self._fits(case))
+
+    def _fits(self, case: Case) -> bool:
+        return not specification.shapes_clash(case) or self._clashed_from_the_start
+
+    @cached_property
+    def _clashed_from_the_start(self) -> bool:
+        return specification.shapes_clash(self.start)
