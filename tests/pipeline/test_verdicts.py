@@ -97,9 +97,11 @@ def test_a_statically_quantized_model_is_healthy_and_a_bug_in_it_still_reduces(a
         def get_next(self):
             return next(self.left, None)
 
-    layers = " ".join(f"c{n} = Conv (v{n}, w{n}, b) t{n} = Tanh (c{n}) v{n + 1} = Add (t{n}, one)" for n in range(8))
-    weights = {f"w{n}": noise(8, 8, 1, 1, seed=n) / 2 for n in range(8)} | {"b": noise(8), "one": np.float32(1)}
-    model = parse(f"g ({IMAGE} x) => ({IMAGE} y) {{ v0 = Relu (x) {layers} y = Softsign (v8) }}", **weights)
+    layers = " ".join(f"c{n} = Conv (v{n}, w{n}, b{n}) t{n} = Tanh (c{n}) v{n + 1} = Add (t{n}, one)" for n in range(8))
+    weights = {f"w{n}": noise(8, 8, 1, 1, seed=n) / 2 for n in range(8)} | {f"b{n}": noise(8, seed=n) for n in range(8)}
+    model = parse(
+        f"g ({IMAGE} x) => ({IMAGE} y) {{ v0 = Relu (x) {layers} y = Softsign (v8) }}", one=np.float32(1), **weights
+    )
     given = support.write(model, {"x": noise(1, 8, 24, 24, seed=1)})
     quantization.quantize_static(
         "model.onnx", "model.onnx", Samples(), activation_type=quantization.QuantType[activations]
