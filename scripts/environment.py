@@ -14,6 +14,8 @@ PYTHON = FOLDER / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 def enter(extras: str = "", stay: bool = False) -> None:
     """Install the project with these extras, and run the calling script again inside the environment."""
     sys.path.insert(0, str(ROOT))
+    if stay:  # the project need not be installed
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     if stay or os.environ.get("ORTREDUCE_ENTERED") == str(FOLDER):
         return
     stamp, project = FOLDER / f"installed-{extras}", (ROOT / "pyproject.toml").read_bytes()

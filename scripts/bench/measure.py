@@ -97,6 +97,7 @@ def polygraphy(folder: Path, bug: Bug) -> Reduction:
     ]
     seconds, source = 0.0, "model.onnx"
     for mode in ("bisect", "linear"):
+        (folder / f"{mode}.onnx").unlink(missing_ok=True)
         fed = {value.name: values[value.name] for value in onnx.load(folder / source).graph.input}
         np.savez(folder / "feed.npz", **fed)
         shapes = [f"{name}:[{','.join(map(str, array.shape))}]" for name, array in fed.items()]
