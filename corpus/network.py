@@ -48,7 +48,7 @@ class Builder:
         for value in part.graph.output:
             flat = self.op("Reshape", self.op("Cast", value.name, to=TensorProto.FLOAT), np.array([-1]))
             places = self.op("Cast", self.op("Range", np.array(0), self.op("Size", flat), np.array(1)), to=1)
-            bounded = self.op("Clip", flat, np.float32(-50), np.float32(50))
+            bounded = self.op("Clip", flat, np.float32(-500), np.float32(500))
             digest = self.op("Sin", self.op("ReduceSum", self.op("Mul", bounded, self.op("Cos", places))))
             x = self.op("Add", x, self.op("Mul", digest, np.float32(gain)))
         return x
