@@ -56,9 +56,10 @@ def cut_down(bench: Bench, progress: Progress) -> Search | Verdict:
 
 def rewrite(bench: Bench, search: Search, progress: Progress) -> None:
     """Replace the values and shrink. After a stop, only the replacing is still tried."""
-    progress.with_own_values = search.best
+    progress.with_own_values, progress.shareable = search.best, None
     own = [array for slot in slots.slots(search.best) if slot.place == "input" for array in slot.arrays]
-    progress.activations = [*own, *bench.recorder.arrays()]
+    # From here on the recorder also holds synthetic values, which the audit must not take for secrets.
+    progress.activations = [*own, *(progress.activations or bench.recorder.arrays())]
     search.check = lambda case: _check(bench, case, against_rounding=True)
     search.on_attempt = lambda best: _note(bench, progress, search, "synthesize" if real_values(best) else "shrink")
     _run(search, table.REWRITE, progress)
