@@ -65,7 +65,7 @@ def _floats(array: np.ndarray, element_type: int, avoid_ties: bool) -> Iterator[
         yield Recipe("whole", 1, distinct="all")
         yield Recipe("whole", 1 if positive else -(array.size // 2), distinct="all", statistics=positive)
     else:
-        yield Recipe("whole", 1, 4)
+        yield Recipe("whole", 1, 4, varied=True)
         yield Recipe("whole", 1 if positive else -4, 4, seed=1, statistics=positive)
     yield Recipe(alike.pattern, alike.low if positive else -math.inf, repeats=alike.repeats, statistics=positive)
 

@@ -27,6 +27,7 @@ class Recipe:
     distinct: str = ""  # no ties among "all" elements, among "rows", or along the axis with this number
     order: int = 0  # 1 rises along the last axis, -1 falls
     repeats: bool = True
+    varied: bool = False  # no whole number twice, while there are enough of them
     seed: int = 0
     statistics: tuple[str, ...] = ()  # what the recipe took from the original, for the disclosure
     kept: tuple[int, ...] = ()  # the positions that still hold real values
@@ -60,7 +61,13 @@ def _numbers(recipe: Recipe, element_type: int, count: int, random: np.random.Ge
     if recipe.pattern == "constant":
         return np.full(count, recipe.offset)
     if recipe.pattern == "whole":
-        whole = random.integers(int(recipe.low), int(recipe.high), count, endpoint=True)
+        low, high = int(recipe.low), int(recipe.high)
+        varied = recipe.varied and count <= high - low + 1
+        whole = (
+            low + random.permutation(high - low + 1)[:count]
+            if varied
+            else random.integers(low, high, count, endpoint=True)
+        )
         return np.where(whole == 0, recipe.high, whole).astype(float) if floats else whole  # no zero divisors
     noise = random.standard_normal(count)
     if recipe.pattern == "noise":

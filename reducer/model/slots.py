@@ -84,7 +84,9 @@ def with_recipes(case: Case, recipes: Mapping[str, Recipe]) -> Case:
 
 def drawn_again(case: Case) -> Case:
     recipes = {slot.key: slot.recipe for slot in slots(case) if slot.recipe and slot.recipe.pattern != "tree"}
-    return with_recipes(case, {key: replace(recipe, seed=recipe.seed + 10) for key, recipe in recipes.items()})
+    return with_recipes(
+        case, {key: replace(recipe, seed=recipe.seed + 10, varied=False) for key, recipe in recipes.items()}
+    )
 
 
 def with_values(case: Case, values: Mapping[str, Sequence[np.ndarray]], recipes: Mapping[str, Recipe]) -> Case:

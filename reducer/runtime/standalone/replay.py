@@ -24,7 +24,7 @@ def run_side(side: dict[str, Any], sessions: int, folder: Path) -> None:
     """The child's part: leave the outputs, or the reason why there are none, in `folder`."""
     die_with_parent()
     try:
-        print(f"{side['provider']}: ONNX Runtime {import_runtime().__version__}", flush=True)
+        print(f"{side['provider']},opt={side['opt']}: ONNX Runtime {import_runtime().__version__}", flush=True)
         feeds, outputs = read_feeds(Path(__file__).with_suffix(".npz")), []
         (folder / "started").touch()
         for _ in range(sessions):

@@ -22,7 +22,7 @@ def shrink(search: Search) -> None:
     shrinker = _Shrinker(search)
     if not real_values(search.best):
         smallest = shrinker.all_at_most(2)
-        # So few values can hide a failure by chance, as a symmetric matrix hides a lost transposition.
+        # So few values can hide a failure by chance, as when it needs a tie and they have none.
         draws = [smallest, *([slots.drawn_again(smallest)] if search.failure.is_mismatch else [])]
         if smallest is not search.best and not any(map(search.attempt, draws)):
             search.attempt(shrinker.all_at_most(SMALL))
