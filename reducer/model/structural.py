@@ -89,16 +89,13 @@ class Structure:
             return False
         if node.op_type == "Einsum":  # the rebuild respells it
             return re.fullmatch(r"[A-Za-z,.\s>-]*", text) is not None
-        if text.lower() in COMMON_TERMS or (
-            name.startswith("activation") and defs.has(text.title().replace("relu", "Relu"))
-        ):
+        activations = {text, text.title().replace("relu", "Relu")} if name.startswith("activation") else set()
+        if text.lower() in COMMON_TERMS or any(map(defs.has, activations)):
             return True
         described = schema.attributes.get(name, "")
-        if node.domain != ML_DOMAIN and defs.has(node.op_type) and not name.endswith("s"):
+        if node.domain != ML_DOMAIN and defs.has(node.op_type) and not name.endswith("s"):  # lists hold data
             described += defs.get_schema(node.op_type).doc or ""
-        return text.lower() in re.findall(r"\w+", described.lower()) or (
-            name.startswith("activation") and defs.has(text)
-        )
+        return text.lower() in re.findall(r"\w+", described.lower())
 
     def _note(self, node: NodeProto) -> None:
         schema, parameters = self.case.schema(node), self.parameters.get(node.op_type, ())

@@ -22,13 +22,21 @@ PROVIDER_LABELS = {
     "openvino": "OpenVINO",
 }
 ARCHITECTURES = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64"}
+LIBRARIES = [
+    ("CUDA", "cuda"),
+    ("cuDNN", "cuDNN"),
+    ("TensorRT", "TensorRT"),
+    ("plugin", "plugin"),
+    ("driver", "driver"),
+    ("on", "gpu"),
+]
 PRINTED_VALUES = 64
 PRINTED_CHARACTERS = 16_000  # an issue holds 65,536
 
 
 def issue(repro: Repro) -> str:
     target, machine = repro.target, repro.machine
-    libraries = [f"{label} {machine[key]}" for label, key in _LIBRARIES if machine.get(key)]
+    libraries = [f"{label} {machine[key]}" for label, key in LIBRARIES if machine.get(key)]
     fields = {
         "Describe the issue": _description(repro),
         "To reproduce": _steps(repro),
@@ -50,16 +58,6 @@ def issue(repro: Repro) -> str:
         *(f"### {name}\n\n{text}" for name, text in fields.items()),
     ]
     return "\n\n".join(blocks) + "\n"
-
-
-_LIBRARIES = [
-    ("CUDA", "cuda"),
-    ("cuDNN", "cuDNN"),
-    ("TensorRT", "TensorRT"),
-    ("plugin", "plugin"),
-    ("driver", "driver"),
-    ("on", "gpu"),
-]
 
 
 def title(repro: Repro) -> str:
