@@ -49,7 +49,7 @@ def small_difference(case: Case, trial: Trial, judge: RoundingJudge, target: Sid
             f"Run-to-run jitter, not a bug. {found} Two runs of the target on the same inputs differ by {jitter:.2g}."
         )
         return Verdict("jitter", text, "Compare with a tolerance, or set SessionOptions.use_deterministic_compute.")
-    if share > FLOAT32_NOISE and (judge.half_side or rounding.has_half_types(case)):
+    if share > FLOAT32_NOISE and judge.in_16_bits(case):
         precise = judge.plain.run(rounding.widened(case), oracle.timeout)
         if not precise.fault:
             found += f" Against a float32 run the reference is off by {largest_share(precise.runs, expected):.2g}"

@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 from ..model import graph, retype, slots, tensors
 from ..model.case import Case
 from ..runtime.outcome import Runner
+from ..runtime.standalone.compare import difference
 from . import shake, steps
 from .oracle import SMALL_NODES, Oracle, Trial
 from .recording import Recorder
@@ -31,6 +32,9 @@ class RoundingJudge:
     plain: Runner  # the reference, without optimizations
     recorder: Recorder
     half_side: bool  # a side computes float32 tensors in 16 bits
+
+    def in_16_bits(self, case: Case) -> bool:
+        return self.half_side or has_half_types(case)
 
     def cause(self, case: Case, trial: Trial) -> Rounding | None:
         """The rounding that explains the trial's mismatch, or None for a bug."""
@@ -66,7 +70,7 @@ class RoundingJudge:
                 moved = (moved & finite.all(0) & np.isfinite(got)) | (finite.any(0) & ~finite.all(0))
             else:
                 moved = (stack != stack[0]).any(0)
-        ((_, _, _, found),) = self.oracle.differences([""], [[wanted]], [[got]])
+        found = difference(wanted, got, self.oracle.tolerance)
         return bool(np.asarray(moved)[found.wrong].mean() >= 0.5)
 
     def out_of_range(self, case: Case) -> bool:

@@ -1,5 +1,6 @@
 """From the final case to published files: rebuild, explain, verify, audit."""
 
+import threading
 from dataclasses import replace
 
 from ..explain.findings import Repro, Verdict
@@ -33,6 +34,8 @@ def deliver(bench: Bench, search: Search, progress: Progress, notes: list[str]) 
     with verify.running(files, job.pool.folder, describe.script_arguments(bench, repro)) as witness:
         job.control.show("explain")
         secrets = leaks.secrets(job, progress.activations)
+        gathering = threading.Thread(target=lambda: secrets.words, daemon=True)  # while we wait for the workers
+        gathering.start()
         found = conclude.with_nodes(bench, progress, conclude.basics(bench, _verdict(bench, repro)), notes)
         found = replace(found, repro=repro, target_sessions=sessions)
         if not job.control.should_stop():
@@ -43,6 +46,7 @@ def deliver(bench: Bench, search: Search, progress: Progress, notes: list[str]) 
             raise Lost
 
     job.control.show("audit")
+    gathering.join()
     repro = describe.as_witnessed(bench, found.repro or repro, seen)
     found = replace(found, repro=repro)
     files[".md"] = issue.issue(repro).encode()

@@ -7,7 +7,7 @@ from ..explain import verdict
 from ..explain.findings import Findings, Verdict
 from ..model import inputs
 from ..model.inputs import Sample
-from ..oracle import rounding, triage
+from ..oracle import triage
 from ..runtime import tensorrt
 from ..runtime.sides import Side
 from . import conclude
@@ -32,7 +32,7 @@ def without_search(bench: Bench) -> Verdict | None:
 
 
 def findings(bench: Bench, reached: Verdict, observed: list[Sample]) -> Findings:
-    job, half = bench.job, bench.judge.half_side or rounding.has_half_types(bench.job.case)
+    job, half = bench.job, bench.judge.in_16_bits(bench.job.case)
     if observed:
         reached = verdict.with_observed(reached, *_matching_sides(bench, observed))
     untried = verdict.not_tried(bool(job.generated), half) if bench.as_given else []

@@ -11,7 +11,7 @@ from ..explain import verdict
 from ..explain.findings import Verdict
 from ..model import cut, slots
 from ..model.case import Case
-from ..oracle import rounding, steps
+from ..oracle import steps
 from ..oracle.failure import LARGE_SHARES, Failure
 from ..oracle.oracle import SMALL_NODES
 from ..oracle.rounding import Rounding
@@ -50,7 +50,7 @@ def cut_down(bench: Bench, progress: Progress) -> Search | Verdict:
     found = _cut_mismatch(bench, progress, case, failure)
     if isinstance(found, Search):
         return found
-    half = bench.judge.half_side or rounding.has_half_types(case)
+    half = bench.judge.in_16_bits(case)
     return verdict.amplified(found, case, failure.share, bench.job.original.names, half)
 
 
@@ -156,7 +156,7 @@ def _rounding_in(bench: Bench, search: Search) -> Rounding | None:
     case, judge = search.best, bench.judge
     if bench.oracle.user_set_bar:
         return None
-    if (judge.half_side or rounding.has_half_types(case)) and judge.out_of_range(case):
+    if judge.in_16_bits(case) and judge.out_of_range(case):
         beyond = judge.overflowing(bench.triaged.case)
         if any(name.removesuffix("_pinned") in beyond for name in (*case.producers, *case.feeds[0])):
             return Rounding("overflow", tuple(dict.fromkeys(beyond.values())))

@@ -1,6 +1,5 @@
 """Hand the audit what it must look for, and stop on a hit."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -25,12 +24,9 @@ def private_texts(job: Job) -> list[str]:
 
 
 def secrets(job: Job, activations: Sequence[np.ndarray] = ()) -> Secrets:
-    """They are read out of the original in the background, while this process is waiting for its workers."""
     original = job.original
     texts = [*private_texts(job), original.path.name, original.path.stem]
-    found = Secrets(original.as_written, original.folder, job.feeds, activations, texts, job.options.forbid)
-    threading.Thread(target=lambda: found.words, daemon=True).start()
-    return found
+    return Secrets(original.as_written, original.folder, job.feeds, activations, texts, job.options.forbid)
 
 
 def refuse_leaks(

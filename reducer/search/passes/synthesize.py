@@ -41,8 +41,9 @@ def synthesize_at_once(search: Search) -> bool:
 
 def keep_fewest_real(search: Search) -> None:
     """Where a tensor cannot be replaced whole, replace all of its elements that can be."""
+    ladders = _ladders(search.best, search.seed)
     for slot in _replaceable(search.best):
-        _thin_out(search, slot, _ladder(search.best, slot, search.seed)[ladder.ALIKE])
+        _thin_out(search, slot, ladders[slot.key][ladder.ALIKE])
 
 
 def _thin_out(search: Search, slot: Slot, recipe: Recipe) -> None:
@@ -76,18 +77,19 @@ def _replaceable(case: Case) -> list[Slot]:
 
 
 def _ladders(case: Case, seed: int) -> dict[str, list[Recipe]]:
-    return {slot.key: _ladder(case, slot, seed) for slot in _replaceable(case)}
+    sizes, orders = slots.dimensions(case), any(map(steps.orders, graph.all_nodes(case.model)))
+    return {slot.key: _ladder(slot, sizes, orders, seed) for slot in _replaceable(case)}
 
 
-def _ladder(case: Case, slot: Slot, seed: int) -> list[Recipe]:
+def _ladder(slot: Slot, sizes: set[int], case_orders_values: bool, seed: int) -> list[Recipe]:
     array = slot.arrays[0] if len(slot.arrays) == 1 else np.concatenate([array.ravel() for array in slot.arrays])
     if array.dtype.kind == "f":
-        avoid_ties = any(map(steps.orders, graph.all_nodes(case.model)))
+        avoid_ties = case_orders_values
     else:
         avoid_ties = slot.place == "attribute" or any(
             u.node.op_type.startswith(("Scatter", "MaxUnpool")) for u in slot.uses
         )
-    recipes = ladder.ladder(array, slot.element_type, slots.dimensions(case), avoid_ties)
+    recipes = ladder.ladder(array, slot.element_type, sizes, avoid_ties)
     return [replace(recipe, seed=recipe.seed + 100 * seed) for recipe in recipes]
 
 
