@@ -1,6 +1,5 @@
 """Helpers for the tests."""
 
-import importlib.util
 import json
 import os
 import shutil
@@ -8,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 import venv
 from pathlib import Path
 
@@ -23,9 +23,21 @@ from reducer.runtime import machine
 ROOT = Path(__file__).parent.parent
 SHARED_FILES = ["repro.md", "repro.npz", "repro.onnx", "repro.py", "repro.zip"]
 
+FIND_OPENVINO_DEVICE = """
+import sys, onnxruntime as ort, onnxruntime_ep_openvino as plugin
+ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+sys.exit(plugin.get_ep_name() not in [device.ep_name for device in ort.get_ep_devices()])
+"""
+
+
+def openvino_has_a_device():
+    quiet = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
+    return subprocess.run([sys.executable, "-c", FIND_OPENVINO_DEVICE], capture_output=True, env=quiet).returncode == 0
+
+
 needs_gpu = pytest.mark.skipif(not machine.nvidia_gpu(), reason="needs an NVIDIA GPU")
 needs_openvino = pytest.mark.skipif(
-    not importlib.util.find_spec("onnxruntime_ep_openvino"), reason="needs the OpenVINO plugin"
+    not openvino_has_a_device(), reason="needs the OpenVINO plugin and a device for it, which an AMD processor is not"
 )
 posix_only = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals or permissions")
 
@@ -79,6 +91,13 @@ def standin(op="Softsign", effect="wrong", when="True", provider="cpu", message=
     (site / "standin.pth").write_text("\n".join([*packages, "import standin"]))
     (folder / "fault.json").write_text(json.dumps({"op": op, "effect": effect, "when": when, "message": message}))
     return f"{provider},python={folder / ('Scripts/python.exe' if os.name == 'nt' else 'bin/python')}"
+
+
+def patience():
+    """A --timeout that only a hang reaches: many times what this machine now needs for a far larger job."""
+    started = time.monotonic()
+    subprocess.run([sys.executable, "-c", "import numpy"], check=True)
+    return round(2 + 8 * (time.monotonic() - started))
 
 
 def command(*words):

@@ -114,19 +114,19 @@ def test_a_time_limit_still_delivers_and_warns_of_a_large_repro():
     assert result.findings["disclosure"]["real_values"] == 0
 
 
-def test_a_full_disk_is_reported_as_that():
+def test_a_full_disk_is_reported_as_that(monkeypatch):
     import resource
 
-    given = support.real_bug()
+    # Under the limit, Python would leave cut-off .pyc files, which break every later import of them.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    support.write(SOFTSIGN)
     done = support.cli(
-        "model.onnx",
-        "--target",
-        given["target"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000)),
+        "model.onnx", "--target", standin(), preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
     )
     assert done.returncode == 2
     assert "the disk is full" in done.stderr
-    assert support.files("*") == ["inputs.npz", "model.onnx"]
+    checkpoint = {"private-repro.onnx", "private-repro.npz"}  # it fits, and a slow run gets to write one
+    assert set(support.files("*")) - checkpoint == {"model.onnx"}
 
 
 def test_a_terminal_gets_a_bar():

@@ -16,7 +16,7 @@ from tests.support import SOFTSIGN, assert_clean_repro, hidden, noise, parse, ru
 
 def test_a_hang():
     given = support.write(parse("g (float[2] x) => (float[2] y) { e = Exp (x) y = Softsign (e) }"))
-    result = reducer.reduce(**given, target=standin(effect="hang"), timeout=1)
+    result = reducer.reduce(**given, target=standin(effect="hang"), timeout=support.patience())
     assert_clean_repro(result, ["Softsign"])
     assert result.findings["failure"]["kind"] == "hang"
 

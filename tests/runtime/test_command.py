@@ -32,7 +32,8 @@ def test_match_narrows_it_by_output():
 
 def test_a_timeout_is_a_failure():
     check = program("time.sleep(600 * (b'Softsign' in model))")
-    assert_clean_repro(reducer.reduce(**support.write(SOFTSIGN), check=check, timeout=0.5), ["Softsign"])
+    given = support.write(parse("g (float[1] x) => (float[1] y) { y = Softsign (x) }"))
+    assert_clean_repro(reducer.reduce(**given, check=check, timeout=support.patience()), ["Softsign"])
 
 
 def test_a_good_model_is_exit_1():
