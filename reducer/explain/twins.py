@@ -7,15 +7,16 @@ from dataclasses import replace
 
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
-from ..model import cut, graph, retype, sizes, slots, tensors
+from ..model import cut, graph, retype, tensors
 from ..model.case import Case
-from ..model.couplings import couplings
 from ..model.cut import Value
 from ..model.schemas import onnx_versions
 from ..oracle import specification
 from ..oracle.failure import Failure
 from ..oracle.oracle import Oracle
 from ..search.passes.shrink import SMALL
+from ..values import sizes, slots
+from ..values.couplings import couplings
 from .findings import Twin
 
 MAX_TWINS = 12

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from . import graph, tensors
-from .recipes import Recipe
+from .recipe import Recipe
 from .schemas import Schema, onnx_schema, operator_key
 
 Feed = Mapping[str, np.ndarray]

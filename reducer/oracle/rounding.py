@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import TensorProto, helper
 
-from ..model import graph, retype, slots, tensors
+from ..model import graph, retype, tensors
 from ..model.case import Case
 from ..runtime.outcome import Runner
 from ..runtime.standalone.compare import difference
+from ..values import slots
 from . import shake, steps
 from .oracle import SMALL_NODES, Oracle, Trial
 from .recording import Recorder

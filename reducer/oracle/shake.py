@@ -5,8 +5,9 @@ import zlib
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ..model import graph, slots
+from ..model import graph
 from ..model.case import Case
+from ..values import slots
 from . import steps
 
 # Relative noise. Inputs get the small one even in float16: both sides have the same inputs, and 1e-3 hides real bugs.

@@ -5,9 +5,10 @@ import warnings
 
 import numpy as np
 
-from ..model import graph, slots, tensors
+from ..model import graph, tensors
 from ..model.case import Case
 from ..runtime.standalone.session import as_array
+from ..values import slots
 
 # It is written in Python, and goes through these operators element by element.
 MAX_VALUES, MAX_VALUES_IF_SLOW = 200_000, 4096

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..control import Control
 from ..errors import NotShareable, UsageError
-from ..model import cut, graph, ladder, save
+from ..model import cut, graph, save
 from ..model.case import Case
 from ..options import Options
 from ..oracle import steps
@@ -21,11 +21,12 @@ from ..report.files import ANONYMIZED_SUFFIXES, OutputSet
 from ..result import NOT_SHAREABLE, WRITTEN, Result
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
+from ..values import candidates
 from . import leaks
 from .job import Job, make_oracle, prepare
 
 GAINS = (1, 1, 0.5, 0.25, 0.125)
-INPUT_RUNGS = (ladder.ALIKE, ladder.NOISE, ladder.PLAIN)
+INPUT_RUNGS = (candidates.ALIKE, candidates.NOISE, candidates.PLAIN)
 ARCHITECTURE = "The architecture remains visible: every operator, connection, attribute and shape."
 SURVIVAL = {
     True: "survived: the anonymized model fails on these sides as the original does",

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import NotShareable
 from ..explain import verdict
 from ..explain.findings import Verdict
-from ..model import cut, slots
+from ..model import cut
 from ..model.case import Case
 from ..oracle import steps
 from ..oracle.failure import LARGE_SHARES, Failure
@@ -20,6 +20,7 @@ from ..search import table
 from ..search.ordering import real_values
 from ..search.passes import synthesize
 from ..search.state import Lost, Search, Stopped
+from ..values import slots
 from .job import Bench
 
 AMPLIFIERS_TO_REMOVE = 4

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import NotShareable
-from ..model import graph, slots
+from ..model import graph
 from ..model.case import Case
 from ..privacy import clean, disclosure, rebuild
 from ..privacy.audit import Allowed, Secrets, audit
 from ..runtime import machine
+from ..values import slots
 from .job import Job
 
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..model import constants, graph, ladder, slots, tensors, trees
+from ..model import graph, tensors
 from ..model.case import Case
-from ..model.recipes import Recipe
-from ..model.sizes import OPEN_END
-from ..model.slots import Slot
+from ..model.recipe import Recipe
+from ..values import candidates, public, slots, trees
+from ..values.sizes import OPEN_END
+from ..values.slots import Slot
 
 FEW_INDICES = 8
 
@@ -27,14 +28,14 @@ def replace_inputs(case: Case, seed: int, rung: int) -> Case:
     recipes = {}
     for slot in (slot for slot in slots.slots(case) if slot.origin == "original" and slot.place == "input"):
         array = np.concatenate([array.ravel() for array in slot.arrays])
-        choices = ladder.ladder(array, slot.element_type, slots.dimensions(case), avoid_ties=False)
+        choices = candidates.ladder(array, slot.element_type, slots.dimensions(case), avoid_ties=False)
         recipes[slot.key] = replace(choices[rung], seed=seed, repeats=False)
     return slots.with_recipes(case, recipes)
 
 
 def _recipe(slot: Slot, sizes: set[int], gain: float) -> Recipe:
     array = slot.arrays[0]
-    if constants.is_well_known(array) and array.itemsize > 1:
+    if public.is_well_known(array) and array.itemsize > 1:
         return Recipe("public")
     if tensors.is_float(slot.element_type) or (tensors.is_integer(slot.element_type) and array.itemsize == 1):
         return _like(array, gain)
@@ -44,16 +45,16 @@ def _recipe(slot: Slot, sizes: set[int], gain: float) -> Recipe:
             return Recipe("public")  # it picks an axis or a part, and another number would break the graph
         if array.ndim and (array == np.arange(array.shape[-1])).all():
             return Recipe("count")
-    choices = ladder.ladder(array, slot.element_type, sizes, avoid_ties=slot.place == "attribute")
-    return choices[ladder.ALIKE if array.dtype.kind in "iu" and slot.place != "attribute" else ladder.PLAIN]
+    choices = candidates.ladder(array, slot.element_type, sizes, avoid_ties=slot.place == "attribute")
+    return choices[candidates.ALIKE if array.dtype.kind in "iu" and slot.place != "attribute" else candidates.PLAIN]
 
 
 def _like(array: np.ndarray, gain: float) -> Recipe:
     finite = array[np.isfinite(array)]
-    alike = ladder.resembling(finite)
+    alike = candidates.resembling(finite)
     if finite.size == 1:
-        return Recipe("constant", offset=ladder.rough(float(finite[0])), statistics=("offset",))
+        return Recipe("constant", offset=candidates.rough(float(finite[0])), statistics=("offset",))
     if finite.size and finite.min() > 0:  # a variance or a scale, which must not come near zero
-        alike = replace(alike, low=ladder.rough(float(np.quantile(finite[: ladder.SAMPLE], 0.16))) / 2)
+        alike = replace(alike, low=candidates.rough(float(np.quantile(finite[: candidates.SAMPLE], 0.16))) / 2)
     spread = alike.spread * (gain if array.ndim > 1 and array.dtype.kind == "f" else 1)
     return replace(alike, pattern="fine", spread=spread)

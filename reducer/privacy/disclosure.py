@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import helper
 
-from ..model import constants, graph, slots, tensors
+from ..model import graph, tensors
 from ..model.case import Case
-from ..model.slots import Slot
+from ..values import public, slots
+from ..values.slots import Slot
 from .rebuild import custom_operators
 
 MANY_NODES = 30
@@ -61,7 +62,7 @@ def unchanged(slot: Slot) -> list[np.ndarray]:
     """The constants in a slot that are the original's own, and that stay because everybody uses them."""
     if slot.recipe and slot.recipe.pattern == "public":
         return list(slot.arrays[:1])
-    plain = slot.origin == "structural" and slot.size and constants.is_plain(slot.arrays[0])
+    plain = slot.origin == "structural" and slot.size and public.is_plain(slot.arrays[0])
     return [np.asarray(slot.arrays[0].flat[0])] if plain else []
 
 

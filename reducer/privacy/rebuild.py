@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from ..errors import NotShareable
-from ..model import graph, normalize, save, slots, tensors
+from ..model import graph, normalize, save, tensors
 from ..model.case import Case
 from ..model.names import FUNCTION_DOMAIN
 from ..model.schemas import operator_key
+from ..values import slots
 
 
 @dataclass(frozen=True)

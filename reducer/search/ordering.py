@@ -5,8 +5,9 @@ from functools import cache
 
 from onnx import ValueInfoProto
 
-from ..model import graph, sizes, slots, tensors
+from ..model import graph, tensors
 from ..model.case import Case
+from ..values import sizes, slots
 
 
 def is_simpler(candidate: Case, best: Case) -> bool:

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reducer
-from reducer.model import ladder, recipes, save
+from reducer.model import save
 from reducer.privacy.audit import Allowed, Secrets, audit
+from reducer.values import candidates, recipes
 from tests import support
 from tests.support import noise, parse
 
@@ -139,13 +140,13 @@ def test_names_unknown_fields_and_metadata_in_binary_files():
 )
 def test_no_recipe_raises_an_alarm(array, rung, seed, avoid_ties):
     element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    choices = ladder.ladder(array, element_type, set(array.shape), avoid_ties)
+    choices = candidates.ladder(array, element_type, set(array.shape), avoid_ties)
     drawn = recipes.draw(choices[rung % len(choices)], element_type, array.shape, str(seed))
     assert audit({"repro.npz": npz(drawn)}, Secrets(ORIGINAL, Path(), [{"input": array}]), Allowed()) == []
 
 
 def test_a_leak_through_a_broken_rebuild_is_never_published(monkeypatch):
-    monkeypatch.setattr("reducer.model.slots.Slot.drawn", lambda slot, *_: list(slot.arrays))
+    monkeypatch.setattr("reducer.values.slots.Slot.drawn", lambda slot, *_: list(slot.arrays))
     monkeypatch.setattr("reducer.search.passes.shrink._pivots", lambda *_: [])
     result = reducer.reduce(**support.real_bug())
     assert (result.exit_code, support.files("repro*")) == (3, [])

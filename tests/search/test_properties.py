@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from reducer.model import cut, graph, slots
+from reducer.model import cut, graph
 from reducer.oracle.failure import Failure
 from reducer.oracle.oracle import Oracle
 from reducer.oracle.recording import Recorder
@@ -18,6 +18,7 @@ from reducer.runtime.sides import Side
 from reducer.runtime.standalone.compare import Tolerance
 from reducer.search import table
 from reducer.search.state import Search
+from reducer.values import slots
 from tests import support
 
 SHAPE = "float[5,7]"

@@ -1,8 +1,9 @@
 """Give inputs fixed shapes, and drop what the model declares about its other values."""
 
-from ...model import graph, sizes, tensors
+from ...model import graph, tensors
 from ...model.case import Case
 from ...model.cut import Value
+from ...values import sizes
 from ..state import Search
 
 

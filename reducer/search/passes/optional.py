@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from onnx import NodeProto, defs
 
-from ...model import graph, trees
+from ...model import graph
 from ...model.case import Case
 from ...model.schemas import onnx_versions
+from ...values import trees
 from ..chunks import remove_chunks
 from ..state import Search
 

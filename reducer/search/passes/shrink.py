@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
-from ...model import sizes, slots
 from ...model.case import Case
-from ...model.couplings import Change, Coupling, couplings
-from ...model.sizes import Size
 from ...oracle import specification
+from ...values import sizes, slots
+from ...values.couplings import Change, Coupling, couplings
+from ...values.sizes import Size
 from ..ordering import real_values
 from ..state import Search, Stopped
 

@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...model import graph, ladder, slots, trees
+from ...model import graph
 from ...model.case import Case
-from ...model.recipes import Recipe
-from ...model.slots import Slot
+from ...model.recipe import Recipe
 from ...oracle import steps
+from ...values import candidates, slots, trees
+from ...values.slots import Slot
 from ..chunks import remove_chunks
 from ..state import Search
 
-SHARED_RUNGS = (ladder.PLAIN, ladder.SIGNED, ladder.NOISE, ladder.ALIKE)
+SHARED_RUNGS = (candidates.PLAIN, candidates.SIGNED, candidates.NOISE, candidates.ALIKE)
 TRIES_FOR_FEWEST = 200
 FEW_SLOTS = 32
 
@@ -29,11 +30,11 @@ def synthesize_at_once(search: Search) -> bool:
     ladders = _ladders(search.best, search.seed)
     for rung in SHARED_RUNGS if ladders else ():
         if _attempt(search, {key: recipes[rung] for key, recipes in ladders.items()}):
-            if rung == ladder.ALIKE and len(ladders) <= FEW_SLOTS:
+            if rung == candidates.ALIKE and len(ladders) <= FEW_SLOTS:
                 # most tensors did not need their statistics, which we would have to disclose
                 remove_chunks(
                     lambda: [key for key in ladders if search.best.recipes[key].rank],
-                    lambda keys: _attempt(search, {key: ladders[key][ladder.PLAIN] for key in keys}),
+                    lambda keys: _attempt(search, {key: ladders[key][candidates.PLAIN] for key in keys}),
                 )
             return True
     return not ladders
@@ -43,7 +44,7 @@ def keep_fewest_real(search: Search) -> None:
     """Where a tensor cannot be replaced whole, replace all of its elements that can be."""
     ladders = _ladders(search.best, search.seed)
     for slot in _replaceable(search.best):
-        _thin_out(search, slot, ladders[slot.key][ladder.ALIKE])
+        _thin_out(search, slot, ladders[slot.key][candidates.ALIKE])
 
 
 def _thin_out(search: Search, slot: Slot, recipe: Recipe) -> None:
@@ -89,7 +90,7 @@ def _ladder(slot: Slot, sizes: set[int], case_orders_values: bool, seed: int) ->
         avoid_ties = slot.place == "attribute" or any(
             u.node.op_type.startswith(("Scatter", "MaxUnpool")) for u in slot.uses
         )
-    recipes = ladder.ladder(array, slot.element_type, sizes, avoid_ties)
+    recipes = candidates.ladder(array, slot.element_type, sizes, avoid_ties)
     return [replace(recipe, seed=recipe.seed + 100 * seed) for recipe in recipes]
 
 
@@ -103,7 +104,5 @@ def _regrow_trees(search: Search) -> None:
 def _attempt_forest(search: Search, node_name: str, count: int, depth: int) -> bool:
     grown = trees.regrow(search.best, node_name, count, depth)
     lists = {key: recipes for key, recipes in _ladders(grown, search.seed).items() if key.startswith(f"{node_name}.")}
-    candidates = (
-        slots.with_recipes(grown, {key: found[rung] for key, found in lists.items()}) for rung in SHARED_RUNGS
-    )
-    return any(map(search.attempt, candidates))
+    forests = (slots.with_recipes(grown, {key: found[rung] for key, found in lists.items()}) for rung in SHARED_RUNGS)
+    return any(map(search.attempt, forests))

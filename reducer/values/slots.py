@@ -8,10 +8,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper
 
-from . import constants, graph, tensors
-from .case import Case
-from .recipes import Recipe, draw
-from .structural import Structure, Use
+from ..model import graph, tensors
+from ..model.case import Case
+from ..model.recipe import Recipe
+from . import public
+from .recipes import draw
+from .uses import Structure, Use
 
 LITERAL_TYPES = {
     AttributeProto.FLOAT: TensorProto.FLOAT,
@@ -42,7 +44,7 @@ class Slot:
         """One of "original", "structural" and "synthetic"."""
         if self.recipe:
             return "synthetic"
-        return "structural" if self.gives_form or all(map(constants.is_plain, self.arrays)) else "original"
+        return "structural" if self.gives_form or all(map(public.is_plain, self.arrays)) else "original"
 
     @property
     def real_values(self) -> int:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import AttributeProto, ModelProto, ValueInfoProto
 
-from . import graph, slots, tensors, trees
-from .case import Case
-from .recipes import Recipe
-from .structural import AXIS_OPERANDS
+from ..model import graph, tensors
+from ..model.case import Case
+from ..model.recipe import Recipe
+from . import slots, trees
+from .uses import AXIS_OPERANDS
 
 # Whole-number attributes that may equal a size only by chance.
 NEVER_SIZES = {"axis", "axes", "perm", "to", "dtype", "output_dtype", "stash_type", "bits", "strides", "dilations"}

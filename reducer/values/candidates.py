@@ -11,8 +11,10 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from . import constants, tensors
-from .recipes import TEXTS, Recipe
+from ..model import tensors
+from ..model.recipe import Recipe
+from . import public
+from .recipes import TEXTS
 
 # Every ladder starts with the same rungs, so they can be tried on all tensors at once.
 PLAIN, SIGNED, NOISE, ALIKE = range(4)
@@ -30,7 +32,7 @@ def ladder(array: np.ndarray, element_type: int, sizes: Collection[int], avoid_t
     else:
         recipes = _flags()
     found = list(recipes)
-    if constants.is_well_known(array):
+    if public.is_well_known(array):
         found.append(Recipe("public"))
     return [replace(recipe, rank=rank) for rank, recipe in enumerate(found)]
 

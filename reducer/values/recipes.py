@@ -1,37 +1,16 @@
-"""Recipes for synthetic values. Drawing one sees the recipe, a type and a shape, and never an original value."""
+"""Draw synthetic values. A draw sees the recipe, a type and a shape, and never an original value."""
 
 import math
 import zlib
-from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto
 
-from . import tensors
+from ..model import tensors
+from ..model.recipe import Recipe
 
 PERIOD = 1021  # a larger tensor repeats itself, so that it compresses to almost nothing; prime, to miss strides
 TEXTS = {"word": "s{}", "digits": "{}", "phrase": "S{} s{}", "accented": "\u00e9\u00df{}\u4e00", "empty": ""}
-
-
-@dataclass(frozen=True)
-class Recipe:
-    # "whole", "noise" (in sixteenths), "fine", "count", "constant" or one of TEXTS. Two are never drawn: "tree" marks
-    # what trees.py grew, and "public" a constant that everybody uses and that stays.
-    pattern: str
-    low: float = -math.inf
-    high: float = math.inf
-    offset: float = 0.0
-    spread: float = 1.0  # for text, the least length
-    planted: tuple[float, ...] = ()
-    plant_every: int = 0  # plant in one of so many elements; 0 is once
-    distinct: str = ""  # no ties among "all" elements, among "rows", or along the axis with this number
-    order: int = 0  # 1 rises along the last axis, -1 falls
-    repeats: bool = True
-    varied: bool = False  # no whole number twice, while there are enough of them
-    seed: int = 0
-    statistics: tuple[str, ...] = ()  # what the recipe took from the original, for the disclosure
-    kept: tuple[int, ...] = ()  # the positions that still hold real values
-    rank: int = 0  # lower is plainer
 
 
 def draw(recipe: Recipe, element_type: int, shape: tuple[int, ...], salt: str) -> np.ndarray:

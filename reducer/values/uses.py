@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from onnx import AttributeProto, NodeProto, TensorProto, defs
 
-from . import graph
-from .case import Case
+from ..model import graph
+from ..model.case import Case
 
 # Integer operands, by their names in the operators' schemas.
 SIZE_OPERANDS = {

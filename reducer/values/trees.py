@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
-from . import graph, slots, tensors
-from .case import Case
-from .ladder import rough
-from .recipes import Recipe
+from ..model import graph, tensors
+from ..model.case import Case
+from ..model.recipe import Recipe
+from . import slots
+from .candidates import rough
 
 TREE_LISTS = ("nodes_", "target_", "class_", "leaf_", "tree_roots", "membership_")
 MEMBERSHIP_MODE = 6
