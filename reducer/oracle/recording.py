@@ -3,7 +3,6 @@
 Only what a cut asks for is computed, starting from the nearest values that are already known.
 """
 
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from ..model import cut
 from ..model.case import Case
 from ..model.cut import Value
 from ..runtime.outcome import Outcome, Runner
+from .spill import Spill
 
 MEMORY_BYTES = 128 << 20  # beyond this, values lie on disk; also about what one run is asked to return
 FIRST_BATCH = 8
@@ -29,6 +29,9 @@ class Recorder:
     _known: dict[object, dict[str, Value | None]] = field(default_factory=dict)  # None: cannot be recorded
     _bytes_held: int = 0
     _largest: int = 0
+
+    def __post_init__(self) -> None:
+        self._spill = Spill(self.folder)
 
     def fetch(self, case: Case, names: Iterable[str]) -> dict[str, Value]:
         known, wanted = self._known.setdefault(case.lineage, {}), list(dict.fromkeys(names))
@@ -86,10 +89,7 @@ class Recorder:
         if self._bytes_held + array.nbytes <= MEMORY_BYTES or array.nbytes < 1 << 16:
             self._bytes_held += array.nbytes
             return array
-        with tempfile.TemporaryFile(dir=self.folder) as file:  # gone once it is unmapped, even after a kill
-            file.write(array.data)
-            file.flush()
-            return np.asarray(np.memmap(file, array.dtype, "r", shape=array.shape))
+        return self._spill.store(array)
 
 
 def _element_type(text: str) -> int:

@@ -201,3 +201,15 @@ def test_a_size_boundary_is_found_and_reported(when, rows):
     assert support.arrays()[0].shape[1] <= 4
     assert f"passes with size {rows - 1} in place of {rows}" in Path("repro.md").read_text()
     assert Path("repro.zip").stat().st_size < 50_000
+
+
+@support.posix_only
+def test_many_weights_fit_in_few_open_files():
+    import resource
+
+    body = " ".join(f"h{i + 1} = Add (h{i}, w{i})" for i in range(300))
+    weights = {f"w{i}": noise(32, 40, seed=i) for i in range(300)}
+    support.write(parse(f"g (float[32,40] h0) => (float[32,40] y) {{ {body} y = Softsign (h300) }}", **weights))
+    for words in (["model.onnx", "--target", standin()], ["anonymize", "model.onnx", "--out", "public.onnx"]):
+        done = support.cli(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)))
+        assert done.returncode == 0, done.stderr

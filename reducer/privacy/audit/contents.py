@@ -3,8 +3,9 @@
 import io
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -68,11 +69,12 @@ def read_fields(model: ModelProto, folder: Path) -> Fields:
     """Walk whatever fields are set, so that one which ONNX adds later is read too."""
     found = Fields()
     waiting: list[Message] = [model]
+    mapped = cache(lambda location: np.memmap(folder / location, np.uint8, "r"))  # each mapping holds a file open
     while waiting:
         message = waiting.pop()
         found.has_unknown |= len(UnknownFieldSet(message)) > 0
         if isinstance(message, TensorProto):
-            found.arrays += [(message.name, array) for array in _values(message, folder)]
+            found.arrays += [(message.name, array) for array in _values(message, mapped)]
         elif isinstance(message, AttributeProto) and (message.floats or message.HasField("f")):
             found.arrays.append(("", np.array(message.floats or [message.f], np.float32)))
         elif isinstance(message, NodeProto):
@@ -89,7 +91,7 @@ def read_fields(model: ModelProto, folder: Path) -> Fields:
     return found
 
 
-def _values(tensor: TensorProto, folder: Path) -> Iterator[np.ndarray]:
+def _values(tensor: TensorProto, mapped: Callable[[str], np.ndarray]) -> Iterator[np.ndarray]:
     if tensor.data_type in (TensorProto.UNDEFINED, TensorProto.STRING):
         return
     if tensor.data_location != TensorProto.EXTERNAL:
@@ -98,7 +100,5 @@ def _values(tensor: TensorProto, folder: Path) -> Iterator[np.ndarray]:
         entry = {pair.key: pair.value for pair in tensor.external_data}
         dtype, length = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)), int(entry["length"])
         if length:
-            flat = np.asarray(
-                np.memmap(folder / entry["location"], dtype, "r", int(entry["offset"]), length // dtype.itemsize)
-            )
+            flat = np.asarray(mapped(entry["location"])[int(entry["offset"]) :][:length]).view(dtype)
             yield flat.reshape(tuple(tensor.dims)) if flat.size == np.prod(tensor.dims) else flat
