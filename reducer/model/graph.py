@@ -1,6 +1,6 @@
 """Walk ONNX graphs, their bodies and their functions."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
@@ -107,14 +107,16 @@ def copy_of(model: ModelProto) -> ModelProto:
     return copy
 
 
-def prune(model: ModelProto) -> None:
-    """Drop the nodes, weights, inputs, annotations and functions that no output needs."""
+def prune(model: ModelProto, keep_inputs: Collection[str] = ()) -> None:
+    """Drop the nodes, weights, inputs, annotations, functions and function attributes that no output needs."""
     for root in roots(model):
         for scope in reversed(list(nested(root))):
             live = _prune_scope(scope)
         if root is model.graph:
+            live.update(keep_inputs)
             retain(model.graph.input, [value.name in live for value in model.graph.input])
     prune_functions(model)
+    drop_unread_attributes(model)
 
 
 def _prune_scope(scope: Scope) -> set[str]:
@@ -137,3 +139,21 @@ def prune_functions(model: ModelProto) -> None:
         calls = {(node.domain, node.op_type) for scope in nested(waiting.pop()) for node in scope.node}
         waiting += [unused.pop(call) for call in calls & unused.keys()]
     retain(model.functions, [(function.domain, function.name) not in unused for function in model.functions])
+
+
+def drop_unread_attributes(model: ModelProto) -> None:
+    """Take the attributes that no function's body reads out of the functions and their calls.
+
+    It goes by name alone, so the names must be the neutral ones.
+    """
+    functions = {function.name for function in model.functions}
+    calls = [node for node in all_nodes(model) if node.op_type in functions] if functions else []
+    dropped = bool(functions)
+    while dropped:  # a call may only hand an attribute on to a function that does not read it either
+        read = {given.ref_attr_name for node in all_nodes(model) for given in node.attribute}
+        dropped = any(given.name not in read for call in calls for given in call.attribute)
+        for call in calls:
+            retain(call.attribute, [given.name in read for given in call.attribute])
+        for function in model.functions:
+            retain(function.attribute, [name in read for name in function.attribute])
+            retain(function.attribute_proto, [default.name in read for default in function.attribute_proto])

@@ -70,6 +70,7 @@ def load(path: Path) -> Original:
         raise UsageError(f"{path} is not a valid ONNX model ({error}); export it again") from None
     for scope in graph.scopes(model):
         normalize.sort_nodes(scope)
+    graph.drop_unread_attributes(model)
     return Original(
         path, written, model, names, folder, not linked and not any(t.data_type == TensorProto.INT64 for t in small)
     )

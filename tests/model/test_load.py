@@ -66,3 +66,16 @@ def test_any_bytes_load_or_are_refused(content):
 def test_any_damage_loads_or_is_refused(sample, distance, from_end, damage, cut_off):
     at = len(sample) - distance // 4 if from_end else distance
     loads_or_is_refused(sample[:at] + damage + (b"" if cut_off else sample[at + len(damage) :]))
+
+
+def test_attributes_that_no_body_reads_are_dropped():
+    text = """g (float[2] x) => (float[2] y) { y = acme.Outer <slope = 0.3, label = "churn", passed = 0.437> (x) }
+    <domain: "acme", opset_import: ["" : 17, "acme" : 1]>
+    Outer <slope, label, passed> (a) => (b) { b = acme.Inner <k: float = @slope, idle: float = @passed> (a) }
+    <domain: "acme", opset_import: ["" : 17]>
+    Inner <k, idle, spare: float = 9.06> (a) => (b) { b = LeakyRelu <alpha: float = @k> (a) }"""
+    case, names = support.as_case(support.parse(text, ir_version=9, domains={"acme": 1}), {"x": support.noise(2)})
+    given = [names.restore(a.name) for node in graph.all_nodes(case.model) for a in node.attribute]
+    declared = [names.restore(name) for function in case.model.functions for name in function.attribute]
+    assert (given, declared) == (["slope", "k", "alpha"], ["slope", "k"])
+    assert not any(function.attribute_proto for function in case.model.functions)
