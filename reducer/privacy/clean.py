@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.sides import Side
+from .runtime_text import in_runtime, stands_in
 
 PUBLIC_KEY = re.compile(
     r"env\.(ORT|CUDA|CUDNN|CUBLAS|NVIDIA|TRT|OMP|MKL)_[A-Z0-9_]+|config\.(session|optimization|ep|mlas)\.[\w.]+"
@@ -56,8 +57,10 @@ def clean_text(text: str, private: Sequence[str], forbidden: Sequence[str]) -> s
     words = [*private, socket.gethostname(), socket.gethostname().partition(".")[0]]
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         words.append(getpass.getuser())
-    for word in (word for word in words if len(word) > 2):
-        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])", "<name>", text)
+    for word in words:
+        # Anybody can look a fixed message up, so a gap in one would spell out the word that it hides.
+        if len(word) > 2 and stands_in(word, text) and not in_runtime(word):
+            text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])", "<name>", text)
     for word in forbidden:
         text = re.sub(re.escape(word.strip()), "<name>", text, flags=re.IGNORECASE)
     return "".join(character for character in text if character.isprintable() or character == "\n").strip()
