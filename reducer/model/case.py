@@ -6,13 +6,15 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto
 
 from . import graph, tensors
 from .recipe import Recipe
 from .schemas import Schema, onnx_schema, operator_key
 
 Feed = Mapping[str, np.ndarray]
+FED_MARK = "ortreduce: computed from an input"  # on a constant in a checkpoint
+SHAPE_READERS = ("Shape", "Size")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,8 @@ class Case:
     folder: Path = Path()  # what the locations of external weights are relative to
     recipes: Mapping[str, Recipe] = field(default_factory=dict)  # by slot; a slot without one is not synthetic
     runtime_schemas: Mapping[str, Schema] = field(default_factory=dict)
+    # The user's inputs, and the inputs and constants that cuts have made of values computed from them.
+    fed: frozenset[str] = frozenset()
     # Cases of one lineage compute the same value under the same name, so they share one recording.
     lineage: object = field(default_factory=object)
 
@@ -87,6 +91,13 @@ class Case:
         return found
 
     @cached_property
+    def from_feeds(self) -> set[str]:
+        """The values, in bodies too, that depend on what the user fed, and not merely on its shape."""
+        found = set(self.fed)
+        _follow_feeds(self.model.graph, found)
+        return found
+
+    @cached_property
     def order(self) -> list[int]:
         """The nodes, each as near to its first reader as it can be, so that a pattern's nodes lie together."""
         depths: list[int] = []
@@ -126,3 +137,14 @@ class Case:
     @cached_property
     def serialized(self) -> bytes:
         return self.model.SerializeToString()
+
+
+def _follow_feeds(scope: GraphProto, found: set[str]) -> None:
+    for node in scope.node:
+        reads_fed = node.op_type not in SHAPE_READERS and not found.isdisjoint(graph.reads(node))
+        for body in graph.bodies(node):
+            if reads_fed:
+                found.update(value.name for value in body.input)
+            _follow_feeds(body, found)
+        if reads_fed:
+            found.update(node.output)

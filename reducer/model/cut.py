@@ -1,7 +1,7 @@
 """Cut nodes out of a case, feeding the cut edges with the values that they had."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -108,7 +108,8 @@ def with_operands(
         model.graph.input.append(value.as_input(name, symbolic))
         for feed, array in zip(feeds, value.arrays):
             feed[name] = array
-    return case.edited(model, feeds, same_values=True)
+    fed = {name for name in values if name.removesuffix("_pinned") in case.from_feeds}
+    return replace(case.edited(model, feeds, same_values=True), fed=case.fed | fed)
 
 
 def as_constants(case: Case, values: Mapping[str, Value]) -> set[str]:

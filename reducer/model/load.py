@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto
 
 from ..errors import UsageError
 from . import graph, normalize, skeleton, tensors
-from .case import Case, Feed
+from .case import FED_MARK, Case, Feed
 from .names import Names, neutralize
 
 MAX_NESTING = 24
@@ -46,7 +46,8 @@ class Original:
         inputs, model = self.inputs, graph.copy_of(self.neutral)
         renamed = tuple({inputs[name]: array for name, array in feed.items()} for feed in feeds)
         graph.retain(model.graph.initializer, [tensor.name not in renamed[0] for tensor in model.graph.initializer])
-        return Case(model, renamed, self.folder)
+        marked = [t.name for scope in graph.graphs(model) for t in scope.initializer if t.doc_string == FED_MARK]
+        return Case(model, renamed, self.folder, fed=frozenset([*renamed[0], *marked]))
 
 
 def load(path: Path) -> Original:

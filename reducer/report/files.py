@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..model import graph, names, save
-from ..model.case import Case
+from ..model.case import FED_MARK, Case
 
 PRIVATE_PREFIX = "private-"
 REPRO_SUFFIXES = (".onnx", ".npz", ".py", ".md", ".zip")
@@ -71,6 +71,9 @@ class OutputSet:
     def write_private_case(self, staged: Path, case: Case, known: names.Names) -> None:
         """With the user's own names, so that a run which starts from it can name their nodes."""
         model = graph.copy_of(case.model)
+        for tensor in graph.stored_tensors(model):
+            if tensor.name in case.fed:
+                tensor.doc_string = FED_MARK
         restored = names.restore_tensor_names(model, known)
         save.write_model(model, case.folder, staged / self.private(".onnx").name)
         feeds = [{restored[name]: array for name, array in feed.items()} for feed in case.feeds]

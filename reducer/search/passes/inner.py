@@ -1,6 +1,7 @@
 """Remove nodes from inside a body that has to stay."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ...model import bodies, cut, graph, tensors
 from ...model.case import Case
@@ -44,7 +45,7 @@ def _without(
     case: Case, names: Sequence[str], sources: Mapping[str, list[tuple[Case, str]]], fetch: Fetch, constant: bool
 ) -> Case | None:
     """What the removed nodes made comes from the main graph's inputs, or from constants in the body."""
-    model, fed = graph.copy_of(case.model), {}
+    model, inputs, constants = graph.copy_of(case.model), {}, set()
     for body in reversed(list(graph.graphs(model))):
         gone = [node.name in names for node in body.node]
         made = [name for node, removed in zip(body.node, gone) if removed for name in node.output if name]
@@ -57,8 +58,9 @@ def _without(
                 return None
             if constant or name in results:
                 body.initializer.append(tensors.to_tensor(name, value.arrays[0], value.element_type))
+                constants.add(name)
             else:
-                fed[name] = value
-    feeds = cut.with_operands(case, model, fed).feeds
+                inputs[name] = value
+    completed = cut.with_operands(case, model, inputs)
     graph.prune(model)
-    return case.edited(model, feeds)
+    return replace(completed.edited(model), fed=completed.fed | (constants & case.from_feeds))
