@@ -70,6 +70,7 @@ def anonymize(
     target: str | None = None,
     seed: int = 0,
     forbid: Sequence[str] = (),
+    allow_real_values: bool = False,
     allow_custom_ops: bool = False,
 ) -> Result:
     """Replace every learned value and name in a whole model. Its architecture remains visible."""

@@ -50,7 +50,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--forbid": {**REPEATED, "metavar": "WORD", "help": "publish nothing if this word is in it; repeatable"},
     "--allow-real-values": {
         "action": "store_true",
-        "help": "publish the fewest real values, if the failure needs some",
+        "help": "publish the real values that no others can stand in for",
     },
     "--allow-custom-ops": {"action": "store_true", "help": "publish the names of custom operators"},
 }
@@ -63,7 +63,16 @@ COMMANDS = {
     "anonymize": (
         "Replace every learned value and name in a whole model. Its architecture remains visible.\n"
         "With --target, say whether the failure survived.",
-        ["--inputs", "--shape", "--reference", "--target", "--seed", "--forbid", "--allow-custom-ops"],
+        [
+            "--inputs",
+            "--shape",
+            "--reference",
+            "--target",
+            "--seed",
+            "--forbid",
+            "--allow-real-values",
+            "--allow-custom-ops",
+        ],
     ),
     "bisect": (
         "Find the first release of ONNX Runtime on which a repro fails. This downloads releases.\n"

@@ -8,6 +8,7 @@ import numpy as np
 from ..model.case import Case
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
+from ..privacy.receipt import Item
 from ..runtime.sides import Side
 from ..runtime.standalone.compare import Tolerance
 
@@ -108,3 +109,30 @@ class Findings:
     next_command: str = ""  # reduces the bug that is left after the workaround
     notes: Sequence[str] = ()
     target_sessions: int = 0  # before the explanation
+    receipt: Sequence[Item] = ()
+
+
+@dataclass(frozen=True)
+class ChangedOutput:
+    name: str
+    shape_before: list[int]
+    shape_after: list[int]
+
+
+@dataclass(frozen=True)
+class Work:
+    """One run of the original on its inputs, and one of the anonymized model on the inputs that come with it."""
+
+    seconds_before: float
+    seconds_after: float
+    changed_outputs: Sequence[ChangedOutput]
+
+
+@dataclass(frozen=True)
+class Anonymized:
+    disclosure: Disclosure
+    receipt: Sequence[Item]
+    work: Work
+    generated_inputs: bool
+    has_target: bool
+    failure_survived: bool | None  # None if there was none to keep

@@ -20,6 +20,12 @@ def type_name(element_type: int) -> str:
     return TensorProto.DataType.Name(element_type).lower()
 
 
+def parse_type(text: str) -> int:
+    """The element type in ONNX Runtime's "tensor(float)"; 0 for a sequence, a map or an optional."""
+    name = text.removeprefix("tensor(").removesuffix(")").upper()
+    return dict(TensorProto.DataType.items()).get(name, 0)
+
+
 def is_float(element_type: int) -> bool:
     return "float" in type_name(element_type) or element_type == TensorProto.DOUBLE
 

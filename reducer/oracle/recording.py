@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto
 
-from ..model import cut
+from ..model import cut, tensors
 from ..model.case import Case
 from ..model.cut import Value
 from ..runtime.outcome import Outcome, Runner
@@ -43,20 +42,21 @@ class Recorder:
     def types(self, case: Case) -> dict[str, int]:
         """The element type of every computed tensor. It takes a session, but no run."""
         probe = replace(cut.expose(case, case.producers), feeds=())
-        outcome = self._run(probe)
-        return {name: found for name, text, _ in outcome.declared if (found := _element_type(text))}
+        outcome = self.run(probe)
+        return {name: found for name, text, _ in outcome.declared if (found := tensors.parse_type(text))}
 
     def arrays(self) -> Iterator[np.ndarray]:
         """All that was recorded, which is as private as the weights."""
         values = (value for known in self._known.values() for value in known.values() if value)
         return (array for value in values for array in value.arrays)
 
-    def _batch_size(self) -> int:
-        return max(1, MEMORY_BYTES // self._largest) if self._largest else FIRST_BATCH
-
-    def _run(self, probe: Case) -> Outcome:
+    def run(self, probe: Case) -> Outcome:
+        """On the first runner that can. An outcome without runs means that none could."""
         outcomes = (runner.run(probe, self.timeout) for runner in self.runners)
         return next((outcome for outcome in outcomes if not outcome.fault), Outcome())
+
+    def _batch_size(self) -> int:
+        return max(1, MEMORY_BYTES // self._largest) if self._largest else FIRST_BATCH
 
     def _record(
         self, case: Case, names: list[str], known: dict[str, Value | None], with_neighbours: bool = True
@@ -67,10 +67,10 @@ class Recorder:
         if with_neighbours and len(nodes) <= SMALL_NODES and len(made) <= self._batch_size():
             names = list(dict.fromkeys([*names, *(name for name in made if name not in known)]))
         inputs = {name: values[name] for name in cut.boundary(case, nodes)}
-        outcome = self._run(cut.extract(case, names, inputs))
+        outcome = self.run(cut.extract(case, names, inputs))
         if outcome.runs:
             for position, (name, type_text, dims) in enumerate(outcome.declared):
-                element_type = _element_type(type_text)
+                element_type = tensors.parse_type(type_text)
                 arrays = [self._store(run[position]) for run in outcome.runs]
                 known[name] = Value(element_type, arrays, dims) if element_type else None
         elif len(names) > 1:  # some node fails; record what lies before it
@@ -90,9 +90,3 @@ class Recorder:
             self._bytes_held += array.nbytes
             return array
         return self._spill.store(array)
-
-
-def _element_type(text: str) -> int:
-    """0 for a sequence, a map or an optional."""
-    name = text.removeprefix("tensor(").removesuffix(")").upper()
-    return dict(TensorProto.DataType.items()).get(name, 0)

@@ -49,7 +49,7 @@ def _relative_noise(case: Case, types: dict[str, int], half_side: bool) -> dict[
         if types.get(name) in NOISE and case.nodes[case.producers[name]].op_type not in EXACT
     }
     for slot in slots.slots(case):
-        if slot.place == "input" and slot.element_type in NOISE and not slot.gives_form:
+        if slot.place == "input" and slot.element_type in NOISE and not slot.looks_like_size:
             with np.errstate(invalid="ignore"):
                 whole = all(not (array % 1 > 0).any() for array in slot.arrays)
             exact = any(steps.is_step(use.node) and not steps.quantizes(use.node) for use in slot.uses)

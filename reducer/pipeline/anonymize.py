@@ -1,44 +1,41 @@
 """Replace every learned value and name in a whole model, check that it still runs, audit it, and publish."""
 
+import contextlib
 import json
 import tempfile
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from ..control import Control
 from ..errors import NotShareable, UsageError
+from ..explain.findings import Anonymized, ChangedOutput, Work
 from ..model import cut, graph, save
 from ..model.case import Case
 from ..options import Options
 from ..oracle import steps
 from ..oracle.failure import Failure
 from ..oracle.recording import Recorder
-from ..privacy import anonymize, disclosure, rebuild
-from ..report import summary
+from ..privacy import disclosure, rebuild, receipt
+from ..privacy.anonymize import Anonymizer
+from ..privacy.rebuild import Rebuilt
+from ..privacy.shapes.experiment import Experiment
+from ..report import anonymized, summary
 from ..report.files import ANONYMIZED_SUFFIXES, OutputSet
 from ..result import NOT_SHAREABLE, WRITTEN, Result
 from ..runtime.defaults import Plan
+from ..runtime.outcome import Outcome
 from ..runtime.pool import Pool
-from ..values import candidates
+from ..values import policy
 from . import leaks
 from .job import Job, make_oracle, prepare
 
-GAINS = (1, 1, 0.5, 0.25, 0.125)
-INPUT_RUNGS = (candidates.ALIKE, candidates.NOISE, candidates.PLAIN)
-ARCHITECTURE = "The architecture remains visible: every operator, connection, attribute and shape."
-SURVIVAL = {
-    True: "survived: the anonymized model fails on these sides as the original does",
-    False: "was lost: the original fails on these sides, but the anonymized model does not; reduce it instead",
-    None: "none to keep: the original does not fail on these sides",
-}
 SECONDS_FOR_A_RUN = 600
 
 
 def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     outputs = OutputSet(options.out)
-    outputs.check(ANONYMIZED_SUFFIXES, [".json"], options.files_read)
+    outputs.check(ANONYMIZED_SUFFIXES, [".json", ".html"], options.files_read)
     job = prepare(options, plan, pool, control, outputs)
     try:
         return _anonymize(job)
@@ -50,78 +47,96 @@ def _anonymize(job: Job) -> Result:
     options, outputs = job.options, job.outputs
     job.control.show("replace")
     recorder = Recorder([job.plain], job.pool.folder, SECONDS_FOR_A_RUN)
-    case, health = _with_synthetic_values(job)
-    rebuilt = rebuild.rebuild(cut.declare_edges(case, recorder.fetch), False, options.allow_custom_ops)
-    survived = _survives(job, rebuilt.case, recorder) if options.target else None
-    job.control.show("audit")
-    with outputs.staging() as staged:
-        save.write_model(rebuilt.case.model, rebuilt.case.folder, staged / outputs.out.name)
-        if options.inputs:
-            (staged / outputs.public(".npz").name).write_bytes(save.npz_bytes(rebuilt.case.feeds))
-        files = {path.name: path.read_bytes() for path in staged.iterdir() if path.suffix != ".data"}
-        leaks.refuse_leaks(job, files, leaks.secrets(job), rebuilt.case, folder=staged)
-        known = job.original.names
-        names = {
-            new: known.restore(old.removeprefix("dimension ")) for new, old in rebuilt.sources.items() if new[0] != "g"
-        }
-        mapping = json.dumps({"format": save.MARKER, "names": names}, indent=1)
-        (staged / outputs.private(".json").name).write_text(mapping + "\n", "utf-8")
-        written = outputs.publish(staged)
-    private = outputs.private(".json")
-    shareable, told = tuple(path for path in written if path != private), disclosure.disclose(rebuilt.case)
-    rows = [("Warning", ARCHITECTURE), ("Replaced", "every learned value and name; all metadata is gone")]
-    rows += [
-        ("Checked", health),
-        ("Failure", SURVIVAL[survived] if options.target else ""),
-        ("Share", ", ".join(map(str, shareable))),
-    ]
-    rows += [("Keep", f"{private} (private: it maps the new names to yours)")]
-    text = f"{summary.table(rows)}\n\n{summary.disclosure(told)}"
-    return Result(
-        WRITTEN, "anonymized", text, shareable, (private,), {"failure_survived": survived, "disclosure": asdict(told)}
-    )
-
-
-def _with_synthetic_values(job: Job) -> tuple[Case, str]:
-    """The first draw whose outputs are as healthy as the original's, on the original's inputs."""
-    before = job.plain.run(job.case, SECONDS_FOR_A_RUN)
+    model = graph.copy_of(job.case.model)
+    graph.prune(model, keep_inputs=job.case.feeds[0])
+    original = cut.declare_edges(job.case.edited(model), recorder.fetch)
+    rebuild.refuse_custom_operators(original, options.allow_custom_ops)
+    before = _timed_run(job, original)
     if before.fault:
         said = job.original.names.quote(before.fault.text)
         raise UsageError(
             f"the model does not run on {job.plain.side} ({said}); name a side that runs it with --reference"
         )
-    for attempt, gain in enumerate(GAINS):
-        case = anonymize.replace_weights(job.case, job.options.seed + 100 * attempt, gain)
-        after = _run(job, case)
-        if after and all(_as_healthy(*pair) for runs in zip(before.runs, after) for pair in zip(*runs)):
-            for rung in INPUT_RUNGS:
-                fed = anonymize.replace_inputs(case, job.options.seed, rung)
-                if not job.options.inputs or _run(job, fed):
-                    whose = "generated" if job.generated else "your"
-                    return (
-                        fed,
-                        f"it loads, and on {whose} inputs its outputs are finite and vary wherever the original's do",
-                    )
-    raise NotShareable("no synthetic weights and inputs were found on which the model runs and gives finite outputs")
+    rebuilt = rebuild.rebuild(
+        _with_our_values(job, original, before, recorder), options.allow_real_values, options.allow_custom_ops
+    )
+    work = _work(job, before, _timed_run(job, rebuilt.case))
+    survived = _survives(job, rebuilt.case, recorder) if options.target else None
+
+    job.control.show("audit")
+    with outputs.staging() as staged:
+        told, items = _write_and_audit(job, rebuilt, staged)
+        found = Anonymized(told, items, work, bool(job.generated), bool(options.target), survived)
+        names = {new: leaks.users_name(job, rebuilt, new) for new in rebuilt.sources if new[0] != "g"}
+        mapping = json.dumps({"format": save.MARKER, "names": names}, indent=1)
+        (staged / outputs.private(".json").name).write_text(mapping + "\n", "utf-8")
+        (staged / outputs.private(".html").name).write_bytes(anonymized.page(found).encode())
+        written = outputs.publish(staged)
+    private = outputs.private(".json"), outputs.private(".html")
+    shareable = tuple(path for path in written if path not in private)
+    text = anonymized.summary(found, shareable, *private)
+    return Result(WRITTEN, "anonymized", text, shareable, private, anonymized.as_json(found))
 
 
-def _run(job: Job, case: Case) -> list[list[np.ndarray]] | None:
-    outcome = job.plain.run(_loadable(job, case), SECONDS_FOR_A_RUN)
-    return None if outcome.fault else outcome.runs
+def _with_our_values(job: Job, original: Case, before: Outcome, recorder: Recorder) -> Case:
+    anonymizer = Anonymizer(lambda case: _run(job, case), before.runs, job.options.seed)
+    case = anonymizer.replace_weights(original, Experiment(original, recorder))
+    case = anonymizer.replace_inputs(case, [job.original.inputs[name] for name in job.generated])
+    needed = policy.with_real_values(case)
+    if needed and not job.options.allow_real_values:
+        cause = job.original.names.quote(anonymizer.obstacles[needed[0].key])
+        places = " and ".join(leaks.users_place(job, slot) for slot in needed[:6])
+        raise NotShareable(
+            f"the model does not work with other values in {places} ({cause}); --allow-real-values publishes those"
+        )
+    return case
 
 
-def _loadable(job: Job, case: Case) -> Case:
+def _run(job: Job, case: Case) -> Outcome:
+    with _loadable(job, case) as loadable:
+        return job.plain.run(loadable, SECONDS_FOR_A_RUN)
+
+
+@contextlib.contextmanager
+def _loadable(job: Job, case: Case) -> Iterator[Case]:
     """Large weights reach a worker as a file, as the original's did."""
-    folder = Path(tempfile.mkdtemp(dir=job.pool.folder))
-    model = graph.copy_of(case.model)
-    save.move_weights_out(model, case.folder, folder / "weights")
-    return replace(case.edited(model), folder=folder)
+    with tempfile.TemporaryDirectory(dir=job.pool.folder, ignore_cleanup_errors=True) as folder:
+        model = graph.copy_of(case.model)
+        save.move_weights_out(model, case.folder, Path(folder, "weights"))
+        yield replace(case.edited(model), folder=Path(folder))
+        job.plain.release()  # Windows deletes no file that a session still maps
 
 
-def _as_healthy(before: np.ndarray, after: np.ndarray) -> bool:
-    if before.dtype.kind != "f" or not np.isfinite(before).all() or not after.size:
-        return True
-    return bool(np.isfinite(after).all() and (np.ptp(after) > 0 or not before.size or np.ptp(before) == 0))
+def _timed_run(job: Job, case: Case) -> Outcome:
+    """A session's first run is slow, so the first feed is run once more for the time."""
+    outcome = _run(job, replace(case, feeds=(*case.feeds, case.feeds[0])))
+    return replace(outcome, runs=outcome.runs[: len(case.feeds)])
+
+
+def _work(job: Job, before: Outcome, after: Outcome) -> Work:
+    if after.fault:
+        raise NotShareable(f"the rebuilt model does not run ({' '.join(after.fault.text.split())[-240:]})")
+    names = [job.original.names.restore(name) for name in job.case.outputs]
+    changed = {
+        name: ChangedOutput(name, list(old.shape), list(new.shape))
+        for runs in zip(before.runs, after.runs)
+        for name, old, new in zip(names, *runs)
+        if old.shape != new.shape
+    }
+    return Work(before.last_run_seconds, after.last_run_seconds, list(changed.values()))
+
+
+def _write_and_audit(job: Job, rebuilt: Rebuilt, staged: Path) -> tuple[disclosure.Disclosure, list[receipt.Item]]:
+    model_path, inputs_path = staged / job.outputs.out.name, staged / job.outputs.public(".npz").name
+    save.write_model(rebuilt.case.model, rebuilt.case.folder, model_path)
+    inputs_path.write_bytes(save.npz_bytes(rebuilt.case.feeds))
+    files = {path.name: path.read_bytes() for path in (model_path, inputs_path)}
+    shared = receipt.read_back(rebuilt.case, files[model_path.name], files[inputs_path.name], staged)
+    given = [{name: array for name, array in feed.items() if name not in job.generated} for feed in job.feeds]
+    secrets = replace(leaks.secrets(job), feeds=given)
+    items = leaks.full_receipt(job, rebuilt, shared, secrets)
+    leaks.refuse_leaks(job, files, secrets, shared, items, folder=staged)
+    return disclosure.disclose(shared, items), items
 
 
 def _survives(job: Job, public: Case, recorder: Recorder) -> bool | None:
@@ -134,5 +149,6 @@ def _survives(job: Job, public: Case, recorder: Recorder) -> bool | None:
 
     if (before := failure(job.case)) is None:
         return None
-    after = failure(_loadable(job, public))
+    with _loadable(job, public) as loadable:
+        after = failure(loadable)
     return after is not None and after.same_as(before, upstream=True)

@@ -8,7 +8,7 @@ from ..model import cut, save
 from ..model.case import Case
 from ..oracle.failure import LARGE_SHARES, Failure
 from ..oracle.oracle import Trial
-from ..privacy import rebuild
+from ..privacy import rebuild, receipt
 from ..report import issue, page, script
 from ..result import Result
 from ..runtime import verify
@@ -25,10 +25,12 @@ def deliver(bench: Bench, search: Search, progress: Progress, notes: list[str]) 
     sessions = bench.oracle.target.tally["sessions"]
     job.control.show("rebuild", search.best.node_count)
     declared = cut.declare_edges(search.best, bench.recorder.fetch)
-    case = rebuild.rebuild(declared, options.allow_real_values, options.allow_custom_ops).case
+    rebuilt = rebuild.rebuild(declared, options.allow_real_values, options.allow_custom_ops)
+    files = {".onnx": rebuilt.case.serialized, ".npz": save.npz_bytes(rebuilt.case.feeds)}
+    case = receipt.read_back(rebuilt.case, files[".onnx"], files[".npz"])
     trial = _still_failing(bench, case, search.failure)
     repro = describe.describe(bench, case, trial)
-    files = {".onnx": case.serialized, ".npz": save.npz_bytes(case.feeds), ".py": script.script(repro).encode()}
+    files[".py"] = script.script(repro).encode()
 
     # The script does not depend on the explanation, so it is verified meanwhile.
     with verify.running(files, job.pool.folder, describe.script_arguments(bench, repro)) as witness:
@@ -48,11 +50,11 @@ def deliver(bench: Bench, search: Search, progress: Progress, notes: list[str]) 
     job.control.show("audit")
     gathering.join()
     repro = describe.as_witnessed(bench, found.repro or repro, seen)
-    found = replace(found, repro=repro)
+    found = replace(found, repro=repro, receipt=leaks.full_receipt(job, rebuilt, case, secrets))
     files[".md"] = issue.issue(repro).encode()
     files[".zip"] = save.zip_bytes({f"repro{suffix}": content for suffix, content in files.items()})
     named = {job.outputs.public(suffix).name: content for suffix, content in files.items()}
-    leaks.refuse_leaks(job, named, secrets, case, [*seen.expected, *seen.actual])
+    leaks.refuse_leaks(job, named, secrets, case, found.receipt, [*seen.expected, *seen.actual])
     if len(files[".zip"]) > GITHUB_LIMIT_BYTES:
         found = replace(found, notes=[*found.notes, "The zip is larger than the 25 MB that GitHub takes."])
     with job.outputs.staging() as staged:

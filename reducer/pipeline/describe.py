@@ -9,7 +9,7 @@ from ..model.case import Case
 from ..oracle import triage
 from ..oracle.failure import LARGE_SHARES, Failure
 from ..oracle.oracle import Trial
-from ..privacy import clean, disclosure
+from ..privacy import clean, disclosure, receipt
 from ..runtime import machine
 from ..runtime.runner import SideRunner
 from ..runtime.sides import runtime_variables
@@ -41,7 +41,7 @@ def describe(bench: Bench, case: Case, trial: Trial) -> Repro:
         _script_tolerance(oracle.tolerance, failure),
         timeout=job.options.timeout or triage.hang_after(oracle.target.provider)[0],
         sessions=max(oracle.repeat, math.ceil(EXPECTED_FAILURES * rate[1] / max(rate[0], 1))) if rate else 1,
-        disclosure=disclosure.disclose(case),
+        disclosure=disclosure.disclose(case, receipt.items(case)),
         machine=facts,
         explanation=Explanation(rate=rate),
     )

@@ -9,19 +9,22 @@ import numpy as np
 from ..errors import NotShareable
 from ..explain import verdict
 from ..explain.findings import Verdict
-from ..model import cut
+from ..model import cut, graph
 from ..model.case import Case
 from ..oracle import steps
 from ..oracle.failure import LARGE_SHARES, Failure
 from ..oracle.oracle import SMALL_NODES
+from ..oracle.recording import Recorder
 from ..oracle.rounding import Rounding
+from ..privacy.shapes.experiment import with_sizes_marked
 from ..runtime.standalone.compare import alike
 from ..search import table
-from ..search.ordering import real_values
-from ..search.passes import synthesize
+from ..search.ordering import data_left
+from ..search.passes import numbers, synthesize
 from ..search.state import Lost, Search, Stopped
-from ..values import slots
-from .job import Bench
+from ..values import policy, slots
+from . import leaks
+from .job import Bench, Job
 
 AMPLIFIERS_TO_REMOVE = 4
 BEYOND_FLIPS = 0.15  # of a float output's scale; flipped quantizers move a healthy model by a few percent
@@ -35,7 +38,7 @@ class Progress:
     best: Case
     failure: Failure | None = None
     with_own_values: Case | None = None  # the smallest case from before any value was replaced
-    shareable: tuple[Case, Failure] | None = None  # the smallest case without real values
+    shareable: tuple[Case, Failure] | None = None  # the smallest case whose data is all synthetic
     activations: Sequence[np.ndarray] = field(default_factory=list)
     local_errors: dict[str, float] = field(default_factory=dict)  # from the run that first located the fault
     stopped: bool = False
@@ -62,27 +65,53 @@ def rewrite(bench: Bench, search: Search, progress: Progress) -> None:
     # From here on the recorder also holds synthetic values, which the audit must not take for secrets.
     progress.activations = [*own, *(progress.activations or bench.recorder.arrays())]
     search.check = lambda case: _check(bench, case, against_rounding=True)
-    search.on_attempt = lambda best: _note(bench, progress, search, "synthesize" if real_values(best) else "shrink")
+    search.on_attempt = lambda best: _note(bench, progress, search, "synthesize" if data_left(best) else "shrink")
     _run(search, table.REWRITE, progress)
     search.should_stop = lambda: False
-    if progress.stopped and real_values(search.best) and not progress.shareable:
-        (synthesize.synthesize if len(search.best.nodes) <= SMALL_NODES else synthesize.synthesize_at_once)(search)
-    if real_values(search.best) and progress.shareable:
-        search.best, search.failure = progress.shareable  # a node or two more is a small price
-    elif real_values(search.best) and not progress.stopped:
-        search.should_stop = bench.job.control.should_stop
-        with contextlib.suppress(Stopped):
-            synthesize.keep_fewest_real(search)
+    if progress.stopped and not progress.shareable:
+        _replace_in_haste(search, bench.recorder)
+    search.best = with_sizes_marked(search.best, bench.recorder)
+    if policy.with_real_values(search.best) and progress.shareable:
+        earlier = with_sizes_marked(progress.shareable[0], bench.recorder)
+        if not policy.with_real_values(earlier):  # a node or two more is a small price
+            search.best, search.failure = earlier, progress.shareable[1]
+    if policy.with_real_values(search.best):
+        _keep_fewest_real(bench, search, progress)
     progress.best, progress.failure = search.best, search.failure
-    if real_values(search.best) and (progress.stopped or not bench.job.options.allow_real_values):
-        raise NotShareable(
-            "it was stopped before all values were replaced" if progress.stopped else _needs_real(bench, search.best)
-        )
+    if policy.with_real_values(search.best):
+        if progress.stopped:
+            raise NotShareable("it was stopped before all values were replaced")
+        if not bench.job.options.allow_real_values:
+            raise NotShareable(_needs_real(bench.job, search.best))
 
 
-def _needs_real(bench: Bench, case: Case) -> str:
-    restore = bench.job.original.names.restore
-    needed = [f"{s.real_values} of the values in '{restore(s.key)}'" for s in slots.slots(case) if s.real_values]
+def _replace_in_haste(search: Search, recorder: Recorder) -> None:
+    """The sizes are told apart first, since one of them among the data would spoil replacing it all at once."""
+    model = graph.copy_of(search.best.model)
+    graph.prune(model)
+    search.attempt(search.best.edited(model))
+    search.best = with_sizes_marked(search.best, recorder)
+    if len(search.best.nodes) <= SMALL_NODES:
+        synthesize.synthesize(search)
+    else:
+        synthesize.synthesize_at_once(search)
+
+
+def _keep_fewest_real(bench: Bench, search: Search, progress: Progress) -> None:
+    if progress.stopped:
+        numbers.replace_real(search)
+        return
+    search.should_stop = bench.job.control.should_stop
+    with contextlib.suppress(Stopped):
+        synthesize.keep_fewest_real(search)
+    search.best = with_sizes_marked(search.best, bench.recorder)
+
+
+def _needs_real(job: Job, case: Case) -> str:
+    needed = [
+        f"{policy.real_values(slot)} of the values in {leaks.users_place(job, slot)}"
+        for slot in policy.with_real_values(case)
+    ]
     return f"the failure needs {' and '.join(needed[:6])}; --allow-real-values publishes those"
 
 

@@ -1,60 +1,130 @@
-"""Replace every learned value in a whole model, so that it still runs and does the same work."""
+"""Replace every value in a whole model and in its inputs, so that it still runs and does the same work."""
 
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..model import graph, tensors
+from ..model import graph
 from ..model.case import Case
 from ..model.recipe import Recipe
-from ..values import candidates, public, slots, trees
-from ..values.sizes import OPEN_END
+from ..runtime.outcome import Outcome
+from ..values import policy, public, slots, trees
 from ..values.slots import Slot
+from . import stand_ins
+from .likeness import Unlikeness, unlikeness
+from .shapes.experiment import Experiment
 
-FEW_INDICES = 8
+GAINS = (1, 1, 0.5, 0.25, 0.125)  # on the spread of weight matrices, which is the lever against overflow
+SHARED_INPUT_TRIES = 3
+TRIES_FOR_ONE = 24
+TRIES_FOR_SHAPES = 40
+LISTED_INPUT_VALUES = 1 << 16
 
-
-def replace_weights(case: Case, seed: int, gain: float) -> Case:
-    """`gain` scales the spread of large tensors, which is the lever against overflow."""
-    for node in list(filter(trees.is_ensemble, graph.all_nodes(case.model))):
-        case = trees.regrow(case, node.name, *trees.rough_size(case, node))
-    sizes = slots.dimensions(case)
-    originals = [slot for slot in slots.slots(case) if slot.origin == "original" and slot.place != "input"]
-    recipes = {slot.key: replace(_recipe(slot, sizes, gain), seed=seed, repeats=False) for slot in originals}
-    return slots.with_recipes(case, recipes)
-
-
-def replace_inputs(case: Case, seed: int, rung: int) -> Case:
-    recipes = {}
-    for slot in (slot for slot in slots.slots(case) if slot.origin == "original" and slot.place == "input"):
-        array = np.concatenate([array.ravel() for array in slot.arrays])
-        choices = candidates.ladder(array, slot.element_type, slots.dimensions(case), avoid_ties=False)
-        recipes[slot.key] = replace(choices[rung], seed=seed, repeats=False)
-    return slots.with_recipes(case, recipes)
+Recipes = Mapping[str, Recipe]  # by slot
 
 
-def _recipe(slot: Slot, sizes: set[int], gain: float) -> Recipe:
-    array = slot.arrays[0]
-    if public.is_well_known(array) and array.itemsize > 1:
-        return Recipe("public")
-    if tensors.is_float(slot.element_type) or (tensors.is_integer(slot.element_type) and array.itemsize == 1):
-        return _like(array, gain)
-    if array.dtype.kind in "iu" and slot.place != "attribute":
-        entries = np.abs(array.ravel()[: FEW_INDICES + 1].astype(float)).tolist()
-        if array.size <= FEW_INDICES and all(n <= FEW_INDICES or n in sizes or n >= OPEN_END for n in entries):
-            return Recipe("public")  # it picks an axis or a part, and another number would break the graph
-        if array.ndim and (array == np.arange(array.shape[-1])).all():
-            return Recipe("count")
-    choices = candidates.ladder(array, slot.element_type, sizes, avoid_ties=slot.place == "attribute")
-    return choices[candidates.ALIKE if array.dtype.kind in "iu" and slot.place != "attribute" else candidates.PLAIN]
+@dataclass
+class Anonymizer:
+    run: Callable[[Case], Outcome]
+    before: Sequence[Sequence[np.ndarray]]  # the original's outputs
+    seed: int
+    obstacles: dict[str, str] = field(default_factory=dict)  # for each slot that had to stay, what went wrong
+
+    def replace_weights(self, case: Case, experiment: Experiment) -> Case:
+        """The result runs on the case's own inputs."""
+        for node in list(filter(trees.is_ensemble, graph.all_nodes(case.model))):
+            case = trees.regrow(case, node.name, trees.measure(case, node.name))
+        weights = [slot for slot in policy.with_real_values(case) if slot.place != "input"]
+        dimensions = slots.dimensions(case)
+
+        def choices(slot: Slot) -> Iterator[Recipe]:
+            return stand_ins.for_weight(slot, dimensions, experiment, self.seed)
+
+        first = {slot.key: next(choices(slot)) for slot in weights}
+        draws = (
+            {slot.key: _for_attempt(slot, first[slot.key], attempt) for slot in weights}
+            for attempt in range(len(GAINS))
+        )
+        recipes, found = self._most_alike(case, draws)
+        if found.broken:
+            recipes = self._as_many_as_work(case, weights, first, choices)
+        return slots.with_recipes(case, recipes)
+
+    def replace_inputs(self, case: Case, generated: Iterable[str]) -> Case:
+        """Inputs that we made up are nobody's secret, and are known to fit."""
+        inputs = {slot.key: slot for slot in slots.slots(case) if slot.place == "input"}
+        ours = [inputs[key] for key in generated if 0 < inputs[key].size <= LISTED_INPUT_VALUES]
+        case = slots.with_recipes(case, {s.key: Recipe("listed", listed=tuple(s.flat.tolist())) for s in ours})
+        fed = [slot for slot in inputs.values() if slot not in ours and not public.is_plain(slot.flat)]
+        if not fed:
+            return case
+        dimensions = slots.dimensions(case)
+        choices = {slot.key: stand_ins.for_input(slot, dimensions, self.seed) for slot in fed}
+        draws = [{key: listed[rung] for key, listed in choices.items()} for rung in range(SHARED_INPUT_TRIES)]
+        recipes, found = self._most_alike(case, draws)
+        if found.broken:
+            recipes = self._as_many_as_work(case, fed, draws[0], lambda slot: iter(choices[slot.key]))
+        if any(found):
+            recipes = self._vary_one_by_one(case, recipes, choices)
+        return slots.with_recipes(case, recipes)
+
+    def _judge(self, case: Case, recipes: Recipes) -> Unlikeness:
+        return unlikeness(self.before, self.run(slots.with_recipes(case, recipes)))
+
+    def _most_alike(self, case: Case, draws: Iterable[Recipes]) -> tuple[Recipes, Unlikeness]:
+        tried = []
+        for recipes in draws:
+            tried.append((recipes, self._judge(case, recipes)))
+            if not any(tried[-1][1]):
+                break
+        return min(tried, key=lambda pair: pair[1])
+
+    def _vary_one_by_one(self, case: Case, recipes: Recipes, choices: Mapping[str, Sequence[Recipe]]) -> Recipes:
+        best = self._judge(case, recipes)
+        changes = ((key, recipe) for key in recipes for recipe in choices[key])
+        for key, recipe in itertools.islice(changes, TRIES_FOR_SHAPES):
+            if not any(best):
+                break
+            if (found := self._judge(case, {**recipes, key: recipe})) < best:
+                recipes, best = {**recipes, key: recipe}, found
+        return recipes
+
+    def _as_many_as_work(
+        self, case: Case, wanted: Sequence[Slot], first: Recipes, choices: Callable[[Slot], Iterator[Recipe]]
+    ) -> Recipes:
+        """Start from the original's values and put ours in, half by half, to find the slots that break the model."""
+        accepted: dict[str, Recipe] = {}
+        waiting = [wanted] if wanted else []
+        while waiting:
+            group = waiting.pop()
+            recipes = {slot.key: first[slot.key] for slot in group}
+            if len(group) == 1:
+                accepted |= self._any_that_works(case, accepted, group[0], choices(group[0]))
+            elif not self._judge(case, accepted | recipes).broken:
+                accepted |= recipes
+            else:
+                waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
+        return accepted
+
+    def _any_that_works(self, case: Case, accepted: Recipes, slot: Slot, choices: Iterator[Recipe]) -> Recipes:
+        complaints = []
+        for recipe in itertools.islice(choices, TRIES_FOR_ONE):
+            outcome = self.run(slots.with_recipes(case, {**accepted, slot.key: recipe}))
+            if not unlikeness(self.before, outcome).broken:
+                return {slot.key: recipe}
+            complaints.append(outcome.fault.text if outcome.fault else "an output is NaN or infinite")
+        if policy.may_be_size(slot) and slot.size == 1 and slot.flat.dtype.kind == "i":
+            return {slot.key: replace(slot.with_entries({}), sizes=(0,))}  # a count that the model cannot run without
+        self.obstacles[slot.key] = complaints[0]
+        return {}
 
 
-def _like(array: np.ndarray, gain: float) -> Recipe:
-    finite = array[np.isfinite(array)]
-    alike = candidates.resembling(finite)
-    if finite.size == 1:
-        return Recipe("constant", offset=candidates.rough(float(finite[0])), statistics=("offset",))
-    if finite.size and finite.min() > 0:  # a variance or a scale, which must not come near zero
-        alike = replace(alike, low=candidates.rough(float(np.quantile(finite[: candidates.SAMPLE], 0.16))) / 2)
-    spread = alike.spread * (gain if array.ndim > 1 and array.dtype.kind == "f" else 1)
-    return replace(alike, pattern="fine", spread=spread)
+def _for_attempt(slot: Slot, recipe: Recipe, attempt: int) -> Recipe:
+    """Another draw of a weight. Tables stay as they are, since only that draw of them is known to fit."""
+    if recipe.pattern != "fine":
+        return recipe
+    is_matrix = slot.arrays[0].ndim > 1 and slot.arrays[0].dtype.kind == "f"
+    spread = recipe.spread * GAINS[attempt] if is_matrix else recipe.spread
+    return replace(recipe, seed=recipe.seed + 100 * attempt, spread=spread)

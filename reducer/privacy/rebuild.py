@@ -1,20 +1,23 @@
 """Build the model to share from nothing, out of the few fields that running it needs.
 
-Scrubbing a copy would keep whatever we did not think of, such as unknown protobuf fields.
+Scrubbing a copy would keep whatever we did not think of, such as unknown protobuf fields. Values are not copied
+either: each comes from the policy, which draws it again from its recipe.
 """
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, helper
 
 from ..errors import NotShareable
 from ..model import graph, normalize, save, tensors
 from ..model.case import Case
 from ..model.names import FUNCTION_DOMAIN
+from ..model.recipe import Recipe
 from ..model.schemas import operator_key
-from ..values import slots
+from ..values import policy, slots
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,17 @@ def custom_operators(case: Case) -> list[str]:
     return sorted({operator_key(node) for node in nodes if node.op_type not in functions and not case.schema(node)})
 
 
-def rebuild(case: Case, allow_real_values: bool, allow_custom_ops: bool) -> Rebuilt:
-    if not allow_real_values and any(slot.real_values for slot in slots.slots(case)):
-        raise NotShareable("the case still holds original values")
-    if (custom := custom_operators(case)) and not allow_custom_ops:
+def refuse_custom_operators(case: Case, allowed: bool) -> None:
+    if (custom := custom_operators(case)) and not allowed:
         raise NotShareable(
             f"it needs the custom operator {', '.join(custom)}, whose name cannot be hidden; "
             "pass --allow-custom-ops to publish that name"
         )
-    builder = _Builder(case)
+
+
+def rebuild(case: Case, allow_real_values: bool, allow_custom_ops: bool) -> Rebuilt:
+    refuse_custom_operators(case, allow_custom_ops)
+    builder = _Builder(case, allow_real_values)
     main = builder.graph(case.model.graph, top=True)
     functions = [builder.function(function) for function in case.model.functions]
     model = helper.make_model(main, functions=functions, ir_version=case.model.ir_version, opset_imports=[])
@@ -46,19 +51,28 @@ def rebuild(case: Case, allow_real_values: bool, allow_custom_ops: bool) -> Rebu
     opsets = {o.domain: o.version for owner in graph.opset_owners(case.model) for o in owner.opset_import}
     for owner in graph.opset_owners(model):
         owner.opset_import.extend(helper.make_opsetid(*pair) for pair in sorted(opsets.items()) if pair[0] in used)
-    new = builder.new_names
-    feeds = tuple({new[name]: array for name, array in feed.items()} for feed in case.feeds)
-    keys = {key: ".".join(new.get(part, part) for part in key.split(".")) for key in case.recipes}
-    recipes = {keys[slot.key]: slot.recipe for slot in slots.slots(case) if slot.recipe}
-    rebuilt = Case(model, feeds, recipes=recipes, runtime_schemas=case.runtime_schemas)
-    return Rebuilt(rebuilt, {name: old for old, name in new.items()})
+    inputs = {builder.name(name): builder.values(name, builder.name(name)) for name in case.feeds[0]}
+    feeds = tuple({name: arrays[run] for name, arrays in inputs.items()} for run in range(len(case.feeds)))
+    fed = frozenset(new for old, new in builder.new_names.items() if old in case.fed)
+    rebuilt = Case(model, feeds, recipes=builder.recipes, runtime_schemas=case.runtime_schemas, fed=fed)
+    return Rebuilt(rebuilt, {new: old for old, new in builder.new_names.items()})
 
 
 class _Builder:
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, allow_real_values: bool) -> None:
         self.case = case
+        self.allow_real_values = allow_real_values
+        self.slots = {slot.key: slot for slot in slots.slots(case)}
+        self.functions = {function.name for function in case.model.functions}
         self.new_names: dict[str, str] = {}
+        self.recipes: dict[str, Recipe] = {}  # by the slots' new keys
         self.counts: Counter[str] = Counter()
+
+    def values(self, key: str, new_key: str) -> list[np.ndarray]:
+        slot = self.slots[key]
+        if slot.recipe:
+            self.recipes[new_key] = slot.recipe
+        return policy.shareable(slot, self.allow_real_values)
 
     def name(self, old: str, prefix: str = "t") -> str:
         if old and old not in self.new_names:
@@ -70,7 +84,8 @@ class _Builder:
         inputs = [self.declaration(value, "x" if top else "t") for value in source.input]
         built = helper.make_graph([], self.name(f"graph {self.counts['g']}", "g"), inputs, [])
         for tensor in source.initializer:
-            built.initializer.append(self.tensor(tensor, self.name(tensor.name, "w")))
+            name = self.name(tensor.name, "w")
+            built.initializer.append(tensors.to_tensor(name, self.values(tensor.name, name)[0], tensor.data_type))
         built.output.extend(self.declaration(value, "y" if top else "t") for value in source.output)
         built.node.extend(map(self.node, source.node))
         built.value_info.extend(self.declaration(value) for value in source.value_info if value.name in self.new_names)
@@ -85,41 +100,36 @@ class _Builder:
             [self.node(node) for node in source.node],
             opset_imports=[],
             attributes=[self.name(name, "a") for name in source.attribute],
-            attribute_protos=[self.attribute(a, self.name(a.name, "a")) for a in source.attribute_proto],
+            attribute_protos=[self.attribute(a, self.name(a.name, "a"), source.name) for a in source.attribute_proto],
         )
 
     def node(self, source: NodeProto) -> NodeProto:
-        is_call = any(function.name == source.op_type for function in self.case.model.functions)
-        op_type, schema = self.name(source.op_type, "f") if is_call else source.op_type, self.case.schema(source)
+        is_call, schema = source.op_type in self.functions, self.case.schema(source)
+        op_type = self.name(source.op_type, "f") if is_call else source.op_type
         inputs, outputs = ([self.name(name) for name in names] for names in (source.input, source.output))
-        built = helper.make_node(
-            op_type, inputs, outputs, self.name(source.name or outputs[0], "n"), domain=source.domain or None
-        )
+        built = helper.make_node(op_type, inputs, outputs, self.name(source.name, "n"), domain=source.domain or None)
         for attribute in source.attribute:
             if schema is None or attribute.name in schema.attributes:
-                built.attribute.append(
-                    self.attribute(attribute, self.name(attribute.name, "a") if is_call else attribute.name)
-                )
-                if source.op_type == "Einsum" and attribute.HasField("s"):
-                    built.attribute[-1].s = normalize.respell_equation(attribute.s)
+                name = self.name(attribute.name, "a") if is_call else attribute.name
+                built.attribute.append(self.attribute(attribute, name, source.name))
         return built
 
-    def attribute(self, source: AttributeProto, name: str) -> AttributeProto:
+    def attribute(self, source: AttributeProto, name: str, owner: str) -> AttributeProto:
         if source.ref_attr_name:
             return AttributeProto(name=name, type=source.type, ref_attr_name=self.name(source.ref_attr_name, "a"))
-        if source.type in slots.LITERAL_TYPES:
-            return helper.make_attribute(name, helper.get_attribute_value(source), attr_type=source.type)
-        if source.type == AttributeProto.TENSOR:
-            return helper.make_attribute(name, self.tensor(source.t, ""))
+        key = f"{owner}.{source.name}"
+        if key in self.slots:
+            built = slots.refilled(source, self.values(key, f"{self.name(owner)}.{name}")[0])
+            built.name = name
+            if built.HasField("s") and any(use.node.op_type == "Einsum" for use in self.slots[key].uses):
+                built.s = normalize.respell_equation(built.s)
+            return built
         if source.type == AttributeProto.GRAPH:
             return helper.make_attribute(name, self.graph(source.g))
         if source.type == AttributeProto.TYPE_PROTO:
             return helper.make_attribute(name, self.type(source.tp))
         kind = AttributeProto.AttributeType.Name(source.type)
         raise NotShareable(f"it needs an attribute of type {kind}, whose values cannot be replaced")
-
-    def tensor(self, source: TensorProto, name: str) -> TensorProto:
-        return tensors.to_tensor(name, tensors.to_array(source, self.case.folder), source.data_type)
 
     def declaration(self, source: ValueInfoProto, prefix: str = "t") -> ValueInfoProto:
         built = ValueInfoProto(name=self.name(source.name, prefix))

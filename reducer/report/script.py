@@ -28,7 +28,7 @@ from __future__ import annotations
 def script(repro: Repro) -> str:
     imports, parts = set(), []
     for module in WITH_SIDES if repro.target else WITH_COMMAND:
-        source = Path(standalone.__file__).with_name(f"{module}.py").read_text("utf-8")
+        source = standalone_source(module)
         imports |= set(re.findall(r"^(?:import \w.*|from [a-z]+ import .*)$", source, re.MULTILINE))
         body = re.sub(r"^(import|from) .*\n", "", source, flags=re.MULTILINE)
         parts.append(re.sub(r'\A"""(.*)"""\n+', r"# \1\n", body).rstrip())
@@ -36,6 +36,10 @@ def script(repro: Repro) -> str:
     ending = 'if __name__ == "__main__":\n    sys.exit(main(SETTINGS))\n'
     ordered = sorted(imports, key=lambda line: (line.startswith("from"), line))
     return HEAD + "\n".join(ordered) + "\n\n\n".join([f"\n\nSETTINGS = {settings}", *parts, ending])
+
+
+def standalone_source(module: str) -> str:
+    return Path(standalone.__file__).with_name(f"{module}.py").read_text("utf-8")
 
 
 def read_settings(path: Path) -> dict[str, Any]:

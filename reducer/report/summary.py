@@ -11,7 +11,7 @@ from typing import Any
 from ..explain.findings import Findings
 from ..explain.first_release import History
 from ..privacy.disclosure import Disclosure
-from . import wording
+from . import receipt, wording
 
 Rows = list[tuple[str, str]]
 
@@ -36,11 +36,14 @@ def summary(found: Findings, shareable: Sequence[Path], private: Sequence[Path])
         by_suffix = {path.suffix: path for path in shareable}
         rows.append(("Post", f"paste {by_suffix['.md']} into an issue and attach {by_suffix['.zip']}"))
     rows.append(("Keep", f"{', '.join(map(str, private))} (private; do not post)" if private else ""))
-    return "\n".join([table(rows), *(["", disclosure(found.repro.disclosure)] if found.repro else [])])
+    if found.repro is None:
+        return table(rows)
+    return f"{table(rows)}\n\n{disclosure(found.repro.disclosure, private[0])}"
 
 
-def disclosure(told: Disclosure) -> str:
-    return "What the shared files still tell about your model:\n" + table(wording.disclosure(told), "  ")
+def disclosure(told: Disclosure, page: Path) -> str:
+    rows = [*wording.disclosure(told), ("receipt", f"{page} lists all of it, each with the reason that it stayed")]
+    return "What the shared files still tell about your model:\n" + table(rows, "  ")
 
 
 def table(rows: Rows, indent: str = "") -> str:
@@ -116,7 +119,7 @@ def as_json(found: Findings) -> dict[str, Any]:
         "third_opinion": explained.opinion.agrees_with if explained and explained.opinion else None,
         "rate": dict(zip(("failed", "sessions"), explained.rate)) if explained and explained.rate else None,
         "fails_on_cuda": explained.fails_on_cuda if explained else None,
-        "disclosure": asdict(found.repro.disclosure) if found.repro else None,
+        "disclosure": receipt.as_json(found.repro.disclosure, found.receipt) if found.repro else None,
         "notes": list(found.notes),
         "target_sessions": found.target_sessions,
     }

@@ -9,6 +9,7 @@ from ..privacy.disclosure import MANY_NODES, Disclosure
 from ..runtime.standalone.session import LEVELS
 
 ITEMS_IN_A_ROW = 16
+ITEM_WIDTH = 60
 
 
 def count(number: int, noun: str) -> str:
@@ -75,16 +76,18 @@ def evidence(found: Explanation) -> list[str]:
     return lines
 
 
+def real_values(subject: str, number: int) -> str:
+    return f"This {subject} holds {count(number, 'real value')} from the original, as --allow-real-values permits."
+
+
 def warnings(told: Disclosure) -> list[str]:
-    real = (
-        f"This repro holds {count(told.real_values, 'real value')} from the original, as --allow-real-values permits."
-    )
+    real = real_values("repro", told.real_values)
     large = f"This repro has {told.nodes} nodes, so it shows part of the original's architecture."
     return [real] * bool(told.real_values) + [large] * (told.nodes > MANY_NODES)
 
 
-def disclosure(told: Disclosure, most: int = ITEMS_IN_A_ROW) -> list[tuple[str, str]]:
-    rows = {
+def disclosure(told: Disclosure, in_full: bool = False) -> list[tuple[str, str]]:
+    topics = {
         "operators": told.operators,
         **({"custom operators": told.custom_operators} if told.custom_operators else {}),
         "attributes": told.attributes,
@@ -92,7 +95,8 @@ def disclosure(told: Disclosure, most: int = ITEMS_IN_A_ROW) -> list[tuple[str, 
         "constants": told.constants,
         "statistics": told.statistics,
     }
-    return [
-        *((topic, some(items, most) or "none") for topic, items in rows.items()),
-        ("real values", str(told.real_values)),
-    ]
+    rows = []
+    for topic, items in topics.items():
+        short = [item if len(item) <= ITEM_WIDTH else f"{item[: ITEM_WIDTH - 3]}..." for item in items]
+        rows.append((topic, (", ".join(items) if in_full else some(short)) or "none"))
+    return [*rows, ("real values", str(told.real_values))]

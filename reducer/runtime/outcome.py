@@ -38,6 +38,7 @@ class Outcome:
     declared: Sequence[tuple[str, str, list[int | str | None]]] = ()  # each output's name, type and inferred shape
     placement: Sequence[tuple[str, str]] | None = None  # each node's provider, where the release tells
     log: str = ""
+    last_run_seconds: float = 0.0
 
 
 class Runner(Protocol):

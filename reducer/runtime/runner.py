@@ -81,15 +81,16 @@ class SideRunner:
 
     def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
         """Go on in the session that gave `before`."""
-        runs = list(before.runs)
+        runs, started = list(before.runs), time.perf_counter()
         for feed in feeds:
+            started = time.perf_counter()
             reply, arrays = self._ask({"do": "run", "names": list(feed)}, list(feed.values()), timeout)
             if isinstance(reply, Fault):
                 if reply.kind == "error" and self.provider != "cpu":
                     self._replace_if_poisoned()
                 return replace(before, runs=runs, fault=reply)
             runs.append(arrays)
-        return replace(before, runs=runs)
+        return replace(before, runs=runs, last_run_seconds=time.perf_counter() - started)
 
     def release(self) -> None:
         self._ask({"do": "release"}, [], None)

@@ -7,7 +7,7 @@ from onnx import ValueInfoProto
 
 from ..model import graph, tensors
 from ..model.case import Case
-from ..values import sizes, slots
+from ..values import policy, sizes, slots
 
 
 def is_simpler(candidate: Case, best: Case) -> bool:
@@ -17,8 +17,9 @@ def is_simpler(candidate: Case, best: Case) -> bool:
     return False
 
 
-def real_values(case: Case) -> int:
-    return sum(slot.real_values for slot in slots.slots(case))
+def data_left(case: Case) -> int:
+    """How many of the original's values, other than what looks like sizes, are still to be replaced."""
+    return sum(len(policy.untried(slot)) for slot in slots.slots(case) if not slot.looks_like_size)
 
 
 def _measures(case: Case) -> Iterator[int]:
@@ -26,7 +27,8 @@ def _measures(case: Case) -> Iterator[int]:
     yield _expanded_nodes(case)
     yield len(case.feeds)
     yield len(case.outputs)
-    yield real_values(case)
+    yield data_left(case)
+    yield sum(len(policy.untried(slot)) for slot in slots.slots(case) if slot.looks_like_size)
     yield sum(slot.size for slot in slots.slots(case)) + sum(size.value for size in sizes.sizes(case))
     yield sum(len(node.attribute) + sum(map(bool, node.input)) for node in graph.all_nodes(case.model))
     open_inputs = sum(not isinstance(d, int) for v in case.model.graph.input for d in _dims(v))

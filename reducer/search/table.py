@@ -9,6 +9,7 @@ from .passes import (
     hoist,
     inner,
     nodes,
+    numbers,
     optional,
     outputs,
     runs,
@@ -41,7 +42,9 @@ CUT: Sequence[Pass] = (
 REWRITE: Sequence[Pass] = (
     inner.drop_inner_nodes,
     synthesize.synthesize,
+    numbers.replace_lists,
     shrink.shrink,
+    numbers.replace_entries,
     bypass.bypass_nodes,
     optional.drop_optional,
     synthesize.synthesize,

@@ -30,10 +30,10 @@ def ladder(array: np.ndarray, element_type: int, sizes: Collection[int], avoid_t
     elif tensors.is_integer(element_type):
         recipes = _integers(array, element_type, sizes, avoid_ties)
     else:
-        recipes = _flags()
+        recipes = _flags(array)
     found = list(recipes)
-    if public.is_well_known(array):
-        found.append(Recipe("public"))
+    if public.is_public(array):
+        found.append(Recipe("public", listed=(array.flat[0].item(),)))
     return [replace(recipe, rank=rank) for rank, recipe in enumerate(found)]
 
 
@@ -150,11 +150,12 @@ def _without_collisions(indices: np.ndarray) -> Iterator[Recipe]:
             yield replace(recipe, distinct=str(axis))
 
 
-def _flags() -> Iterator[Recipe]:
+def _flags(array: np.ndarray) -> Iterator[Recipe]:
     for seed, order in enumerate((0, 0, 1, -1)):
         yield Recipe("whole", 0, 1, seed=seed, order=order)
     yield Recipe("whole", 1, 1)
     yield Recipe("whole", 0, 0)
+    yield Recipe("trues", offset=int(array.sum()), statistics=("how many are true",))
 
 
 def _texts(array: np.ndarray) -> Iterator[Recipe]:

@@ -2,18 +2,43 @@
 
 import math
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import TensorProto
 
 from ..model import tensors
 from ..model.recipe import Recipe
+from .forest import grow
 
 PERIOD = 1021  # a larger tensor repeats itself, so that it compresses to almost nothing; prime, to miss strides
-TEXTS = {"word": "s{}", "digits": "{}", "phrase": "S{} s{}", "accented": "\u00e9\u00df{}\u4e00", "empty": ""}
+TEXTS = {
+    "word": "s{}",
+    "digits": "{}",
+    "phrase": "S{} s{}",
+    "accented": "\u00e9\u00df{}\u4e00",
+    "empty": "",
+    "regex": r"\w+",
+}
+Shape = tuple[int, ...]
 
 
-def draw(recipe: Recipe, element_type: int, shape: tuple[int, ...], salt: str) -> np.ndarray:
+def draw_runs(recipe: Recipe, element_type: int, shapes: Sequence[Shape]) -> list[np.ndarray]:
+    """One array for each run."""
+    if recipe.listed:
+        numbers = tensors.portable(np.array(recipe.listed, tensors.numpy_type(element_type)))
+        return split_runs(np.resize(numbers, sum(map(math.prod, shapes))), shapes)
+    if recipe.forest:
+        return [tensors.convert(grow(recipe.forest)[recipe.forest_list], element_type)]
+    return [draw(recipe, element_type, shape, salt) for shape, salt in zip(shapes, recipe.salts, strict=True)]
+
+
+def split_runs(flat: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    return [part.reshape(shape) for part, shape in zip(np.split(flat, ends[:-1]), shapes)]
+
+
+def draw(recipe: Recipe, element_type: int, shape: Shape, salt: str) -> np.ndarray:
     random = np.random.default_rng([recipe.seed, zlib.crc32(salt.encode()), *shape])
     size = math.prod(shape)
     if element_type == TensorProto.STRING:
@@ -22,6 +47,8 @@ def draw(recipe: Recipe, element_type: int, shape: tuple[int, ...], salt: str) -
         return np.array(texts, str).reshape(shape)
     if recipe.pattern == "count":
         values = np.resize(np.arange(shape[-1] if shape else 1), size)
+    elif recipe.pattern == "trues":
+        values = np.where(random.permutation(size) < recipe.offset, 1, 0)
     elif recipe.distinct:
         values = _distinct(recipe, shape, random).ravel() + (recipe.low if tensors.is_float(element_type) else 0)
     else:
@@ -37,8 +64,6 @@ def draw(recipe: Recipe, element_type: int, shape: tuple[int, ...], salt: str) -
 
 def _numbers(recipe: Recipe, element_type: int, count: int, random: np.random.Generator) -> np.ndarray:
     floats = tensors.is_float(element_type)
-    if recipe.pattern == "constant":
-        return np.full(count, recipe.offset)
     if recipe.pattern == "whole":
         low, high = int(recipe.low), int(recipe.high)
         varied = recipe.varied and count <= high - low + 1
@@ -51,7 +76,8 @@ def _numbers(recipe: Recipe, element_type: int, count: int, random: np.random.Ge
     noise = random.standard_normal(count)
     if recipe.pattern == "noise":
         noise = np.where(noise < 0, np.floor(noise * 16), np.ceil(noise * 16)) / 16
-    values = recipe.offset + recipe.spread * noise
+    with np.errstate(over="ignore"):  # clipped below
+        values = recipe.offset + recipe.spread * noise
     if recipe.low == 0 or recipe.high == 0:  # mirror, since clipping would make half of the values zero
         values = np.abs(values) if recipe.low == 0 else -np.abs(values)
     least, most = tensors.limits(element_type)

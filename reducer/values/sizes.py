@@ -5,17 +5,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, ModelProto, ValueInfoProto
+from onnx import ModelProto, ValueInfoProto
 
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.recipe import Recipe
-from . import slots, trees
+from . import policy, slots, trees
+from .public import OPEN_END
+from .recipes import Shape
 from .uses import AXIS_OPERANDS
 
-# Whole-number attributes that may equal a size only by chance.
-NEVER_SIZES = {"axis", "axes", "perm", "to", "dtype", "output_dtype", "stash_type", "bits", "strides", "dilations"}
-OPEN_END = 2**31 - 1  # how exporters say "to the end" in a Slice
+# Whole numbers that may equal a size only by chance.
+NEVER_SIZES = {*AXIS_OPERANDS, "perm", "bits", "strides", "dilations"}
 
 
 class Size(NamedTuple):
@@ -29,19 +30,16 @@ class Size(NamedTuple):
 
 def sizes(case: Case) -> Iterator[Size]:
     """All sizes above 1."""
-    for slot in (slot for slot in slots.slots(case) if not trees.in_tree(slot)):
-        for run, array in enumerate(slot.arrays):
-            if not slot.gives_form:
-                shape = enumerate(array.shape)
-                yield from (Size("dimension", slot.key, run, axis, n, array.ndim) for axis, n in shape if n > 1)
-            elif array.dtype.kind == "i" and not any(use.operand in AXIS_OPERANDS for use in slot.uses):
-                entries = enumerate(array.ravel().tolist())
-                yield from (Size("entry", slot.key, run, at, n, 0) for at, n in entries if 1 < n < OPEN_END)
-    data = {slot.key for slot in slots.slots(case)}
-    for key, _, attribute in slots.attributes(case.model):
-        if key not in data and attribute.name not in NEVER_SIZES:
-            numbers = [attribute.i] if attribute.type == AttributeProto.INT else attribute.ints
-            yield from (Size("attribute", key, 0, at, n, 0) for at, n in enumerate(numbers) if 1 < n < OPEN_END)
+    for slot in slots.slots(case):
+        if trees.in_tree(slot) or policy.is_terms(slot):
+            continue
+        if not slot.looks_like_size:
+            for run, shape in enumerate(slot.shapes):
+                yield from (Size("dimension", slot.key, run, at, n, len(shape)) for at, n in enumerate(shape) if n > 1)
+        elif slot.flat.dtype.kind == "i" and not any(use.operand in NEVER_SIZES for use in slot.uses):
+            place = "attribute" if slot.place == "attribute" else "entry"
+            entries = enumerate(slot.flat.tolist())
+            yield from (Size(place, slot.key, 0, at, n, 0) for at, n in entries if 1 < n < OPEN_END)
 
 
 def resize(case: Case, changes: Mapping[Size, int], other_end: bool = False) -> Case:
@@ -51,30 +49,33 @@ def resize(case: Case, changes: Mapping[Size, int], other_end: bool = False) -> 
     """
     values, recipes = {}, {}
     for slot in slots.slots(case):
-        shapes, arrays = [list(array.shape) for array in slot.arrays], list(slot.arrays)
         own = {size: new for size, new in changes.items() if size.key == slot.key}
-        for size, new in own.items():
-            if size.place == "dimension":
-                shapes[size.run][size.position] = new
-            else:
-                arrays[size.run] = arrays[size.run].copy()
-                arrays[size.run].flat[size.position] = new
-        recipe = slot.recipe and (_within(slot.recipe, changes) if other_end and _is_index(slot) else slot.recipe)
-        if recipe and recipe.pattern != "public" and (own or recipe != slot.recipe):
-            values[slot.key], recipes[slot.key] = slot.drawn(recipe, [tuple(shape) for shape in shapes]), recipe
+        recipe, shapes = slot.recipe, slot.shapes
+        if slot.looks_like_size and own:
+            recipe = slot.with_entries({size.position: new for size, new in own.items()})
         elif own:
-            values[slot.key] = [_crop(array, shape, other_end) for array, shape in zip(arrays, shapes)]
-    resized = slots.with_values(case, values, recipes)
-    model = graph.copy_of(resized.model)
-    attributes = {key: attribute for key, _, attribute in slots.attributes(model)}
-    for size, new in changes.items():
-        if size.place == "attribute" and attributes[size.key].type == AttributeProto.INT:
-            attributes[size.key].i = new
-        elif size.place == "attribute":
-            attributes[size.key].ints[size.position] = new
+            shapes = [_resized(shape, run, own) for run, shape in enumerate(shapes)]
+            if recipe is None or recipe.kept:
+                values[slot.key] = [_crop(array, shape, other_end) for array, shape in zip(slot.arrays, shapes)]
+                continue
+        if recipe and other_end and _is_index(slot) and not recipe.listed:
+            recipe = _within(recipe, changes)
+        if recipe and (own or recipe != slot.recipe):
+            values[slot.key], recipes[slot.key] = slot.drawn(recipe, shapes), slot.bound(recipe)
+    return loosened(slots.with_values(case, values, recipes))
+
+
+def loosened(case: Case) -> Case:
+    """The case without the sizes that it declares for computed values, which other sizes have made untrue."""
+    model = graph.copy_of(case.model)
     for value in inner_declarations(model):
         tensors.loosen(value)
-    return resized.edited(model)
+    return case.edited(model)
+
+
+def _resized(shape: Shape, run: int, changes: Mapping[Size, int]) -> Shape:
+    new_sizes = {size.position: new for size, new in changes.items() if size.run == run}
+    return tuple(new_sizes.get(axis, size) for axis, size in enumerate(shape))
 
 
 def inner_declarations(model: ModelProto) -> list[ValueInfoProto]:
@@ -99,7 +100,7 @@ def _within(recipe: Recipe, changes: Mapping[Size, int]) -> Recipe:
     return replace(recipe, low=low, high=max(fit(recipe.high), low), planted=tuple(map(fit, recipe.planted)))
 
 
-def _crop(array: np.ndarray, shape: list[int], from_end: bool) -> np.ndarray:
+def _crop(array: np.ndarray, shape: Shape, from_end: bool) -> np.ndarray:
     starts = [old - new if from_end else 0 for old, new in zip(array.shape, shape)]
     return np.array(array[tuple(slice(start, start + size) for start, size in zip(starts, shape))])
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,8 +12,7 @@ from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.recipe import Recipe
-from . import public
-from .recipes import draw
+from .recipes import Shape, draw_runs, split_runs
 from .uses import Structure, Use
 
 LITERAL_TYPES = {
@@ -25,45 +25,59 @@ LITERAL_TYPES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Slot:
     key: str  # the tensor's name, or OWNER.ATTRIBUTE
     place: str  # "input", "weight" or "attribute"
     element_type: int
     arrays: Sequence[np.ndarray]  # one for each run if it is an input, else one
     uses: Sequence[Use]
-    gives_form: bool  # shapes, axes, pads or resize scales
-    recipe: Recipe | None
+    fed: bool  # by the user, or computed from what they fed
+    looks_like_size: bool  # a guess; see uses.py
+    recipe: Recipe | None  # None while all of its values are the original's
 
     @property
     def size(self) -> int:
         return sum(array.size for array in self.arrays)
 
     @property
-    def origin(self) -> str:
-        """One of "original", "structural" and "synthetic"."""
-        if self.recipe:
-            return "synthetic"
-        return "structural" if self.gives_form or all(map(public.is_plain, self.arrays)) else "original"
+    def shapes(self) -> list[Shape]:
+        return [array.shape for array in self.arrays]
+
+    @cached_property
+    def flat(self) -> np.ndarray:
+        """The values of all runs. Positions count through this."""
+        return self.arrays[0].ravel() if len(self.arrays) == 1 else np.concatenate([a.ravel() for a in self.arrays])
 
     @property
-    def real_values(self) -> int:
-        return len(self.recipe.kept) if self.recipe else self.size * (self.origin == "original")
+    def kept(self) -> Sequence[int]:
+        """The positions that hold the original's values."""
+        return range(self.size) if self.recipe is None or self.recipe.pattern == "public" else self.recipe.kept
 
-    def drawn(self, recipe: Recipe, shapes: Sequence[tuple[int, ...]] | None = None) -> list[np.ndarray]:
-        """Synthetic arrays for this slot. Runs that had equal values have equal values again."""
-        if recipe.pattern == "public":
-            return list(self.arrays)
-        arrays = []
-        for array, shape in zip(self.arrays, shapes or [array.shape for array in self.arrays]):
-            twin = next(run for run, other in enumerate(self.arrays) if other is array or _same(other, array))
-            arrays.append(draw(recipe, self.element_type, shape, f"{self.key}/{twin}"))
-        if recipe.kept:
-            real, mixed = (np.concatenate([array.ravel() for array in group]) for group in (self.arrays, arrays))
-            mixed = np.where(np.isin(np.arange(real.size), recipe.kept), real, mixed)
-            parts = np.split(mixed, np.cumsum([array.size for array in arrays])[:-1])
-            arrays = [part.reshape(array.shape) for part, array in zip(parts, arrays)]
-        return arrays
+    def bound(self, recipe: Recipe) -> Recipe:
+        """The recipe with this slot's salts. Runs that had equal values get equal values again."""
+        if recipe.salts:
+            return recipe
+        twins = [next(run for run, other in enumerate(self.arrays) if _same(other, array)) for array in self.arrays]
+        return replace(recipe, salts=tuple(f"{self.key}/{run}" for run in twins))
+
+    def drawn(self, recipe: Recipe, shapes: Sequence[Shape] | None = None) -> list[np.ndarray]:
+        """The arrays that this recipe makes, with the slot's own values where the recipe keeps them."""
+        arrays = draw_runs(self.bound(recipe), self.element_type, shapes or self.shapes)
+        if not recipe.kept:
+            return arrays
+        is_kept = np.isin(np.arange(self.size), recipe.kept)
+        return split_runs(np.where(is_kept, self.flat, np.concatenate([a.ravel() for a in arrays])), self.shapes)
+
+    def with_entries(self, numbers: Mapping[int, float]) -> Recipe:
+        """A recipe for this short list as it is now, but with these numbers at these positions."""
+        kept = tuple(position for position in self.kept if position not in numbers)
+        listed = [0 if position in kept else number for position, number in enumerate(self.flat.tolist())]
+        for position, number in numbers.items():
+            listed[position] = number
+        earlier = self.recipe or Recipe("listed")
+        sizes = tuple(position for position in earlier.sizes if position in kept)
+        return Recipe("listed", listed=tuple(listed), kept=kept, sizes=sizes, statistics=earlier.statistics)
 
 
 _slots: WeakKeyDictionary[Case, list[Slot]] = WeakKeyDictionary()
@@ -76,23 +90,25 @@ def slots(case: Case) -> list[Slot]:
 
 
 def dimensions(case: Case) -> set[int]:
-    return {size for slot in slots(case) for array in slot.arrays for size in array.shape}
+    data = (slot for slot in slots(case) if not slot.looks_like_size)
+    return {size for slot in data for shape in slot.shapes for size in shape}
 
 
 def with_recipes(case: Case, recipes: Mapping[str, Recipe]) -> Case:
-    values = {slot.key: slot.drawn(recipes[slot.key]) for slot in slots(case) if slot.key in recipes}
-    return with_values(case, values, recipes)
+    changed = [slot for slot in slots(case) if slot.key in recipes]
+    bound = {slot.key: slot.bound(recipes[slot.key]) for slot in changed}
+    return with_values(case, {slot.key: slot.drawn(bound[slot.key]) for slot in changed}, bound)
 
 
 def drawn_again(case: Case) -> Case:
-    recipes = {slot.key: slot.recipe for slot in slots(case) if slot.recipe and slot.recipe.pattern != "tree"}
+    recipes = {slot.key: slot.recipe for slot in slots(case) if slot.recipe}
     return with_recipes(
         case, {key: replace(recipe, seed=recipe.seed + 10, varied=False) for key, recipe in recipes.items()}
     )
 
 
 def with_values(case: Case, values: Mapping[str, Sequence[np.ndarray]], recipes: Mapping[str, Recipe]) -> Case:
-    """Put other arrays, of any shape, in the slots with these keys."""
+    """Put other arrays, of any shape, in the slots with these keys. Those without a recipe count as the original's."""
     model, feeds = graph.copy_of(case.model), [dict(feed) for feed in case.feeds]
     for declared in (value for value in model.graph.input if value.name in values):
         for feed, array in zip(feeds, values[declared.name] if declared.name in feeds[0] else ()):
@@ -105,7 +121,17 @@ def with_values(case: Case, values: Mapping[str, Sequence[np.ndarray]], recipes:
     for key, _, attribute in attributes(model):
         if key in values:
             attribute.CopyFrom(refilled(attribute, values[key][0]))
-    return replace(case.edited(model, feeds), recipes={**case.recipes, **recipes})
+    unchanged = {key: recipe for key, recipe in case.recipes.items() if key not in values}
+    return replace(case.edited(model, feeds), recipes={**unchanged, **recipes})
+
+
+def only_runs(case: Case, runs: Sequence[int]) -> Case:
+    """The case with these of its feeds, and with recipes that still draw them."""
+    recipes = dict(case.recipes)
+    for slot in slots(case):
+        if slot.place == "input" and slot.recipe:
+            recipes[slot.key] = _for_runs(slot.recipe, slot.shapes, runs)
+    return replace(case.edited(case.model, [case.feeds[run] for run in runs]), recipes=recipes)
 
 
 def attributes(model: ModelProto) -> Iterator[tuple[str, NodeProto | None, AttributeProto]]:
@@ -122,33 +148,47 @@ def refilled(attribute: AttributeProto, array: np.ndarray) -> AttributeProto:
     return helper.make_attribute(attribute.name, array.tolist(), attr_type=attribute.type)
 
 
+def _for_runs(recipe: Recipe, shapes: Sequence[Shape], runs: Sequence[int]) -> Recipe:
+    salts = tuple(recipe.salts[run] for run in runs)
+    if not recipe.listed and not recipe.kept:
+        return replace(recipe, salts=salts)
+    by_run = split_runs(np.arange(sum(map(math.prod, shapes))), shapes)
+    old_positions = np.concatenate([by_run[run].ravel() for run in runs])
+    kept = tuple(np.flatnonzero(np.isin(old_positions, recipe.kept)).tolist())
+    listed = recipe.listed
+    if len(listed) > 1:
+        listed = tuple(listed[position % len(listed)] for position in old_positions)
+    return replace(recipe, salts=salts, kept=kept, sizes=(), listed=listed)
+
+
 def _same(first: np.ndarray, second: np.ndarray) -> bool:
-    return first.shape == second.shape and first.tobytes() == second.tobytes()
+    return first is second or (first.shape == second.shape and first.tobytes() == second.tobytes())
 
 
 def _find(case: Case) -> Iterator[Slot]:
     structure = Structure(case)
 
-    def slot(key: str, name: str, place: str, element_type: int, arrays: list[np.ndarray]) -> Slot:
-        form = structure.gives_form(name, element_type, arrays[0].size, place == "input")
-        return Slot(key, place, element_type, arrays, list(structure.uses_of(name)), form, case.recipes.get(key))
+    def slot(key: str, place: str, element_type: int, arrays: list[np.ndarray], uses: list[Use]) -> Slot:
+        guess = structure.looks_like_size(uses, element_type, arrays[0].shape, place == "input")
+        return Slot(key, place, element_type, arrays, uses, key in case.fed, guess, case.recipes.get(key))
 
     for value in (value for value in case.model.graph.input if value.name in case.feeds[0]):
-        arrays = [feed[value.name] for feed in case.feeds]
-        yield slot(value.name, value.name, "input", value.type.tensor_type.elem_type, arrays)
+        arrays, uses = [feed[value.name] for feed in case.feeds], list(structure.uses_of(value.name))
+        yield slot(value.name, "input", value.type.tensor_type.elem_type, arrays, uses)
     for tensor in (tensor for scope in graph.graphs(case.model) for tensor in scope.initializer):
-        yield slot(tensor.name, tensor.name, "weight", tensor.data_type, [tensors.to_array(tensor, case.folder)])
+        arrays, uses = [tensors.to_array(tensor, case.folder)], list(structure.uses_of(tensor.name))
+        yield slot(tensor.name, "weight", tensor.data_type, arrays, uses)
     for key, node, attribute in attributes(case.model):
+        schema = case.schema(node) if node else None
+        if schema and attribute.name not in schema.attributes:
+            continue  # nothing reads it, and the rebuild leaves it out
         if attribute.type == AttributeProto.TENSOR:
             element_type, array = attribute.t.data_type, tensors.to_array(attribute.t, case.folder)
-        elif attribute.type in LITERAL_TYPES and not structure.is_form(node, attribute.name, attribute):
+        elif attribute.type in LITERAL_TYPES:
             element_type = LITERAL_TYPES[attribute.type]
             array = tensors.portable(np.array(helper.get_attribute_value(attribute), tensors.numpy_type(element_type)))
         else:
             continue
-        if node and node.op_type == "Constant":
-            yield slot(key, node.output[0], "weight", element_type, [array])
-        else:
-            uses = [Use(node, attribute.name)] if node else []
-            scales = bool(node and node.op_type == "Upsample" and math.prod(array.shape) <= 8)
-            yield Slot(key, "attribute", element_type, [array], uses, scales, case.recipes.get(key))
+        uses = list(structure.uses_of_attribute(node, attribute.name))
+        place = "attribute" if any(use.is_attribute for use in uses) else "weight"
+        yield slot(key, place, element_type, [array], uses)

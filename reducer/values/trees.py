@@ -1,103 +1,82 @@
-"""Synthetic tree ensembles. A tree's form is learned too, and its parallel lists only make sense together."""
+"""Replace tree ensembles. A tree's form is learned too, and its parallel lists only make sense together."""
 
 from dataclasses import replace
 
 import numpy as np
-from onnx import AttributeProto, NodeProto, TensorProto, helper
+from onnx import NodeProto
 
-from ..model import graph, tensors
+from ..model import graph
 from ..model.case import Case
-from ..model.recipe import Recipe
+from ..model.recipe import Forest, Recipe
 from . import slots
 from .candidates import rough
+from .forest import grow
+from .slots import Slot
 
 TREE_LISTS = ("nodes_", "target_", "class_", "leaf_", "tree_roots", "membership_")
+UNNEEDED_LISTS = ("nodes_hitrates", "membership_")
 MEMBERSHIP_MODE = 6
 
 
 def is_ensemble(node: NodeProto) -> bool:
-    return node.op_type.startswith("TreeEnsemble")
+    return node.op_type.startswith("TreeEnsemble") and not any(given.ref_attr_name for given in node.attribute)
 
 
-def in_tree(slot: slots.Slot) -> bool:
+def in_tree(slot: Slot) -> bool:
     """Whether the slot is one of an ensemble's parallel lists, whose length is not ours to choose."""
     return slot.place == "attribute" and any(
-        is_ensemble(u.node) and u.operand.startswith(TREE_LISTS) for u in slot.uses
+        use.operand.startswith(TREE_LISTS) and is_ensemble(use.node) for use in slot.uses
     )
 
 
-def rough_size(case: Case, node: NodeProto) -> tuple[int, int]:
-    """About how many trees the ensemble has, and how deep."""
-    lists = _lists(case, node)
-    count = len(lists["tree_roots"]) if "tree_roots" in lists else len(np.unique(lists["nodes_treeids"]))
-    return int(rough(count)), max(1, int(np.log2(max(len(lists["nodes_featureids"]) / count, 1))))
+def measure(case: Case, node_name: str) -> Forest:
+    """A forest that takes as much work as this ensemble."""
+    lists = {name: slot.arrays[0] for name, slot in _lists(case, node_name).items()}
+    modes, nodes = set(lists["nodes_modes"].tolist()), len(lists["nodes_modes"])
+    if "tree_roots" in lists:
+        leaf_lists, targets, entries = "leaf", lists["leaf_targetids"], 1
+        trees, branches = len(lists["tree_roots"]), nodes
+        modes = modes - {MEMBERSHIP_MODE} or {0}
+    else:
+        leaf_lists = "class" if "class_ids" in lists else "target"
+        targets, leaves = lists[f"{leaf_lists}_ids"], int((lists["nodes_modes"] == "LEAF").sum())
+        trees, branches = len(np.unique(lists["nodes_treeids"])), nodes - leaves
+        entries = max(round(len(targets) / max(leaves, 1)), 1)
+        modes = modes - {"LEAF"} or {"BRANCH_LEQ"}
+    return Forest(
+        leaf_lists,
+        trees,
+        branches,
+        features=int(rough(int(lists["nodes_featureids"].max()) + 1, 0)),
+        targets=int(targets.max()) + 1,
+        entries_per_leaf=entries,
+        modes=tuple(sorted(modes)),
+        tracks_missing=bool(np.any(lists.get("nodes_missing_value_tracks_true", 0))),
+    )
 
 
-def regrow(case: Case, node_name: str, count: int, depth: int) -> Case:
-    """Replace an ensemble by `count` full trees. Thresholds and weights are left for other recipes to replace."""
-    model = graph.copy_of(case.model)
+def regrow(case: Case, node_name: str, forest: Forest) -> Case:
+    """Give an ensemble the form of this forest. Thresholds and weights are left for other recipes to replace."""
+    grown, lists = grow(forest), _lists(case, node_name)
+    leaf_entries = (forest.branches + forest.trees) * forest.entries_per_leaf
+    values, recipes, unneeded = {}, {}, set()
+    for name, slot in lists.items():
+        if name in grown:
+            recipe = Recipe("forest", forest=forest, forest_list=name, statistics=("a forest's size",))
+            recipes[slot.key] = slot.bound(recipe)
+            values[slot.key] = slot.drawn(recipe, [grown[name].shape])
+        elif name.startswith(UNNEEDED_LISTS):
+            unneeded.add(name)
+        else:
+            length = len(grown["nodes_modes"]) if name.startswith("nodes_") else leaf_entries
+            values[slot.key] = [np.resize(slot.arrays[0], length)]
+    replaced = slots.with_values(case, values, recipes)
+    model = graph.copy_of(replaced.model)
     node = next(node for node in graph.all_nodes(model) if node.name == node_name)
-    old, random = _lists(case, node), np.random.default_rng([count, depth])
-    new, branches, leaves = (_linked_form if "tree_roots" in old else _listed_form)(old, count, depth, random)
-    new["nodes_featureids"] = random.integers(0, int(rough(int(old["nodes_featureids"].max()) + 1, 0)), branches)
-    if "nodes_missing_value_tracks_true" in old:
-        any_tracks = int(old["nodes_missing_value_tracks_true"].any())
-        new["nodes_missing_value_tracks_true"] = random.integers(0, any_tracks, branches, endpoint=True)
-    grown = {f"{node.name}.{name}": Recipe("tree", statistics=("tree count", "depth")) for name in new}
-    for name, array in old.items():
-        if array.dtype.kind == "f" and "hitrates" not in name and "membership" not in name:
-            new[name] = np.resize(array, branches if name.startswith("nodes_") else leaves)
-    rest = [attribute for attribute in node.attribute if attribute.name not in old]
-    graph.assign(node.attribute, rest + [slots.refilled(a, new[a.name]) for a in node.attribute if a.name in new])
-    recipes = {key: recipe for key, recipe in case.recipes.items() if key.partition(f"{node_name}.")[2] not in old}
-    return replace(case.edited(model), recipes={**recipes, **grown})
+    graph.retain(node.attribute, [given.name not in unneeded for given in node.attribute])
+    return replace(replaced, model=model)
 
 
-def _lists(case: Case, node: NodeProto) -> dict[str, np.ndarray]:
-    return {
-        a.name: tensors.to_array(a.t, case.folder)
-        if a.type == AttributeProto.TENSOR
-        else np.array(
-            helper.get_attribute_value(a), tensors.numpy_type(slots.LITERAL_TYPES.get(a.type, TensorProto.FLOAT))
-        )
-        for a in node.attribute
-        if a.name.startswith(TREE_LISTS)
-    }
-
-
-Form = tuple[dict[str, np.ndarray], int, int]  # the lists, and how many entries those of nodes and of leaves have
-
-
-def _listed_form(old: dict[str, np.ndarray], count: int, depth: int, random: np.random.Generator) -> Form:
-    """TreeEnsembleRegressor and TreeEnsembleClassifier, which list leaves among the nodes."""
-    inner, prefix = 2**depth - 1, "class" if "class_ids" in old else "target"
-    trees, ids = np.divmod(np.arange(count * (2 * inner + 1)), 2 * inner + 1)
-    branch, targets = ids < inner, int(old[f"{prefix}_ids"].max()) + 1
-    modes = sorted(set(old["nodes_modes"]) - {b"LEAF"}) or [b"BRANCH_LEQ"]
-    lists = {
-        "nodes_treeids": trees,
-        "nodes_nodeids": ids,
-        "nodes_modes": np.where(branch, random.choice(modes, len(ids)), b"LEAF"),
-        "nodes_truenodeids": (2 * ids + 1) * branch,
-        "nodes_falsenodeids": (2 * ids + 2) * branch,
-        f"{prefix}_treeids": trees[~branch].repeat(targets),
-        f"{prefix}_nodeids": ids[~branch].repeat(targets),
-        f"{prefix}_ids": np.tile(np.arange(targets), count * (inner + 1)),
-    }
-    return lists, len(ids), len(lists[f"{prefix}_ids"])
-
-
-def _linked_form(old: dict[str, np.ndarray], count: int, depth: int, random: np.random.Generator) -> Form:
-    """TreeEnsemble, which keeps leaves in lists of their own."""
-    inner = 2**depth - 1
-    trees, ids = np.divmod(np.arange(count * inner), inner)
-    modes = sorted(set(old["nodes_modes"].tolist()) - {MEMBERSHIP_MODE}) or [0]
-    lists = {
-        "tree_roots": np.arange(count) * inner,
-        "nodes_modes": random.choice(modes, len(ids)),
-        "leaf_targetids": np.arange(count * (inner + 1)) % (int(old["leaf_targetids"].max()) + 1),
-    }
-    for side, child in (("true", 2 * ids + 1), ("false", 2 * ids + 2)):
-        lists[f"nodes_{side}leafs"] = (child >= inner).astype(int)
-        lists[f"nodes_{side}nodeids"] = np.where(child < inner, trees * inner, trees * (inner + 1) - inner) + child
-    return lists, len(ids), len(lists["leaf_targetids"])
+def _lists(case: Case, node_name: str) -> dict[str, Slot]:
+    own = (slot for slot in slots.slots(case) if slot.key.startswith(f"{node_name}.") and in_tree(slot))
+    return {slot.uses[0].operand: slot for slot in own}

@@ -1,14 +1,18 @@
-"""Tell the values that give a model its form from those that it learned or was fed."""
+"""Who reads each value, and a guess at which values are sizes.
 
-import re
+The guess only chooses what is tried first. What may stay is for `policy.py` to say, from what the tries have shown.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx import AttributeProto, NodeProto, TensorProto, defs
+from onnx import NodeProto, TensorProto
 
 from ..model import graph
-from ..model.case import Case
+from ..model.case import SHAPE_READERS, Case
+from ..model.schemas import Schema
 
 # Integer operands, by their names in the operators' schemas.
 SIZE_OPERANDS = {
@@ -24,19 +28,20 @@ SHAPE_ARITHMETIC = {
 INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32)
 MAX_ENTRIES = 64
 ML_DOMAIN = "ai.onnx.ml"
-# Lists of whole numbers are a model's form, but for these, which hold its vocabulary or its trees.
+# Whole-number attributes mostly give a form. The lists of ai.onnx.ml hold a vocabulary or trees, but for the first.
 COUNTS_IN_ML = {"vectors_per_class", "inputdimensions"}
-LEARNED_INTEGERS = {"pool_int64s", "value_int", "value_ints", "default_int64", "replaced_value_int64"}
-COMMON_TERMS = {"notset", "same_upper", "same_lower", "valid", "affine", "scaledtanh", "", " ", ","}
+LEARNED_INTEGERS = {"pool_int64s", "ngram_indexes", "default_int64", "replaced_value_int64"}
 
 
 class Use(NamedTuple):
     node: NodeProto
-    operand: str  # its name in the operator's schema
+    operand: str  # the name of the operand or attribute in the operator's schema
+    schema: Schema | None
+    is_attribute: bool = False
 
 
 class Structure:
-    """How each value of a case is used, in all scopes."""
+    """How each value of a case is used, in all scopes, and through calls."""
 
     def __init__(self, case: Case) -> None:
         self.case = case
@@ -58,59 +63,53 @@ class Structure:
         for use in self.uses[name]:
             yield from self.uses_of(use.operand) if use.node.op_type in self.parameters else [use]
 
-    def gives_form(self, name: str, element_type: int, size: int, fed: bool) -> bool:
-        """Whether all that the tensor does is give shapes, axes, pads or resize scales."""
-        whole, uses = element_type in INDEX_TYPES, list(self.uses_of(name))
+    def uses_of_attribute(self, node: NodeProto | None, name: str) -> Iterator[Use]:
+        """`node` is None for a function's default. A Constant's attribute is used where its result is."""
+        if node is None or node.op_type in self.parameters:
+            for referrer in self.referrers[name]:
+                yield from self.uses_of_attribute(*referrer)
+        elif node.op_type == "Constant":
+            yield from self.uses_of(node.output[0])
+        else:
+            yield Use(node, name, self.case.schema(node), is_attribute=True)
 
-        def structural(use: Use) -> bool:
-            if _is_scale(use) or (whole and _is_size(use)):
+    def looks_like_size(self, uses: list[Use], element_type: int, shape: tuple[int, ...], is_input: bool) -> bool:
+        """Whether all that the value seems to do is give shapes, axes, pads or resize scales."""
+        whole = element_type in INDEX_TYPES
+
+        def takes_size(use: Use) -> bool:
+            if _is_scale(use):
                 return True
-            computes_size = use.node.name in self.only_sizing and not fed
+            if use.is_attribute:
+                return whole and _gives_form(use, is_list=bool(shape))
+            if whole and _is_size(use):
+                return True
+            computes_size = use.node.name in self.only_sizing and not is_input
             return computes_size and (whole or use.node.output[0] in self.from_shapes)
 
-        return bool(uses) and size <= MAX_ENTRIES and all(map(structural, uses))
-
-    def is_form(self, node: NodeProto | None, name: str, attribute: AttributeProto) -> bool:
-        """Whether an attribute picks a variant of its operator, as opposed to holding data."""
-        if node is None or node.op_type in self.parameters:
-            return all(self.is_form(*referrer, attribute) for referrer in self.referrers[name])
-        if attribute.type in (AttributeProto.INT, AttributeProto.INTS):
-            listed = attribute.type == AttributeProto.INTS and (node.domain == ML_DOMAIN or not self.case.schema(node))
-            return name in COUNTS_IN_ML or not (listed or name in LEARNED_INTEGERS)
-        if attribute.type in (AttributeProto.STRING, AttributeProto.STRINGS):
-            texts = set(attribute.strings) if attribute.type == AttributeProto.STRINGS else {attribute.s}
-            return all(self._is_term(node, name, text.decode(errors="replace")) for text in texts)
-        return False
-
-    def _is_term(self, node: NodeProto, name: str, text: str) -> bool:
-        """Whether the operator's own documentation lists this word."""
-        schema = self.case.schema(node)
-        if schema is None:
-            return False
-        if node.op_type == "Einsum":  # the rebuild respells it
-            return re.fullmatch(r"[A-Za-z,.\s>-]*", text) is not None
-        activations = {text, text.title().replace("relu", "Relu")} if name.startswith("activation") else set()
-        if text.lower() in COMMON_TERMS or any(map(defs.has, activations)):
-            return True
-        described = schema.attributes.get(name, "")
-        if node.domain != ML_DOMAIN and defs.has(node.op_type) and not name.endswith("s"):  # lists hold data
-            described += defs.get_schema(node.op_type).doc or ""
-        return text.lower() in re.findall(r"\w+", described.lower())
+        return bool(uses) and math.prod(shape) <= MAX_ENTRIES and all(map(takes_size, uses))
 
     def _note(self, node: NodeProto) -> None:
         schema, parameters = self.case.schema(node), self.parameters.get(node.op_type, ())
         for position, name in enumerate(node.input):
             operand = schema.operand(position) if schema else parameters[position] if position < len(parameters) else ""
-            self.uses[name].append(Use(node, operand))
+            self.uses[name].append(Use(node, operand, schema))
         for attribute in node.attribute:
             if attribute.ref_attr_name:
                 self.referrers[attribute.ref_attr_name].append((node, attribute.name))
         arithmetic = node.op_type in SHAPE_ARITHMETIC and not self.from_shapes.isdisjoint(node.input)
-        if arithmetic or node.op_type in ("Shape", "Size"):
+        if arithmetic or node.op_type in SHAPE_READERS:
             self.from_shapes.update(node.output)
 
     def _feeds_a_size(self, use: Use) -> bool:
         return _is_size(use) or _is_scale(use) or use.node.name in self.only_sizing
+
+
+def _gives_form(use: Use, is_list: bool) -> bool:
+    if use.operand in COUNTS_IN_ML:
+        return True
+    holds_data = is_list and (use.node.domain == ML_DOMAIN or use.schema is None or use.operand == "value")
+    return not holds_data and use.operand not in LEARNED_INTEGERS
 
 
 def _is_size(use: Use) -> bool:

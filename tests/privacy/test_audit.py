@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import reducer
 from reducer.model import save
 from reducer.privacy.audit import Allowed, Secrets, audit
+from reducer.report import fixed_text
 from reducer.values import candidates, recipes
 from tests import support
 from tests.support import noise, parse
@@ -112,11 +113,32 @@ def test_values_in_a_model_an_archive_and_an_archive_inside_one(leak):
     assert "repro.zip/repro.npz/x0.npy" in hits("repro.zip", save.zip_bytes({"repro.npz": npz(array)}))[0]
 
 
-def test_allowed_values_pass_and_no_others():
-    allowed = Allowed(values=[np.float32([0.7312345])])
-    assert audit({"repro.onnx": model_with(np.float32(0.7312345))}, SECRETS, allowed) == []
-    assert audit({"repro.onnx": model_with(FEED)}, SECRETS, allowed)
-    assert audit({"repro.npz": npz(np.append(FEED.ravel()[:-1] * 3, allowed.values))}, SECRETS, allowed)
+def test_a_number_passes_only_at_the_place_where_the_receipt_lists_it():
+    gain = np.float32([0.7312345])
+    assert audit({"repro.onnx": model_with(gain)}, SECRETS, Allowed({"w0": gain})) == []
+    assert audit({"repro.onnx": model_with(gain)}, SECRETS, Allowed({"w1": gain}))
+    assert audit({"repro.onnx": model_with(FEED)}, SECRETS, Allowed({"w0": gain}))
+    assert audit({"repro.npz": npz(np.append(FEED.ravel()[:-1] * 3, gain))}, SECRETS, Allowed({"x0": gain}))
+
+
+def test_small_whole_numbers_and_attributes_are_no_exception():
+    text = "g0 (float[4] x0) => (float[4] y0) { [n0] y0 = LRN <size = 37> (x0) }"
+    model = parse(text, w0=np.array([7, 3, 8, 5]))
+    files, secrets = {"repro.onnx": model.SerializeToString()}, Secrets(model, Path())
+    listed = {"w0": np.array([7, 3, 8, 5]), "n0.size": np.array([37])}
+    assert audit(files, secrets, Allowed(listed)) == []
+    for place in listed:
+        assert audit(files, secrets, Allowed({**listed, place: np.empty(0)}))
+
+
+def test_only_words_that_a_report_prints_are_exempt():
+    def is_hit(word, file):
+        model = parse(f"g (float[1] {word}) => (float[1] y) {{ y = Neg ({word}) }}")
+        return bool(audit({file: word.encode()}, Secrets(model, Path()), Allowed(wording=fixed_text.by_suffix())))
+
+    assert not is_hit("Urgency", "repro.md")
+    assert is_hit("Urgency", "repro.py")
+    assert is_hit("PROVIDER_LABELS", "repro.md")  # in the writer's source, but never printed
 
 
 def test_names_unknown_fields_and_metadata_in_binary_files():
@@ -142,12 +164,16 @@ def test_no_recipe_raises_an_alarm(array, rung, seed, avoid_ties):
     element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
     choices = candidates.ladder(array, element_type, set(array.shape), avoid_ties)
     drawn = recipes.draw(choices[rung % len(choices)], element_type, array.shape, str(seed))
-    assert audit({"repro.npz": npz(drawn)}, Secrets(ORIGINAL, Path(), [{"input": array}]), Allowed()) == []
+    secrets = Secrets(ORIGINAL, Path(), [{"input": array}])
+    by_chance = drawn.ravel()[secrets.holds(drawn)] if drawn.size <= 64 else np.empty(0)
+    assert audit({"repro.npz": npz(drawn)}, secrets, Allowed({"x0": by_chance})) == []
 
 
 def test_a_leak_through_a_broken_rebuild_is_never_published(monkeypatch):
+    """With the flag, the receipt calls the copies real. Without it, they are refused although each carries a recipe."""
     monkeypatch.setattr("reducer.values.slots.Slot.drawn", lambda slot, *_: list(slot.arrays))
     monkeypatch.setattr("reducer.search.passes.shrink._pivots", lambda *_: [])
     result = reducer.reduce(**support.real_bug())
     assert (result.exit_code, support.files("repro*")) == (3, [])
     assert "the audit found values of an original" in result.summary
+    assert reducer.reduce(**support.real_bug(), allow_real_values=True).findings["disclosure"]["real_values"] > 0

@@ -1,4 +1,4 @@
-"""The audit: read the final bytes of every file to be shared, and look for the original in them.
+"""The audit: read the final bytes of every shared file. Is anything of the original there that the receipt omits?
 
 It shares no code with the rebuild, nor with the model layer that the rebuild stands on, so that one mistake cannot
 blind both. A linter contract keeps it so.

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
-from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 READABLE_RUN = re.compile(rb"[ -~]{6,}")
 SCANNED_BYTES = 1 << 20  # of a binary payload; beyond that it is checked as numbers only
@@ -21,9 +21,8 @@ NO_TIME = (1980, 1, 1, 0, 0, 0)
 @dataclass
 class Fields:
     texts: list[str] = field(default_factory=list)
-    arrays: list[tuple[str, np.ndarray]] = field(default_factory=list)  # with their names
+    arrays: list[tuple[str, np.ndarray]] = field(default_factory=list)  # each with a tensor's name, or OWNER.ATTRIBUTE
     operators: set[tuple[str, str]] = field(default_factory=set)
-    scales: set[str] = field(default_factory=set)  # the names of Resize's scales
     has_unknown: bool = False
 
 
@@ -49,7 +48,7 @@ def unpack(where: str, data: bytes, folder: Path) -> Iterator[Content]:
         elif suffix == ".npy":
             array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
             content.fields.texts = [Path(where).stem, *(map(str, array.flat) if array.dtype.kind in "SU" else ())]
-            content.fields.arrays = [("", array)]
+            content.fields.arrays = [(Path(where).stem, array)]
         else:
             yield from _members(content, zipfile.ZipFile(io.BytesIO(data)), folder)
     except (DecodeError, ValueError, KeyError, OSError, zipfile.BadZipFile):
@@ -68,27 +67,34 @@ def _members(content: Content, archive: zipfile.ZipFile, folder: Path) -> Iterat
 def read_fields(model: ModelProto, folder: Path) -> Fields:
     """Walk whatever fields are set, so that one which ONNX adds later is read too."""
     found = Fields()
-    waiting: list[Message] = [model]
+    waiting: list[tuple[Message, str]] = [(model, "")]  # each with the place that it lies in
     mapped = cache(lambda location: np.memmap(folder / location, np.uint8, "r"))  # each mapping holds a file open
     while waiting:
-        message = waiting.pop()
+        message, place = waiting.pop()
         found.has_unknown |= len(UnknownFieldSet(message)) > 0
         if isinstance(message, TensorProto):
-            found.arrays += [(message.name, array) for array in _values(message, mapped)]
-        elif isinstance(message, AttributeProto) and (message.floats or message.HasField("f")):
-            found.arrays.append(("", np.array(message.floats or [message.f], np.float32)))
-        elif isinstance(message, NodeProto):
+            found.arrays += [(message.name or place, array) for array in _values(message, mapped)]
+        elif isinstance(message, AttributeProto):
+            place = f"{place}.{message.name}"
+            found.arrays += [(place, array) for array in _literals(message)]
+        elif isinstance(message, NodeProto | FunctionProto):
+            place = message.name
+        if isinstance(message, NodeProto):
             found.operators.add((message.domain, message.op_type))
-            found.scales.update(
-                message.input[2:3] or message.input[1:] if message.op_type in ("Resize", "Upsample") else ()
-            )
         for descriptor, value in message.ListFields():
             if descriptor.type == descriptor.TYPE_MESSAGE:
-                waiting += [value] if isinstance(value, Message) else value
+                waiting += [(inner, place) for inner in ([value] if isinstance(value, Message) else value)]
             elif descriptor.type in (descriptor.TYPE_STRING, descriptor.TYPE_BYTES) and descriptor.name != "raw_data":
                 items = [value] if isinstance(value, str | bytes) else value
                 found.texts += [item if isinstance(item, str) else item.decode(errors="replace") for item in items]
     return found
+
+
+def _literals(attribute: AttributeProto) -> Iterator[np.ndarray]:
+    if attribute.floats or attribute.HasField("f"):
+        yield np.array(attribute.floats or [attribute.f], np.float32)
+    if attribute.ints or attribute.HasField("i"):
+        yield np.array(attribute.ints or [attribute.i], np.int64)
 
 
 def _values(tensor: TensorProto, mapped: Callable[[str], np.ndarray]) -> Iterator[np.ndarray]:

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .contents import Content
-from .secrets import Allowed, Secrets
+from .disguises import disguised
+from .secrets import SMALL, Allowed, Secrets, as_floats, is_numeric
 
-TINY, SMALL = 16, 4096  # elements; in a larger tensor any one value occurs by chance
+TINY, SHORT = 16, 64  # elements
 RUN_BYTES = 16
 SAMPLE = 256
-CHANCE = 1e-11  # of a fit this good between unrelated tensors
 DECIMAL = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?![\w]|\.\d)")
 
 
@@ -23,45 +24,39 @@ Private = Sequence[tuple[str, np.ndarray]]  # each with what it is
 class Shared:
     where: str
     array: np.ndarray
+    listed: np.ndarray  # the numbers that the receipt has for its place
+
+    def __str__(self) -> str:
+        return f"a {list(self.array.shape)} tensor in {self.where}"
+
+    def unlisted(self, most: int) -> np.ndarray:
+        """The first values, with NaN for those that the receipt lists."""
+        values = as_floats(self.array.ravel()[:most])
+        return np.where(np.isin(values, self.listed), np.nan, values)
 
 
 def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Iterator[str]:
-    permitted = np.concatenate([np.empty(0), *(_floats(a) for a in allowed.values if _is_numeric(a))])
-    shared = list(_shared(contents, permitted))
-    # Short lists of whole numbers in a model are its shapes and axes, which a repro may share.
-    private = [
-        (kind, array)
-        for kind, array in secrets.arrays()
-        if _is_numeric(array)
-        and (kind == "input" or array.dtype.kind != "i" or array.itemsize < 4 or array.size > TINY)
-    ]
-    yield from _single_values(shared, private, permitted)
-    yield from _runs(shared, private, permitted)
-    yield from _disguises(shared, private, permitted)
-    printable = np.concatenate([permitted, *(_floats(a) for a in allowed.results if _is_numeric(a))])
-    printable = np.concatenate([printable, *(_floats(one.array.ravel()[:SMALL]) for one in shared)])
-    yield from _printed(contents, private, printable)
+    shared = list(_shared(contents, allowed))
+    private = [(kind, array) for kind, array in secrets.arrays() if is_numeric(array)]
+    yield from _single_values(shared, private, secrets)
+    yield from _runs(shared, private)
+    starts = [(one.array.shape, one.unlisted(SAMPLE)) for one in shared]
+    for index in disguised(starts, [array for _, array in private], SAMPLE):
+        yield f"an original tensor in disguise as {shared[index]}"
+    printable = [*allowed.printed, *allowed.numbers.values(), *(one.array.ravel()[:SMALL] for one in shared)]
+    numbers = np.concatenate([np.empty(0), *(as_floats(array) for array in printable if is_numeric(array))])
+    yield from _printed(contents, private, numbers)
 
 
-def _shared(contents: Sequence[Content], permitted: np.ndarray) -> Iterator[Shared]:
-    """Each tensor once, though the zip holds it again. Resize scales are structure."""
+def _shared(contents: Sequence[Content], allowed: Allowed) -> Iterator[Shared]:
+    """Each tensor once, though the zip holds it again."""
     seen = set()
     for content in contents:
-        for name, array in content.fields.arrays:
-            key = (array.shape, array.dtype, array.ravel()[:SMALL].tobytes())
-            if _is_numeric(array) and key not in seen and not (name in content.fields.scales and array.size <= 8):
+        for place, array in content.fields.arrays:
+            key = (place, array.shape, array.dtype, array.ravel()[:SMALL].tobytes())
+            if is_numeric(array) and key not in seen:
                 seen.add(key)
-                if not np.isin(_floats(array.ravel()[:SMALL]), permitted).all():
-                    yield Shared(content.where, array)
-
-
-def _is_numeric(array: np.ndarray) -> bool:
-    return array.size > 0 and array.dtype.kind not in "OSUbc"
-
-
-def _floats(array: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return array.astype(np.float64).ravel()
+                yield Shared(content.where, array, as_floats(allowed.numbers.get(place, np.empty(0))))
 
 
 def _odd(values: np.ndarray) -> np.ndarray:
@@ -71,29 +66,27 @@ def _odd(values: np.ndarray) -> np.ndarray:
     return values[(np.frexp(values)[0] * 2**13 % 1 != 0) & (np.abs(mantissas - mantissas.round(2)) > 1e-5)]
 
 
-def _single_values(shared: Sequence[Shared], private: Private, permitted: np.ndarray) -> Iterator[str]:
-    """A tensor whose odd values all, or mostly, come out of one small original tensor."""
-    odd = [(one, np.setdiff1d(_odd(_floats(one.array.ravel()[:SMALL])), permitted)) for one in shared]
-    odd = [(one, values) for one, values in odd if values.size]
-    small = [(kind, array) for kind, array in private if array.size <= SMALL] if odd else []
-    pool = np.unique(np.concatenate([np.empty(0), *(_floats(array) for _, array in small)]))
-    for one, values in odd if pool.size else ():
-        if (pool[np.searchsorted(pool, values).clip(max=pool.size - 1)] == values).mean() > 0.5:
-            for kind, array in small:
-                if (values.size > 1 or array.size <= TINY) and np.isin(values, _floats(array)).mean() > 0.5:
-                    yield f"values of an original {kind} in a {list(one.array.shape)} tensor in {one.where}"
+def _single_values(shared: Sequence[Shared], private: Private, secrets: Secrets) -> Iterator[str]:
+    """In a short tensor, any number of the original's. In a longer one, odd values that are mostly one tensor's."""
+    for one in shared:
+        values = one.unlisted(SMALL)
+        if one.array.size <= SHORT:
+            if secrets.holds(values).any():
+                yield f"values of an original tensor, which the receipt does not list, in {one}"
+            continue
+        odd = np.unique(_odd(values))
+        if odd.size and secrets.holds(odd).mean() > 0.5:
+            for kind, array in private:
+                if array.size <= (SMALL if odd.size > 1 else TINY) and np.isin(odd, as_floats(array)).mean() > 0.5:
+                    yield f"values of an original {kind} in {one}"
 
 
-def _runs(shared: Sequence[Shared], private: Private, permitted: np.ndarray) -> Iterator[str]:
+def _runs(shared: Sequence[Shared], private: Private) -> Iterator[str]:
     """Consecutive values from anywhere in an original tensor of any size."""
     probes: dict[int, dict[bytes, Shared]] = {}
     for one in shared:
-        width = max(RUN_BYTES // one.array.itemsize, 4)
-        start = one.array.ravel()[:SAMPLE]
-        for at in range(min(start.size - width + 1, 64)):
-            if _is_telling_run(start[at : at + width], permitted):
-                run = start[at : at + width].tobytes()
-                probes.setdefault(int.from_bytes(run[:8], "little"), {})[run] = one
+        for run in _telling_runs(one):
+            probes.setdefault(int.from_bytes(run[:8], "little"), {})[run] = one
     if not probes:
         return
     keys = np.array(sorted(probes), np.uint64)
@@ -108,75 +101,36 @@ def _runs(shared: Sequence[Shared], private: Private, permitted: np.ndarray) -> 
             for index in candidates[np.isin(block[candidates], keys)][:SMALL].tolist():
                 for run, one in probes[int(block[index])].items():
                     if data[(first + index) * 16 :][: len(run)].tobytes() == run:
-                        yield f"a run of an original {kind} in a {list(one.array.shape)} tensor in {one.where}"
+                        yield f"a run of an original {kind} in {one}"
 
 
-def _is_telling_run(run: np.ndarray, permitted: np.ndarray) -> bool:
-    """Whether the run holds too much to be in the original by chance."""
-    values = _floats(run)
-    if not np.isfinite(values).all() or len(set(values)) < 0.6 * values.size or len(set(np.diff(values))) == 1:
-        return False
-    if run.dtype.kind in "iu":
-        telling = np.ptp(values) > (8 if run.itemsize == 1 else 1000)
-    else:
-        telling = _odd(values).size > 1 or (run.itemsize < 4 and (values * 16 % 1 != 0).any())
-    return bool(telling) and not np.isin(values, permitted).all()
+def _telling_runs(one: Shared) -> list[bytes]:
+    """Those of the first runs in a tensor that hold too much to be in the original by chance."""
+    width = max(RUN_BYTES // one.array.itemsize, 4)
+    start = one.array.ravel()[: SHORT + width - 1]
+    if start.size < width:
+        return []
+    values = sliding_window_view(as_floats(start), width)
+    with np.errstate(all="ignore"):
+        distinct = 1 + (np.diff(np.sort(values)) != 0).sum(axis=1)
+        varied = np.isfinite(values).all(axis=1) & (distinct >= 0.6 * width) & np.diff(values, 2).any(axis=1)
+        if start.dtype.kind in "iu":
+            telling = np.ptp(values, axis=1) > (8 if start.itemsize == 1 else 1000)
+        else:
+            telling = np.isin(values, _odd(as_floats(start))).sum(axis=1) > 1
+            telling |= (start.itemsize < 4) & (values * 16 % 1 != 0).any(axis=1)
+    unlisted = ~np.isin(values, one.listed).all(axis=1)
+    return [start[at : at + width].tobytes() for at in np.flatnonzero(varied & telling & unlisted)]
 
 
 def _hash(words: np.ndarray) -> np.ndarray:
     return (words * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)
 
 
-def _disguises(shared: Sequence[Shared], private: Private, permitted: np.ndarray) -> Iterator[str]:
-    """An original, or its start or first corner, after rounding, rescaling, noising or shuffling."""
-    table = np.full((len(private), SAMPLE), np.nan)
-    for row, (_, array) in zip(table, private):
-        row[: array.size] = _floats(array.ravel()[:SAMPLE])
-    for one in shared:
-        mine = _floats(one.array.ravel()[:SAMPLE])
-        compared = np.isfinite(mine) & ~np.isin(mine, permitted)
-        if compared.sum() < 5 or np.unique(mine[compared]).size < 3:
-            continue
-        corners = [
-            _floats(array[tuple(map(slice, one.array.shape))])
-            for _, array in (private if one.array.size <= SAMPLE else ())
-            if array.ndim == one.array.ndim > 1 and all(map(int.__le__, one.array.shape, array.shape))
-        ]
-        mine, rows = mine[compared], np.vstack([table[:, : mine.size], *corners])[:, compared]
-        rows = rows[np.isfinite(rows).all(axis=1)]
-        if _follows(mine, rows) or (one.array.size <= SAMPLE and _shuffles(mine, rows)):
-            yield f"a {list(one.array.shape)} tensor that follows an original one in {one.where}"
-
-
-def _follows(mine: np.ndarray, rows: np.ndarray) -> bool:
-    if (np.diff(mine) >= 0).all() or (np.diff(mine) <= 0).all():
-        return False  # any two sorted lists are alike
-    keep = np.abs(mine - np.median(mine)) < np.abs(mine - np.median(mine)).max()  # one outlier would decide the fit
-    mine, rows = mine[keep], rows[:, keep]
-    if mine.size < 4 or np.unique(mine).size < 3:
-        return False
-    with np.errstate(all="ignore"):
-        ours, theirs = mine - mine.mean(), rows - rows.mean(axis=1, keepdims=True)
-        unexplained = np.maximum(1 - (theirs @ ours) ** 2 / ((theirs**2).sum(axis=1) * (ours @ ours)), 1e-14)
-        # Ties and repeats are not independent evidence.
-        fitting = rows[unexplained < 0.3], unexplained[unexplained < 0.3]
-        return any(_is_telling(row) and left ** (np.unique(row).size / 2 - 1) < CHANCE for row, left in zip(*fitting))
-
-
-def _shuffles(mine: np.ndarray, rows: np.ndarray) -> bool:
-    same = rows[(np.sort(rows, axis=1) == np.sort(mine)).all(axis=1)]
-    return any(_is_telling(row) and np.unique(row).size >= 6 for row in same)
-
-
-def _is_telling(values: np.ndarray) -> bool:
-    """Small whole numbers, and counts, are anybody's."""
-    return bool((values % 1 != 0).any() or np.ptp(values) > max(8, 2 * np.unique(values).size))
-
-
 def _printed(contents: Sequence[Content], private: Private, printable: np.ndarray) -> Iterator[str]:
     """Numbers in a text: three in a row from a small tensor, or a long one from a tiny tensor."""
     small = [(kind, array) for kind, array in private if array.size <= SMALL]
-    pool = np.concatenate([np.empty(0), *(_floats(array) for _, array in small)])
+    pool = np.concatenate([np.empty(0), *(as_floats(array) for _, array in small)])
     owners = np.repeat(np.arange(len(small)), [array.size for _, array in small])
     for prose, where in {
         content.prose: content.where for content in reversed(contents) if not content.fields.texts

@@ -14,6 +14,8 @@ from onnx import ModelProto
 
 from .contents import Fields, read_fields
 
+SMALL = 4096  # elements; in a larger tensor any one value occurs by chance
+
 
 @dataclass(frozen=True)
 class Secrets:
@@ -39,6 +41,19 @@ class Secrets:
             found |= dict.fromkeys([text, *text.splitlines(), *parts], "the original's name or text")
         return {text.strip(): what for text, what in found.items()}
 
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        """Which of these are in one of the original's texts or small tensors."""
+        if values.dtype.kind == "U":
+            return np.array([value in self.words for value in values.tolist()], bool)
+        pool, numbers = self.pool, as_floats(values)
+        return pool[np.searchsorted(pool, numbers).clip(max=pool.size - 1)] == numbers
+
+    @cached_property
+    def pool(self) -> np.ndarray:
+        """The numbers in the original's small tensors, sorted. NaN, which equals nothing, keeps it from being empty."""
+        small = [as_floats(array) for _, array in self.arrays() if is_numeric(array) and array.size <= SMALL]
+        return np.unique(np.concatenate([[np.nan], *small]))
+
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         yield from (("input", array) for feed in self.feeds for array in feed.values())
         yield from (("weight", array) for _, array in self.fields.arrays)
@@ -53,8 +68,18 @@ class Secrets:
 
 @dataclass(frozen=True)
 class Allowed:
-    """What may be there although the original has it too. The summary discloses all of it."""
+    """What may be there although the original has it too."""
 
-    values: Sequence[np.ndarray] = ()  # well-known constants, and real values that the user allowed
-    results: Sequence[np.ndarray] = ()  # computed from the shared model; they may be printed
-    texts: Sequence[str] = field(default_factory=tuple)  # the runtime's operator docs, and names that the user allowed
+    numbers: Mapping[str, np.ndarray] = field(default_factory=dict)  # by place, from the receipt
+    printed: Sequence[np.ndarray] = ()  # the shared model's sizes, and results computed from it
+    texts: Sequence[str] = ()  # the receipt's words, the runtime's operator docs, and names that the user allowed
+    wording: Mapping[str, str] = field(default_factory=dict)  # the fixed text of each kind of report, by suffix
+
+
+def is_numeric(array: np.ndarray) -> bool:
+    return array.size > 0 and array.dtype.kind not in "OSUbc"
+
+
+def as_floats(array: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.float64).ravel()

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
 
 from onnx import defs
@@ -16,7 +15,11 @@ PIECE = re.compile(r"[A-Za-z0-9]+")
 # Our own names and synthetic strings, an Einsum's equation, and anything without a letter.
 NEUTRAL = re.compile(
     r"[xywtndfag]\d+|(s\d+|S\d+ s\d+|\u00e9\u00df\d+\u4e00)z*|[a-z.\s]*(->|,)[a-z.,\s>-]*|[\W\d_]*|ortreduce format \d+"
+    r"|\\w\+"
 )
+# What our models, archives and arrays say of themselves.
+CONTAINER_WORDS = """ortreduce format local repro.onnx repro.npz repro.py repro.md .npy run1
+NUMPY descr fortran_order False shape"""
 
 
 def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Iterator[str]:
@@ -41,25 +44,27 @@ def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Ite
         if text in seen:  # the zip holds each file again
             continue
         seen.add(text)
+        suffix = Path(content.where).suffix
+        fixed = f"{public}\n{allowed.wording.get(suffix, CONTAINER_WORDS)}"
         for word in (word.strip() for word in secrets.forbidden):
             if word.casefold() in text.casefold():
                 yield f"the forbidden word '{word}' in {content.where}"
         for word, what in private.items():
             spellings = (word,) if word.isascii() and "\\" not in word else (word, ascii(word)[1:-1])
-            if any(stands_in(spelling, text) for spelling in spellings) and not _is_common(word, public):
+            if any(stands_in(spelling, text) for spelling in spellings) and not _is_common(word, fixed):
                 yield f"{what} '{word[:80]}' in {content.where}"
         for name in dict.fromkeys(content.fields.texts):
             if (
                 not NEUTRAL.fullmatch(name)
                 and not stands_in(name.lower(), public.lower())
-                and not _is_common(name, public)
+                and not _is_common(name, fixed)
             ):
                 yield f"the text '{name[:80]}', which is neither neutral nor ONNX's own, in {content.where}"
 
 
 def _is_common(word: str, public: str) -> bool:
     """A name such as `input` or `Conv` is in the public software's own text, so finding it says nothing."""
-    return stands_in(word, public) or stands_in(word, _own_source()) or in_runtime(word)
+    return stands_in(word, public) or in_runtime(word)
 
 
 def _operator_docs(operator: tuple[str, str]) -> str:
@@ -73,9 +78,3 @@ def _operator_docs(operator: tuple[str, str]) -> str:
         if not defs.has(op_type, schema.since_version - 1, domain):
             return "\n".join(parts)
         schema = defs.get_schema(op_type, schema.since_version - 1, domain)
-
-
-@cache
-def _own_source() -> str:
-    """The wording of the reports comes from here."""
-    return "\n".join(path.read_text("utf-8") for path in Path(__file__).parents[2].rglob("*.py"))

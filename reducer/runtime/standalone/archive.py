@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 
-def read_feeds(path: Path) -> list[dict[str, np.ndarray]]:
+def read_feeds(path: Path | BinaryIO) -> list[dict[str, np.ndarray]]:
     """One feed for each run of a session. The members of a later run are named `run1/NAME`."""
     feeds: dict[int, dict[str, np.ndarray]] = {0: {}}
     with np.load(path) as members:

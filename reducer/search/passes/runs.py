@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from ...values import slots
 from ..chunks import remove_chunks
 from ..state import Search
 
 
 def drop_runs(search: Search) -> None:
     def keep(runs: Sequence[int]) -> bool:
-        case = search.best
-        return bool(runs) and search.attempt(case.edited(case.model, [case.feeds[run] for run in runs]))
+        return bool(runs) and search.attempt(slots.only_runs(search.best, runs))
 
     def every_run() -> range:
         return range(len(search.best.feeds))

@@ -10,7 +10,7 @@ from ...oracle import specification
 from ...values import sizes, slots
 from ...values.couplings import Change, Coupling, couplings
 from ...values.sizes import Size
-from ..ordering import real_values
+from ..ordering import data_left
 from ..state import Search, Stopped
 
 SMALL = 4  # such a size tells nothing, and is not worth sessions of its own
@@ -20,18 +20,18 @@ COUPLINGS_TO_TRY = 3
 
 def shrink(search: Search) -> None:
     shrinker = _Shrinker(search)
-    if not real_values(search.best):
+    if not data_left(search.best):
         smallest = shrinker.all_at_most(2)
         # So few values can hide a failure by chance, as when it needs a tie and they have none.
         draws = [smallest, *([slots.drawn_again(smallest)] if search.failure.is_mismatch else [])]
         if smallest is not search.best and not any(map(search.attempt, draws)):
             search.attempt(shrinker.all_at_most(SMALL))
     done: set[tuple[str, int, int]] = set()
-    floor = 1 if real_values(search.best) else SMALL
+    floor = 1 if data_left(search.best) else SMALL
     while pivot := next((s for s in _pivots(search.best, floor) if s[1:4] not in done), None):
         done.add(pivot[1:4])
         shrinker.lower(pivot)
-    if _pivots(search.best, SMALL) and not real_values(search.best):  # they kept the first attempts from working
+    if _pivots(search.best, SMALL) and not data_left(search.best):  # they kept the first attempts from working
         search.attempt(shrinker.all_at_most(2, leave_above=SMALL))
 
 
@@ -51,7 +51,7 @@ class _Shrinker:
         first = sizes.resize(case, change)
         if accepted := self._accepted(first, strict):
             yield first
-        if real_values(case) or (not accepted and sizes.has_indices(case)):
+        if data_left(case) or (not accepted and sizes.has_indices(case)):
             second = sizes.resize(case, change, other_end=True)
             yield from [second] if self._accepted(second, strict) else []
 
@@ -84,7 +84,7 @@ class _Shrinker:
         guesses = couplings(pivot, list(sizes.sizes(case)))
         usable = (c for c in guesses if any(next(self.valid(case, c(new)), None) for new in trial_sizes))
         for coupling in itertools.islice(usable, COUPLINGS_TO_TRY):
-            if real_values(case):  # one half or the other holds the values that matter
+            if data_left(case):  # one half or the other holds the values that matter
                 any(map(self.search.attempt, self.valid(case, coupling(half))))
             else:
                 self._find_boundary(case, pivot.value, coupling)

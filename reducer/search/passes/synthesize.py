@@ -1,15 +1,15 @@
 """Replace original values with synthetic ones, the plainest that keep the failure."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ...model import graph
 from ...model.case import Case
-from ...model.recipe import Recipe
+from ...model.recipe import Forest, Recipe
 from ...oracle import steps
-from ...values import candidates, slots, trees
+from ...values import candidates, policy, slots, trees
 from ...values.slots import Slot
 from ..chunks import remove_chunks
 from ..state import Search
@@ -17,6 +17,7 @@ from ..state import Search
 SHARED_RUNGS = (candidates.PLAIN, candidates.SIGNED, candidates.NOISE, candidates.ALIKE)
 TRIES_FOR_FEWEST = 200
 FEW_SLOTS = 32
+SMALL_FORESTS = ((1, 1), (2, 6), (4, 28))  # trees, and branches in all of them
 
 
 def synthesize(search: Search) -> None:
@@ -73,7 +74,7 @@ def _attempt(search: Search, recipes: dict[str, Recipe]) -> bool:
 
 
 def _replaceable(case: Case) -> list[Slot]:
-    originals = [slot for slot in slots.slots(case) if slot.origin == "original"]
+    originals = [slot for slot in slots.slots(case) if not slot.looks_like_size and policy.untried(slot)]
     return [slot for slot in originals if not trees.in_tree(slot) or slot.arrays[0].dtype.kind == "f"]
 
 
@@ -83,7 +84,7 @@ def _ladders(case: Case, seed: int) -> dict[str, list[Recipe]]:
 
 
 def _ladder(slot: Slot, sizes: set[int], case_orders_values: bool, seed: int) -> list[Recipe]:
-    array = slot.arrays[0] if len(slot.arrays) == 1 else np.concatenate([array.ravel() for array in slot.arrays])
+    array = slot.arrays[0] if len(slot.arrays) == 1 else slot.flat
     if array.dtype.kind == "f":
         avoid_ties = case_orders_values
     else:
@@ -97,12 +98,20 @@ def _ladder(slot: Slot, sizes: set[int], case_orders_values: bool, seed: int) ->
 def _regrow_trees(search: Search) -> None:
     for node in list(filter(trees.is_ensemble, graph.all_nodes(search.best.model))):
         if f"{node.name}.nodes_featureids" not in search.best.recipes:
-            sizes = ((1, 1), (2, 2), (4, 3), trees.rough_size(search.best, node))
-            any(_attempt_forest(search, node.name, *size) for size in sizes)
+            for forest in _forests(trees.measure(search.best, node.name)):
+                if _attempt_forest(search, node.name, forest):
+                    break
 
 
-def _attempt_forest(search: Search, node_name: str, count: int, depth: int) -> bool:
-    grown = trees.regrow(search.best, node_name, count, depth)
+def _forests(original: Forest) -> Iterator[Forest]:
+    for count, branches in SMALL_FORESTS:
+        yield original._replace(trees=count, branches=branches)
+    count, branches = (int(candidates.rough(number, 0)) for number in (original.trees, original.branches))
+    yield original._replace(trees=count, branches=branches)
+
+
+def _attempt_forest(search: Search, node_name: str, forest: Forest) -> bool:
+    grown = trees.regrow(search.best, node_name, forest)
     lists = {key: recipes for key, recipes in _ladders(grown, search.seed).items() if key.startswith(f"{node_name}.")}
     forests = (slots.with_recipes(grown, {key: found[rung] for key, found in lists.items()}) for rung in SHARED_RUNGS)
     return any(map(search.attempt, forests))

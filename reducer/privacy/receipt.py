@@ -1,0 +1,105 @@
+"""The receipt: every number and word in the shared files that is also the original's, and why it is there.
+
+It reads the files' final bytes. A recipe counts only where drawing it again gives those bytes.
+"""
+
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto
+
+from ..model import graph, tensors
+from ..model.case import Case
+from ..model.recipe import Recipe
+from ..runtime.standalone.archive import read_feeds
+from ..values import policy, slots
+from ..values.recipes import draw_runs
+from ..values.slots import Slot
+from ..values.uses import MAX_ENTRIES
+
+# Reasons, besides those of the policy.
+SHAPE = "shape"
+STATISTIC = "statistic"
+CHANCE = "chance"
+
+
+@dataclass(frozen=True)
+class Item:
+    where: str  # a slot's key or a value's name, as the shared files have it
+    what: str  # the operand or attribute; for a shape, the element type; for statistics, their names
+    reason: str
+    values: np.ndarray
+    yours: str = ""  # the user's name for that place
+
+    @property
+    def texts(self) -> list[str]:
+        if self.values.dtype.kind == "f":
+            return [str(value).removesuffix(".0") for value in self.values]
+        return [str(value) for value in self.values]
+
+
+def read_back(rebuilt: Case, model: bytes, inputs: bytes, folder: Path = Path()) -> Case:
+    """The case that the files hold. `folder` has their external data."""
+    written = replace(
+        rebuilt, model=ModelProto.FromString(model), feeds=tuple(read_feeds(io.BytesIO(inputs))), folder=folder
+    )
+    proven = {slot.key: slot.recipe for slot in slots.slots(written) if slot.recipe and _follows(slot, slot.recipe)}
+    return replace(written, recipes=proven)
+
+
+def items(shared: Case) -> list[Item]:
+    """What stayed on purpose."""
+    found = [item for slot in slots.slots(shared) for item in _of_slot(slot)]
+    for scope in graph.scopes(shared.model):
+        for value in graph.declarations(scope):
+            sizes = [size for size in tensors.declared_dims(value) or () if isinstance(size, int)]
+            if sizes and (scope is not shared.model.graph or value.name not in shared.feeds[0]):
+                element_type = tensors.type_name(value.type.tensor_type.elem_type)
+                found.append(Item(value.name, element_type, SHAPE, np.array(sizes)))
+    return found
+
+
+def coincidences(shared: Case, in_original: Callable[[np.ndarray], np.ndarray]) -> Iterator[Item]:
+    """Values of our own that the original happens to have too. In a large tensor nearly any number occurs somewhere."""
+    for slot in slots.slots(shared):
+        if slot.recipe is None:
+            continue
+        if max(array.size for array in slot.arrays) <= MAX_ENTRIES:
+            ours = np.unique(np.delete(slot.flat, list(slot.kept)))
+        else:
+            ours = np.unique(tensors.convert(np.array(slot.recipe.planted), slot.element_type))
+        if ours.size and (alike := ours[in_original(ours)]).size:
+            yield Item(slot.key, _operand(slot), CHANCE, alike)
+
+
+def _follows(slot: Slot, recipe: Recipe) -> bool:
+    """Whether the slot holds, outside its kept positions, what the recipe gives with no original at hand."""
+    drawn = draw_runs(recipe, slot.element_type, slot.shapes)
+    ours = np.delete(np.concatenate([array.ravel() for array in drawn]), list(recipe.kept))
+    return np.array_equal(ours, np.delete(slot.flat, list(recipe.kept)), equal_nan=ours.dtype.kind == "f")
+
+
+def _of_slot(slot: Slot) -> Iterator[Item]:
+    for reason, values in policy.remnants(slot):
+        yield Item(slot.key, _operand(slot), reason, np.unique(values) if reason == policy.PUBLIC else values.copy())
+    if slot.recipe and slot.recipe.statistics:
+        yield Item(slot.key, ", ".join(slot.recipe.statistics), STATISTIC, np.array(_figures(slot.recipe), str))
+    if not slot.looks_like_size and not policy.is_terms(slot):
+        for shape in dict.fromkeys(filter(None, slot.shapes)):
+            yield Item(slot.key, tensors.type_name(slot.element_type), SHAPE, np.array(shape))
+
+
+def _operand(slot: Slot) -> str:
+    return slot.uses[0].operand if slot.uses else ""
+
+
+def _figures(recipe: Recipe) -> list[str]:
+    """Every part of a recipe that a statistic can have set."""
+    if recipe.forest:
+        return [f"{name}={value}" for name, value in recipe.forest._asdict().items() if name != "leaf_lists"]
+    blank = Recipe(recipe.pattern)
+    names = ("low", "high", "offset", "spread", "planted", "listed", "order", "distinct")
+    return [f"{name}={getattr(recipe, name)}" for name in names if getattr(recipe, name) != getattr(blank, name)]

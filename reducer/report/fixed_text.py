@@ -1,0 +1,25 @@
+"""What our shared reports say whatever the model is. A user's name that is also such a word gives nothing away."""
+
+import ast
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from ..explain import opinion, twins, workaround
+from ..runtime.standalone import compare
+from . import issue, script, wording
+
+
+@cache
+def by_suffix() -> dict[str, str]:
+    issue_writers = (issue, wording, opinion, twins, workaround, compare)
+    copied = [script.standalone_source(module) for module in {*script.WITH_SIDES, *script.WITH_COMMAND}]
+    return {".md": "\n".join(map(_literals, issue_writers)), ".py": "\n".join([_literals(script), *copied])}
+
+
+def _literals(module: ModuleType) -> str:
+    """The strings in a module's code. Its names, comments and doc strings are never printed."""
+    nodes = list(ast.walk(ast.parse(Path(module.__file__ or "").read_bytes())))
+    doc_strings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant) and node not in doc_strings)
+    return "\n".join(value for value in constants if isinstance(value, str))
