@@ -1,7 +1,9 @@
 """Helpers for the tests."""
 
+import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import sysconfig
 import tempfile
 import time
 import venv
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -128,13 +131,69 @@ def files(pattern="*repro*"):
     return sorted(path.name for path in Path().glob(pattern))
 
 
+def unpacked(name, content):
+    """The file's bytes, and those of every member of every archive in it."""
+    yield content
+    if name.endswith((".zip", ".npz")):
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            for member in archive.namelist():
+                yield from unpacked(member, archive.read(member))
+
+
+def holds_text(text, *names):
+    spellings = [text.encode(), text.encode("utf-32-le")]  # the second is numpy's
+    contents = [content for name in names for content in unpacked(name, Path(name).read_bytes())]
+    return any(spelling in content for spelling in spellings for content in contents)
+
+
+def number_lists(model_path, inputs_path):
+    """Every tensor, attribute and input that holds numbers."""
+    model = onnx.load(model_path)
+    found = [numpy_helper.to_array(tensor) for tensor in graph.stored_tensors(model)]
+    attributes = [a for node in graph.all_nodes(model) for a in node.attribute if not a.ref_attr_name]
+    attributes += [a for function in model.functions for a in function.attribute_proto]
+    found += [np.array([*a.floats, *a.ints, a.f, a.i]) for a in attributes]
+    if Path(inputs_path).exists():
+        with np.load(inputs_path) as inputs:
+            found += inputs.values()
+    return [array.astype(float).ravel() for array in found if array.dtype.kind not in "OSUb"]
+
+
+def numbers(stem):
+    return set(np.concatenate([[], *number_lists(f"{stem}.onnx", f"{stem}.npz")]).tolist())
+
+
+def receipt(result, reason):
+    return [item["values"] for item in result.findings["disclosure"]["receipt"] if item["reason"] == reason]
+
+
+def assert_no_value_of_the_original(result, stem):
+    """Compare the files themselves. Only a number that the receipt explains, or a stray one in noise, may be in both."""
+    explained = [
+        text for why in ("public", "term", "setting", "size", "chance") for v in receipt(result, why) for text in v
+    ]
+    explained = np.array([0, *(float(text) for text in explained if re.fullmatch(r"-?(inf|[\d.]+(e.\d+)?)", text))])
+    originals = number_lists("model.onnx", "inputs.npz")
+    everything, from_small = (
+        np.concatenate([[], *(a for a in originals if a.size <= most)]) for most in (np.inf, 4096)
+    )
+    for array in number_lists(f"{stem}.onnx", f"{stem}.npz"):
+        values = np.unique(array)
+        values = values[~np.isclose(values[:, None], explained, rtol=1e-3, atol=0).any(axis=1)]
+        if array.size <= 64:
+            assert not np.isin(values, from_small).any(), values
+        with np.errstate(over="ignore"):
+            fine = values[np.isfinite(values) & (values != values.astype(np.float16))]
+        assert np.isin(fine, everything).sum() <= fine.size / 2, fine
+
+
 def assert_clean_repro(result, expected_operators):
     assert result.exit_code == 0, result.summary
     assert operators() == expected_operators
     assert files("repro*") == SHARED_FILES
     onnx.checker.check_model("repro.onnx")
-    assert not any(network.SECRET.encode() in Path(name).read_bytes() for name in SHARED_FILES)
-    assert result.findings["disclosure"]["real_values"] == 0
+    assert not holds_text(network.SECRET, *SHARED_FILES)
+    assert_no_value_of_the_original(result, "repro")
 
 
 def installed_release():

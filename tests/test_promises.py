@@ -12,7 +12,7 @@ from tests import support
 
 ARGUMENTS = {
     "reduce": "model out inputs shapes observed reference target check match atol rtol repeat timeout time_limit seed forbid allow_real_values allow_custom_ops",
-    "anonymize": "model out inputs shapes reference target seed forbid allow_custom_ops",
+    "anonymize": "model out inputs shapes reference target seed forbid allow_real_values allow_custom_ops",
     "capture": "folder max_runs",
     "Result": "exit_code verdict summary shareable private findings",
 }

@@ -5,11 +5,15 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import reducer
 from corpus import network
+from reducer.explain.findings import Anonymized, Work
+from reducer.privacy.disclosure import Disclosure
+from reducer.report import anonymized
 from tests import support
+from tests.pipeline.test_values import forest, ml_model
 from tests.support import standin
 
 HUB_MODELS = {
@@ -30,7 +34,7 @@ def test_keeps_the_graph_and_nothing_else():
     assert done.returncode == 0, done.stderr
     assert "architecture remains visible" in done.stdout.splitlines()[0]
     assert support.operators("public.onnx") == support.operators(given["model"])
-    assert network.SECRET.encode() not in Path("public.onnx").read_bytes()
+    assert not support.holds_text(network.SECRET, "public.onnx", "public.npz")
     for old, new in zip(onnx.load("model.onnx").graph.initializer, onnx.load("public.onnx").graph.initializer):
         before, after = numpy_helper.to_array(old), numpy_helper.to_array(new)
         assert (before.shape, before.dtype) == (after.shape, after.dtype)
@@ -38,6 +42,36 @@ def test_keeps_the_graph_and_nothing_else():
     (own,), (synthetic,) = (list(np.load(name).values()) for name in ("inputs.npz", "public.npz"))
     assert own.shape == synthetic.shape and not np.isin(synthetic, own).any()
     assert json.loads(Path("private-public.json").read_text())["names"]["x0"] == f"{network.SECRET}_features"
+
+
+def test_it_comes_with_inputs_that_it_accepts():
+    text = "g (int64[batch,length] ids) => (float[batch,length,8] y) { y = Gather (table, ids) }"
+    result = reducer.anonymize(**support.write(support.parse(text, table=support.noise(30, 8))), out="public.onnx")
+    assert [path.name for path in result.shareable] == ["public.npz", "public.onnx"]
+    assert run("public.onnx", np.load("public.npz").values())[0].std() > 0
+
+
+def test_a_forest_keeps_its_number_of_trees_and_nodes():
+    node, copies = forest(), 37
+    for attribute in (attribute for attribute in node.attribute if attribute.name != "n_targets"):
+        values = helper.get_attribute_value(attribute) * copies
+        if attribute.name.endswith("treeids"):
+            values = np.repeat(range(copies), len(values) // copies).tolist()
+        attribute.CopyFrom(helper.make_attribute(attribute.name, values))
+    model = ml_model(node, onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT, [8, 7])
+    result = reducer.anonymize(**support.write(model), out="public.onnx")
+    (trees,) = (a.ints for a in onnx.load("public.onnx").graph.node[0].attribute if a.name == "nodes_treeids")
+    assert (len(set(trees)), len(trees)) == (37, 37 * 5)
+    assert "LEAF" not in result.summary and "one run takes" in result.summary
+
+
+def test_another_speed_is_announced():
+    def said(before, after):
+        found = Anonymized(Disclosure([], [], [], [], [], 0, [], 0), [], Work(before, after, []), False, False, None)
+        return anonymized.summary(found, [], Path(), Path())
+
+    assert "It is slower" in said(0.1, 0.3) and "It is faster" in said(0.3, 0.1)
+    assert "profile" not in said(0.1, 0.12) + said(0.0002, 0.001)
 
 
 def test_says_whether_the_failure_survived():

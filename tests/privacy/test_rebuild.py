@@ -1,6 +1,7 @@
 """Nothing reaches a shared model but through the allowlist."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,9 @@ from google.protobuf.message import Message
 
 import reducer
 from reducer.errors import NotShareable
+from reducer.model.recipe import Recipe
 from reducer.privacy import rebuild
+from reducer.values import slots
 from tests import support
 from tests.support import noise, parse, standin
 
@@ -98,7 +101,9 @@ def marked_model():
 
 def assert_no_marker(*names):
     for name in names:
-        assert MARKER.encode() not in Path(name).read_bytes().lower(), name
+        assert not any(MARKER.encode() in part.lower() for part in support.unpacked(name, Path(name).read_bytes())), (
+            name
+        )
 
 
 def test_a_marker_in_every_field_is_gone_from_an_anonymized_model():
@@ -119,6 +124,15 @@ def test_the_rebuild_refuses_an_original_value():
     case, _ = support.as_case(support.SOFTSIGN, {"x": noise(4, 6)})
     with pytest.raises(NotShareable, match="original values"):
         rebuild.rebuild(case, allow_real_values=False, allow_custom_ops=False)
+
+
+def test_the_rebuild_draws_from_the_recipe_and_never_copies():
+    secret = noise(4, 6)
+    case, _ = support.as_case(support.SOFTSIGN, {"x": secret})
+    (slot,) = slots.slots(case)
+    mislabelled = replace(case, recipes={slot.key: slot.bound(Recipe("whole", 1, 4))})
+    (drawn,) = rebuild.rebuild(mislabelled, allow_real_values=False, allow_custom_ops=False).case.feeds[0].values()
+    assert set(drawn.flat) == {1, 2, 3, 4}
 
 
 def test_an_equation_that_spells_a_word_is_respelled():

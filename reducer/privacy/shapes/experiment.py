@@ -50,19 +50,24 @@ class Experiment:
         return all(self.effect(slot, array) is Effect.SAME_SHAPES for array in arrays)
 
     def _is_size(self, slot: Slot, position: int) -> bool:
-        """An index also fails past the end of its axis, so a failure counts only if no neighbour works.
+        """Whether another number there gives other shapes, or neither half nor twice the number works.
 
-        An operator's own count, such as that of heads, is no index, and its divisors may well give the same shapes.
+        One failure is not enough, since an index too fails past the end of its axis. But an operator's own count, such
+        as that of heads, is no index, and its divisors may well give the same shapes.
         """
-        is_count = slot.place == "attribute" and slot.shapes == [()] and slot.flat.dtype.kind == "i"
-        effects = set()
-        for number in _neighbours(slot.flat[position].item(), slot.element_type):
+        own = slot.flat[position].item()
+        half = own // 2 if isinstance(own, int) else own / 2
+        is_count = slot.place == "attribute" and slot.shapes == [()] and isinstance(own, int)
+        far_effects = set()
+        for number in _valid([half, 2 * own, own - 1, own + 1], own, slot.element_type):
             changed = slot.flat.copy()
             changed[position] = number
-            effects.add(self.effect(slot, changed.reshape(slot.shapes[0])))
-            if Effect.OTHER_SHAPES in effects or (is_count and Effect.FAILS in effects):
+            effect = self.effect(slot, changed.reshape(slot.shapes[0]))
+            if effect is Effect.OTHER_SHAPES or (is_count and effect is Effect.FAILS):
                 return True
-        return effects == {Effect.FAILS}
+            if number in (half, 2 * own) or not own:
+                far_effects.add(effect)
+        return far_effects == {Effect.FAILS}
 
 
 def with_sizes_marked(case: Case, recorder: Recorder) -> Case:
@@ -75,8 +80,6 @@ def with_sizes_marked(case: Case, recorder: Recorder) -> Case:
     return replace(case, recipes={**case.recipes, **recipes})
 
 
-def _neighbours(number: float, element_type: int) -> list[float]:
+def _valid(numbers: list[float], own: float, element_type: int) -> list[float]:
     least, most = tensors.limits(element_type)
-    half = number // 2 if isinstance(number, int) else number / 2
-    near = dict.fromkeys([half, number - 1, number + 1, 2 * number])
-    return [other for other in near if other != number and least <= other <= most]
+    return [number for number in dict.fromkeys(numbers) if number != own and least <= number <= most]

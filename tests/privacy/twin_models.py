@@ -1,0 +1,190 @@
+"""Random models in pairs: one architecture and the same coarse statistics, but other values, names and strings."""
+
+import random
+import string
+
+import numpy as np
+from onnx import helper
+
+from tests import support
+
+SHAPE = "float[4,6]"
+INTEGER_TYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+
+
+class Twin:
+    """Everything public comes from `self.layout`, and everything private from `self.secret`."""
+
+    def __init__(self, architecture, owner):
+        self.layout, self.secret = random.Random(architecture), random.Random(f"{architecture}/{owner}")
+        self.weights, self.feed, self.functions, self.inputs, self.outputs = {}, {}, [], [], []
+        self.domain = self.word()
+
+    def word(self):
+        return "q" + "".join(self.secret.choices(string.ascii_lowercase, k=9))
+
+    def floats(self, count):
+        """Other digits in another order, but so near to the twin's that every statistic rounds alike."""
+        near = [self.layout.uniform(0.2, 1.4) * self.secret.uniform(1, 1.0002) for _ in range(count)]
+        self.secret.shuffle(near)
+        return np.float32(near)
+
+    def integers(self, count, bits):
+        """Distinct, never sorted, and between two powers of two."""
+        spaced = self.layout.sample(range(2**bits + 2, 2 ** (bits + 1) - 2, max(2**bits // 32, 1)), count)
+        least, *middle, most = sorted(number + self.secret.randint(0, 2**bits // 128) for number in spaced)
+        self.secret.shuffle(middle)
+        return [*middle[:1], most, least, *middle[1:]]
+
+    def listed(self, numbers):
+        return ", ".join(map(str, numbers))
+
+    def weight(self, array):
+        name = self.word()
+        self.weights[name] = array
+        return name
+
+    def input(self, element_type, array):
+        name = self.word()
+        self.feed[name] = array
+        self.inputs.append(f"{element_type}{list(array.shape) or ''} {name}")
+        return name
+
+    # Each block reads `x`, defines `y`, and returns its text.
+
+    def scaled(self, x, y):
+        return f"{y} = Mul ({x}, {self.weight(self.floats(24).reshape(4, 6))})"
+
+    def small_whole_weight(self, x, y):
+        numbers = [self.secret.randint(4, 7), 3, 8, *self.secret.choices(range(3, 8), k=3)]
+        wide = self.word()
+        return f"{wide} = Cast <to = 1> ({self.weight(np.array(numbers))}) {y} = Sub ({x}, {wide})"
+
+    def integer_weights(self, x, y):
+        lines = []
+        for name in INTEGER_TYPES:
+            bits, wide, squashed, total = 8 * np.dtype(name).itemsize - 3, self.word(), self.word(), self.word()
+            weight = self.weight(np.array(self.integers(6, bits), name))
+            lines.append(f"{wide} = Cast <to = 1> ({weight}) {squashed} = Cos ({wide}) {total} = Add ({x}, {squashed})")
+            x = total
+        return "\n".join([*lines, f"{y} = Identity ({x})"])
+
+    def account_numbers(self, x, y):
+        account, found, wide = self.input("int64", np.array(self.integers(6, 42))), self.word(), self.word()
+        known = self.weight(np.array(self.integers(6, 42)))
+        return f"{found} = Greater ({account}, {known}) {wide} = Cast <to = 1> ({found}) {y} = Add ({x}, {wide})"
+
+    def function(self, x, y):
+        name, slope, unread, label, default = (self.word() for _ in range(5))
+        self.functions.append(
+            f"""<domain: "{self.domain}", opset_import: ["" : 17]>
+            {name} <{slope}, {unread}, {label}, {default}: float = {self.floats(1)[0]}> (a) => (b) {{
+                c = Constant <value = float[6] {{{self.listed(self.floats(6))}}}> ()
+                d = Sub (a, c)
+                e = LeakyRelu <alpha: float = @{slope}> (d)
+                b = Elu <alpha: float = @{default}> (e)
+            }}"""
+        )
+        given = f'{slope} = {self.floats(1)[0]}, {unread} = [{self.listed(self.floats(3))}], {label} = "{self.word()}"'
+        return f"{y} = {self.domain}.{name} <{given}> ({x})"
+
+    def body(self, x, op_type):
+        constant, result = self.word(), self.word()
+        value = f"float[6] {{{self.listed(self.floats(6))}}}"
+        return f"{constant} = Constant <value = {value}> () {result} = {op_type} ({x}, {constant})", result
+
+    def branches(self, x, y):
+        (first, p), (second, q) = self.body(x, "PRelu"), self.body(x, "Add")
+        then_branch, else_branch = f"{self.word()} () => ({SHAPE} {p})", f"{self.word()} () => ({SHAPE} {q})"
+        go = self.input("bool", np.array(True))
+        return (
+            f"{y} = If ({go}) <then_branch = {then_branch} {{ {first} }}, else_branch = {else_branch} {{ {second} }}>"
+        )
+
+    def loop(self, x, y):
+        counter, going, more, state = (self.word() for _ in range(4))
+        text, result = self.body(state, "Div")
+        head = f"{self.word()} (int64 {counter}, bool {going}, {SHAPE} {state}) => (bool {more}, {SHAPE} {result})"
+        trips = self.weight(np.array(2))
+        return f'{y} = Loop ({trips}, "", {x}) <body = {head} {{ {more} = Identity ({going}) {text} }}>'
+
+    def scaler(self, x, y):
+        return f"{y} = ai.onnx.ml.Scaler <offset = [{self.listed(self.floats(6))}], scale = [{self.listed(self.floats(6))}]> ({x})"
+
+    def tree(self, x, y):
+        """Two branches and three leaves, with the second branch on either side."""
+        inner, leaf = self.secret.choice([(1, 2), (2, 1)])
+        modes, trues, falses, features = ["BRANCH_LEQ", *["LEAF"] * 4], [1, 0, 0, 0, 0], [2, 0, 0, 0, 0], [0] * 5
+        modes[inner], trues[inner], falses[inner] = "BRANCH_LEQ", 3, 4
+        features[0], features[inner] = self.secret.choice([3, 4, 5]), self.secret.randrange(3)
+        lists = {
+            "nodes_treeids": [0] * 5, "nodes_nodeids": range(5), "nodes_featureids": features,
+            "nodes_modes": [f'"{mode}"' for mode in modes], "nodes_values": self.floats(5), "nodes_truenodeids": trues,
+            "nodes_falsenodeids": falses, "target_treeids": [0] * 3, "target_nodeids": [leaf, 3, 4],
+            "target_ids": [0] * 3, "target_weights": self.floats(3),
+        }  # fmt: skip
+        given, score = ", ".join(f"{name} = [{self.listed(values)}]" for name, values in lists.items()), self.word()
+        return f"{score} = ai.onnx.ml.TreeEnsembleRegressor <n_targets = 1, {given}> ({x}) {y} = Add ({x}, {score})"
+
+    def vocabulary(self, x, y):
+        words, coded = [self.word() for _ in range(6)], self.word()
+        text = self.input("string", np.array(self.secret.sample(words, 6)))
+        keys = self.listed(f'"{word}"' for word in words)
+        given = f"keys_strings = [{keys}], values_floats = [{self.listed(self.floats(6))}]"
+        return f"{coded} = ai.onnx.ml.LabelEncoder <{given}> ({text}) {y} = Add ({x}, {coded})"
+
+    def dead_node(self, x, y):
+        return f"{self.word()} = Mul ({x}, {self.weight(self.floats(6))}) {y} = Tanh ({x})"
+
+    def reshaped(self, x, y):
+        turned, there, back = self.word(), self.weight(np.array([2, 12])), self.weight(np.array([4, 6]))
+        return f"{turned} = Reshape ({x}, {there}) {y} = Reshape ({turned}, {back})"
+
+    def crop(self, x, y):
+        start, part = self.secret.randrange(70, 100), self.word()
+        signal = self.input("float", self.floats(300))
+        bounds = [self.input("int64", np.array([bound])) for bound in (start, start + 70)]
+        self.outputs.append(f"float[?] {part}")
+        return f"{part} = Slice ({signal}, {bounds[0]}, {bounds[1]}) {y} = Sin ({x})"
+
+    def table_of_sizes(self, x, y):
+        start, end, counted = self.word(), self.word(), self.word()
+        table, row = self.weight(np.array(self.integers(6, 16))), self.input("int64", np.array(1))
+        three, one = self.weight(np.array(3)), self.weight(np.array(1))
+        self.outputs.append(f"int64[?] {counted}")
+        return f"{start} = Gather ({table}, {row}) {end} = Add ({start}, {three}) {counted} = Range ({start}, {end}, {one}) {y} = Atan ({x})"
+
+    def build(self, with_block):
+        """A model of this block and some others, and its feed."""
+        blocks = [with_block, *self.layout.sample(sorted(BLOCKS.keys() - {with_block}), 5)]
+        self.layout.shuffle(blocks)
+        value, lines = self.input("float", self.floats(24).reshape(4, 6)), []
+        for block in blocks:
+            before, value = value, self.word()
+            lines.append(getattr(self, block)(before, value))
+        outputs = [f"{SHAPE} {value}", *self.outputs]
+        main = f"{self.word()} ({', '.join(self.inputs)}) => ({', '.join(outputs)}) {{ {' '.join(lines)} }}"
+        domains = {self.domain: 1, "ai.onnx.ml": 3}
+        model = support.parse("\n".join([main, *self.functions]), ir_version=9, domains=domains, **self.weights)
+        model.doc_string = self.word()
+        helper.set_model_props(model, {self.word(): self.word()})
+        return model, self.feed
+
+
+# Each block, and the operator in it where a fault can be planted.
+BLOCKS = {
+    "scaled": "Mul",
+    "small_whole_weight": "Sub",
+    "integer_weights": "Cos",
+    "account_numbers": "Greater",
+    "function": "Elu",
+    "branches": "PRelu",
+    "loop": "Div",
+    "scaler": "Scaler",
+    "tree": "TreeEnsembleRegressor",
+    "vocabulary": "LabelEncoder",
+    "dead_node": "Tanh",
+    "reshaped": "Reshape",
+    "crop": "Slice",
+    "table_of_sizes": "Gather",
+}
