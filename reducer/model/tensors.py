@@ -4,16 +4,15 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import ml_dtypes
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
+from ..mapping import file_bytes
+
 Dims = Sequence[int | str | None]
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-
-_mappings: WeakValueDictionary[object, np.ndarray] = WeakValueDictionary()
 
 
 def type_name(element_type: int) -> str:
@@ -94,17 +93,7 @@ def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> No
 
 def external_bytes(tensor: TensorProto, folder: Path) -> np.ndarray:
     location, offset, length = extent(tensor)
-    return _mapped(folder / location)[offset : offset + length] if length else np.zeros(0, np.uint8)
-
-
-def _mapped(path: Path) -> np.ndarray:
-    """All tensors of a file share one mapping, since each mapping holds the file open."""
-    status = path.stat()
-    version = (path.absolute(), status.st_ino, status.st_size, status.st_mtime_ns)
-    mapping = _mappings.get(version)
-    if mapping is None:
-        mapping = _mappings[version] = np.memmap(path, np.uint8, "r")
-    return mapping
+    return file_bytes(folder / location, offset, length)
 
 
 def inline(tensor: TensorProto, folder: Path) -> None:

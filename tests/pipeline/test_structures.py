@@ -204,12 +204,14 @@ def test_a_size_boundary_is_found_and_reported(when, rows):
 
 
 @support.posix_only
-def test_many_weights_fit_in_few_open_files():
+@pytest.mark.parametrize("one_file", [True, False])
+def test_many_weights_fit_in_few_open_files(one_file):
     import resource
 
     body = " ".join(f"h{i + 1} = Add (h{i}, w{i})" for i in range(300))
     weights = {f"w{i}": noise(32, 40, seed=i) for i in range(300)}
-    support.write(parse(f"g (float[32,40] h0) => (float[32,40] y) {{ {body} y = Softsign (h300) }}", **weights))
+    model = parse(f"g (float[32,40] h0) => (float[32,40] y) {{ {body} y = Softsign (h300) }}", **weights)
+    onnx.save(model, "model.onnx", save_as_external_data=not one_file, all_tensors_to_one_file=False)
     for words in (["model.onnx", "--target", standin()], ["anonymize", "model.onnx", "--out", "public.onnx"]):
         done = support.cli(*words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)))
         assert done.returncode == 0, done.stderr

@@ -3,15 +3,16 @@
 import io
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from ...mapping import file_bytes
 
 READABLE_RUN = re.compile(rb"[ -~]{6,}")
 SCANNED_BYTES = 1 << 20  # of a binary payload; beyond that it is checked as numbers only
@@ -68,12 +69,11 @@ def read_fields(model: ModelProto, folder: Path) -> Fields:
     """Walk whatever fields are set, so that one which ONNX adds later is read too."""
     found = Fields()
     waiting: list[tuple[Message, str]] = [(model, "")]  # each with the place that it lies in
-    mapped = cache(lambda location: np.memmap(folder / location, np.uint8, "r"))  # each mapping holds a file open
     while waiting:
         message, place = waiting.pop()
         found.has_unknown |= len(UnknownFieldSet(message)) > 0
         if isinstance(message, TensorProto):
-            found.arrays += [(message.name or place, array) for array in _values(message, mapped)]
+            found.arrays += [(message.name or place, array) for array in _values(message, folder)]
         elif isinstance(message, AttributeProto):
             place = f"{place}.{message.name}"
             found.arrays += [(place, array) for array in _literals(message)]
@@ -97,7 +97,7 @@ def _literals(attribute: AttributeProto) -> Iterator[np.ndarray]:
         yield np.array(attribute.ints or [attribute.i], np.int64)
 
 
-def _values(tensor: TensorProto, mapped: Callable[[str], np.ndarray]) -> Iterator[np.ndarray]:
+def _values(tensor: TensorProto, folder: Path) -> Iterator[np.ndarray]:
     if tensor.data_type in (TensorProto.UNDEFINED, TensorProto.STRING):
         return
     if tensor.data_location != TensorProto.EXTERNAL:
@@ -106,5 +106,5 @@ def _values(tensor: TensorProto, mapped: Callable[[str], np.ndarray]) -> Iterato
         entry = {pair.key: pair.value for pair in tensor.external_data}
         dtype, length = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)), int(entry["length"])
         if length:
-            flat = np.asarray(mapped(entry["location"])[int(entry["offset"]) :][:length]).view(dtype)
+            flat = file_bytes(folder / entry["location"], int(entry["offset"]), length).view(dtype)
             yield flat.reshape(tuple(tensor.dims)) if flat.size == np.prod(tensor.dims) else flat
