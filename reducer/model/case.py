@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import FunctionProto, ModelProto, NodeProto
 
 from . import graph, tensors
 from .recipe import Recipe
@@ -87,14 +87,14 @@ class Case:
         found = set(self.feeds[0])
         for node, names in zip(self.nodes, self.reads):
             if not found.isdisjoint(names):
-                found.update(node.output)
+                found.update(filter(None, node.output))
         return found
 
     @cached_property
     def from_feeds(self) -> set[str]:
-        """The values, in bodies too, that depend on what the user fed, and not merely on its shape."""
+        """The values, in all scopes, that depend on what the user fed, and not merely on its shape."""
         found = set(self.fed)
-        _follow_feeds(self.model.graph, found)
+        _follow_feeds(self.model.graph, {function.name: function for function in self.model.functions}, found)
         return found
 
     @cached_property
@@ -139,12 +139,17 @@ class Case:
         return self.model.SerializeToString()
 
 
-def _follow_feeds(scope: GraphProto, found: set[str]) -> None:
+def _follow_feeds(scope: graph.Scope, functions: Mapping[str, FunctionProto], found: set[str]) -> None:
     for node in scope.node:
         reads_fed = node.op_type not in SHAPE_READERS and not found.isdisjoint(graph.reads(node))
         for body in graph.bodies(node):
             if reads_fed:
                 found.update(value.name for value in body.input)
-            _follow_feeds(body, found)
+            _follow_feeds(body, functions, found)
+        if function := functions.get(node.op_type):
+            parameters = {parameter for parameter, argument in zip(function.input, node.input) if argument in found}
+            if not parameters <= found:
+                found.update(parameters)
+                _follow_feeds(function, functions, found)
         if reads_fed:
-            found.update(node.output)
+            found.update(filter(None, node.output))

@@ -46,6 +46,9 @@ def for_input(slot: Slot, dimensions: Collection[int], seed: int) -> list[Recipe
     else:  # ALIKE may be a length that equals a dimension, and so the user's own number
         rungs = [candidates.NOISE, candidates.ALIKE, candidates.PLAIN]
     others = [] if slot.size > MAX_ENTRIES and tensors.is_float(slot.element_type) else ladder[candidates.ALIKE + 1 :]
+    if slot.looks_like_size:  # random numbers rarely make a valid shape or valid pads
+        rest = (1,) * (slot.arrays[0].size - 1)
+        others = [*(Recipe("listed", listed=numbers) for numbers in ((1,), (0,), (2,), (-1, *rest))), *others]
     return [_seeded(recipe, seed) for recipe in (*(ladder[rung] for rung in rungs), *others)]
 
 

@@ -169,7 +169,7 @@ def _find(case: Case) -> Iterator[Slot]:
     structure = Structure(case)
 
     def slot(key: str, place: str, element_type: int, arrays: list[np.ndarray], uses: list[Use]) -> Slot:
-        guess = structure.looks_like_size(uses, element_type, arrays[0].shape, place == "input")
+        guess = structure.looks_like_size(uses, element_type, arrays[0].shape)
         return Slot(key, place, element_type, arrays, uses, key in case.fed, guess, case.recipes.get(key))
 
     for value in (value for value in case.model.graph.input if value.name in case.feeds[0]):

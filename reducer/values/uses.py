@@ -54,8 +54,9 @@ class Structure:
             self._note(node)
         outputs = {name for scope in graph.scopes(case.model) for name in graph.output_names(scope)}
         self.only_sizing: set[str] = set()
+        data = outputs | case.from_feeds  # a table in which the user's input picks a size is no size itself
         for node in reversed(nodes):
-            inner_arithmetic = node.op_type in SHAPE_ARITHMETIC and outputs.isdisjoint(node.output)
+            inner_arithmetic = node.op_type in SHAPE_ARITHMETIC and data.isdisjoint(node.output)
             if inner_arithmetic and all(map(self._feeds_a_size, self.uses_of(node.output[0]))):
                 self.only_sizing.add(node.name)
 
@@ -73,7 +74,7 @@ class Structure:
         else:
             yield Use(node, name, self.case.schema(node), is_attribute=True)
 
-    def looks_like_size(self, uses: list[Use], element_type: int, shape: tuple[int, ...], is_input: bool) -> bool:
+    def looks_like_size(self, uses: list[Use], element_type: int, shape: tuple[int, ...]) -> bool:
         """Whether all that the value seems to do is give shapes, axes, pads or resize scales."""
         whole = element_type in INDEX_TYPES
 
@@ -84,7 +85,7 @@ class Structure:
                 return whole and _gives_form(use, is_list=bool(shape))
             if whole and _is_size(use):
                 return True
-            computes_size = use.node.name in self.only_sizing and not is_input
+            computes_size = use.node.name in self.only_sizing
             return computes_size and (whole or use.node.output[0] in self.from_shapes)
 
         return bool(uses) and math.prod(shape) <= MAX_ENTRIES and all(map(takes_size, uses))

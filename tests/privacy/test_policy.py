@@ -67,6 +67,17 @@ class TestAnonymize:
         assert (changed["name"], changed["shape_before"]) == ("y", [11])
         assert f"'y' is {changed['shape_after']}, not [11]" in result.summary
 
+    def test_so_is_a_table_of_plain_numbers_in_a_function(self):
+        text = """g (int64[1] row) => (float[?] y) { y = acme.Sized (table, row) }
+        <domain: "acme", opset_import: ["" : 17]> Sized (t, r) => (z) { n = Gather (t, r) z = ConstantOfShape (n) }"""
+        table = np.array([1, 2, 2, 1, 0, 2, 1, 1, 0, 2])
+        anonymized(parse(text, domains={"acme": 1}, table=table), {"row": np.array([1])})
+        assert not np.array_equal(support.arrays("public")[-1], table)
+
+    def test_a_fed_shape_is_replaced_by_one_that_fits(self):
+        model = parse("g (float[3700] x, int64[2] s) => (float[?,?] y) { y = Reshape (x, s) }")
+        assert "is [3700, 1], not [37, 100]" in anonymized(model, {"x": noise(3700), "s": np.array([37, 100])}).summary
+
     def test_of_a_table_only_the_entry_that_gives_a_shape_stays(self):
         text = "g (float[77] x) => (float[?,?] y) { n = Gather (table, row) s = Concat <axis = 0> (n, rest) y = Reshape (x, s) }"
         result = anonymized(parse(text, table=np.array([90210, 11, 60614]), row=np.array([1]), rest=np.array([-1])))
