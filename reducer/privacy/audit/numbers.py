@@ -98,7 +98,8 @@ def _runs(shared: Sequence[Shared], private: Private) -> Iterator[str]:
         for first in range(0, words.size, 1 << 20):
             block = words[first : first + (1 << 20)]
             candidates = np.flatnonzero(marked[_hash(block)])
-            for index in candidates[np.isin(block[candidates], keys)][:SMALL].tolist():
+            nearest_keys = keys[np.searchsorted(keys, block[candidates]).clip(max=keys.size - 1)]
+            for index in candidates[nearest_keys == block[candidates]][:SMALL].tolist():
                 for run, one in probes[int(block[index])].items():
                     if data[(first + index) * 16 :][: len(run)].tobytes() == run:
                         yield f"a run of an original {kind} in {one}"
