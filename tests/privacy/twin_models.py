@@ -141,7 +141,7 @@ class Twin:
         return f"{turned} = Reshape ({x}, {there}) {y} = Reshape ({turned}, {back})"
 
     def crop(self, x, y):
-        start, part = self.secret.randrange(70, 100), self.word()
+        start, part = self.secret.randrange(-195, -140), self.word()
         signal = self.input("float", self.floats(300))
         bounds = [self.input("int64", np.array([bound])) for bound in (start, start + 70)]
         self.outputs.append(f"float[?] {part}")
