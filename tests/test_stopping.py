@@ -111,7 +111,7 @@ def test_a_time_limit_still_delivers_and_warns_of_a_large_repro():
     assert result.exit_code == 0
     assert len(support.operators()) > 100
     assert "shows part of the original's architecture" in result.summary.splitlines()[0]
-    assert result.findings["disclosure"]["real_values"] == 0
+    support.assert_no_value_of_the_original(result, "repro")
 
 
 def test_a_full_disk_is_reported_as_that(monkeypatch):
