@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..oracle.oracle import Trial
+from ..oracle.trial import Trial
 from ..runtime.standalone.compare import Tolerance, difference
 
 

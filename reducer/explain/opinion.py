@@ -4,7 +4,7 @@ import onnx
 
 from ..model.case import Case
 from ..oracle import specification
-from ..oracle.oracle import Trial
+from ..oracle.trial import Trial
 from ..runtime.standalone.compare import Tolerance, difference
 from .findings import Opinion
 

@@ -39,8 +39,8 @@ def twins(case: Case, failure: Failure, oracle: Oracle, sessions: int) -> list[T
     if len(case.feeds) == 1 and failure.is_mismatch:
         trial = oracle.observe(replace(case, feeds=case.feeds * 2))
         if trial.failure and trial.expected and trial.actual and not trial.actual.fault:
-            later = oracle.differences(case.outputs, trial.expected.runs[1:], trial.actual.runs[1:])
-            found += [Twin("on a session's second run", True)] * (not any(one.kind for *_, one in later))
+            later = oracle.compare(case.outputs, trial.expected.runs[1:], trial.actual.runs[1:])
+            found += [Twin("on a session's second run", True)] * (not any(one.difference.kind for one in later))
     return found
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from ..model.case import Case
 from ..model.names import Names
 from ..oracle import rounding
-from ..oracle.oracle import Oracle, Trial
+from ..oracle.oracle import Oracle
 from ..oracle.rounding import Rounding, RoundingJudge
+from ..oracle.trial import Trial
 from ..runtime.outcome import Outcome
 from ..runtime.sides import Side, runtime_variables
 from ..runtime.standalone.compare import Tolerance, difference
@@ -69,7 +70,7 @@ def tf32(case: Case, trial: Trial, oracle: Oracle, target: Side, found: str = ""
     expected = Outcome(trial.expected.runs[: len(case.feeds)])
     outcome = oracle.without_tf32.run(case, oracle.timeout)
     before, after = (largest_share(expected.runs, side.runs) for side in (trial.actual, outcome))
-    if outcome.fault or oracle.judge(case, expected, outcome) or not after < before / 8:
+    if not oracle.judge(case, expected, outcome).passed or not after < before / 8:
         return None
     key, value = next(pair for pair in exact.settings() if pair not in target.settings())
     cure = (

@@ -9,6 +9,7 @@ from ..model.case import Case
 from ..model.cut import Fetch
 from ..oracle import steps
 from ..oracle.oracle import Oracle
+from ..oracle.trial import Status
 from ..privacy.clean import public_side
 from ..runtime.outcome import Outcome
 from ..runtime.runner import SideRunner, trivial_case
@@ -54,13 +55,13 @@ def find(case: Case, oracle: Oracle, target: SideRunner) -> Workaround | None:
     return next(filter(passes, _other_changes(target.side)), None)
 
 
-def cures_model(case: Case, expected: Outcome | None, oracle: Oracle, fetch: Fetch) -> bool:
-    """Whether the user's whole model is right on the oracle's target, rounding apart."""
-    for _ in range(oracle.repeat):
-        actual = oracle.target.run(case, oracle.timeout)
-        if left := oracle.judge(case, expected, actual):
-            return left.is_mismatch and not oracle.check(steps.steadied(case, fetch))
-    return not actual.fault
+def cures_model(case: Case, expected: Outcome | None, oracle: Oracle, fetch: Fetch) -> bool | None:
+    """Whether the user's whole model is right on the oracle's target, rounding apart. None if no run could tell."""
+    trial = oracle.against(case, expected)
+    if trial.failure and trial.failure.is_mismatch:
+        steadied = oracle.check(steps.steadied(case, fetch))
+        return steadied.passed
+    return None if trial.status is Status.UNKNOWN else trial.passed
 
 
 def _other_changes(side: Side) -> Iterator[Workaround]:

@@ -11,8 +11,9 @@ from ..runtime.outcome import Runner
 from ..runtime.standalone.compare import difference
 from ..values import slots
 from . import shake, steps
-from .oracle import SMALL_NODES, Oracle, Trial
+from .oracle import SMALL_NODES, Oracle
 from .recording import Recorder
+from .trial import Trial
 
 MARGIN = 3  # how many times the reference's own movement still counts as rounding
 FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
@@ -100,7 +101,7 @@ class RoundingJudge:
         if exact is None or self.oracle.repeat > 1 or not any(map(steps.multiplies, graph.all_nodes(case.model))):
             return False
         actual = exact.run(case, self.oracle.timeout)
-        return not actual.fault and not self.oracle.judge(case, trial.expected, actual)
+        return self.oracle.judge(case, trial.expected, actual).passed
 
     def _held_in_float16(self, element_type: int) -> bool:
         return element_type == TensorProto.FLOAT16 or (self.half_side and element_type == TensorProto.FLOAT)

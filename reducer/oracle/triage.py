@@ -13,8 +13,8 @@ from ..runtime.outcome import Fault, Outcome, Runner
 from ..runtime.runner import SideRunner
 from ..runtime.standalone.compare import Tolerance
 from . import steps
-from .failure import Failure
-from .oracle import Oracle, Trial
+from .oracle import Oracle
+from .trial import Trial
 
 # As a share of an output's largest value. Healthy networks stay well below these; see docs/verdicts.md.
 NORMAL_SHARE: dict[int, float] = {TensorProto.FLOAT: 1e-3, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
@@ -60,15 +60,16 @@ def triage(original: Original, case: Case, feeds: list[Feed], oracle: Oracle, as
 
     for _ in range(oracle.repeat):
         actual = run_as_written(as_given, original, feeds, oracle.timeout)
-        if failure := _judge(case, oracle, expected, actual, original, as_given):
+        trial = _judge(case, oracle, expected, actual, original, as_given)
+        if failure := trial.failure:
             break
     if not failure and isinstance(as_given, SideRunner):
         if expected is None and not actual.fault:
             raise UsageError(_nothing_to_compare(reference_fault, original))
         _prove_placement(as_given, actual)
-        return _with_more_runs(original, case, feeds, oracle, as_given, Trial(expected, actual))
+        return _with_more_runs(original, case, feeds, oracle, as_given, trial)
     case = replace(case, feeds=case.feeds[: failure.run + 1]) if failure else case
-    return Triaged(case, oracle, Trial(expected, actual, failure), reference_fault)
+    return Triaged(case, oracle, trial, reference_fault)
 
 
 def reference_timeout(given: float | None) -> float:
@@ -87,11 +88,15 @@ def _timeout(provider: str, expected: Outcome | None) -> float:
 
 def _judge(
     case: Case, oracle: Oracle, expected: Outcome | None, actual: Outcome, original: Original, runner: Runner
-) -> Failure | None:
+) -> Trial:
     if actual.fault:
         _refuse_if_not_a_failure(actual.fault, runner, "target", original)
-    failure = oracle.judge(case, expected, actual, forgive_flips=False)
-    return failure and replace(failure, on_provider=None)  # these are the user's names for the nodes
+    return _without_placement(oracle.judge(case, expected, actual, forgive_flips=False))
+
+
+def _without_placement(trial: Trial) -> Trial:
+    """It has the user's names for the nodes, and the search has others."""
+    return replace(trial, failure=replace(trial.failure, on_provider=None)) if trial.failure else trial
 
 
 def _refuse_if_not_a_failure(fault: Fault, runner: Runner, role: str, original: Original) -> None:
@@ -141,8 +146,8 @@ def _with_more_runs(
     expected = replace(first.expected, runs=runs)
     actual = target.resume(first.actual, more, oracle.timeout)
     longer = replace(original.case([*feeds, *more]), runtime_schemas=case.runtime_schemas)
-    failure = oracle.judge(longer, expected, actual)
-    if failure is None:
-        return Triaged(case, oracle, Trial(expected, actual))
-    failure, longer = replace(failure, on_provider=None), replace(longer, feeds=longer.feeds[: failure.run + 1])
-    return Triaged(longer, oracle, Trial(expected, actual, failure), varied=failure.run > len(feeds))
+    trial = _without_placement(oracle.judge(longer, expected, actual))
+    if trial.failure is None:
+        return Triaged(case, oracle, trial)
+    longer = replace(longer, feeds=longer.feeds[: trial.failure.run + 1])
+    return Triaged(longer, oracle, trial, varied=trial.failure.run > len(feeds))

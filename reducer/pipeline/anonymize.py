@@ -144,8 +144,8 @@ def _survives(job: Job, public: Case, recorder: Recorder) -> bool | None:
     oracle = replace(make_oracle(job, job.plan.targets[0]), timeout=SECONDS_FOR_A_RUN)
 
     def failure(case: Case) -> Failure | None:
-        found = oracle.check(case)
-        return oracle.check(steps.steadied(case, recorder.fetch)) if found and found.is_mismatch else found
+        found = oracle.check(case).failure
+        return oracle.check(steps.steadied(case, recorder.fetch)).failure if found and found.is_mismatch else found
 
     if (before := failure(job.case)) is None:
         return None

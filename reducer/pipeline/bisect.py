@@ -36,7 +36,7 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
     if settings:
         oracle = replace(oracle, tolerance=Tolerance(**settings["tolerance"]), repeat=settings["sessions"])
         known_bad, reported = settings["target"]["seen_with"], (settings["failure"], settings["message"])
-    elif found := oracle.check(job.case):
+    elif found := oracle.check(job.case).failure:
         known_bad, reported = target.runtime["version"], (found.category, found.text)
     else:
         raise UsageError(

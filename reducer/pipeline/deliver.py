@@ -7,7 +7,7 @@ from ..explain.findings import Repro, Verdict
 from ..model import cut, save
 from ..model.case import Case
 from ..oracle.failure import LARGE_SHARES, Failure
-from ..oracle.oracle import Trial
+from ..oracle.trial import Trial
 from ..privacy import rebuild, receipt
 from ..report import issue, page, script
 from ..result import Result

@@ -8,7 +8,7 @@ from ..explain.findings import Explanation, PublicSetup, Repro
 from ..model.case import Case
 from ..oracle import triage
 from ..oracle.failure import LARGE_SHARES, Failure
-from ..oracle.oracle import Trial
+from ..oracle.trial import Trial
 from ..privacy import clean, disclosure, receipt
 from ..runtime import machine
 from ..runtime.runner import SideRunner

@@ -75,8 +75,4 @@ def _passes_as_written(bench: Bench, side: Side) -> bool:
     job, runner = bench.job, bench.target.on(side)
     actual = triage.run_as_written(runner, job.original, job.feeds, bench.oracle.timeout)
     runner.release()
-    return (
-        not bench.triaged.varied
-        and not actual.fault
-        and not bench.oracle.judge(job.case, bench.triaged.trial.expected, actual)
-    )
+    return not bench.triaged.varied and bench.oracle.judge(job.case, bench.triaged.trial.expected, actual).passed

@@ -7,7 +7,7 @@ from ..errors import SideCannotStart
 from ..explain import opinion, places, twins, workaround
 from ..explain.findings import Findings, Workaround
 from ..model.case import Case
-from ..oracle.oracle import Trial
+from ..oracle.trial import Status, Trial
 from ..runtime.sides import Side, command_line
 from .isolate import Progress
 from .job import Bench
@@ -45,7 +45,7 @@ def explain(bench: Bench, progress: Progress, found: Findings, trial: Trial) -> 
     if repro.failure.is_mismatch and not errors:
         errors = places.local_errors(whole, places.fault_indices(whole, small), oracle, bench.recorder.fetch)
     profile = places.profile(whole, errors, bench.job.original.names)
-    command = _next_command(bench, change) if change and not change.cures_model else ""
+    command = _next_command(bench, change) if change and change.cures_model is False else ""
     return replace(found, repro=replace(repro, explanation=explanation), profile=profile, next_command=command)
 
 
@@ -55,9 +55,10 @@ def _fails_on_cuda(bench: Bench, case: Case) -> bool | None:
     side = bench.target.side
     cuda = replace(side, provider="cuda", options={k: v for k, v in side.options.items() if k == "device_id"})
     try:
-        return bench.oracle.aimed_at(bench.target.on(cuda)).check(case) is not None
+        trial = bench.oracle.aimed_at(bench.target.on(cuda)).check(case)
     except SideCannotStart:
         return None
+    return None if trial.status is Status.UNKNOWN else not trial.passed
 
 
 def _next_command(bench: Bench, change: Workaround) -> str:

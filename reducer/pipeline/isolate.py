@@ -162,24 +162,22 @@ def _starting_point(
     oracle, fetch = bench.oracle, bench.recorder.fetch
     edges = [] if oracle.user_set_bar else steps.step_edges(case, fetch)
     if not edges:
-        return case, oracle.check(case) if changed else failure, None
+        return case, oracle.check(case).failure if changed else failure, None
     pinned = steps.pin_before(case, edges, fetch)
     least = min(*LARGE_SHARES, failure.share / 4)  # a smaller difference is not what the user has seen
-    if (found := oracle.check(pinned)) and found.share > least:
+    if (found := oracle.check(pinned).failure) and found.share > least:
         return pinned, found, None
     pinned = steps.pin_after(case, edges, fetch)  # a fusion may need the step together with what comes before it
     trial = oracle.observe(pinned)
-    differing = oracle.differences(
-        pinned.outputs, *(side.runs if side else [] for side in (trial.expected, trial.actual))
-    )
-    flipped = [case.producers[name] for _, name, _, one in differing if one.kind and name in case.producers]
+    differing = oracle.compare(pinned.outputs, *(side.runs if side else [] for side in (trial.expected, trial.actual)))
+    flipped = [case.producers[one.output] for one in differing if one.difference.kind and one.output in case.producers]
     flips = [case.nodes[index].name for index in sorted(flipped) if steps.is_step(case.nodes[index])]
     flip = Rounding("flip", (flips[0],)) if flips else None
     if trial.failure and trial.failure.share > least:
         return pinned, trial.failure, flip
     if flip and not BEYOND_FLIPS < failure.share < np.inf:
         return case, None, flip
-    return case, oracle.check(case), flip
+    return case, oracle.check(case).failure, flip
 
 
 def _rounding_in(bench: Bench, search: Search) -> Rounding | None:
@@ -227,7 +225,7 @@ def _check(bench: Bench, case: Case, against_rounding: bool = False) -> Failure 
     if bench.target is None:  # the user's program may be stricter about declarations than ONNX Runtime is
         case = cut.declare_edges(case, bench.recorder.fetch)
     trial = bench.oracle.observe(case)
-    failure = bench.oracle.beyond_tf32(case, trial)
+    failure = bench.oracle.beyond_tf32(case, trial).failure
     return None if failure and against_rounding and bench.judge.cause(case, trial) else failure
 
 

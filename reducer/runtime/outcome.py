@@ -11,6 +11,7 @@ import numpy as np
 
 from ..model.case import Case
 
+Runs = Sequence[Sequence[np.ndarray]]  # for each run, its outputs
 # The machine's trouble, which says nothing about the model.
 _OUT_OF_RESOURCES = re.compile(
     r"bad[_ ]alloc|MemoryError|out of (device )?memory|failed to allocate|unable to allocate|ALLOC_FAILED"
@@ -29,6 +30,11 @@ class Fault:
     def out_of_resources(self) -> bool:
         return _OUT_OF_RESOURCES.search(self.text) is not None
 
+    @property
+    def tells_nothing(self) -> bool:
+        """Whether the model may have been right all the same."""
+        return self.kind == "unknown" or self.out_of_resources
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -39,6 +45,11 @@ class Outcome:
     placement: Sequence[tuple[str, str]] | None = None  # each node's provider, where the release tells
     log: str = ""
     last_run_seconds: float = 0.0
+
+    def nodes_on(self, provider: str) -> frozenset[str] | None:
+        if self.placement is None:
+            return None
+        return frozenset(node for node, place in self.placement if place == provider)
 
 
 class Runner(Protocol):

@@ -1,0 +1,71 @@
+"""A trial passed, failed or is unknown."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from reducer.explain import workaround
+from reducer.oracle.oracle import Oracle
+from reducer.oracle.trial import Status
+from reducer.runtime.outcome import Fault, Outcome
+from reducer.runtime.standalone.compare import Tolerance
+from tests import support
+
+RIGHT, WRONG = [np.ones(3)], [np.zeros(3)]
+OUT_OF_MEMORY = Fault("error", "run", "CUDA failure 2: out of memory")
+
+
+@dataclass
+class Scripted:
+    """A runner that gives these outcomes in turn."""
+
+    outcomes: list
+    provider: str = "cpu"
+    tally: Counter = field(default_factory=Counter)
+
+    def run(self, case, timeout):
+        return self.outcomes.pop(0)
+
+
+def oracle_with(*actual, expected=None, repeat=1):
+    reference = Scripted([expected or Outcome([RIGHT, RIGHT])] * 2)
+    return Oracle(reference, Scripted(list(actual)), Tolerance(1e-3), None, repeat=repeat)
+
+
+@pytest.fixture
+def case():
+    return support.as_case(support.SOFTSIGN, {"x": support.noise(4, 6)})[0]
+
+
+@pytest.mark.parametrize(
+    ("actual", "status"),
+    [
+        (Outcome([RIGHT, RIGHT]), Status.PASSED),
+        (Outcome([RIGHT, WRONG]), Status.FAILED),
+        (Outcome([RIGHT], Fault("crash", "run", "SIGSEGV")), Status.FAILED),
+        (Outcome([RIGHT], OUT_OF_MEMORY), Status.UNKNOWN),
+        (Outcome([WRONG], OUT_OF_MEMORY), Status.FAILED),
+    ],
+)
+def test_status(case, actual, status):
+    assert oracle_with(actual).observe(case).status is status
+
+
+def test_a_case_that_the_reference_refuses_is_unknown(case):
+    assert oracle_with(expected=Outcome(fault=Fault("error", "load", "invalid"))).observe(case).status is Status.UNKNOWN
+
+
+def test_one_unknown_session_among_passing_ones_is_no_pass(case):
+    sessions = [Outcome([RIGHT, RIGHT]), Outcome([], OUT_OF_MEMORY), Outcome([RIGHT, RIGHT])]
+    assert oracle_with(*sessions, repeat=3).observe(case).status is Status.UNKNOWN
+
+
+def test_wrong_outputs_and_then_no_memory_are_no_cure(case):
+    def cures(*actual):
+        return workaround.cures_model(case, Outcome([RIGHT, RIGHT]), oracle_with(*actual), lambda *_: {})
+
+    assert cures(Outcome([WRONG, WRONG]), Outcome([], OUT_OF_MEMORY)) is False
+    assert cures(Outcome([], OUT_OF_MEMORY)) is None
+    assert cures(Outcome([RIGHT, RIGHT])) is True
