@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .errors import UsageError
-from .result import BAD_USAGE, INTERNAL_ERROR, INTERRUPTED, Result
+from .result import Result, Verdict, result_of
 from .version import __version__
 
 SIDES = """\
@@ -128,12 +128,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         result = _run(words)
     except UsageError as error:
         line = "".join(c if c.isprintable() else " " for c in str(error))
-        result = Result(BAD_USAGE, "bad_usage", f"ortreduce: {line}")
+        result = result_of(Verdict.BAD_USAGE, f"ortreduce: {line}")
     except KeyboardInterrupt:
-        result = Result(INTERRUPTED, "interrupted", "ortreduce: interrupted")
+        result = result_of(Verdict.INTERRUPTED, "ortreduce: interrupted")
     except Exception:
         text = f"{traceback.format_exc()}ortreduce: this is a bug in ortreduce. The lines above may hold private names."
-        result = Result(INTERNAL_ERROR, "internal_error", text)
+        result = result_of(Verdict.INTERNAL_ERROR, text)
     as_json = "--json" in words
     try:
         print(

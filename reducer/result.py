@@ -1,12 +1,52 @@
 """What a command returns."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-WRITTEN, NOTHING_TO_REDUCE, BAD_USAGE, NOT_SHAREABLE, INTERNAL_ERROR, INTERRUPTED = 0, 1, 2, 3, 4, 130
+WRITTEN = 0
+NOTHING_TO_REDUCE = 1
 JSON_VERSION = 1
+
+
+class Verdict(enum.Enum):
+    """How a command ended: its name in JSON, and its exit status. docs/verdicts.md explains each."""
+
+    BUG = "bug", WRITTEN
+    BEYOND_TOLERANCE = "beyond_tolerance", WRITTEN
+    FAILS_ON_BOTH = "fails_on_both", WRITTEN
+    COMMAND_FAILS = "command_fails", WRITTEN
+    ANONYMIZED = "anonymized", WRITTEN
+    BISECTED = "bisected", WRITTEN
+
+    AGREE = "agree", NOTHING_TO_REDUCE
+    TF32 = "tf32", NOTHING_TO_REDUCE
+    FP16_ROUNDING = "fp16_rounding", NOTHING_TO_REDUCE
+    FP16_OVERFLOW = "fp16_overflow", NOTHING_TO_REDUCE
+    FLIP = "flip", NOTHING_TO_REDUCE
+    AMPLIFIED = "amplified", NOTHING_TO_REDUCE
+    JITTER = "jitter", NOTHING_TO_REDUCE
+    STALE_CACHE = "stale_cache", NOTHING_TO_REDUCE
+    YOUR_PROGRAM = "your_program", NOTHING_TO_REDUCE
+
+    BAD_USAGE = "bad_usage", 2
+    NOT_SHAREABLE = "not_shareable", 3
+    INTERNAL_ERROR = "internal_error", 4
+    INTERRUPTED = "interrupted", 130
+
+    def __init__(self, key: str, exit_code: int) -> None:
+        self.key = key
+        self.exit_code = exit_code
+
+
+class Written(NamedTuple):
+    shareable: tuple[Path, ...] = ()
+    private: tuple[Path, ...] = ()
+
+
+NO_FILES = Written()
 
 
 @dataclass(frozen=True)
@@ -25,3 +65,9 @@ class Result:
         files = {"shareable": list(map(str, self.shareable)), "private": list(map(str, self.private))}
         head = {"version": JSON_VERSION, "exit_code": self.exit_code, "verdict": self.verdict, "summary": self.summary}
         return {**head, "files": files, **self.findings}
+
+
+def result_of(
+    verdict: Verdict, summary: str, written: Written = NO_FILES, findings: Mapping[str, Any] | None = None
+) -> Result:
+    return Result(verdict.exit_code, verdict.key, summary, written.shareable, written.private, findings or {})

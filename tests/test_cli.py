@@ -214,3 +214,9 @@ def test_odd_paths_and_names():
     done = support.cli(*words, "--target", support.standin(), env={**os.environ, "PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0, done.stderr
     assert "\x1b" not in done.stdout
+
+
+def test_a_file_is_shareable_because_it_is_listed_and_not_by_its_name():
+    result = reducer.reduce(**support.real_bug(), out="private-private-.onnx")
+    assert (result.exit_code, len(result.shareable)) == (0, 5)
+    assert [path.name for path in result.private] == ["private-private-private-.html"]

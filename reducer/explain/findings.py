@@ -9,15 +9,16 @@ from ..model.case import Case
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
 from ..privacy.receipt import Item
+from ..result import Verdict
 from ..runtime.sides import Side
 from ..runtime.standalone.compare import Tolerance
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """Why there is nothing to reduce."""
+class Conclusion:
+    """A verdict, in words."""
 
-    kind: str
+    verdict: Verdict
     text: str
     cure: str = ""
     nodes: Sequence[str] = ()
@@ -96,7 +97,7 @@ class Point:
 class Findings:
     """Everything, in the user's own names."""
 
-    verdict: Verdict
+    conclusion: Conclusion
     reference: str | None
     target: str
     nodes_before: int

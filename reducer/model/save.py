@@ -38,12 +38,8 @@ def npz_bytes(feeds: Sequence[Feed], compress: bool = True) -> bytes:
     return zip_bytes(members, compress)
 
 
-def data_path(model_path: Path) -> Path:
-    return model_path.with_name(model_path.name + ".data")
-
-
-def write_model(model: ModelProto, folder: Path, path: Path) -> None:
-    """`folder` holds the model's external weights. Those of a very large model go to `data_path(path)`."""
+def write_model(model: ModelProto, folder: Path, path: Path, data_path: Path | None = None) -> None:
+    """`folder` holds the model's external weights. Those of a very large model go to `data_path`, beside `path`."""
     model = graph.copy_of(model)
     model.producer_name = MARKER
     weights = list(graph.stored_tensors(model))
@@ -51,7 +47,7 @@ def write_model(model: ModelProto, folder: Path, path: Path) -> None:
         for tensor in weights:
             tensors.inline(tensor, folder)
     else:
-        move_weights_out(model, folder, data_path(path))
+        move_weights_out(model, folder, data_path or path.with_name(path.name + ".data"))
     path.write_bytes(model.SerializeToString())
 
 

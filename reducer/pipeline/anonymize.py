@@ -21,8 +21,8 @@ from ..privacy.anonymize import Anonymizer
 from ..privacy.rebuild import Rebuilt
 from ..privacy.shapes.experiment import Experiment
 from ..report import anonymized, summary
-from ..report.files import ANONYMIZED_SUFFIXES, OutputSet
-from ..result import NOT_SHAREABLE, WRITTEN, Result
+from ..report.files import ANONYMIZED_SUFFIXES, OutputSet, Staging
+from ..result import Result, Verdict, result_of
 from ..runtime.defaults import Plan
 from ..runtime.outcome import Outcome
 from ..runtime.pool import Pool
@@ -40,7 +40,7 @@ def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     try:
         return _anonymize(job)
     except NotShareable as reason:
-        return Result(NOT_SHAREABLE, "not_shareable", summary.table([("Verdict", f"Nothing was written: {reason}.")]))
+        return result_of(Verdict.NOT_SHAREABLE, summary.table([("Verdict", f"Nothing was written: {reason}.")]))
 
 
 def _anonymize(job: Job) -> Result:
@@ -69,13 +69,11 @@ def _anonymize(job: Job) -> Result:
         found = Anonymized(told, items, work, bool(job.generated), bool(options.target), survived)
         names = {new: leaks.users_name(job, rebuilt, new) for new in rebuilt.sources if new[0] != "g"}
         mapping = json.dumps({"format": save.MARKER, "names": names}, indent=1)
-        (staged / outputs.private(".json").name).write_text(mapping + "\n", "utf-8")
-        (staged / outputs.private(".html").name).write_bytes(anonymized.page(found).encode())
+        staged.private(".json").write_text(mapping + "\n", "utf-8")
+        staged.private(".html").write_bytes(anonymized.page(found).encode())
         written = outputs.publish(staged)
-    private = outputs.private(".json"), outputs.private(".html")
-    shareable = tuple(path for path in written if path not in private)
-    text = anonymized.summary(found, shareable, *private)
-    return Result(WRITTEN, "anonymized", text, shareable, private, anonymized.as_json(found))
+    text = anonymized.summary(found, written.shareable, outputs.private(".json"), outputs.private(".html"))
+    return result_of(Verdict.ANONYMIZED, text, written, anonymized.as_json(found))
 
 
 def _with_our_values(job: Job, original: Case, before: Outcome, recorder: Recorder) -> Case:
@@ -126,16 +124,16 @@ def _work(job: Job, before: Outcome, after: Outcome) -> Work:
     return Work(before.last_run_seconds, after.last_run_seconds, list(changed.values()))
 
 
-def _write_and_audit(job: Job, rebuilt: Rebuilt, staged: Path) -> tuple[disclosure.Disclosure, list[receipt.Item]]:
-    model_path, inputs_path = staged / job.outputs.out.name, staged / job.outputs.public(".npz").name
-    save.write_model(rebuilt.case.model, rebuilt.case.folder, model_path)
+def _write_and_audit(job: Job, rebuilt: Rebuilt, staged: Staging) -> tuple[disclosure.Disclosure, list[receipt.Item]]:
+    model_path, inputs_path = staged.shareable(".onnx"), staged.shareable(".npz")
+    save.write_model(rebuilt.case.model, rebuilt.case.folder, model_path, staged.shareable(".onnx.data"))
     inputs_path.write_bytes(save.npz_bytes(rebuilt.case.feeds))
     files = {path.name: path.read_bytes() for path in (model_path, inputs_path)}
-    shared = receipt.read_back(rebuilt.case, files[model_path.name], files[inputs_path.name], staged)
+    shared = receipt.read_back(rebuilt.case, files[model_path.name], files[inputs_path.name], staged.folder)
     given = [{name: array for name, array in feed.items() if name not in job.generated} for feed in job.feeds]
     secrets = replace(leaks.secrets(job), feeds=given)
     items = leaks.full_receipt(job, rebuilt, shared, secrets)
-    leaks.refuse_leaks(job, files, secrets, shared, items, folder=staged)
+    leaks.refuse_leaks(job, files, secrets, shared, items, folder=staged.folder)
     return disclosure.disclose(shared, items), items
 
 

@@ -13,7 +13,7 @@ from ..oracle.failure import Failure
 from ..privacy.clean import public_side
 from ..report import script, summary
 from ..report.files import OutputSet
-from ..result import NOTHING_TO_REDUCE, WRITTEN, Result
+from ..result import Result, Verdict, result_of
 from ..runtime import defaults, releases
 from ..runtime.pool import Pool
 from ..runtime.runner import SideRunner
@@ -63,8 +63,8 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
         return "ran out of memory" if trial.actual.fault and not trial.failure else trial.failure is not None
 
     history = first_release.search(releases.available(side.provider), known_bad, fails)
-    code, verdict = (WRITTEN, "bisected") if history.first_bad else (NOTHING_TO_REDUCE, "agree")
-    return Result(code, verdict, summary.history(history), findings=asdict(history))
+    verdict = Verdict.BISECTED if history.first_bad else Verdict.AGREE
+    return result_of(verdict, summary.history(history), findings=asdict(history))
 
 
 def _completed(options: Options, settings: Mapping[str, Any], pool: Pool) -> Options:

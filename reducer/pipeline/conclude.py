@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ..explain import places
-from ..explain.findings import Findings, Verdict
+from ..explain.findings import Conclusion, Findings
 from ..model import cut, graph
 from ..report import page, summary
-from ..report.files import PRIVATE_PREFIX
-from ..result import INTERRUPTED, NOT_SHAREABLE, NOTHING_TO_REDUCE, WRITTEN, Result
+from ..result import NO_FILES, Result, Verdict, Written, result_of
 from ..runtime.sides import command_line
 from .isolate import Progress
 from .job import Bench, Job
 
 
-def basics(bench: Bench, verdict: Verdict) -> Findings:
+def basics(bench: Bench, verdict: Conclusion) -> Findings:
     reference = str(bench.job.plan.reference) if bench.oracle.reference and bench.as_given else None
     target = str(bench.as_given.own_settings()) if bench.as_given else "your command"
     sessions = bench.oracle.target.tally["sessions"]
@@ -45,13 +43,10 @@ def with_nodes(bench: Bench, progress: Progress, found: Findings, notes: Sequenc
     )
 
 
-def result(job: Job, found: Findings, files: Sequence[Path] = ()) -> Result:
-    private = tuple(path for path in files if path.name.startswith(PRIVATE_PREFIX + job.options.out.stem))
-    shareable = tuple(path for path in files if path not in private)
-    code = WRITTEN if shareable else NOT_SHAREABLE if found.failure else NOTHING_TO_REDUCE
-    text = summary.summary(found, shareable, private)
-    code = INTERRUPTED if job.control.interrupted else code
-    return Result(code, found.verdict.kind, text, shareable, private, summary.as_json(found))
+def result(job: Job, found: Findings, written: Written = NO_FILES) -> Result:
+    text = summary.summary(found, written.shareable, written.private)
+    ended = result_of(found.conclusion.verdict, text, written, summary.as_json(found))
+    return replace(ended, exit_code=Verdict.INTERRUPTED.exit_code) if job.control.interrupted else ended
 
 
 def nothing_to_reduce(job: Job, found: Findings) -> Result:
@@ -64,9 +59,9 @@ def not_shareable(bench: Bench, progress: Progress, reason: str, notes: Sequence
     again = ["ortreduce", str(outputs.private(".onnx")), "--inputs", str(outputs.private(".npz"))]
     again += ["--out", str(outputs.out.with_name(f"{outputs.out.stem}-2.onnx"))]
     cure = f"To go on from the best case so far, add your other options to: {command_line(again)}"
-    verdict = Verdict("not_shareable", f"No shareable repro was written: {reason}.", cure)
+    verdict = Conclusion(Verdict.NOT_SHAREABLE, f"No shareable repro was written: {reason}.", cure)
     found = with_nodes(bench, progress, basics(bench, verdict), notes)
     with outputs.staging() as staged:
-        outputs.write_private_case(staged, cut.declare_edges(progress.best, bench.recorder.fetch), job.original.names)
-        (staged / outputs.private(".html").name).write_bytes(page.page(found).encode())
+        staged.write_private_case(cut.declare_edges(progress.best, bench.recorder.fetch), job.original.names)
+        staged.private(".html").write_bytes(page.page(found).encode())
         return result(job, found, outputs.publish(staged))

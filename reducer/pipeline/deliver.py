@@ -3,14 +3,14 @@
 import threading
 from dataclasses import replace
 
-from ..explain.findings import Repro, Verdict
+from ..explain.findings import Conclusion, Repro
 from ..model import cut, save
 from ..model.case import Case
 from ..oracle.failure import LARGE_SHARES, Failure
 from ..oracle.trial import Trial
 from ..privacy import rebuild, receipt
 from ..report import issue, page, script
-from ..result import Result
+from ..result import Result, Verdict
 from ..runtime import verify
 from ..search.state import Lost, Search
 from . import conclude, describe, experiments, leaks
@@ -58,22 +58,23 @@ def deliver(bench: Bench, search: Search, progress: Progress, notes: list[str]) 
     if len(files[".zip"]) > GITHUB_LIMIT_BYTES:
         found = replace(found, notes=[*found.notes, "The zip is larger than the 25 MB that GitHub takes."])
     with job.outputs.staging() as staged:
-        for name, content in {**named, job.outputs.private(".html").name: page.page(found).encode()}.items():
-            (staged / name).write_bytes(content)
+        for suffix, content in files.items():
+            staged.shareable(suffix).write_bytes(content)
+        staged.private(".html").write_bytes(page.page(found).encode())
         return conclude.result(job, found, job.outputs.publish(staged))
 
 
-def _verdict(bench: Bench, repro: Repro) -> Verdict:
+def _verdict(bench: Bench, repro: Repro) -> Conclusion:
     if bench.oracle.user_set_bar and repro.failure.is_mismatch:
         small = "; at this size it may well be rounding" * (repro.failure.share < min(LARGE_SHARES))
-        return Verdict("beyond_tolerance", f"The difference is beyond your --atol and --rtol{small}.")
+        return Conclusion(Verdict.BEYOND_TOLERANCE, f"The difference is beyond your --atol and --rtol{small}.")
     if bench.triaged.reference_fault:
-        return Verdict("fails_on_both", "The reference fails too, so first check the model and its inputs.")
+        return Conclusion(Verdict.FAILS_ON_BOTH, "The reference fails too, so first check the model and its inputs.")
     if bench.target is None:
-        return Verdict("command_fails", "Your command fails in the same way on these nodes alone.")
+        return Conclusion(Verdict.COMMAND_FAILS, "Your command fails in the same way on these nodes alone.")
     values = "" if repro.disclosure.real_values else ", on synthetic values"
     rounding = ", and rounding does not explain it" * repro.failure.is_mismatch
-    return Verdict("bug", f"A bug: these nodes fail on their own{values}{rounding}.")
+    return Conclusion(Verdict.BUG, f"A bug: these nodes fail on their own{values}{rounding}.")
 
 
 def _still_failing(bench: Bench, case: Case, failure: Failure) -> Trial:

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from ..explain import observed as observing
 from ..explain import verdict
-from ..explain.findings import Findings, Verdict
+from ..explain.findings import Conclusion, Findings
 from ..model import inputs
 from ..model.inputs import Sample
 from ..oracle import triage
+from ..result import Verdict
 from ..runtime import tensorrt
 from ..runtime.sides import Side
 from . import conclude
@@ -18,20 +19,22 @@ def read_observed(job: Job) -> list[Sample]:
     return inputs.read_samples(job.options.observed, inputs.ports(job.original.as_written.graph.output), "output")
 
 
-def without_search(bench: Bench) -> Verdict | None:
+def without_search(bench: Bench) -> Conclusion | None:
     case, trial, side = bench.triaged.case, bench.triaged.trial, bench.as_given
     if side is None:
-        return None if trial.failure else Verdict("agree", "The --check command exits 0 on the model.")
+        return None if trial.failure else Conclusion(Verdict.AGREE, "The --check command exits 0 on the model.")
     if trial.failure is None:
         return verdict.small_difference(case, trial, bench.judge, side)
     if tensorrt.uses_engine_cache(side) and _passes_as_written(bench, tensorrt.without_engine_cache(side)):
         text = "A stale TensorRT engine, not a bug: with the engine cache off, the sides agree."
         where = ", ".join(tensorrt.variables(side)) if not side.options else "trt_engine_cache_enable"
-        return Verdict("stale_cache", text, f"Empty the cache folder whenever the model changes, or unset {where}.")
+        return Conclusion(
+            Verdict.STALE_CACHE, text, f"Empty the cache folder whenever the model changes, or unset {where}."
+        )
     return verdict.tf32(case, trial, bench.oracle, side) if trial.failure.is_mismatch else None
 
 
-def findings(bench: Bench, reached: Verdict, observed: list[Sample]) -> Findings:
+def findings(bench: Bench, reached: Conclusion, observed: list[Sample]) -> Findings:
     job, half = bench.job, bench.judge.in_16_bits(bench.job.case)
     if observed:
         reached = verdict.with_observed(reached, *_matching_sides(bench, observed))

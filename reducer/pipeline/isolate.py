@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import NotShareable
 from ..explain import verdict
-from ..explain.findings import Verdict
+from ..explain.findings import Conclusion
 from ..model import cut, graph
 from ..model.case import Case
 from ..oracle import steps
@@ -46,7 +46,7 @@ class Progress:
     next_save: float = CHECKPOINT_SECONDS
 
 
-def cut_down(bench: Bench, progress: Progress) -> Search | Verdict:
+def cut_down(bench: Bench, progress: Progress) -> Search | Conclusion:
     case, failure = bench.triaged.case, bench.triaged.trial.failure
     assert failure
     if not failure.is_mismatch:

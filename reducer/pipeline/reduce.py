@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..control import Control
 from ..errors import NotShareable, SideCannotStart
-from ..explain.findings import Findings, Verdict
+from ..explain.findings import Conclusion, Findings
 from ..options import Options
 from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, OutputSet
 from ..result import Result
@@ -39,18 +39,18 @@ def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
         if isinstance(outcome, Result):
             return outcome
         healthy.append(dismiss.findings(bench, outcome, observed))
-    others = [f"Also tried {other.target}: {other.verdict.text}" for other in healthy[1:]]
+    others = [f"Also tried {other.target}: {other.conclusion.text}" for other in healthy[1:]]
     return conclude.nothing_to_reduce(job, replace(healthy[0], notes=[*notes, *others, *healthy[0].notes]))
 
 
-def investigate(bench: Bench, notes: list[str]) -> Result | Verdict:
+def investigate(bench: Bench, notes: list[str]) -> Result | Conclusion:
     """Reduce a failure. One that depends on what its process did before needs a new process for every run."""
     bench.job.control.has_work_to_save = True
     progress = isolate.Progress(bench.triaged.case)
     for bench.job.pool.fresh_processes in (False, True):
         try:
             search = isolate.cut_down(bench, progress)
-            if isinstance(search, Verdict):
+            if isinstance(search, Conclusion):
                 bench.job.pool.fresh_processes = False
                 return search
             isolate.rewrite(bench, search, progress)

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..errors import UsageError
 from ..model import graph, names, save
 from ..model.case import FED_MARK, Case
+from ..result import Written
 
 PRIVATE_PREFIX = "private-"
 REPRO_SUFFIXES = (".onnx", ".npz", ".py", ".md", ".zip")
@@ -33,11 +34,13 @@ class OutputSet:
         """Refuse, before any work, whatever would keep the files from being written or would cost the user one."""
         if self.out.suffix != ".onnx":
             raise UsageError(f"--out {self.out} must end in .onnx, as in {self.out.name or 'repro'}.onnx")
-        for given in (given for given in inputs if os.path.exists(given)):
-            if any(path.exists() and path.samefile(given) for path in self._earlier_or_planned(public, private)):
+        planned = [*map(self.public, public), *map(self.private, private)]
+        replaced = [path for path in (*self._earlier(), *planned) if path.exists()]
+        for given in inputs:
+            if os.path.exists(given) and any(path.samefile(given) for path in replaced):
                 raise UsageError(f"--out {self.out} would replace {given}, which this run reads; choose another --out")
-        for path in (*map(self.public, public), *map(self.private, private)):
-            if os.path.lexists(path) and not _is_ours(path):
+        for path in planned:
+            if _is_foreign(path):
                 raise UsageError(f"{path} exists, and ortreduce did not write it; move it or choose another --out")
         try:
             with self.staging():
@@ -46,59 +49,88 @@ class OutputSet:
             raise UsageError(f"cannot write to {self.out.parent} ({error.strerror}); choose another --out") from None
 
     @contextlib.contextmanager
-    def staging(self) -> Iterator[Path]:
+    def staging(self) -> Iterator["Staging"]:
         """A private folder beside the outputs, from where a rename is atomic."""
         with tempfile.TemporaryDirectory(prefix=PRIVATE_PREFIX, dir=self.out.parent) as folder:
-            yield Path(folder)
+            yield Staging(OutputSet(Path(folder, self.out.name)))
 
-    def publish(self, staged: Path) -> list[Path]:
-        """Replace the earlier set by the files in `staged`. Our checkpoint stays until its successor is there."""
-        files = sorted(staged.iterdir())
-        placed = [self.out.with_name(file.name) for file in files]
-        for path in (path for path in placed if os.path.lexists(path) and not _is_ours(path)):
-            raise UsageError(f"{path} has appeared meanwhile, and ortreduce did not write it; choose another --out")
-        for file in (file for file in files if file.name.startswith(PRIVATE_PREFIX)):
-            file.chmod(0o600)
-        self._remove(path for path in self._earlier() if not (self._wrote_checkpoint and path in placed))
+    def publish(self, staged: "Staging") -> Written:
+        """Replace the earlier set by the staged files. Our checkpoint stays until its successor is there."""
+        drafts = staged.written()
+        places = {draft: self.out.with_name(draft.name) for draft in (*drafts.private, *drafts.shareable)}
+        for path in places.values():
+            if _is_foreign(path):
+                raise UsageError(f"{path} has appeared meanwhile, and ortreduce did not write it; choose another --out")
+        for draft in drafts.private:
+            draft.chmod(0o600)
+        replaced_at_once = places.values() if self._wrote_checkpoint else ()
+        _remove([path for path in self._earlier() if path not in replaced_at_once])
         try:
-            for file, path in zip(files, placed):
-                file.replace(path)
+            for draft, path in places.items():
+                draft.replace(path)
         except BaseException:
-            self._remove(placed)
+            _remove(places.values())
             raise
-        return placed
+        return Written(tuple(places[d] for d in drafts.shareable), tuple(places[d] for d in drafts.private))
 
-    def write_private_case(self, staged: Path, case: Case, known: names.Names) -> None:
+    def checkpoint(self, case: Case, known: names.Names) -> None:
+        with self.staging() as staged:
+            staged.write_private_case(case, known)
+            self.publish(staged)
+        self._wrote_checkpoint = True
+
+    def discard_checkpoint(self) -> None:
+        if self._wrote_checkpoint:
+            _remove(self._earlier())
+
+    def _earlier(self) -> list[Path]:
+        public, private = {*REPRO_SUFFIXES, *ANONYMIZED_SUFFIXES}, (*PRIVATE_SUFFIXES, ".json")
+        return list(filter(_is_ours, (*map(self.public, public), *map(self.private, private))))
+
+
+class Staging:
+    """Files on their way out. One is shareable because it was asked for as such, and others are never published."""
+
+    def __init__(self, drafts: OutputSet) -> None:
+        self.folder = drafts.out.parent
+        self._drafts = drafts
+        self._shareable: set[Path] = set()
+        self._private: set[Path] = set()
+
+    def shareable(self, suffix: str) -> Path:
+        self._shareable.add(self._drafts.public(suffix))
+        return self._drafts.public(suffix)
+
+    def private(self, suffix: str) -> Path:
+        self._private.add(self._drafts.private(suffix))
+        return self._drafts.private(suffix)
+
+    def write_private_case(self, case: Case, known: names.Names) -> None:
         """With the user's own names, so that a run which starts from it can name their nodes."""
         model = graph.copy_of(case.model)
         for tensor in graph.stored_tensors(model):
             if tensor.name in case.fed:
                 tensor.doc_string = FED_MARK
         restored = names.restore_tensor_names(model, known)
-        save.write_model(model, case.folder, staged / self.private(".onnx").name)
+        save.write_model(model, case.folder, self.private(".onnx"), self.private(".onnx.data"))
         feeds = [{restored[name]: array for name, array in feed.items()} for feed in case.feeds]
-        (staged / self.private(".npz").name).write_bytes(save.npz_bytes(feeds, compress=False))
+        self.private(".npz").write_bytes(save.npz_bytes(feeds, compress=False))
 
-    def checkpoint(self, case: Case, known: names.Names) -> None:
-        with self.staging() as staged:
-            self.write_private_case(staged, case, known)
-            self.publish(staged)
-        self._wrote_checkpoint = True
+    def written(self) -> Written:
+        return Written(_existing(self._shareable), _existing(self._private))
 
-    def discard_checkpoint(self) -> None:
-        self._remove(self._earlier() if self._wrote_checkpoint else ())
 
-    def _earlier(self) -> list[Path]:
-        public, private = {*REPRO_SUFFIXES, *ANONYMIZED_SUFFIXES}, (*PRIVATE_SUFFIXES, ".json")
-        return list(filter(_is_ours, (*map(self.public, public), *map(self.private, private))))
+def _existing(paths: Iterable[Path]) -> tuple[Path, ...]:
+    return tuple(sorted(path for path in paths if path.exists()))
 
-    def _earlier_or_planned(self, public: Sequence[str], private: Sequence[str]) -> list[Path]:
-        return [*self._earlier(), *map(self.public, public), *map(self.private, private)]
 
-    @staticmethod
-    def _remove(paths: Iterable[Path]) -> None:
-        for path in list(paths):
-            path.unlink(missing_ok=True)
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+
+
+def _is_foreign(path: Path) -> bool:
+    return os.path.lexists(path) and not _is_ours(path)
 
 
 def _is_ours(path: Path) -> bool:

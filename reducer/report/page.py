@@ -14,7 +14,7 @@ def page(found: Findings) -> str:
     assert found.failure
     headline = f"{found.target} {wording.failure(found.failure)}"
     parts = [
-        f"<p>{escape(found.verdict.text)} {escape(found.verdict.cure)}</p>",
+        f"<p>{escape(found.conclusion.text)} {escape(found.conclusion.cure)}</p>",
         f"<h2>Error along your model</h2>{_plot(found)}",
         f"<h2>The {wording.count(len(found.nodes), 'node')} that still fail, out of {found.nodes_before:,}</h2>",
         markup.table((op_type, name) for name, op_type in found.nodes),

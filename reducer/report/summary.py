@@ -20,14 +20,14 @@ def summary(found: Findings, shareable: Sequence[Path], private: Sequence[Path])
     rows: Rows = [("Warning", line) for line in (wording.warnings(found.repro.disclosure) if found.repro else ())]
     if found.failure is None:
         sides = f"{found.target} against {found.reference}" if found.reference else found.target
-        rows += [("Compared", sides), ("Verdict", found.verdict.text), ("Cure", found.verdict.cure)]
+        rows += [("Compared", sides), ("Verdict", found.conclusion.text), ("Cure", found.conclusion.cure)]
     else:
         against = f"; the reference is {found.reference}" if found.reference else ""
         rows += [("Failure", f"{found.target} {wording.failure(found.failure)}{against}")]
         rows += [("", _brief(found.failure.text))] * (found.failure.kind == "error")
         rows += [
-            ("Verdict", found.verdict.text),
-            ("Next", found.verdict.cure),
+            ("Verdict", found.conclusion.text),
+            ("Next", found.conclusion.cure),
             *_reduction(found),
             *_explanation(found),
         ]
@@ -91,8 +91,8 @@ def as_json(found: Findings) -> dict[str, Any]:
     failure, explained = found.failure, found.repro.explanation if found.repro else None
     change = explained.workaround if explained else None
     return {
-        "explanation": found.verdict.text,
-        "cure": found.verdict.cure or None,
+        "explanation": found.conclusion.text,
+        "cure": found.conclusion.cure or None,
         "reference": found.reference,
         "target": found.target,
         "failure": failure
@@ -106,7 +106,7 @@ def as_json(found: Findings) -> dict[str, Any]:
         },
         "nodes_before": found.nodes_before,
         "nodes_after": found.repro.case.node_count if found.repro else len(found.nodes) or None,
-        "nodes": [name for name, _ in found.nodes] or list(found.verdict.nodes),
+        "nodes": [name for name, _ in found.nodes] or list(found.conclusion.nodes),
         "same_pattern": list(found.same_pattern),
         "workaround": change
         and {
