@@ -117,7 +117,8 @@ def _as_file(model: Model, folder: Path) -> Path:
         if not os.path.isfile(model):
             raise UsageError(f"{model} is not a file; pass the path of an .onnx model")
         return Path(model)
-    from .model import graph, save, tensors
+    from .model import graph, tensors
+    from .model.io import save
 
     if any(map(tensors.is_external, graph.stored_tensors(model))):
         raise UsageError("this ModelProto was loaded without its external data; pass the file's path")

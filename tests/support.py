@@ -20,7 +20,8 @@ import pytest
 from onnx import numpy_helper
 
 from corpus import bugs, network
-from reducer.model import graph, load
+from reducer.model import graph
+from reducer.model.io import load
 from reducer.runtime import machine
 
 ROOT = Path(__file__).parent.parent

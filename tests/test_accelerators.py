@@ -14,7 +14,8 @@ from onnx import TensorProto
 
 import reducer
 from corpus import bugs, network
-from reducer.model import retype, save
+from reducer.model.edit import retype
+from reducer.model.io import save
 from tests import support
 from tests.support import assert_clean_repro, needs_gpu, needs_openvino, noise, parse
 

@@ -11,7 +11,7 @@ from ..privacy.disclosure import Disclosure
 from ..privacy.receipt import Item
 from ..result import Verdict
 from ..runtime.sides import Side
-from ..runtime.standalone.compare import Tolerance
+from ..standalone.compare import Tolerance
 
 
 @dataclass(frozen=True)

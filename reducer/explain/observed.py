@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..oracle.trial import Trial
-from ..runtime.standalone.compare import Tolerance, difference
+from ..standalone.compare import Tolerance, difference
 
 
 def matching_sides(

@@ -5,7 +5,7 @@ import onnx
 from ..model.case import Case
 from ..oracle import specification
 from ..oracle.trial import Trial
-from ..runtime.standalone.compare import Tolerance, difference
+from ..standalone.compare import Tolerance, difference
 from .findings import Opinion
 
 TEXTS = {

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
-from ..model import cut, graph, retype, tensors
+from ..model import graph, tensors
 from ..model.case import Case
-from ..model.cut import Value
+from ..model.edit import cut, retype
+from ..model.edit.cut import Value
 from ..model.schemas import onnx_versions
 from ..oracle import specification
 from ..oracle.failure import Failure

@@ -7,14 +7,13 @@ import numpy as np
 
 from ..model.case import Case
 from ..model.names import Names
-from ..oracle import rounding
 from ..oracle.oracle import Oracle
-from ..oracle.rounding import Rounding, RoundingJudge
 from ..oracle.trial import Trial
 from ..result import Verdict
+from ..rounding.judge import Rounding, RoundingJudge, widened
 from ..runtime.outcome import Outcome
 from ..runtime.sides import Side, runtime_variables
-from ..runtime.standalone.compare import Tolerance, difference
+from ..standalone.compare import Tolerance, difference
 from .findings import Conclusion
 
 FLOAT32_NOISE = 1e-5  # below this share of an output's scale there is nothing to explain
@@ -54,7 +53,7 @@ def small_difference(case: Case, trial: Trial, judge: RoundingJudge, target: Sid
             Verdict.JITTER, text, "Compare with a tolerance, or set SessionOptions.use_deterministic_compute."
         )
     if share > FLOAT32_NOISE and judge.in_16_bits(case):
-        precise = judge.plain.run(rounding.widened(case), oracle.timeout)
+        precise = judge.plain.run(widened(case), oracle.timeout)
         if not precise.fault:
             found += f" Against a float32 run the reference is off by {largest_share(precise.runs, expected):.2g}"
             found += f" and the target by {largest_share(precise.runs, actual):.2g}."

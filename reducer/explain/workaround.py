@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from ..errors import SideCannotStart
 from ..model.case import Case
-from ..model.cut import Fetch
-from ..oracle import steps
+from ..model.edit.cut import Fetch
+from ..oracle import discontinuities
 from ..oracle.oracle import Oracle
 from ..oracle.trial import Status
 from ..privacy.clean import public_side
 from ..runtime.outcome import Outcome
-from ..runtime.runner import SideRunner, trivial_case
 from ..runtime.sides import LEVELS, Side
+from ..runtime.worker_runner import SideRunner, trivial_case
 from .findings import Workaround
 
 # The log shows these only as their rule-based transformer, but each can be disabled by name. Fusions come first:
@@ -59,7 +59,7 @@ def cures_model(case: Case, expected: Outcome | None, oracle: Oracle, fetch: Fet
     """Whether the user's whole model is right on the oracle's target, rounding apart. None if no run could tell."""
     trial = oracle.against(case, expected)
     if trial.failure and trial.failure.is_mismatch:
-        steadied = oracle.check(steps.steadied(case, fetch))
+        steadied = oracle.check(discontinuities.steadied(case, fetch))
         return steadied.passed
     return None if trial.status is Status.UNKNOWN else trial.passed
 

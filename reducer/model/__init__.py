@@ -1,1 +1,1 @@
-"""Cases, and all that reads, cuts or rewrites them. Nothing here runs a model."""
+"""The case, and plain facts about graphs and tensors. Nothing here runs a model."""

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ..runtime.standalone.compare import gist
+from ..standalone.compare import gist
 
 MISMATCHES = ("values", "nonfinite", "shape")  # the later, the more telling
 LARGE_SHARES = (0.02, 0.01)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..errors import UsageError
-from ..model import generate, inputs
 from ..model.case import Feed
-from ..model.load import Original
+from ..model.io import generate, inputs
+from ..model.io.load import Original
 from ..options import Options
 from ..runtime.outcome import Runner
 from .triage import reference_timeout

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 
 from ..model.case import Case
-from ..model.cut import Value
+from ..model.edit.cut import Value
 from ..runtime.outcome import Fault, Outcome, Runner, Runs
-from ..runtime.runner import LARGE_MODEL_BYTES, SideRunner
-from ..runtime.standalone.compare import Difference, Tolerance, difference
-from . import steps
+from ..runtime.worker_runner import LARGE_MODEL_BYTES, SideRunner
+from ..standalone.compare import Difference, Tolerance, difference
+from . import discontinuities
 from .failure import MISMATCHES, Failure
 from .trial import Status, Trial
 
@@ -116,7 +116,7 @@ class Oracle:
     def _worst(self, case: Case, compared: Iterable[Comparison], forgive_flips: bool) -> Comparison | None:
         wrong = [one for one in compared if one.difference.kind]
         if forgive_flips and not self.user_set_bar:
-            wrong = [one for one in wrong if not steps.is_flip(case, one.output, one.difference)]
+            wrong = [one for one in wrong if not discontinuities.is_flip(case, one.output, one.difference)]
         return max(wrong, key=_gravity, default=None)
 
     def empty_outputs(self, case: Case) -> int | None:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..model import cut, tensors
+from ..model import tensors
 from ..model.case import Case
-from ..model.cut import Value
+from ..model.edit import cut
+from ..model.edit.cut import Value
 from ..runtime.outcome import Outcome, Runner
 from .spill import Spill
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from onnx import TensorProto
 
 from ..errors import SideCannotStart, UsageError
-from ..model import generate, inputs, retype
 from ..model.case import Case, Feed
-from ..model.load import Original
+from ..model.edit import retype
+from ..model.io import generate, inputs
+from ..model.io.load import Original
 from ..runtime.outcome import Fault, Outcome, Runner
-from ..runtime.runner import SideRunner
-from ..runtime.standalone.compare import Tolerance
-from . import steps
+from ..runtime.worker_runner import SideRunner
+from ..standalone.compare import Tolerance
+from . import discontinuities
 from .oracle import Oracle
 from .trial import Trial
 
@@ -39,7 +40,7 @@ class Triaged:
 
 
 def normal_tolerance(case: Case, half_side: bool) -> Tolerance:
-    coarse = half_side or any(steps.may_quantize_operand(case, node) for node in case.nodes)
+    coarse = half_side or any(discontinuities.may_quantize_operand(case, node) for node in case.nodes)
     types = retype.element_types(case) | {TensorProto.FLOAT16 if coarse else TensorProto.FLOAT}
     return Tolerance(share=max(NORMAL_SHARE[found] for found in types if found in NORMAL_SHARE))
 

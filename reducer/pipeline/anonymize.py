@@ -10,10 +10,12 @@ from pathlib import Path
 from ..control import Control
 from ..errors import NotShareable, UsageError
 from ..explain.findings import Anonymized, ChangedOutput, Work
-from ..model import cut, graph, save
+from ..model import graph
 from ..model.case import Case
+from ..model.edit import cut
+from ..model.io import save
 from ..options import Options
-from ..oracle import steps
+from ..oracle import discontinuities
 from ..oracle.failure import Failure
 from ..oracle.recording import Recorder
 from ..privacy import disclosure, rebuild, receipt
@@ -143,7 +145,11 @@ def _survives(job: Job, public: Case, recorder: Recorder) -> bool | None:
 
     def failure(case: Case) -> Failure | None:
         found = oracle.check(case).failure
-        return oracle.check(steps.steadied(case, recorder.fetch)).failure if found and found.is_mismatch else found
+        return (
+            oracle.check(discontinuities.steadied(case, recorder.fetch)).failure
+            if found and found.is_mismatch
+            else found
+        )
 
     if (before := failure(job.case)) is None:
         return None

@@ -16,9 +16,9 @@ from ..report.files import OutputSet
 from ..result import Result, Verdict, result_of
 from ..runtime import defaults, releases
 from ..runtime.pool import Pool
-from ..runtime.runner import SideRunner
 from ..runtime.sides import Side
-from ..runtime.standalone.compare import Tolerance, alike
+from ..runtime.worker_runner import SideRunner
+from ..standalone.compare import Tolerance, alike
 from .job import make_oracle, prepare
 
 

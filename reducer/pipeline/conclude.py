@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..explain import places
+from ..explain import locate
 from ..explain.findings import Conclusion, Findings
-from ..model import cut, graph
+from ..model import graph
+from ..model.edit import cut
 from ..report import page, summary
 from ..result import NO_FILES, Result, Verdict, Written, result_of
 from ..runtime.sides import command_line
@@ -37,8 +38,8 @@ def with_nodes(bench: Bench, progress: Progress, found: Findings, notes: Sequenc
         found,
         failure=failure,
         nodes=[(restore(node.name), restore(node.op_type)) for node in nodes],
-        same_pattern=[restore(name) for name in places.same_pattern(whole, small)],
-        fault_ways=[places.way(whole, index) for index in places.fault_indices(whole, small)],
+        same_pattern=[restore(name) for name in locate.same_pattern(whole, small)],
+        fault_ways=[locate.way(whole, index) for index in locate.fault_indices(whole, small)],
         notes=notes,
     )
 

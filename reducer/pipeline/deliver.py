@@ -4,8 +4,9 @@ import threading
 from dataclasses import replace
 
 from ..explain.findings import Conclusion, Repro
-from ..model import cut, save
 from ..model.case import Case
+from ..model.edit import cut
+from ..model.io import save
 from ..oracle.failure import LARGE_SHARES, Failure
 from ..oracle.trial import Trial
 from ..privacy import rebuild, receipt

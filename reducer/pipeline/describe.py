@@ -11,10 +11,10 @@ from ..oracle.failure import LARGE_SHARES, Failure
 from ..oracle.trial import Trial
 from ..privacy import clean, disclosure, receipt
 from ..runtime import machine
-from ..runtime.runner import SideRunner
 from ..runtime.sides import runtime_variables
-from ..runtime.standalone.compare import Tolerance, difference, gist
 from ..runtime.verify import Witness
+from ..runtime.worker_runner import SideRunner
+from ..standalone.compare import Tolerance, difference, gist
 from . import experiments, leaks
 from .job import Bench
 

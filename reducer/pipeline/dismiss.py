@@ -5,8 +5,8 @@ from dataclasses import replace
 from ..explain import observed as observing
 from ..explain import verdict
 from ..explain.findings import Conclusion, Findings
-from ..model import inputs
-from ..model.inputs import Sample
+from ..model.io import inputs
+from ..model.io.inputs import Sample
 from ..oracle import triage
 from ..result import Verdict
 from ..runtime import tensorrt

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..errors import SideCannotStart
-from ..explain import opinion, places, twins, workaround
+from ..explain import locate, opinion, twins, workaround
 from ..explain.findings import Findings, Workaround
 from ..model.case import Case
 from ..oracle.trial import Status, Trial
@@ -43,8 +43,8 @@ def explain(bench: Bench, progress: Progress, found: Findings, trial: Trial) -> 
     whole, small = bench.triaged.case, progress.with_own_values or progress.best
     errors = progress.local_errors
     if repro.failure.is_mismatch and not errors:
-        errors = places.local_errors(whole, places.fault_indices(whole, small), oracle, bench.recorder.fetch)
-    profile = places.profile(whole, errors, bench.job.original.names)
+        errors = locate.local_errors(whole, locate.fault_indices(whole, small), oracle, bench.recorder.fetch)
+    profile = locate.profile(whole, errors, bench.job.original.names)
     command = _next_command(bench, change) if change and change.cures_model is False else ""
     return replace(found, repro=replace(repro, explanation=explanation), profile=profile, next_command=command)
 

@@ -9,19 +9,20 @@ import numpy as np
 from ..errors import NotShareable
 from ..explain import verdict
 from ..explain.findings import Conclusion
-from ..model import cut, graph
+from ..model import graph
 from ..model.case import Case
-from ..oracle import steps
+from ..model.edit import cut
+from ..oracle import discontinuities
 from ..oracle.failure import LARGE_SHARES, Failure
 from ..oracle.oracle import SMALL_NODES
 from ..oracle.recording import Recorder
-from ..oracle.rounding import Rounding
 from ..privacy.shapes.experiment import with_sizes_marked
-from ..runtime.standalone.compare import alike
+from ..rounding.judge import Rounding
 from ..search import table
 from ..search.ordering import data_left
 from ..search.passes import numbers, synthesize
 from ..search.state import Lost, Search, Stopped
+from ..standalone.compare import alike
 from ..values import policy, slots
 from . import leaks
 from .job import Bench, Job
@@ -127,13 +128,13 @@ def _under_neutral_names(bench: Bench, case: Case, failure: Failure) -> tuple[Fa
 
 def _cut_mismatch(bench: Bench, progress: Progress, case: Case, failure: Failure) -> Search | Rounding:
     """Each node that turns out to amplify rounding is taken out, in case a real bug hides behind it."""
-    removed = {node.name for node in case.nodes if steps.is_random(node)}
+    removed = {node.name for node in case.nodes if discontinuities.is_random(node)}
     explanation = Rounding("random", tuple(sorted(removed))) if removed else None
     for _ in range(AMPLIFIERS_TO_REMOVE):
         if len(removed) == len(case.nodes):
             break
         start, found, flip = _starting_point(
-            bench, steps.without(case, removed, bench.recorder.fetch), failure, bool(removed)
+            bench, discontinuities.without(case, removed, bench.recorder.fetch), failure, bool(removed)
         )
         explanation = flip if flip and (not explanation or explanation.cause == "random") else explanation
         if found is None:
@@ -160,18 +161,20 @@ def _starting_point(
 ) -> tuple[Case, Failure | None, Rounding | None]:
     """A form of the case that fails although its step functions cannot amplify rounding; else the first that flips."""
     oracle, fetch = bench.oracle, bench.recorder.fetch
-    edges = [] if oracle.user_set_bar else steps.step_edges(case, fetch)
+    edges = [] if oracle.user_set_bar else discontinuities.step_edges(case, fetch)
     if not edges:
         return case, oracle.check(case).failure if changed else failure, None
-    pinned = steps.pin_before(case, edges, fetch)
+    pinned = discontinuities.pin_before(case, edges, fetch)
     least = min(*LARGE_SHARES, failure.share / 4)  # a smaller difference is not what the user has seen
     if (found := oracle.check(pinned).failure) and found.share > least:
         return pinned, found, None
-    pinned = steps.pin_after(case, edges, fetch)  # a fusion may need the step together with what comes before it
+    pinned = discontinuities.pin_after(
+        case, edges, fetch
+    )  # a fusion may need the step together with what comes before it
     trial = oracle.observe(pinned)
     differing = oracle.compare(pinned.outputs, *(side.runs if side else [] for side in (trial.expected, trial.actual)))
     flipped = [case.producers[one.output] for one in differing if one.difference.kind and one.output in case.producers]
-    flips = [case.nodes[index].name for index in sorted(flipped) if steps.is_step(case.nodes[index])]
+    flips = [case.nodes[index].name for index in sorted(flipped) if discontinuities.is_step(case.nodes[index])]
     flip = Rounding("flip", (flips[0],)) if flips else None
     if trial.failure and trial.failure.share > least:
         return pinned, trial.failure, flip

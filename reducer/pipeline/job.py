@@ -3,25 +3,26 @@
 from dataclasses import dataclass, replace
 
 from ..control import Control
-from ..model import graph, load
+from ..model import graph
 from ..model.case import Case, Feed
-from ..model.load import Original
+from ..model.io import load
+from ..model.io.load import Original
 from ..model.schemas import operator_key
 from ..options import Options
 from ..oracle import feeds as feeding
 from ..oracle import triage
 from ..oracle.oracle import Oracle
 from ..oracle.recording import Recorder
-from ..oracle.rounding import RoundingJudge
 from ..oracle.triage import Triaged
 from ..report.files import OutputSet
+from ..rounding.judge import RoundingJudge
 from ..runtime import tensorrt
-from ..runtime.command import CommandRunner
+from ..runtime.command_runner import CommandRunner
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
-from ..runtime.runner import LARGE_MODEL_BYTES, SideRunner
 from ..runtime.sides import Side
-from ..runtime.standalone.compare import Tolerance
+from ..runtime.worker_runner import LARGE_MODEL_BYTES, SideRunner
+from ..standalone.compare import Tolerance
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,10 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, helper
 
 from ..errors import NotShareable
-from ..model import graph, normalize, save, tensors
+from ..model import graph, tensors
 from ..model.case import Case
+from ..model.edit import normalize
+from ..model.io import save
 from ..model.names import FUNCTION_DOMAIN
 from ..model.recipe import Recipe
 from ..model.schemas import operator_key

@@ -14,7 +14,7 @@ from onnx import ModelProto
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.recipe import Recipe
-from ..runtime.standalone.archive import read_feeds
+from ..standalone.archive import read_feeds
 from ..values import policy, slots
 from ..values.recipes import draw_runs
 from ..values.slots import Slot

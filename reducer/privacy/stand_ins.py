@@ -63,7 +63,7 @@ def _is_learned(element_type: int) -> bool:
 
 
 def _ladder(values: np.ndarray, element_type: int, dimensions: Collection[int], avoid_ties: bool) -> list[Recipe]:
-    found = candidates.ladder(values, element_type, dimensions, avoid_ties)
+    found = candidates.recipes_for(values, element_type, dimensions, avoid_ties)
     return [recipe for recipe in found if recipe.pattern != "public"]
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import UsageError
-from ..model import graph, names, save
+from ..model import graph, names
 from ..model.case import FED_MARK, Case
+from ..model.io import save
 from ..result import Written
 
 PRIVATE_PREFIX = "private-"

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..explain import opinion, twins, workaround
-from ..runtime.standalone import compare
+from ..standalone import compare
 from . import issue, script, wording
 
 

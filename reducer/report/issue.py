@@ -9,8 +9,8 @@ from onnx import helper
 from ..explain.findings import PublicSetup, Repro
 from ..model import graph, tensors
 from ..model.case import Case
-from ..model.save import MARKER
-from ..runtime.standalone.compare import show
+from ..model.io.save import MARKER
+from ..standalone.compare import show
 from ..version import __version__
 from . import wording
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from ..model.save import MARKER
+from ..model.io.save import MARKER
 
 STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #5d6878; --line: #d9dee6; --card: #f5f7fa; --paper: #fff;

@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+from .. import standalone
 from ..errors import UsageError
 from ..explain.findings import PublicSetup, Repro
-from ..model.save import MARKER
-from ..runtime import standalone
+from ..model.io.save import MARKER
 
-WITH_SIDES = ("lifetime", "archive", "narrow", "session", "compare", "replay")
-WITH_COMMAND = ("lifetime", "archive", "check")
+WITH_SIDES = ("lifetime", "archive", "packed_types", "engines/onnx_runtime", "compare", "replay")
+WITH_COMMAND = ("lifetime", "archive", "engines/command")
 SETTINGS_VERSION = 1
 HEAD = f'''# {MARKER}
 """Shows a failure in ONNX Runtime on the .onnx and .npz files beside this one. Needs numpy and onnxruntime.
@@ -39,7 +39,7 @@ def script(repro: Repro) -> str:
 
 
 def standalone_source(module: str) -> str:
-    return Path(standalone.__file__).with_name(f"{module}.py").read_text("utf-8")
+    return Path(standalone.__file__).parent.joinpath(f"{module}.py").read_text("utf-8")
 
 
 def read_settings(path: Path) -> dict[str, Any]:

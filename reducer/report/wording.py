@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..explain.findings import Explanation, Workaround
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
-from ..runtime.standalone.session import LEVELS
+from ..standalone.engines.onnx_runtime import LEVELS
 
 ITEMS_IN_A_ROW = 16
 ITEM_WIDTH = 60

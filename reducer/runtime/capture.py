@@ -12,9 +12,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..errors import UsageError
-from ..model import save, tensors
+from ..model import tensors
+from ..model.io import save
+from ..standalone.engines.onnx_runtime import LEVELS, short_name
 from .sides import Side, command_line
-from .standalone.session import LEVELS, short_name
 
 # Session options cannot be listed, so these are the entries that are looked up.
 CONFIG_KEYS = (

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from ..errors import SideCannotStart
-from .standalone import wire
+from ..standalone import wire
 
 # Import `standalone` without the package around it, and leave the current folder off the path.
 BOOTSTRAP = (
@@ -39,7 +39,7 @@ class Process:
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **env}
         try:
             self._child = subprocess.Popen(
-                [self.python, "-c", BOOTSTRAP, str(Path(__file__).parent)],
+                [self.python, "-c", BOOTSTRAP, str(Path(__file__).parents[1])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .standalone.lifetime import die_with_parent
+from ..standalone.lifetime import die_with_parent
 
 
 @dataclass(frozen=True)

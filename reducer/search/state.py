@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ..model import cut
 from ..model.case import Case
-from ..model.cut import Fetch, Style
+from ..model.edit import cut
+from ..model.edit.cut import Fetch, Style
 from ..oracle.failure import Failure
 from .ordering import is_simpler
 

@@ -21,7 +21,7 @@ PLAIN, SIGNED, NOISE, ALIKE = range(4)
 SAMPLE = 1 << 16
 
 
-def ladder(array: np.ndarray, element_type: int, sizes: Collection[int], avoid_ties: bool) -> list[Recipe]:
+def recipes_for(array: np.ndarray, element_type: int, sizes: Collection[int], avoid_ties: bool) -> list[Recipe]:
     """`sizes` are the dimensions in the case, which lengths and indices must agree with."""
     if element_type == TensorProto.STRING:
         recipes = _texts(array)

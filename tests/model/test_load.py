@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from corpus import network
 from reducer.errors import UsageError
-from reducer.model import graph, load, save, skeleton, tensors
+from reducer.model import graph, tensors
+from reducer.model.io import load, save, skeleton
 from tests import support
 from tests.pipeline.test_structures import container
 from tests.support import noise, parse

@@ -10,7 +10,7 @@ from reducer.explain import workaround
 from reducer.oracle.oracle import Oracle
 from reducer.oracle.trial import Status
 from reducer.runtime.outcome import Fault, Outcome
-from reducer.runtime.standalone.compare import Tolerance
+from reducer.standalone.compare import Tolerance
 from tests import support
 
 RIGHT, WRONG = [np.ones(3)], [np.zeros(3)]

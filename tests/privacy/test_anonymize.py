@@ -90,7 +90,7 @@ def test_an_audit_hit_writes_nothing():
 
 
 def test_a_model_too_large_for_one_file(monkeypatch):
-    monkeypatch.setattr("reducer.model.save.MAX_INLINE_BYTES", 1000)
+    monkeypatch.setattr("reducer.model.io.save.MAX_INLINE_BYTES", 1000)
     result = reducer.anonymize(**support.hidden(width=64), out="public.onnx")
     assert [path.name for path in result.shareable] == ["public.npz", "public.onnx", "public.onnx.data"]
     assert np.isfinite(run("public.onnx", np.load("inputs.npz").values())).all()

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reducer
-from reducer.model import save
+from reducer.model.io import save
 from reducer.privacy.audit import Allowed, Secrets, audit
 from reducer.report import fixed_text
 from reducer.values import candidates, recipes
@@ -162,7 +162,7 @@ def test_names_unknown_fields_and_metadata_in_binary_files():
 )
 def test_no_recipe_raises_an_alarm(array, rung, seed, avoid_ties):
     element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    choices = candidates.ladder(array, element_type, set(array.shape), avoid_ties)
+    choices = candidates.recipes_for(array, element_type, set(array.shape), avoid_ties)
     drawn = recipes.draw(choices[rung % len(choices)], element_type, array.shape, str(seed))
     secrets = Secrets(ORIGINAL, Path(), [{"input": array}])
     by_chance = drawn.ravel()[secrets.holds(drawn)] if drawn.size <= 64 else np.empty(0)

@@ -7,17 +7,18 @@ import numpy as np
 import onnx
 import pytest
 
-from reducer.model import cut, graph
+from reducer.model import graph
+from reducer.model.edit import cut
 from reducer.oracle.failure import Failure
 from reducer.oracle.oracle import Oracle
 from reducer.oracle.recording import Recorder
 from reducer.privacy import rebuild
 from reducer.runtime.pool import Pool
-from reducer.runtime.runner import SideRunner
 from reducer.runtime.sides import Side
-from reducer.runtime.standalone.compare import Tolerance
+from reducer.runtime.worker_runner import SideRunner
 from reducer.search import table
 from reducer.search.state import Search
+from reducer.standalone.compare import Tolerance
 from reducer.values import slots
 from tests import support
 

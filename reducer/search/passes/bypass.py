@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from ...model import graph, rewire
+from ...model import graph
 from ...model.case import Case
+from ...model.edit import rewire
 from ..state import Search
 
 

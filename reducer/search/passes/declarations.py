@@ -2,7 +2,7 @@
 
 from ...model import graph, tensors
 from ...model.case import Case
-from ...model.cut import Value
+from ...model.edit.cut import Value
 from ...values import sizes
 from ..state import Search
 

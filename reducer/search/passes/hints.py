@@ -1,6 +1,6 @@
 """Guess where the fault is. A guess is only ever offered as a candidate, since looking changes what a runtime does."""
 
-from ...model import cut
+from ...model.edit import cut
 from ..state import Search
 
 SEGMENTS = 48

@@ -1,6 +1,7 @@
 """Do without a function, an If, a Loop or a Scan, by putting its body in its place."""
 
-from ...model import bodies, graph
+from ...model import graph
+from ...model.edit import bodies
 from ..state import Search
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ...model import bodies, cut, graph, tensors
+from ...model import graph, tensors
 from ...model.case import Case
-from ...model.cut import Fetch
-from ..chunks import remove_chunks
+from ...model.edit import bodies, cut
+from ...model.edit.cut import Fetch
+from ..minimize import remove_chunks
 from ..state import Search
 
 Sources = dict[str, list[tuple[Case, str]]]  # for a value in a body: cases that compute it, and its name there

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...model.case import Case
-from ..chunks import remove_chunks
+from ..minimize import remove_chunks
 from ..state import Search
 
 

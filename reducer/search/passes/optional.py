@@ -8,7 +8,7 @@ from ...model import graph
 from ...model.case import Case
 from ...model.schemas import onnx_versions
 from ...values import trees
-from ..chunks import remove_chunks
+from ..minimize import remove_chunks
 from ..state import Search
 
 Part = tuple[str, str | int]  # a node, and an attribute's name or an operand's position

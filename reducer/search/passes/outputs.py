@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ...model import graph
-from ..chunks import remove_chunks
+from ..minimize import remove_chunks
 from ..state import Search
 
 

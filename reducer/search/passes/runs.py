@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...values import slots
-from ..chunks import remove_chunks
+from ..minimize import remove_chunks
 from ..state import Search
 
 

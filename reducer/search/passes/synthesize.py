@@ -8,10 +8,10 @@ import numpy as np
 from ...model import graph
 from ...model.case import Case
 from ...model.recipe import Forest, Recipe
-from ...oracle import steps
+from ...oracle import discontinuities
 from ...values import candidates, policy, slots, trees
 from ...values.slots import Slot
-from ..chunks import remove_chunks
+from ..minimize import remove_chunks
 from ..state import Search
 
 SHARED_RUNGS = (candidates.PLAIN, candidates.SIGNED, candidates.NOISE, candidates.ALIKE)
@@ -79,7 +79,7 @@ def _replaceable(case: Case) -> list[Slot]:
 
 
 def _ladders(case: Case, seed: int) -> dict[str, list[Recipe]]:
-    sizes, orders = slots.dimensions(case), any(map(steps.orders, graph.all_nodes(case.model)))
+    sizes, orders = slots.dimensions(case), any(map(discontinuities.orders, graph.all_nodes(case.model)))
     return {slot.key: _ladder(slot, sizes, orders, seed) for slot in _replaceable(case)}
 
 
@@ -91,7 +91,7 @@ def _ladder(slot: Slot, sizes: set[int], case_orders_values: bool, seed: int) ->
         avoid_ties = slot.place == "attribute" or any(
             u.node.op_type.startswith(("Scatter", "MaxUnpool")) for u in slot.uses
         )
-    recipes = candidates.ladder(array, slot.element_type, sizes, avoid_ties)
+    recipes = candidates.recipes_for(array, slot.element_type, sizes, avoid_ties)
     return [replace(recipe, seed=recipe.seed + 100 * seed) for recipe in recipes]
 
 

@@ -4,10 +4,11 @@ import re
 
 from onnx import NodeProto, TensorProto
 
-from ..model import cut, graph, tensors
+from ..model import graph, tensors
 from ..model.case import Case
-from ..model.cut import Fetch, Style
-from ..runtime.standalone.compare import Difference
+from ..model.edit import cut
+from ..model.edit.cut import Fetch, Style
+from ..standalone.compare import Difference
 
 ORDERING = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Hardmax", "Unique"}
 COMPARING = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "NonZero", "Sign", "Binarizer"}

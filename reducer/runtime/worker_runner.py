@@ -18,13 +18,13 @@ from onnx import TensorProto, helper
 from ..errors import SideCannotStart
 from ..model.case import Case, Feed
 from ..model.schemas import Schema
+from ..standalone.engines.onnx_runtime import short_name
 from . import tensorrt
 from .outcome import Fault, Outcome
 from .pool import Pool
 from .process import Ended, Process
 from .releases import version_key
 from .sides import COMMON_PROVIDERS, Side, suggest
-from .standalone.session import short_name
 
 FIRST_TO_MAP_WEIGHTS = (1, 21)
 LARGE_MODEL_BYTES = 256 << 20  # such a model is held by one session at a time

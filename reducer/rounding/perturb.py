@@ -7,8 +7,8 @@ from onnx import NodeProto, TensorProto, helper
 
 from ..model import graph
 from ..model.case import Case
+from ..oracle import discontinuities
 from ..values import slots
-from . import steps
 
 # Relative noise. Inputs get the small one even in float16: both sides have the same inputs, and 1e-3 hides real bugs.
 NOISE: dict[int, float] = {
@@ -21,7 +21,7 @@ INT8_NOISE = 1e-2
 EXACT = {
     *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Gather"),
     *("Expand", "Tile", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "Min", "Max", "MaxPool", "ConstantOfShape"),
-    *steps.ROUNDING,
+    *discontinuities.ROUNDING,
 }
 
 
@@ -52,10 +52,12 @@ def _relative_noise(case: Case, types: dict[str, int], half_side: bool) -> dict[
         if slot.place == "input" and slot.element_type in NOISE and not slot.looks_like_size:
             with np.errstate(invalid="ignore"):
                 whole = all(not (array % 1 > 0).any() for array in slot.arrays)
-            exact = any(steps.is_step(use.node) and not steps.quantizes(use.node) for use in slot.uses)
+            exact = any(
+                discontinuities.is_step(use.node) and not discontinuities.quantizes(use.node) for use in slot.uses
+            )
             if half_side or not (whole or exact):
                 noise[slot.key] = NOISE[TensorProto.FLOAT16 if half_side else TensorProto.FLOAT]
-    operands = (node.input[0] for node in case.nodes if steps.may_quantize_operand(case, node))
+    operands = (node.input[0] for node in case.nodes if discontinuities.may_quantize_operand(case, node))
     return noise | {name: INT8_NOISE for name in operands if name in case.varying}
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
-from . import graph, skeleton, tensors
-from .case import Feed
+from .. import graph, tensors
+from ..case import Feed
+from . import skeleton
 
 # Marks our files, so that a later run knows what it may replace. The number is the format's version.
 MARKER = "ortreduce format 1"

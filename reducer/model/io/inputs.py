@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, ValueInfoProto
 
-from ..errors import UsageError
-from . import normalize, tensors
+from ...errors import UsageError
+from .. import tensors
+from ..edit import normalize
 
 Sample = dict[str, np.ndarray]
 RAW_FILE = re.compile(r"(.+\.(?:bin|raw))\s*(?::([^:/\\]+))?", re.IGNORECASE)

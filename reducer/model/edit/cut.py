@@ -9,8 +9,8 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, shape_inference
 from onnx.utils import Extractor
 
-from . import graph, tensors
-from .case import Case
+from .. import graph, tensors
+from ..case import Case
 
 
 @dataclass(frozen=True)

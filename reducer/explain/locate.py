@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import AttributeProto, NodeProto
 
-from ..model import cut, graph
+from ..model import graph
 from ..model.case import Case
-from ..model.cut import Fetch
+from ..model.edit import cut
+from ..model.edit.cut import Fetch
 from ..model.names import Names
 from ..oracle.oracle import Oracle
 from .findings import Point

@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .archive import read_feeds
-from .lifetime import die_with_parent
+from ..archive import read_feeds
+from ..lifetime import die_with_parent
 
 GOOD, CANNOT_TELL, HANG = "exit status 0", "exit status 125", "timeout"
 

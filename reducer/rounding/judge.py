@@ -5,15 +5,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import TensorProto, helper
 
-from ..model import graph, retype, tensors
+from ..model import graph, tensors
 from ..model.case import Case
+from ..model.edit import retype
+from ..oracle import discontinuities
+from ..oracle.oracle import SMALL_NODES, Oracle
+from ..oracle.recording import Recorder
+from ..oracle.trial import Trial
 from ..runtime.outcome import Runner
-from ..runtime.standalone.compare import difference
+from ..standalone.compare import difference
 from ..values import slots
-from . import shake, steps
-from .oracle import SMALL_NODES, Oracle
-from .recording import Recorder
-from .trial import Trial
+from . import perturb
 
 MARGIN = 3  # how many times the reference's own movement still counts as rounding
 FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
@@ -46,8 +48,8 @@ class RoundingJudge:
         if not self.moves_as_far(case, trial) and not self._is_tf32(case, trial):
             return None
         behind = [case.nodes[index] for index in sorted(case.ancestors([failure.output]))]
-        flips = [node for node in behind if steps.is_step(node)]
-        if not flips and (rounded := [node for node in behind if steps.may_quantize_operand(case, node)]):
+        flips = [node for node in behind if discontinuities.is_step(node)]
+        if not flips and (rounded := [node for node in behind if discontinuities.may_quantize_operand(case, node)]):
             return Rounding("quantized", (rounded[-1].name,))
         return Rounding("flip" if flips else "amplified", tuple(node.name for node in (flips or behind)[-1:]))
 
@@ -56,7 +58,7 @@ class RoundingJudge:
         assert trial.failure and trial.expected and trial.actual
         run, position = trial.failure.run, case.outputs.index(trial.failure.output)
         wanted, got = trial.expected.runs[run][position], trial.actual.runs[run][position]
-        shaken = shake.shaken(widened(case), case, self.recorder.types(case), self.half_side)
+        shaken = perturb.shaken(widened(case), case, self.recorder.types(case), self.half_side)
         trials = 24 if len(case.nodes) <= SMALL_NODES and wanted.size < 1 << 16 else 4
         outcome = self.plain.run(replace(shaken, feeds=(shaken.feeds[run],) * trials), self.oracle.timeout)
         results = [outputs[position] for outputs in outcome.runs]
@@ -98,7 +100,11 @@ class RoundingJudge:
 
     def _is_tf32(self, case: Case, trial: Trial) -> bool:
         exact = self.oracle.without_tf32
-        if exact is None or self.oracle.repeat > 1 or not any(map(steps.multiplies, graph.all_nodes(case.model))):
+        if (
+            exact is None
+            or self.oracle.repeat > 1
+            or not any(map(discontinuities.multiplies, graph.all_nodes(case.model)))
+        ):
             return False
         actual = exact.run(case, self.oracle.timeout)
         return self.oracle.judge(case, trial.expected, actual).passed

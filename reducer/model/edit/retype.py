@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from onnx import helper
 
-from . import graph, tensors
-from .case import Case
+from .. import graph, tensors
+from ..case import Case
 
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 

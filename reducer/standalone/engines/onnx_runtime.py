@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .narrow import NARROW_TYPES, from_ort_value, to_ort_value
+from ..packed_types import NARROW_TYPES, from_ort_value, to_ort_value
 
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 PLUGIN_PREFIX = "onnxruntime_ep_"

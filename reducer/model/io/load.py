@@ -9,10 +9,12 @@ from pathlib import Path, PureWindowsPath
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from ..errors import UsageError
-from . import graph, normalize, skeleton, tensors
-from .case import FED_MARK, Case, Feed
-from .names import Names, neutralize
+from ...errors import UsageError
+from .. import graph, tensors
+from ..case import FED_MARK, Case, Feed
+from ..edit import normalize
+from ..names import Names, neutralize
+from . import skeleton
 
 MAX_NESTING = 24
 # What users pass by mistake: the offset and the bytes that give it away, and what to say.

@@ -7,8 +7,9 @@ import numpy as np
 import onnx.inliner
 from onnx import GraphProto, NodeProto, TensorProto
 
-from . import cut, graph, normalize, tensors
-from .case import Case
+from .. import graph, tensors
+from ..case import Case
+from . import cut, normalize
 from .cut import Fetch, Value
 
 

@@ -3,8 +3,8 @@
 import onnx_graphsurgeon as gs
 from onnx import GraphProto
 
-from . import graph
-from .case import Case
+from .. import graph
+from ..case import Case
 
 
 def bypass(case: Case, node_name: str, operand: str) -> Case | None:

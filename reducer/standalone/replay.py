@@ -16,8 +16,8 @@ import numpy as np
 
 from .archive import read_feeds
 from .compare import Tolerance, alike, difference, show
+from .engines.onnx_runtime import CannotStart, import_runtime, open_session, run_session
 from .lifetime import die_with_parent
-from .session import CannotStart, import_runtime, open_session, run_session
 
 
 def run_side(side: dict[str, Any], sessions: int, folder: Path) -> None:

@@ -10,8 +10,7 @@ import threading
 from typing import Any
 
 from . import wire
-from .lifetime import die_with_parent
-from .session import (
+from .engines.onnx_runtime import (
     CannotStart,
     built_in_providers,
     import_runtime,
@@ -20,6 +19,7 @@ from .session import (
     run_session,
     short_name,
 )
+from .lifetime import die_with_parent
 
 # Idle threads that spin would take the cores from the other side. Neither key changes a result.
 OWN_CONFIG = {"session.record_ep_graph_assignment_info": "1", "session.intra_op.allow_spinning": "0"}

@@ -6,8 +6,8 @@ import string
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
-from ..errors import UsageError
-from . import graph, tensors
+from ...errors import UsageError
+from .. import graph, tensors
 
 MAX_TENSOR_BYTES = 64 << 30
 LITERAL_TYPES = {"float": TensorProto.FLOAT, "int": TensorProto.INT64, "string": TensorProto.STRING}

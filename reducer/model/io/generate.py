@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from ..errors import UsageError
-from . import normalize, tensors
+from ...errors import UsageError
+from .. import tensors
+from ..edit import normalize
 from .inputs import Port, Ports, Sample, find_port, parse_shape
 
 # For open dimensions. Networks that halve an image several times need multiples of 32, and some need large ones.

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import SideCannotStart, UsageError
-from ..model import save
 from ..model.case import Case
+from ..model.io import save
+from ..standalone.engines import command
 from .outcome import Fault, Outcome
-from .runner import trivial_case
-from .standalone import check
+from .worker_runner import trivial_case
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class CommandRunner:
 
     def __post_init__(self) -> None:
         try:
-            check.split_command(self.command)
+            command.split_command(self.command)
             re.compile(self.match or "")
         except (ValueError, re.error) as error:
             raise UsageError(f"cannot read --check or --match: {error}") from None
@@ -40,17 +40,17 @@ class CommandRunner:
         inputs.write_bytes(save.npz_bytes(case.feeds, compress=False))
         started = time.perf_counter()
         try:
-            ending, output = check.run_check(self.command, model, inputs, self.match, timeout)
+            ending, output = command.run_check(self.command, model, inputs, self.match, timeout)
         except OSError as error:
-            if error.filename != check.split_command(self.command)[0]:
+            if error.filename != command.split_command(self.command)[0]:
                 raise
             raise SideCannotStart(
                 f"cannot start '{error.filename}' ({error.strerror}); no shell reads --check"
             ) from None
         fault = (
             None
-            if ending == check.GOOD
-            else Fault("unknown" if ending == check.CANNOT_TELL else "check", "run", ending)
+            if ending == command.GOOD
+            else Fault("unknown" if ending == command.CANNOT_TELL else "check", "run", ending)
         )
         return Outcome(fault=fault, seconds=time.perf_counter() - started, log=output)
 

@@ -10,7 +10,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from . import tensors
+from .. import tensors
 
 # Smaller tensors stay inline: ONNX Runtime cannot infer shapes from an external operand.
 LARGE_BYTES = 4096

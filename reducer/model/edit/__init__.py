@@ -1,0 +1,1 @@
+"""Cut and rewrite cases."""

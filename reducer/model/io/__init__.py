@@ -1,0 +1,1 @@
+"""Read a user's model and inputs, make inputs up, and write cases as files."""

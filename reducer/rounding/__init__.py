@@ -1,0 +1,1 @@
+"""Every measurement that tells rounding from a bug. Start at `judge.py`."""
