@@ -83,6 +83,12 @@ class Repro:
     expected: np.ndarray | None = None
     actual: np.ndarray | None = None
 
+    @property
+    def setups(self) -> dict[str, PublicSetup]:
+        """The sides that repro.py runs, by role."""
+        both = {"reference": self.reference, "target": self.target}
+        return {role: setup for role, setup in both.items() if setup}
+
 
 @dataclass(frozen=True)
 class Point:

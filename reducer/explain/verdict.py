@@ -66,7 +66,7 @@ def small_difference(case: Case, trial: Trial, judge: RoundingJudge, target: Sid
 
 def tf32(case: Case, trial: Trial, oracle: Oracle, target: Side, found: str = "") -> Conclusion | None:
     """The verdict if the difference goes away with TF32 off."""
-    exact = target.without_tf32()
+    exact = target.tf32_off
     if not (oracle.without_tf32 and exact and trial.expected and trial.actual):
         return None
     expected = Outcome(trial.expected.runs[: len(case.feeds)])
@@ -74,7 +74,7 @@ def tf32(case: Case, trial: Trial, oracle: Oracle, target: Side, found: str = ""
     before, after = (largest_share(expected.runs, side.runs) for side in (trial.actual, outcome))
     if not oracle.judge(case, expected, outcome).passed or not after < before / 8:
         return None
-    key, value = next(pair for pair in exact.settings() if pair not in target.settings())
+    key, value = exact
     cure = (
         f"Set the provider option {key}={value}."
         if key == "use_tf32"

@@ -12,8 +12,9 @@ from ..oracle.oracle import Oracle
 from ..oracle.trial import Status
 from ..privacy.clean import public_side
 from ..runtime.outcome import Outcome
-from ..runtime.sides import LEVELS, Side
+from ..runtime.sides import Side
 from ..runtime.worker_runner import SideRunner, trivial_case
+from ..standalone.settings import LEVELS
 from .findings import Workaround
 
 # The log shows these only as their rule-based transformer, but each can be disabled by name. Fusions come first:
@@ -25,12 +26,6 @@ REWRITE_RULES = (
     *("EliminateDropout", "ExpandElimination", "CastElimination", "CastChainElimination", "PreShapeNodeElimination"),
     "NoopElimination",
 )
-PROVIDER_SWITCHES = {
-    "cpu": [("config.session.disable_prepacking", "1")],
-    "cuda": [("use_tf32", "0"), ("prefer_nhwc", "1"), ("cudnn_conv_algo_search", "HEURISTIC"), ("sdpa_kernel", "16")],
-    "tensorrt": [("env.NVIDIA_TF32_OVERRIDE", "0"), ("trt_builder_optimization_level", "0")],
-    "webgpu": [("preferredLayout", "NCHW")],
-}
 INFO = 1
 
 
@@ -44,7 +39,8 @@ def find(case: Case, oracle: Oracle, target: SideRunner) -> Workaround | None:
     def disabling(names: Sequence[str]) -> Workaround:
         return Workaround([("disable", name) for name in names])
 
-    lower = LEVELS[: LEVELS.index(target.side.opt)]
+    levels = list(LEVELS)
+    lower = levels[: levels.index(target.side.opt)] if target.side.engine.optimizes else []
     if lower and passes(Workaround([("opt", "none")])):
         groups = (_fewest(names, lambda some: passes(disabling(some))) for names in _suspects(case, oracle, target))
         if culprits := next(filter(None, groups), None):
@@ -70,8 +66,8 @@ def _other_changes(side: Side) -> Iterator[Workaround]:
             yield Workaround([(key, "")])
         elif key not in ("opt", "disable"):
             yield Workaround(removed=[key])
-    for switch in PROVIDER_SWITCHES.get(side.provider, ()):
-        if switch not in side.settings():
+    for switch in (side.tf32_off, *side.facts.switches):
+        if switch and switch not in side.settings():
             yield Workaround([switch])
 
 

@@ -41,8 +41,9 @@ class Oracle:
     shortages: list[Fault] = field(default_factory=list)  # runs lost for want of memory or disk
 
     def aimed_at(self, target: SideRunner) -> "Oracle":
-        exact = None if self.user_set_bar else target.side.without_tf32()
-        return replace(self, target=target, without_tf32=target.on(exact) if exact else None)
+        switch = None if self.user_set_bar else target.side.tf32_off
+        exact = target.on(target.side.with_settings([switch])) if switch else None
+        return replace(self, target=target, without_tf32=exact)
 
     def check(self, case: Case) -> Trial:
         return self.beyond_tf32(case, self.observe(case))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..model import graph, tensors
 from ..model.case import Case
-from ..standalone.engines.onnx_runtime import as_array
+from ..standalone.engines.session import as_array
 from ..values import slots
 
 # It is written in Python, and goes through these operators element by element.

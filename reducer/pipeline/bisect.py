@@ -62,7 +62,7 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
             )
         return "ran out of memory" if trial.actual.fault and not trial.failure else trial.failure is not None
 
-    history = first_release.search(releases.available(side.provider), known_bad, fails)
+    history = first_release.search(releases.available(side.facts.distribution), known_bad, fails)
     verdict = Verdict.BISECTED if history.first_bad else Verdict.AGREE
     return result_of(verdict, summary.history(history), findings=asdict(history))
 
@@ -76,7 +76,7 @@ def _completed(options: Options, settings: Mapping[str, Any], pool: Pool) -> Opt
     reference = options.reference or (str(_side(settings["reference"])) if settings["reference"] else NO_REFERENCE)
     if settings["reference"] and not options.reference:
         release = settings["reference"]["seen_with"]
-        installed = pool.process("reference", Side("cpu")).runtime["version"]
+        installed = pool.process("reference", Side("cpu")).about["version"]
         reference += f",ort={release}" * (release not in (installed, settings["target"]["seen_with"]))
     return replace(options, reference=reference, target=str(_side(settings["target"])))
 

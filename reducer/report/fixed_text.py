@@ -6,14 +6,18 @@ from pathlib import Path
 from types import ModuleType
 
 from ..explain import opinion, twins, workaround
+from ..runtime.providers import PROVIDERS
 from ..standalone import compare
 from . import issue, script, wording
+from .join import join
 
 
 @cache
 def by_suffix() -> dict[str, str]:
     issue_writers = (issue, wording, opinion, twins, workaround, compare)
-    copied = [script.standalone_source(module) for module in {*script.WITH_SIDES, *script.WITH_COMMAND}]
+    engines = {f"engines.{provider.engine.module}" for provider in PROVIDERS.values()}
+    imports, sections = join(["replay", *engines])
+    copied = [*imports, *sections]
     return {".md": "\n".join(map(_literals, issue_writers)), ".py": "\n".join([_literals(script), *copied])}
 
 

@@ -1,12 +1,13 @@
 """Sentences that the summary, the issue text and the page share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..explain.findings import Explanation, Workaround
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
-from ..standalone.engines.onnx_runtime import LEVELS
+from ..runtime.providers import Engine
+from ..standalone.settings import LEVELS
 
 ITEMS_IN_A_ROW = 16
 ITEM_WIDTH = 60
@@ -18,6 +19,12 @@ def count(number: int, noun: str) -> str:
 
 def some(items: Sequence[str], most: int = ITEMS_IN_A_ROW) -> str:
     return ", ".join(items[:most]) + (f", and {len(items) - most} more" if len(items) > most else "")
+
+
+def needs(engines: Iterable[Engine]) -> str:
+    """The packages that repro.py imports."""
+    *others, last = dict.fromkeys(["numpy", *(package for engine in engines for package in engine.packages)])
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def failure(found: Failure) -> str:

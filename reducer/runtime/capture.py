@@ -14,7 +14,8 @@ import numpy as np
 from ..errors import UsageError
 from ..model import tensors
 from ..model.io import save
-from ..standalone.engines.onnx_runtime import LEVELS, short_name
+from ..standalone.plugins import short_name
+from ..standalone.settings import LEVELS
 from .sides import Side, command_line
 
 # Session options cannot be listed, so these are the entries that are looked up.

@@ -1,13 +1,11 @@
 """The sides that a command runs, with the defaults filled in."""
 
-import pkgutil
 from dataclasses import dataclass
 
 from ..options import DEFAULT_REFERENCE, NO_REFERENCE, Options
+from ..standalone.plugins import installed_plugins
 from . import machine, sides
 from .sides import Side
-
-PLUGIN_PREFIX = "onnxruntime_ep_"
 
 
 @dataclass(frozen=True)
@@ -23,9 +21,7 @@ def plan(options: Options) -> Plan:
     if options.target is not None:
         targets = [sides.parse(options.target).inheriting()]
     elif options.check is None:
-        plugins = [
-            m.name.removeprefix(PLUGIN_PREFIX) for m in pkgutil.iter_modules() if m.name.startswith(PLUGIN_PREFIX)
-        ]
+        plugins = installed_plugins()
         if machine.nvidia_gpu():
             optional = [Side(name).inheriting() for name in ("tensorrt", *plugins)]
             targets = [Side("cuda").inheriting(), *optional]

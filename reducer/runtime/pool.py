@@ -3,26 +3,33 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import releases, tensorrt
 from .process import Process
 from .sides import Side
 
-Launch = tuple[str, str, tuple[tuple[str, str], ...]]  # role, interpreter, environment
+ERRORS_ONLY = 3  # a log level
+
+
+class Launch(NamedTuple):
+    """Sides that agree in this share a process. So the reference and the target never do."""
+
+    role: str
+    python: str
+    engine: str
+    env: tuple[tuple[str, str], ...]
 
 
 class Pool:
-    """Sides that differ only in session settings share a process, but the reference and the target never do."""
-
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="ortreduce-"))  # readable by the user alone
         self._current: dict[Launch, Process] = {}
         self._spare: dict[Launch, Process] = {}
         self._early: dict[Process, dict[str, Any]] = {}
+        self._last_words: dict[str, str] = {}  # by role: the log of a worker that has just ended
         self._closed = False
         self.fresh_processes = False  # for failures that depend on what a process did before
-        self.last_words: dict[str, str] = {}  # by role: the log of a worker that has just ended
 
     def __enter__(self) -> "Pool":
         return self
@@ -33,8 +40,12 @@ class Pool:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def stop_workers(self, keep_role: str = "") -> None:
-        doomed = [held.pop(key) for held in (self._current, self._spare) for key in list(held) if key[0] != keep_role]
-        for process in doomed:
+        doomed = []
+        for held in (self._current, self._spare):
+            for launch in list(held):
+                if launch.role != keep_role:
+                    doomed.append(held.pop(launch))
+        for process in doomed:  # all at once, since each takes a while to die
             process.kill()
         for process in doomed:
             process.close()
@@ -42,19 +53,26 @@ class Pool:
     def process(self, role: str, side: Side) -> Process:
         launch = self._launch(role, side)
         if launch not in self._current:
-            self._current[launch] = self._start(launch)
+            self._current[launch] = self._start(launch, side)
         return self._current[launch]
 
     def replace(self, role: str, side: Side) -> None:
         """Drop a side's process. What failed once will fail again, so a spare starts up behind the next one."""
         launch = self._launch(role, side)
         if launch in self._current:
-            self._current.pop(launch).close()
-        self._current[launch] = self._spare.pop(launch) if launch in self._spare else self._start(launch)
-        self._spare[launch] = self._start(launch)
+            dropped = self._current.pop(launch)
+            self._last_words[role] = dropped.new_log()
+            dropped.close()
+        self._current[launch] = self._spare.pop(launch) if launch in self._spare else self._start(launch, side)
+        self._spare[launch] = self._start(launch, side)
 
-    def load_request(self, side: Side, path: Path | None, log_level: int = 3) -> dict[str, Any]:
+    def new_log(self, role: str, side: Side) -> str:
+        """What the side's worker, and one that it has replaced, have printed since the last call."""
+        return self._last_words.pop(role, "") + self.process(role, side).new_log()
+
+    def load_request(self, side: Side, path: Path | None, log_level: int = ERRORS_ONLY) -> dict[str, Any]:
         session = tensorrt.with_timing_cache(side, self.folder).for_session()
+        session["config"] = {**side.engine.worker_config, **session["config"]}
         return {"do": "load", "side": session, "path": path and str(path), "log_level": log_level}
 
     def load_early(self, role: str, side: Side, path: Path) -> None:
@@ -70,9 +88,9 @@ class Pool:
         env = dict(tensorrt.with_timing_cache(side, self.folder).env)
         if side.release:
             env.setdefault("PYTHONPATH", "")  # it could hold another release
-        return role, releases.interpreter(side), tuple(sorted(env.items()))
+        return Launch(role, releases.interpreter(side), side.engine.module, tuple(sorted(env.items())))
 
-    def _start(self, launch: Launch) -> Process:
+    def _start(self, launch: Launch, side: Side) -> Process:
         if self._closed:  # a thread that was waiting for a worker when the command ended
             raise RuntimeError("the pool is closed")
-        return Process(launch[1], dict(launch[2]), self.folder)
+        return Process(launch.python, side.engine, dict(launch.env), self.folder)

@@ -12,11 +12,12 @@ from typing import IO, Any, cast
 
 from ..errors import SideCannotStart
 from ..standalone import wire
+from .providers import Engine
 
 # Import `standalone` without the package around it, and leave the current folder off the path.
 BOOTSTRAP = (
     "import sys; sys.path[:] = [sys.argv[1]] + [p for p in sys.path if p]; import standalone; del sys.path[0];"
-    "from standalone import worker; worker.serve()"
+    "from standalone import worker; worker.serve(*sys.argv[2:])"
 )
 SECONDS_TO_START = 120
 LOG_TAIL_BYTES = 1 << 20
@@ -30,16 +31,17 @@ class Ended(Exception):
 
 
 class Process:
-    def __init__(self, python: str, env: Mapping[str, str], folder: Path) -> None:
+    def __init__(self, python: str, engine: Engine, env: Mapping[str, str], folder: Path) -> None:
         self.python = python or sys.executable
+        self._engine = engine
         self._log = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._log_read = 0
-        self._runtime: dict[str, Any] = {}
+        self._about: dict[str, Any] = {}
         # numpy only moves bytes in a worker, and starting its thread pool would double the time of its import.
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **env}
         try:
             self._child = subprocess.Popen(
-                [self.python, "-c", BOOTSTRAP, str(Path(__file__).parents[1])],
+                [self.python, "-c", BOOTSTRAP, str(Path(__file__).parents[1]), engine.module, engine.session_class],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -51,32 +53,32 @@ class Process:
         self._requests, self._replies = cast(IO[bytes], self._child.stdin), cast(IO[bytes], self._child.stdout)
 
     @property
-    def runtime(self) -> dict[str, Any]:
+    def about(self) -> dict[str, Any]:
         """The versions and providers in this interpreter. Waits for the worker to start."""
-        if not self._runtime:
+        if not self._about:
             try:
                 with self._watched(SECONDS_TO_START):
                     while self._replies.readline() not in (wire.GREETING, b""):
                         pass  # whatever the interpreter printed as it started
-                    self._runtime = wire.receive(self._replies)[0]
+                    self._about = wire.receive(self._replies)[0]
             except Ended:
                 cause = (self.new_log().strip().splitlines() or ["it ended without a word"])[-1]
-                raise SideCannotStart(
-                    f"{self.python} cannot run ONNX Runtime ({cause}); it needs numpy and onnxruntime"
-                ) from None
-        return self._runtime
+                needs = " and ".join(["numpy", *self._engine.packages])
+                label = self._engine.label
+                raise SideCannotStart(f"{self.python} cannot run {label} ({cause}); it needs {needs}") from None
+        return self._about
 
     def send(self, request: dict[str, Any], arrays: Sequence[Any] = ()) -> None:
         with contextlib.suppress(OSError):  # the reply, or its absence, tells the rest
             wire.send(self._requests, request, arrays)
 
     def reply(self, timeout: float | None) -> tuple[dict[str, Any], list[Any]]:
-        assert self.runtime
+        assert self.about  # the greeting comes before any reply
         with self._watched(timeout):
             return wire.receive(self._replies)
 
     def new_log(self) -> str:
-        """What the worker has printed since the last call. The two of us share one position in that file."""
+        """What the worker has printed since the last call. It writes at our position, so we leave that at the end."""
         end = self._log.seek(0, os.SEEK_END)
         self._log.seek(max(self._log_read, end - LOG_TAIL_BYTES))
         self._log_read = end

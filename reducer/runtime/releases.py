@@ -12,7 +12,6 @@ from ..errors import SideCannotStart
 from .sides import Side
 
 FIRST_WITH_NUMPY_2 = (1, 19)
-PLUGINS = ("webgpu", "openvino")
 
 
 def version_key(version: str) -> tuple[int, ...]:
@@ -24,30 +23,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ORTREDUCE_CACHE") or Path(base, "ortreduce"))
 
 
-def distribution(provider: str) -> str:
-    return "onnxruntime-gpu" if provider in ("cuda", "tensorrt") else "onnxruntime"
-
-
 def interpreter(side: Side) -> str:
     """The Python that runs a side, or "" for our own. A release is installed on first use."""
     if not side.release:
         return side.python
-    package = distribution(side.provider)
-    plugins = [f"onnxruntime-ep-{side.provider}"] * (side.provider in PLUGINS)
+    package = side.facts.distribution
+    plugins = [side.facts.plugin] if side.facts.plugin else []
     folder = cache_folder() / "-".join([package, side.release, *plugins, sys.implementation.cache_tag])
     if not folder.exists():
         numpy = "numpy<2" if version_key(side.release) < FIRST_WITH_NUMPY_2 else "numpy"
-        extras = "[cuda,cudnn]" if package.endswith("gpu") else ""
+        extras = "[cuda,cudnn]" if side.facts.on_nvidia else ""
         _install(folder, [f"{package}{extras}=={side.release}", numpy, *plugins])
     return str(_python_in(folder))
 
 
-def available(provider: str) -> list[str]:
+def available(distribution: str) -> list[str]:
     """The releases with a wheel for this Python, the oldest first. uv names one version at a time."""
     found: list[str] = []
     command = ["pip", "compile", "-", "--python", sys.executable, "--no-deps", "--no-header", "--only-binary", ":all:"]
     while True:
-        done = _uv(command, distribution(provider) + (f"<{found[0]}" if found else ""))
+        done = _uv(command, distribution + (f"<{found[0]}" if found else ""))
         version = re.search(r"==([\d.]+)", done.stdout)
         if not version and not found:
             raise SideCannotStart(f"cannot list ONNX Runtime's releases ({_complaint(done)}); check the network")

@@ -7,22 +7,31 @@ import shlex
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import UsageError
+from ..standalone.settings import LEVELS, PREFIXES, REPEATED_KEYS, SINGLE_KEYS, apply_setting, split_key
+from . import providers
+from .providers import Engine, Provider, Setting
 
-LEVELS = ("none", "basic", "extended", "all")
-KEYS = ("opt", "python", "ort", "disable", "ops")
-ALIASES = {"trt": "tensorrt"}
-COMMON_PROVIDERS = ("cpu", "cuda", "tensorrt", "webgpu", "openvino")
+KEYS = (*SINGLE_KEYS, *REPEATED_KEYS)
 # Variables that change what ONNX Runtime computes, and that people forget they have set.
 RUNTIME_VARIABLES = re.compile(r"ORT_(?!DISABLE_TELEMETRY$)\w+|NVIDIA_TF32_OVERRIDE")
 TRUE = ("1", "true")
+HALF_SWITCH = re.compile(r"(fp16|bf16)_enable$", re.IGNORECASE)
+HALF_VALUE = re.compile(r"\b(fp|bf|f)16\b", re.IGNORECASE)
+
+
+class Check(NamedTuple):
+    """The user's own program, as --check and --match give it."""
+
+    command: str
+    match: str | None
 
 
 @dataclass(frozen=True)
 class Side:
-    provider: str  # in lower case, without "ExecutionProvider"
+    provider: str  # a key of providers.PROVIDERS, or else a name in lower case without "ExecutionProvider"
     opt: str = "all"
     python: str = ""
     release: str = ""
@@ -31,8 +40,17 @@ class Side:
     options: Mapping[str, str] = field(default_factory=dict)
     disable: tuple[str, ...] = ()
     ops: tuple[str, ...] = ()
+    check: Check | None = None
 
-    def settings(self) -> list[tuple[str, str]]:
+    @property
+    def facts(self) -> Provider:
+        return providers.provider(self.provider)
+
+    @property
+    def engine(self) -> Engine:
+        return self.facts.engine
+
+    def settings(self) -> list[Setting]:
         """All that differs from the provider's defaults, as the grammar has it."""
         single = [("opt", self.opt if self.opt != "all" else ""), ("python", self.python), ("ort", self.release)]
         return [
@@ -45,26 +63,35 @@ class Side:
         ]
 
     def __str__(self) -> str:
-        level = ["opt=all"] if (self.provider, self.opt) == ("cpu", "all") else []
-        return ",".join([self.provider, *level, *(f"{key}={value}" for key, value in self.settings())])
+        if self.check:
+            return self.facts.label
+        settings = self.settings()
+        if self.provider == providers.CPU and self.opt == "all":  # or it would look like the default reference
+            settings.insert(0, ("opt", "all"))
+        return ",".join([self.provider, *(f"{key}={value}" for key, value in settings)])
 
-    def with_settings(self, settings: Iterable[tuple[str, str]]) -> "Side":
-        side = self
+    def for_session(self) -> dict[str, Any]:
+        """The side as an engine takes it, and as repro.py stores it."""
+        return {
+            "provider": self.provider,
+            "opt": self.opt,
+            "disable": list(self.disable),
+            "ops": list(self.ops),
+            "options": dict(self.options),
+            "config": dict(self.config),
+            "env": dict(self.env),
+        }
+
+    def with_settings(self, settings: Iterable[Setting]) -> "Side":
+        parts = {**self.for_session(), "python": self.python, "ort": self.release}
         for key, value in settings:
-            group, _, name = key.partition(".")
-            changes: dict[str, Any] = {"options": {**side.options, key: value}}
-            if group in ("env", "config") and name:
-                changes = {group: {**getattr(side, group), name: value}}
-            elif key in ("disable", "ops"):
-                changes = {key: (*getattr(side, key), value)}
-            elif key in KEYS:
-                changes = {"release" if key == "ort" else key: value}
-            side = replace(side, **changes)
-        return side
+            apply_setting(parts, key, value)
+        return replace(from_session(parts), python=parts["python"], release=parts["ort"], check=self.check)
 
     def without(self, keys: Iterable[str]) -> "Side":
         dropped = set(keys)
-        return Side(self.provider).with_settings(pair for pair in self.settings() if pair[0] not in dropped)
+        kept = [(key, value) for key, value in self.settings() if key not in dropped]
+        return Side(self.provider, check=self.check).with_settings(kept)
 
     def inheriting(self) -> "Side":
         """The same side, with the variables that it would inherit spelled out."""
@@ -74,15 +101,8 @@ class Side:
         """The side as the user would type it: without the variables that it merely inherits."""
         return self.without(f"env.{name}" for name, value in runtime_variables().items() if self.env.get(name) == value)
 
-    def for_session(self) -> dict[str, Any]:
-        """The side as `standalone.session` takes it."""
-        mappings = {name: dict(getattr(self, name)) for name in ("options", "config", "env")}
-        return {
-            "provider": self.provider,
-            "opt": self.opt,
-            "disable": list(self.disable),
-            "ops": list(self.ops),
-        } | mappings
+    def unoptimized(self) -> "Side":
+        return replace(self, opt="none") if self.engine.optimizes else self
 
     @property
     def rounds_to_half(self) -> bool:
@@ -90,20 +110,38 @@ class Side:
         return bool(self.half_precision_keys())
 
     def half_precision_keys(self) -> list[str]:
-        switches = re.compile(r"(fp16|bf16)_enable$", re.IGNORECASE)
+        settings = [(key, value) for key, value in self.settings() if key not in KEYS]
         return [
             key
-            for key, value in self.settings()
-            if (switches.search(key) and value.lower() in TRUE) or re.search(r"\b(fp|bf|f)16\b", value, re.IGNORECASE)
-            if key not in KEYS
+            for key, value in settings
+            if (HALF_SWITCH.search(key) and value.lower() in TRUE) or HALF_VALUE.search(value)
         ]
 
-    def without_tf32(self) -> "Side | None":
-        """None where TF32 is not in play."""
-        if self.env.get("NVIDIA_TF32_OVERRIDE") == "0" or self.options.get("use_tf32") == "0":
+    @property
+    def tf32_off(self) -> Setting | None:
+        """The setting that would turn TF32 off; None where it is not in play."""
+        switch, settings = self.facts.tf32_off, self.settings()
+        return None if switch in settings or providers.NO_TF32_ANYWHERE in settings else switch
+
+    def behind(self) -> "Side | None":
+        """The provider that takes the nodes which this one leaves, as a side of its own."""
+        if not self.facts.behind:
             return None
-        switch = {"cuda": ("use_tf32", "0"), "tensorrt": ("env.NVIDIA_TF32_OVERRIDE", "0")}.get(self.provider)
-        return self.with_settings([switch]) if switch else None
+        device = {key: value for key, value in self.options.items() if key == "device_id"}
+        return replace(self, provider=self.facts.behind, options=device)
+
+
+def from_session(parts: Mapping[str, Any]) -> Side:
+    """The inverse of `Side.for_session`."""
+    return Side(
+        parts["provider"],
+        parts["opt"],
+        env=parts["env"],
+        config=parts["config"],
+        options=parts["options"],
+        disable=tuple(parts["disable"]),
+        ops=tuple(parts["ops"]),
+    )
 
 
 def runtime_variables() -> dict[str, str]:
@@ -125,29 +163,43 @@ def parse(text: str) -> Side:
     # A comma inside a value, as in TensorRT's shape profiles, is not followed by a key.
     first, *parts = re.split(r",(?=\s*[\w.-]+\s*=)", text.strip().strip(","))
     provider = first.strip().lower().removesuffix("executionprovider")
-    if not re.fullmatch(r"[a-z][a-z0-9_]*", provider) or "\0" in text:
+    if not re.fullmatch(r"[a-z][a-z0-9_-]*", provider) or "\0" in text:
         raise UsageError(f"'{text}' is not a side; write PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0")
-    provider = ALIASES.get(provider, provider)
-    pairs = [(key.strip(), value.strip()) for key, _, value in (part.partition("=") for part in parts)]
-    side = Side(provider).with_settings(_checked(provider, key, value) for key, value in pairs)
+    side = Side(providers.ALIASES.get(provider, provider))
+    for part in parts:
+        key, _, value = part.partition("=")
+        key = _in_lower_case(key.strip())
+        _refuse_unknown_key(side, key)
+        side = side.with_settings([(key, _checked_value(key, value.strip()))])
     if side.python and side.release:
         raise UsageError(f"'{text}' has both python= and ort=; keep one")
     return side
 
 
-def _checked(provider: str, key: str, value: str) -> tuple[str, str]:
-    group, dot, name = key.partition(".")
-    key = group.lower() + dot + name if group.lower() in (*KEYS, "env", "config") else key
+def _in_lower_case(key: str) -> str:
+    """Our own keys may be typed in any case. Variables, config entries and provider options keep theirs."""
+    start, dot, name = key.partition(".")
+    return start.lower() + dot + name if start.lower() in (*KEYS, *PREFIXES) else key
+
+
+def _refuse_unknown_key(side: Side, key: str) -> None:
+    known = [*KEYS, "env.NAME", "config.KEY"] if side.engine.optimizes else ["python", "env.NAME"]
+    part, _ = split_key(key)
+    if part == "options" and side.facts.takes_options:
+        return
+    if part not in (name.partition(".")[0] for name in known):
+        raise UsageError(f"'{side.provider}' has no option '{key}'; {suggest(key, known)}")
+
+
+def _checked_value(key: str, value: str) -> str:
     if key == "opt":
         if value.lower() not in LEVELS:
             raise UsageError(f"there is no optimization level '{value}'; {suggest(value.lower(), LEVELS)}")
-        return key, value.lower()
+        return value.lower()
     if key == "ort" and not re.fullmatch(r"[0-9]{1,4}(\.[0-9]{1,4}){1,2}", value):
         raise UsageError(f"'{value}' is not a release; write it as ort=1.20.1")
     if key in KEYS and not value:
         raise UsageError(f"{key}= needs a value")
-    if provider == "cpu" and key not in KEYS and not re.fullmatch(r"(env|config)\..+", key):
-        raise UsageError(f"the CPU has no option '{key}'; {suggest(key, [*KEYS, 'env.NAME', 'config.KEY'])}")
     if key.startswith("trt_") and (key.endswith("_enable") or value.lower() in ("true", "false")):
-        return key, {"1": "True", "0": "False"}.get(value, value.capitalize())  # it takes no other spelling
-    return key, os.path.expanduser(value) if key in ("python", "ops") else value
+        return {"1": "True", "0": "False"}.get(value, value.capitalize())  # it takes no other spelling
+    return os.path.expanduser(value) if key in ("python", "ops") else value

@@ -18,21 +18,16 @@ from onnx import TensorProto, helper
 from ..errors import SideCannotStart
 from ..model.case import Case, Feed
 from ..model.schemas import Schema
-from ..standalone.engines.onnx_runtime import short_name
-from . import tensorrt
+from . import providers, tensorrt
 from .outcome import Fault, Outcome
 from .pool import Pool
 from .process import Ended, Process
 from .releases import version_key
-from .sides import COMMON_PROVIDERS, Side, suggest
+from .sides import Side, suggest
 
 FIRST_TO_MAP_WEIGHTS = (1, 21)
 LARGE_MODEL_BYTES = 256 << 20  # such a model is held by one session at a time
 PROBE_SECONDS = 300
-FIXES = {
-    "cuda": 'install its libraries with the extra, as in pip install ".[cuda]", and check the driver with nvidia-smi',
-    "tensorrt": "put the libraries of TensorRT 10 and CUDA on the library path",
-}
 
 
 def trivial_case() -> Case:
@@ -56,7 +51,7 @@ class SideRunner:
 
     @property
     def runtime(self) -> dict[str, Any]:
-        return self._process.runtime
+        return self._process.about
 
     @property
     def interpreter(self) -> str:
@@ -86,7 +81,7 @@ class SideRunner:
             started = time.perf_counter()
             reply, arrays = self._ask({"do": "run", "names": list(feed)}, list(feed.values()), timeout)
             if isinstance(reply, Fault):
-                if reply.kind == "error" and self.provider != "cpu":
+                if reply.kind == "error" and not self.side.facts.survives_errors:
                     self._replace_if_poisoned()
                 return replace(before, runs=runs, fault=reply)
             runs.append(arrays)
@@ -106,7 +101,7 @@ class SideRunner:
 
     def _verbose_log(self) -> str:
         """What the runtime printed in the last session, if this runner asks for more than errors."""
-        return self.pool.last_words.pop(self.role, "") + self._process.new_log() if self.log_level < 3 else ""
+        return self.pool.new_log(self.role, self.side) if self.log_level < 3 else ""
 
     @property
     def _process(self) -> Process:
@@ -130,10 +125,7 @@ class SideRunner:
         return self._ask(self.pool.load_request(side, path, self.log_level), content, timeout)
 
     def _maps_weights(self) -> bool:
-        """Providers that compile a partition look for its weights beside the model's file."""
-        return (
-            self.provider in ("cpu", "cuda", "webgpu") and version_key(self.runtime["version"]) >= FIRST_TO_MAP_WEIGHTS
-        )
+        return self.side.facts.maps_weights and version_key(self.runtime["version"]) >= FIRST_TO_MAP_WEIGHTS
 
     def _beside_weights(self, case: Case) -> Path:
         folder = self.pool.folder / f"{self.role}-{zlib.crc32(os.fsencode(case.folder))}"
@@ -155,7 +147,6 @@ class SideRunner:
         try:
             reply, results = process.reply(timeout)
         except Ended as ended:
-            self.pool.last_words[self.role] = process.new_log()
             self.pool.replace(self.role, self.side)
             if ended.status is None:
                 return Fault("hang", stage, f"no result after {timeout:g} s"), []
@@ -167,21 +158,20 @@ class SideRunner:
     def _replace_if_poisoned(self) -> None:
         """After some device errors every later call in the process fails too. An engine build is no cheap test."""
         probe = trivial_case()
-        if self.provider != "tensorrt" and not isinstance(self._load(probe, PROBE_SECONDS, None)[0], Fault):
+        if not self.side.facts.builds and not isinstance(self._load(probe, PROBE_SECONDS, None)[0], Fault):
             request = {"do": "run", "names": list(probe.feeds[0])}
             if not isinstance(self._ask(request, list(probe.feeds[0].values()), PROBE_SECONDS)[0], Fault):
                 return
         self.pool.replace(self.role, self.side)
 
     def _cannot_start(self, cause: str) -> SideCannotStart:
-        known = [*self.runtime["providers"], *map(short_name, self.runtime["plugins"])]
-        if self.provider in known:
-            fix = FIXES.get(self.provider, "check its options, libraries and drivers")
-            fix = "check its options" if "option" in cause.lower() else fix
-        elif self.provider in COMMON_PROVIDERS:
-            fix = f"install {'onnxruntime-gpu' if self.provider in FIXES else f'onnxruntime-ep-{self.provider}'}"
+        facts, installed = self.side.facts, self.runtime.get("providers", [self.provider])
+        if self.provider in installed:
+            fix = "check its options" if "option" in cause.lower() else facts.start_advice
+        elif self.provider in providers.NAMES:
+            fix = f"install {facts.plugin or facts.distribution}"
         else:
-            fix = suggest(self.provider, [*COMMON_PROVIDERS, *known])
+            fix = suggest(self.provider, [*providers.NAMES, *installed])
         missing = re.findall(
             r"[\w.+-]+: cannot open shared object file|\"[\w.-]+\.dll\" which is missing", self._process.new_log()
         )

@@ -1,4 +1,5 @@
-"""Code that runs in a side's own interpreter, which may hold nothing but numpy and onnxruntime.
+"""Code that runs in a side's own interpreter, which may hold nothing but numpy and that side's engine.
 
-The workers import it, and repro.py is these files joined, so both set up a side and compare results alike.
+The workers import it, and repro.py is made of these files, so both set up a side and compare results alike. They share
+one namespace there, so no two of them may define the same name.
 """

@@ -1,4 +1,4 @@
-"""Read the inputs of a repro."""
+"""The inputs of a repro: one .npz file with a feed for each run of a session."""
 
 from __future__ import annotations
 
@@ -9,12 +9,19 @@ from typing import BinaryIO
 import numpy as np
 
 
+def member_name(run: int, name: str) -> str:
+    return f"run{run}/{name}" if run else name
+
+
+def run_and_name(member: str) -> tuple[int, str]:
+    later = re.fullmatch(r"run(\d+)/(.+)", member)
+    return (int(later[1]), later[2]) if later else (0, member)
+
+
 def read_feeds(path: Path | BinaryIO) -> list[dict[str, np.ndarray]]:
-    """One feed for each run of a session. The members of a later run are named `run1/NAME`."""
     feeds: dict[int, dict[str, np.ndarray]] = {0: {}}
     with np.load(path) as members:
         for member in members.files:
-            later = re.fullmatch(r"run(\d+)/(.+)", member)
-            run, name = (int(later[1]), later[2]) if later else (0, member)
+            run, name = run_and_name(member)
             feeds.setdefault(run, {})[name] = members[member]
     return [feeds[run] for run in sorted(feeds)]

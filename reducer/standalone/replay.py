@@ -10,26 +10,37 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .archive import read_feeds
 from .compare import Tolerance, alike, difference, show
-from .engines.onnx_runtime import CannotStart, import_runtime, open_session, run_session
+from .engines.session import CannotStart, Session
 from .lifetime import die_with_parent
+from .settings import apply_setting
+
+RESULTS_SHOWN = 3
 
 
-def run_side(side: dict[str, Any], sessions: int, folder: Path) -> None:
+class Ending(NamedTuple):
+    kind: str  # "outputs", "error", "crash", "hang" or "cannot start"
+    text: str
+    outputs: list[np.ndarray]
+
+
+def run_side(engine: type[Session], side: dict[str, Any], sessions: int, folder: Path) -> None:
     """The child's part: leave the outputs, or the reason why there are none, in `folder`."""
     die_with_parent()
     try:
-        print(f"{side['provider']},opt={side['opt']}: ONNX Runtime {import_runtime().__version__}", flush=True)
-        feeds, outputs = read_feeds(Path(__file__).with_suffix(".npz")), []
+        print(f"{side['provider']},opt={side['opt']}: {engine.__name__} {engine.about()['version']}", flush=True)
+        feeds = read_feeds(Path(__file__).with_suffix(".npz"))
         (folder / "started").touch()
+        outputs = []
         for _ in range(sessions):
-            session = open_session(str(Path(__file__).with_suffix(".onnx")), side)
-            outputs += [array for feed in feeds for array in run_session(session, feed)]
+            session = engine(str(Path(__file__).with_suffix(".onnx")), side)
+            for feed in feeds:
+                outputs += session.run(feed)
         np.savez(folder / "outputs.npz", *outputs)
     except Exception as error:
         if isinstance(error, CannotStart):
@@ -41,21 +52,15 @@ def start_side(role: str, settings: dict[str, Any], args: Any, folder: Path) -> 
     side = settings[role]
     for pair in getattr(args, f"{role}_set"):
         key, _, value = pair.partition("=")
-        group, _, name = key.partition(".")
-        if key == "ops":
-            side["ops"].append(value)
-        elif group in ("env", "config"):
-            side[group][name] = value
-        else:
-            side["options"][key] = value
+        apply_setting(side, key, value)
     folder.mkdir()
-    job = json.dumps([side, settings["sessions"] if role == "target" else 1, str(folder)])
+    sessions = settings["sessions"] if role == "target" else 1
+    job = json.dumps({"role": role, "side": side, "sessions": sessions, "folder": str(folder)})
     environment = {name: value for name, value in {**os.environ, **side["env"]}.items() if value}
     return subprocess.Popen([getattr(args, f"{role}_python"), __file__, "--child", job], env=environment)
 
 
-def finish_side(child: subprocess.Popen[bytes], folder: Path, timeout: float | None) -> tuple[str, Any]:
-    """("outputs", arrays), or what went wrong and a line about it."""
+def finish_side(child: subprocess.Popen[bytes], folder: Path, timeout: float | None) -> Ending:
     while child.poll() is None and not (folder / "started").exists():
         time.sleep(0.01)
     try:
@@ -63,56 +68,65 @@ def finish_side(child: subprocess.Popen[bytes], folder: Path, timeout: float | N
     except subprocess.TimeoutExpired:
         child.kill()
         child.wait()
-        return "hang", f"no result after {timeout:g} s"
+        return Ending("hang", f"no result after {timeout:g} s", [])
     if (folder / "outputs.npz").exists() and not status:
         with np.load(folder / "outputs.npz") as outputs:
-            return "outputs", list(outputs.values())
-    error = (folder / "error").read_text("utf-8") if (folder / "error").exists() else None
-    kind = "cannot start" if not (folder / "started").exists() else "crash" if error is None else "error"
-    return kind, error or f"exit status {status}"
+            return Ending("outputs", "", list(outputs.values()))
+    raised = (folder / "error").exists()
+    text = (folder / "error").read_text("utf-8") if raised else f"exit status {status}"
+    if not (folder / "started").exists():
+        return Ending("cannot start", text, [])
+    return Ending("error" if raised else "crash", text, [])
 
 
-def shows_failure(settings: dict[str, Any], expected: list[np.ndarray], kind: str, actual: Any) -> bool:
-    if kind != "outputs":
-        for array in expected:
-            print("reference:", show(array))
-        print(f"target: {kind}: {actual}")
-        same = kind == settings["failure"] and (kind != "error" or alike(actual, settings["message"]))
-        if not same:
-            print("That is not the reported failure.")
-        return same
+def shows_fault(settings: dict[str, Any], expected: list[np.ndarray], ending: Ending) -> bool:
+    for array in expected:
+        print("reference:", show(array))
+    print(f"target: {ending.kind}: {ending.text}")
+    same = ending.kind == settings["failure"] and (ending.kind != "error" or alike(ending.text, settings["message"]))
+    if not same:
+        print("That is not the reported failure.")
+    return same
+
+
+def shows_mismatch(settings: dict[str, Any], expected: list[np.ndarray], actual: list[np.ndarray]) -> bool:
     expected = expected * settings["sessions"]
-    found = [difference(*pair, Tolerance(**settings["tolerance"])) for pair in zip(expected, actual)]
-    for index in [index for index, one in enumerate(found) if one.kind][:3] or range(min(len(found), 3)):
+    tolerance = Tolerance(**settings["tolerance"])
+    found = [difference(wanted, got, tolerance) for wanted, got in zip(expected, actual)]
+    wrong = [index for index, one in enumerate(found) if one.kind]
+    shown = wrong or range(len(found))
+    for index in shown[:RESULTS_SHOWN]:
         print(f"result {index}: largest difference {found[index].gap:.3g}")
         print("reference:", show(expected[index]))
         print("target:", show(actual[index]))
     if settings["failure"] != "mismatch":
         print("target: ran to its end")
-    return settings["failure"] == "mismatch" and any(one.kind for one in found)
+    return settings["failure"] == "mismatch" and bool(wrong)
 
 
 def compare_sides(settings: dict[str, Any], args: Any, folder: Path) -> int:
     roles = [role for role in ("reference", "target") if settings[role]]
     children = {role: start_side(role, settings, args, folder / role) for role in roles}
-    kind = "outputs"
-    expected: Any = []
+    expected = []
     if "reference" in children:
-        kind, expected = finish_side(children["reference"], folder / "reference", None)
-    if kind != "outputs":
-        children["target"].kill()
-        children["target"].wait()
-        raise CannotStart(f"the reference cannot run the model: {expected}")
-    timeout = settings["timeout"] * settings["sessions"]
-    kind, actual = finish_side(children["target"], folder / "target", timeout)
-    if kind == "cannot start":
-        raise CannotStart(f"the target cannot start: {actual}")
-    reproduced = shows_failure(settings, expected, kind, actual)
+        reference = finish_side(children["reference"], folder / "reference", None)
+        if reference.kind != "outputs":
+            children["target"].kill()
+            children["target"].wait()
+            raise CannotStart(f"the reference cannot run the model: {reference.text}")
+        expected = reference.outputs
+    target = finish_side(children["target"], folder / "target", settings["timeout"] * settings["sessions"])
+    if target.kind == "cannot start":
+        raise CannotStart(f"the target cannot start: {target.text}")
+    if target.kind == "outputs":
+        reproduced = shows_mismatch(settings, expected, target.outputs)
+    else:
+        reproduced = shows_fault(settings, expected, target)
     print("REPRODUCED" if reproduced else "NOT REPRODUCED")
-    return int(reproduced)
+    return 1 if reproduced else 0
 
 
-def main(settings: dict[str, Any]) -> int:
+def replay(settings: dict[str, Any], engines: dict[str, type[Session]]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for role in ("reference", "target"):
         parser.add_argument(f"--{role}-python", default=sys.executable, help=f"the {role}'s interpreter")
@@ -121,7 +135,8 @@ def main(settings: dict[str, Any]) -> int:
     parser.add_argument("--results", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        run_side(args.child[0], args.child[1], Path(args.child[2]))
+        job = args.child
+        run_side(engines[job["role"]], job["side"], job["sessions"], Path(job["folder"]))
         return 0
     try:
         Path(__file__).with_suffix(".onnx").stat()

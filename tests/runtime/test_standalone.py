@@ -10,9 +10,9 @@ from tests.support import parse
 SIDE = {"provider": "cpu", "opt": "none", "options": {}, "config": {}, "disable": [], "ops": []}
 
 
-@pytest.mark.parametrize("name", packed_types.NARROW_TYPES)
+@pytest.mark.parametrize("name", packed_types.PACKED_TYPES)
 def test_narrow_types_decode_as_onnx_does_and_cross_a_session_unchanged(name):
-    number, width = packed_types.NARROW_TYPES[name]
+    number, width = packed_types.PACKED_TYPES[name]
     bits = np.arange(1 << width).astype(np.uint16 if width == 16 else np.uint8)
     table = packed_types.value_table(name)
     with np.errstate(invalid="ignore"):
@@ -22,7 +22,7 @@ def test_narrow_types_decode_as_onnx_does_and_cross_a_session_unchanged(name):
         f"g ({kind}[N] x) => (float[N] y, {kind}[N] z) {{ y = Cast <to = 1> (x) z = Cast <to = {number}> (y) }}", 21, 10
     )
     values = table[np.isfinite(table)][:-1]
-    for result in onnx_runtime.run_session(onnx_runtime.open_session(model.SerializeToString(), SIDE), {"x": values}):
+    for result in onnx_runtime.OnnxRuntime(model.SerializeToString(), SIDE).run({"x": values}):
         np.testing.assert_array_equal(result, values)
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto
 
 from ...errors import UsageError
+from ...standalone.archive import run_and_name
 from .. import tensors
 from ..edit import normalize
 
@@ -134,15 +135,15 @@ def _read_npz(path: Path, known: Ports) -> Iterator[Sample]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
             name = member.removesuffix(".npy")
-            later = None if name in known else re.fullmatch(r"run(\d+)/(.+)", name)
+            run, name = (0, name) if name in known else run_and_name(name)
             with archive.open(member) as file:
-                runs.setdefault(int(later[1]) if later else 0, {})[later[2] if later else name] = _read_npy(file)
+                runs.setdefault(run, {})[name] = _read_npy(file)
+    numpy_names = [f"arr_{index}" for index in range(len(_required(known)))]  # what savez calls unnamed arrays
     for run in sorted(runs) or [0]:
         sample = runs.get(run, {})
-        unnamed = list(sample) == [
-            f"arr_{index}" for index in range(len(_required(known)))
-        ] and known.keys().isdisjoint(sample)
-        yield dict(zip(known, sample.values())) if unnamed else sample
+        if list(sample) == numpy_names and known.keys().isdisjoint(sample):
+            sample = dict(zip(known, sample.values()))
+        yield sample
 
 
 def _read_npy(file: Any) -> np.ndarray:

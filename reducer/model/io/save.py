@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
+from ...standalone.archive import member_name
 from .. import graph, tensors
 from ..case import Feed
 from . import skeleton
@@ -35,7 +36,7 @@ def npz_bytes(feeds: Sequence[Feed], compress: bool = True) -> bytes:
         for name, array in feed.items():
             buffer = io.BytesIO()
             np.save(buffer, array, allow_pickle=False)
-            members[f"run{run}/{name}.npy" if run else f"{name}.npy"] = buffer.getvalue()
+            members[f"{member_name(run, name)}.npy"] = buffer.getvalue()
     return zip_bytes(members, compress)
 
 

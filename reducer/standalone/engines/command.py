@@ -62,7 +62,7 @@ def run_check(command: str, model: Path, inputs: Path, match: str | None, timeou
     return (CANNOT_TELL if ending != GOOD and match and not re.search(match, output) else ending), output
 
 
-def main(settings: dict[str, Any]) -> int:
+def replay_command(settings: dict[str, Any]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", required=True, help="a command with {model}, and {inputs} or {raw}")
     parser.add_argument("--match", help="count a failure only if the output matches this regular expression")

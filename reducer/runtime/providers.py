@@ -1,0 +1,136 @@
+"""All that differs from one engine or provider to the next. The layers above ask these records, and know no names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Setting = tuple[str, str]  # KEY and VALUE, in the grammar of sides
+
+
+@dataclass(frozen=True)
+class Engine:
+    label: str
+    module: str  # in standalone/engines
+    session_class: str
+    packages: tuple[str, ...]  # what its interpreter needs besides numpy
+    optimizes: bool = False  # it takes opt=, disable=, config. and ops=, and has releases for ort=
+    records: bool = False  # it tells the types of computed values, so it can record them
+    gives_outputs: bool = True  # else it only says whether it has failed
+    worker_config: Mapping[str, str] = field(default_factory=dict)  # for our workers, and not for repro.py
+    unloadable: Mapping[str, str] = field(default_factory=dict)  # errors that are no failure, each with its fix
+
+
+ONNX_RUNTIME = Engine(
+    "ONNX Runtime",
+    "onnx_runtime",
+    "OnnxRuntime",
+    ("onnxruntime",),
+    optimizes=True,
+    records=True,
+    # Idle threads that spin would take the cores from the other side. Neither key changes a result.
+    worker_config={"session.record_ep_graph_assignment_info": "1", "session.intra_op.allow_spinning": "0"},
+    unloadable={
+        r"is not a registered function/op|No Op registered": "name its library with ops=LIBRARY on both sides",
+        r"opset \d+ is under development|Current official support for domain": "export it with an older opset",
+        r"Unsupported model IR version": "save it with an older IR version, or upgrade ONNX Runtime",
+    },
+)
+ONNX_REFERENCE = Engine(
+    "ONNX",
+    "onnx_reference",
+    "OnnxReference",
+    ("onnx",),
+    unloadable={r"No implementation for operator|Unknown domain": "its evaluator lacks an operator; use another side"},
+)
+COMMAND = Engine("your command", "command", "", (), gives_outputs=False)
+
+
+class Patience(NamedTuple):
+    """A run has hung after so many seconds, plus so many times the reference's."""
+
+    seconds: float
+    times_reference: float
+
+
+GPU_PATIENCE = Patience(60, 100)  # GPUs compile kernels at first use
+
+
+@dataclass(frozen=True)
+class Provider:
+    label: str
+    engine: Engine = ONNX_RUNTIME
+    takes_options: bool = True
+    distribution: str = "onnxruntime"  # the package that has it
+    plugin: str = ""  # the package that adds it, if any
+    on_nvidia: bool = False
+    libraries: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # to report, each with its packages
+    start_advice: str = "check its options, libraries and drivers"
+    patience: Patience = GPU_PATIENCE
+    maps_weights: bool = False  # those that compile a partition look for its weights beside the model's file
+    builds: bool = False  # each session builds for seconds or minutes
+    survives_errors: bool = False  # after some device errors, every later call in the process fails too
+    behind: str = ""  # the provider that takes the nodes which it leaves
+    variable_prefix: str = ""  # of the environment variables that stand in for its options
+    tf32_off: Setting | None = None
+    switches: tuple[Setting, ...] = ()  # worth trying as a workaround
+
+
+CUDNN = {"cuDNN": ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12")}
+NO_TF32_ANYWHERE = ("env.NVIDIA_TF32_OVERRIDE", "0")
+CPU, SPECIFICATION, CHECK = "cpu", "onnx-reference", "--check"
+PROVIDERS = {
+    CPU: Provider(
+        "Default CPU",
+        takes_options=False,
+        patience=Patience(10, 50),
+        maps_weights=True,
+        survives_errors=True,
+        switches=(("config.session.disable_prepacking", "1"),),
+    ),
+    "cuda": Provider(
+        "CUDA",
+        distribution="onnxruntime-gpu",
+        on_nvidia=True,
+        libraries=CUDNN,
+        start_advice='install its libraries with the extra, as in pip install ".[cuda]", and check the driver with '
+        "nvidia-smi",
+        maps_weights=True,
+        tf32_off=("use_tf32", "0"),
+        switches=(("prefer_nhwc", "1"), ("cudnn_conv_algo_search", "HEURISTIC"), ("sdpa_kernel", "16")),
+    ),
+    "tensorrt": Provider(
+        "TensorRT",
+        distribution="onnxruntime-gpu",
+        on_nvidia=True,
+        libraries={**CUDNN, "TensorRT": ("tensorrt",)},
+        start_advice="put the libraries of TensorRT 10 and CUDA on the library path",
+        patience=Patience(600, 1000),
+        builds=True,
+        behind="cuda",
+        variable_prefix="ORT_TENSORRT_",
+        tf32_off=NO_TF32_ANYWHERE,
+        switches=(("trt_builder_optimization_level", "0"),),
+    ),
+    "webgpu": Provider(
+        "WebGPU", plugin="onnxruntime-ep-webgpu", maps_weights=True, switches=(("preferredLayout", "NCHW"),)
+    ),
+    "openvino": Provider("OpenVINO", plugin="onnxruntime-ep-openvino"),
+    SPECIFICATION: Provider(
+        "onnx.reference", ONNX_REFERENCE, takes_options=False, patience=Patience(60, 10_000), survives_errors=True
+    ),
+    CHECK: Provider("your command", COMMAND),
+}
+ALIASES = {"trt": "tensorrt"}
+NAMES = [name for name in PROVIDERS if name != CHECK]  # those that a user can type
+GRAMMAR = f"""\
+A SIDE is PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0 or cpu,opt=basic,ort=1.20.1.
+  providers  {", ".join(NAMES)}, or any other that is installed
+  keys       opt=none|basic|extended|all, python=PATH, ort=VERSION, env.NAME=VALUE,
+             config.KEY=VALUE, disable=OPTIMIZER, ops=LIBRARY, or a provider option
+"""
+DEFAULT_REFERENCE = f"{CPU},opt=none"
+
+
+def provider(name: str) -> Provider:
+    """Any other name is taken for a provider of ONNX Runtime that we know nothing about."""
+    return PROVIDERS.get(name) or Provider(name)
