@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from .control import Control
 from .errors import UsageError
 from .options import InputSpec, Options
-from .result import Result
-from .runtime import defaults, tensorrt
+from .result import Result, Verdict
+from .runtime import caches, defaults
 from .runtime.pool import Pool
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def reduce(
     forbid: Sequence[str] = (),
     allow_real_values: bool = False,
     allow_custom_ops: bool = False,
+    verbose: bool = False,
 ) -> Result:
     """Reduce a failing model to a repro that is safe to post. The arguments are the command line's options.
 
@@ -49,15 +50,16 @@ def reduce(
     """
     with _command(**locals()) as (options, pool, control):
         plan = defaults.plan(options)
-        if any(side and side.release for side in (plan.reference, *plan.targets)):
+        if any(side.release for side in plan.sides):
             control.show("install")
         if plan.reference:
-            pool.process("reference", tensorrt.for_any_model(plan.reference))
-        for side in plan.targets[:1]:
-            pool.load_early("target", side, options.model)
-        from .pipeline import reduce as flow
+            pool.process("reference", caches.for_any_model(plan.reference))
+        if plan.targets[0].engine.gives_outputs:
+            pool.load_early("target", plan.targets[0], options.model)
+        from .pipeline.reduce import Reduction
 
-        return flow.run(options, plan, pool, control)
+        result = Reduction(options, plan, pool, control).run()
+        return replace(result, exit_code=Verdict.INTERRUPTED.exit_code) if control.interrupted else result
 
 
 def anonymize(
@@ -72,12 +74,13 @@ def anonymize(
     forbid: Sequence[str] = (),
     allow_real_values: bool = False,
     allow_custom_ops: bool = False,
+    verbose: bool = False,
 ) -> Result:
     """Replace every learned value and name in a whole model. Its architecture remains visible."""
     with _command(**locals()) as (options, pool, control):
         from .pipeline import anonymize as flow
 
-        return flow.run(options, defaults.plan(replace(options, target=target or "cpu")), pool, control)
+        return flow.run(options, defaults.plan_without_search(options), pool, control)
 
 
 def bisect(
@@ -87,6 +90,7 @@ def bisect(
     reference: str | None = None,
     target: str | None = None,
     timeout: float | None = None,
+    verbose: bool = False,
 ) -> Result:
     with _command(**locals(), out="") as (options, pool, control):
         from .pipeline import bisect as flow
@@ -97,8 +101,9 @@ def bisect(
 @contextlib.contextmanager
 def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterator[tuple[Options, Pool, Control]]:
     for name in given.keys() & {"inputs", "observed", "shapes", "forbid"}:
-        given[name] = [given[name]] if isinstance(given[name], str | os.PathLike | Mapping) else list(given[name] or ())
-    control = Control(given.get("time_limit"))
+        is_single = isinstance(given[name], str | os.PathLike | Mapping)
+        given[name] = [given[name]] if is_single else list(given[name] or ())
+    control = Control(given.get("time_limit"), given.pop("verbose"))
     try:
         with control.watching(), Pool() as pool:
             yield Options(_as_file(model, pool.folder), Path(out), **given), pool, control

@@ -7,19 +7,14 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from .errors import UsageError
 from .result import Result, Verdict, result_of
+from .runtime.providers import DEFAULT_REFERENCE, GRAMMAR
 from .version import __version__
 
-SIDES = """\
-A SIDE is PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0 or cpu,opt=basic,ort=1.20.1.
-  providers  cpu, cuda, tensorrt, webgpu, openvino, or any other that is installed
-  keys       opt=none|basic|extended|all, python=PATH, ort=VERSION, env.NAME=VALUE,
-             config.KEY=VALUE, disable=OPTIMIZER, ops=LIBRARY, or a provider option
-"""
-REDUCE_EPILOG = f"""{SIDES}
+REDUCE_EPILOG = f"""{GRAMMAR}
 other commands, each with its own --help:
   ortreduce anonymize MODEL --out PUBLIC.onnx   share a whole model without its weights and names
   ortreduce bisect repro.onnx                   find the first release that fails
@@ -37,7 +32,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     },
     "--shape": {**REPEATED, "dest": "shapes", "metavar": "NAME=1x3x512x256", "help": "the shape of a generated input"},
     "--observed": {**MANY, "metavar": "SPEC", "help": "the outputs that your program saved, to compare with each side"},
-    "--reference": {"metavar": "SIDE", "help": "the side that is right, or none; default: cpu,opt=none"},
+    "--reference": {"metavar": "SIDE", "help": f"the side that is right, or none; default: {DEFAULT_REFERENCE}"},
     "--target": {"metavar": "SIDE", "help": "the side that fails"},
     "--check": {"metavar": "COMMAND", "help": "your own program as the target, with {model} and {inputs} or {raw}"},
     "--match": {"metavar": "REGEX", "help": "count a failure of --check only if its output matches"},
@@ -53,31 +48,39 @@ FLAGS: dict[str, dict[str, Any]] = {
         "help": "publish the real values that no others can stand in for",
     },
     "--allow-custom-ops": {"action": "store_true", "help": "publish the names of custom operators"},
+    "--verbose": {"action": "store_true", "help": "print each stage and each candidate to stderr"},
 }
+
+
+class Command(NamedTuple):
+    usage: str
+    description: str
+    flags: list[str]
+    epilog: str = GRAMMAR
+
+
 COMMANDS = {
-    "reduce": (
+    "reduce": Command(
+        "ortreduce MODEL [options]",
         "Reduce a model that fails in ONNX Runtime to a few nodes, without your weights, inputs or names.\n"
         "With no --target, each accelerator that loads is tried.",
         list(FLAGS),
+        REDUCE_EPILOG,
     ),
-    "anonymize": (
+    "anonymize": Command(
+        "ortreduce anonymize MODEL --out PUBLIC.onnx [options]",
         "Replace every learned value and name in a whole model. Its architecture remains visible.\n"
         "With --target, say whether the failure survived.",
         [
-            "--inputs",
-            "--shape",
-            "--reference",
-            "--target",
-            "--seed",
-            "--forbid",
-            "--allow-real-values",
-            "--allow-custom-ops",
+            *("--inputs", "--shape", "--reference", "--target", "--seed", "--forbid"),
+            *("--allow-real-values", "--allow-custom-ops", "--verbose"),
         ],
     ),
-    "bisect": (
+    "bisect": Command(
+        "ortreduce bisect MODEL [options]",
         "Find the first release of ONNX Runtime on which a repro fails. This downloads releases.\n"
         "The sides and inputs come from the .py and .npz files beside the model.",
-        ["--inputs", "--reference", "--target", "--timeout"],
+        ["--inputs", "--reference", "--target", "--timeout", "--verbose"],
     ),
 }
 
@@ -88,13 +91,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser(command: str) -> _Parser:
-    description, flags = COMMANDS[command]
-    program = "ortreduce" if command == "reduce" else f"ortreduce {command}"
+    usage, description, flags, epilog = COMMANDS[command]
     parser = _Parser(
-        program,
-        f"{program} MODEL{' --out PUBLIC.onnx' * (command == 'anonymize')} [options]",
+        "ortreduce" if command == "reduce" else f"ortreduce {command}",
+        usage,
         description,
-        REDUCE_EPILOG if command == "reduce" else SIDES,
+        epilog,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # or a new flag could break an abbreviation that someone relies on
     )
@@ -111,8 +113,10 @@ def _parser(command: str) -> _Parser:
 
 
 def _run(words: Sequence[str]) -> Result:
-    command = words[0] if words and words[0] in ("anonymize", "bisect") else "reduce"
-    arguments = vars(_parser(command).parse_args(words[command != "reduce" :]))
+    command = "reduce"
+    if words and words[0] in ("anonymize", "bisect"):
+        command, *words = words
+    arguments = vars(_parser(command).parse_args(words))
     del arguments["json"]
     from . import api
 
@@ -135,11 +139,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         text = f"{traceback.format_exc()}ortreduce: this is a bug in ortreduce. The lines above may hold private names."
         result = result_of(Verdict.INTERNAL_ERROR, text)
     as_json = "--json" in words
+    is_complaint = result.verdict in (Verdict.BAD_USAGE.key, Verdict.INTERRUPTED.key, Verdict.INTERNAL_ERROR.key)
     try:
-        print(
-            result.summary,
-            file=sys.stderr if as_json or result.summary.startswith(("ortreduce:", "Traceback")) else sys.stdout,
-        )
+        print(result.summary, file=sys.stderr if as_json or is_complaint else sys.stdout)
         if as_json:
             print(json.dumps(result.as_json(), indent=2))
         sys.stdout.flush()

@@ -1,6 +1,7 @@
 """The user's view of a running command, and their ways of stopping it."""
 
 import contextlib
+import logging
 import signal
 import sys
 import threading
@@ -8,25 +9,41 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+logger = logging.getLogger("ortreduce")
+SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # each system has some of them
+
 
 class Control:
-    def __init__(self, time_limit: float | None) -> None:
-        self.started = time.monotonic()
-        self.time_limit = time_limit
-        self.interrupted = False
-        self.has_work_to_save = False  # until a failure is found, Ctrl-C just stops
-        self._show_progress = sys.stderr is not None and sys.stderr.isatty()
+    def __init__(self, time_limit: float | None, verbose: bool = False) -> None:
+        self._started = time.monotonic()
+        self._time_limit = time_limit
+        self._verbose = verbose
+        self._interrupted = False
+        self._has_work_to_save = False
+        self._shows_bar = not verbose and sys.stderr is not None and sys.stderr.isatty()
         self._bar: Any = None
+        self._stage = ""
+
+    @property
+    def interrupted(self) -> bool:
+        return self._interrupted
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self.started
+        return time.monotonic() - self._started
 
     def should_stop(self) -> bool:
-        return self.interrupted or (self.time_limit is not None and self.seconds > self.time_limit)
+        return self._interrupted or (self._time_limit is not None and self.seconds > self._time_limit)
+
+    def wrap_up_on_interrupt(self) -> None:
+        """Until a failure is found, Ctrl-C just stops."""
+        self._has_work_to_save = True
 
     def show(self, stage: str, nodes_left: int | None = None) -> None:
-        if not self._show_progress:
+        if stage != self._stage:
+            self._stage = stage
+            logger.info("%s, at %.2f s", stage, self.seconds)
+        if not self._shows_bar:
             return
         if self._bar is None:
             from tqdm import tqdm
@@ -41,14 +58,10 @@ class Control:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Ctrl-C and SIGTERM ask the search to wrap up. A second one stops at once."""
-        names = (
-            ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if threading.current_thread() is threading.main_thread() else ()
-        )
-        numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-        heeded = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
-        before = {number: signal.signal(number, self._on_signal) for number in heeded}
+        before = {number: signal.signal(number, self._on_signal) for number in _signals_to_heed()}
         try:
-            yield
+            with _logging_to_stderr() if self._verbose else contextlib.nullcontext():
+                yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
@@ -56,8 +69,28 @@ class Control:
                 self._bar.close()
 
     def _on_signal(self, *_: object) -> None:
-        if self.interrupted or not self.has_work_to_save:
+        if self._interrupted or not self._has_work_to_save:
             raise KeyboardInterrupt
-        self.interrupted = True
+        self._interrupted = True
         with contextlib.suppress(OSError, RuntimeError):
             print("\nWrapping up with the best case so far; interrupt again to stop at once.", file=sys.stderr)
+
+
+def _signals_to_heed() -> list[int]:
+    """Only the main thread may handle any. One that is ignored, as under nohup, stays so; Ctrl-C never is."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    numbers = [getattr(signal, name) for name in SIGNALS if hasattr(signal, name)]
+    return [number for number in numbers if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN]
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    handler, level = logging.StreamHandler(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

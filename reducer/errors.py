@@ -11,3 +11,7 @@ class SideCannotStart(UsageError):
 
 class NotShareable(Exception):
     """There is a failure, but no repro that is safe to publish. The message says why."""
+
+
+class Lost(NotShareable):
+    """The failure did not show again where it had to. The message says where that was."""

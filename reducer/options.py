@@ -10,7 +10,6 @@ from typing import Any
 from .errors import UsageError
 
 InputSpec = str | os.PathLike[str] | Mapping[str, Any]
-DEFAULT_REFERENCE = "cpu,opt=none"
 NO_REFERENCE = "none"
 
 

@@ -126,7 +126,7 @@ def test_bad_usage_gets_one_line(words, cause, capsys):
 def test_a_gpu_whose_provider_does_not_load_is_never_a_quiet_cpu_run(capsys, monkeypatch):
     support.write(SOFTSIGN)
     assert "No NVIDIA GPU was found" in reducer.reduce("model.onnx").summary
-    monkeypatch.setattr(machine, "nvidia_gpu", lambda: ("NVIDIA H100", "580"))
+    monkeypatch.setattr(machine, "nvidia_gpu", lambda: machine.Gpu("NVIDIA H100", "580"))
     assert "the target 'cuda" in refusal(capsys, "model.onnx")
 
 

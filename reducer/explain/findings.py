@@ -1,7 +1,8 @@
 """What the experiments found, as plain data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
 from ..privacy.receipt import Item
 from ..result import Verdict
+from ..runtime.machine import Machine
+from ..runtime.providers import Setting
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
 
@@ -26,7 +29,7 @@ class Conclusion:
 
 @dataclass(frozen=True)
 class Workaround:
-    added: Sequence[tuple[str, str]] = ()  # settings, in the grammar of sides
+    added: Sequence[Setting] = ()
     removed: Sequence[str] = ()
     cures_model: bool | None = None
 
@@ -48,13 +51,30 @@ class Opinion:
     text: str
 
 
+class Rate(NamedTuple):
+    failed: int
+    sessions: int
+
+
+class Behind(NamedTuple):
+    """How the repro does on the provider that takes the nodes which the target leaves."""
+
+    label: str
+    fails: bool
+
+
+class UsersNode(NamedTuple):
+    name: str
+    operator: str
+
+
 @dataclass(frozen=True)
 class Explanation:
     workaround: Workaround | None = None
     twins: Sequence[Twin] = ()
     opinion: Opinion | None = None
-    rate: tuple[int, int] | None = None  # failing sessions, out of how many
-    fails_on_cuda: bool | None = None  # asked only for TensorRT
+    rate: Rate | None = None
+    behind: Behind | None = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +97,7 @@ class Repro:
     timeout: float
     sessions: int
     disclosure: Disclosure
-    machine: dict[str, str] = field(default_factory=dict)
+    machine: Machine
     explanation: Explanation = Explanation()
     # The failing output on each side, as repro.py saw it.
     expected: np.ndarray | None = None
@@ -108,7 +128,7 @@ class Findings:
     target: str
     nodes_before: int
     failure: Failure | None = None
-    nodes: Sequence[tuple[str, str]] = ()  # those that still fail: name and operator
+    nodes: Sequence[UsersNode] = ()  # those that still fail
     repro: Repro | None = None
     same_pattern: Sequence[str] = ()
     profile: Sequence[Point] = ()

@@ -3,8 +3,9 @@
 import onnx
 
 from ..model.case import Case
-from ..oracle import specification
+from ..oracle.specification import Specification
 from ..oracle.trial import Trial
+from ..runtime.outcome import Outcome
 from ..standalone.compare import Tolerance, difference
 from .findings import Opinion
 
@@ -16,26 +17,30 @@ TEXTS = {
 }
 
 
-def third_opinion(case: Case, trial: Trial, tolerance: Tolerance) -> Opinion:
+def third_opinion(case: Case, trial: Trial, tolerance: Tolerance, specification: Specification) -> Opinion:
     try:
         onnx.checker.check_model(case.model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return Opinion(
             "invalid", "ONNX's strict type and shape check refuses the repro, so it may be outside the specification."
         )
-    if not specification.is_affordable(case, known_to_end=trial.expected is not None):
+    evaluated = specification.evaluate(case, known_to_end=trial.expected is not None)
+    if evaluated is None:
         return Opinion("unknown", "onnx.reference was not asked, since it might take too long.")
-    try:
-        runs = specification.evaluate(case)
-    except Exception:
+    if evaluated.fault:
         return Opinion("unknown", "onnx.reference cannot run the repro.")
-    agreeing = [
-        role
-        for role, outcome in (("reference", trial.expected), ("target", trial.actual))
-        if outcome and not outcome.fault and len(outcome.runs) == len(runs)
-        if not any(difference(*pair, tolerance).kind for run in zip(outcome.runs, runs) for pair in zip(*run))
-    ]
-    if not trial.expected and not agreeing:
-        return Opinion("neither", "onnx.reference runs the repro without an error.")
-    side = "both" if len(agreeing) == 2 else agreeing[0] if agreeing else "neither"
-    return Opinion(side, TEXTS[side])
+    agreeing = [role for role, outcome in trial.outcomes.items() if _agree(outcome, evaluated, tolerance)]
+    if len(agreeing) == 2:
+        return Opinion("both", TEXTS["both"])
+    if agreeing:
+        return Opinion(agreeing[0], TEXTS[agreeing[0]])
+    return Opinion("neither", TEXTS["neither"] if trial.expected else "onnx.reference runs the repro without an error.")
+
+
+def _agree(side: Outcome, evaluated: Outcome, tolerance: Tolerance) -> bool:
+    if side.fault:
+        return False
+    for side_run, evaluated_run in zip(side.runs, evaluated.runs):
+        if any(difference(ours, theirs, tolerance).kind for ours, theirs in zip(side_run, evaluated_run)):
+            return False
+    return True

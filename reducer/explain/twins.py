@@ -2,8 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
@@ -12,88 +13,114 @@ from ..model.case import Case
 from ..model.edit import cut, retype
 from ..model.edit.cut import Value
 from ..model.schemas import onnx_versions
-from ..oracle import specification
 from ..oracle.failure import Failure
 from ..oracle.oracle import Oracle
+from ..oracle.specification import Specification
+from ..oracle.trial import Status, Trial
 from ..search.passes.shrink import SMALL
 from ..values import sizes, slots
 from ..values.couplings import couplings
 from .findings import Twin
 
 MAX_TWINS = 12
-Variant = tuple[str, Case]
+WORDS_TO_TRY = 3
 
 
-def twins(case: Case, failure: Failure, oracle: Oracle, sessions: int) -> list[Twin]:
-    """Kinds of change take turns, so that each gets some of the `sessions`."""
-    kinds = (_sizes(case, oracle), _runs(case), _attributes(case), _operands(case), _types(case))
+class Variant(NamedTuple):
+    change: str  # in words
+    case: Case
+
+
+def twins(case: Case, failure: Failure, oracle: Oracle, specification: Specification, sessions: int) -> list[Twin]:
+    kinds = (_sizes(case, oracle, specification), _runs(case), _attributes(case), _operands(case), _types(case))
     found: list[Twin] = []
-    for change, variant in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*kinds))):
-        trial = oracle.observe(variant)
-        ran_there = trial.actual and (
-            not trial.actual.placement or any(p == oracle.target.provider for _, p in trial.actual.placement)
-        )
-        if ran_there and (trial.passed or trial.failure):
-            found.append(Twin(change, trial.passed))
-        if len(found) >= sessions or sum(twin.passes for twin in found) >= MAX_TWINS:
+    for variant in _taking_turns(kinds):
+        trial = oracle.observe(variant.case)
+        if trial.status is not Status.UNKNOWN and _ran_on(oracle.target.side.provider, trial):
+            found.append(Twin(variant.change, trial.passed))
+        if len(found) >= sessions or len([twin for twin in found if twin.passes]) >= MAX_TWINS:
             break
-    if len(case.feeds) == 1 and failure.is_mismatch:
-        trial = oracle.observe(replace(case, feeds=case.feeds * 2))
-        if trial.failure and trial.expected and trial.actual and not trial.actual.fault:
-            later = oracle.compare(case.outputs, trial.expected.runs[1:], trial.actual.runs[1:])
-            found += [Twin("on a session's second run", True)] * (not any(one.difference.kind for one in later))
+    if len(case.feeds) == 1 and failure.is_mismatch and _passes_on_second_run(case, oracle):
+        found.append(Twin("on a session's second run", True))
     return found
 
 
-def _sizes(case: Case, oracle: Oracle) -> Iterator[Variant]:
+def _taking_turns(kinds: Iterable[Iterator[Variant]]) -> Iterator[Variant]:
+    """So that each kind of change gets some of the sessions."""
+    for one_of_each in itertools.zip_longest(*kinds):
+        yield from (variant for variant in one_of_each if variant)
+
+
+def _ran_on(provider: str, trial: Trial) -> bool:
+    """A twin that the provider leaves to the CPU says nothing about the provider."""
+    return trial.actual is not None and (not trial.actual.providers or provider in trial.actual.providers)
+
+
+def _passes_on_second_run(case: Case, oracle: Oracle) -> bool:
+    trial = oracle.observe(replace(case, feeds=case.feeds * 2))
+    if not (trial.failure and trial.expected and trial.actual) or trial.actual.fault:
+        return False
+    second = oracle.compare(case.outputs, trial.expected.runs[1:], trial.actual.runs[1:])
+    return not any(one.difference.kind for one in second)
+
+
+def _sizes(case: Case, oracle: Oracle, specification: Specification) -> Iterator[Variant]:
     """Where a size had to stay large, one less shows the boundary."""
     everything = list(sizes.sizes(case))
-    for pivot in {s.value: s for s in reversed(everything) if s.place == "dimension" and s.value > SMALL}.values():
-        smaller = (sizes.resize(case, coupling(pivot.value - 1)) for coupling in couplings(pivot, everything))
-        for variant in itertools.islice(
-            (c for c in smaller if oracle.empty_outputs(c) is not None and not specification.shapes_clash(c)), 1
-        ):
-            yield (
-                f"with size {pivot.value - 1} in place of {pivot.value} (axis {pivot.position} of {pivot.key})",
-                variant,
-            )
+    large = [size for size in everything if size.place == "dimension" and size.value > SMALL]
+    first_of_each_value = {size.value: size for size in reversed(large)}
+    for pivot in first_of_each_value.values():
+        for coupling in couplings(pivot, everything):
+            smaller = sizes.resize(case, coupling(pivot.value - 1))
+            if oracle.empty_outputs(smaller) is not None and not specification.shapes_clash(smaller):
+                where = f"axis {pivot.position} of {pivot.key}"
+                yield Variant(f"with size {pivot.value - 1} in place of {pivot.value} ({where})", smaller)
+                break
 
 
 def _runs(case: Case) -> Iterator[Variant]:
     if len(case.feeds) > 1:
-        yield "with the last inputs alone in a new session", replace(case, feeds=case.feeds[-1:])
+        yield Variant("with the last inputs alone in a new session", slots.only_runs(case, [len(case.feeds) - 1]))
 
 
 def _attributes(case: Case) -> Iterator[Variant]:
     """Attributes that the repro sets come first: the search has found them to matter."""
-    choices = [(node, *choice) for node in case.nodes for choice in _other_values(case, node)]
-    for node, name, value in sorted(choices, key=lambda choice: graph.attribute(choice[0], choice[1]) is None):
-        model = graph.copy_of(case.model)
-        changed = next(other for other in model.graph.node if other.name == node.name)
-        where = node.op_type + f" {node.name}" * (sum(other.op_type == node.op_type for other in case.nodes) > 1)
-        graph.retain(changed.attribute, [attribute.name != name for attribute in changed.attribute])
-        changed.attribute.extend([] if value is None else [helper.make_attribute(name, value)])
-        yield (
-            f"without {name} on {where}" if value is None else f"with {name}={value} on {where}",
-            case.edited(model),
-        )
+    for is_set in (True, False):
+        for index, node in enumerate(case.nodes):
+            for name, value in _other_values(case, node):
+                if (graph.attribute(node, name) is not None) == is_set:
+                    yield _with_attribute(case, index, name, value)
+
+
+def _with_attribute(case: Case, index: int, name: str, value: str | int | None) -> Variant:
+    """None takes the attribute away."""
+    model = graph.copy_of(case.model)
+    node = model.graph.node[index]
+    is_only_one = [other.op_type for other in case.nodes].count(node.op_type) == 1
+    where = node.op_type if is_only_one else f"{node.op_type} {node.name}"
+    graph.retain(node.attribute, [attribute.name != name for attribute in node.attribute])
+    if value is None:
+        return Variant(f"without {name} on {where}", case.edited(model))
+    node.attribute.append(helper.make_attribute(name, value))
+    return Variant(f"with {name}={value} on {where}", case.edited(model))
 
 
 def _other_values(case: Case, node: NodeProto) -> Iterator[tuple[str, str | int | None]]:
     opset = case.opsets.get(node.domain, 1)
     schema = next((v for v in onnx_versions(node.domain, node.op_type) if v.since_version <= opset), None)
-    for name, described in sorted(schema.attributes.items()) if schema else ():
+    if schema is None:
+        yield from ((attribute.name, None) for attribute in node.attribute)
+        return
+    for name, described in sorted(schema.attributes.items()):
         given = graph.attribute(node, name)
         current = given or described.default_value
         if current.type == AttributeProto.STRING:
             words = _alternatives(described.description, current.s.decode(errors="replace"))
-            yield from ((name, word) for word in words[:3])
+            yield from ((name, word) for word in words[:WORDS_TO_TRY])
         elif current.type == AttributeProto.INT and current.i in (0, 1) and "type" not in name and name != "to":
             yield name, 1 - current.i
         elif given and not described.required:
             yield name, None
-    if schema is None:
-        yield from ((attribute.name, None) for attribute in node.attribute)
 
 
 def _alternatives(description: str, current: str) -> list[str]:
@@ -103,23 +130,30 @@ def _alternatives(description: str, current: str) -> list[str]:
 
 
 def _operands(case: Case) -> Iterator[Variant]:
+    """Each input as a constant, and each constant as an input."""
     top_level = {tensor.name for tensor in case.model.graph.initializer} | set(case.feeds[0])
-    for slot in (slot for slot in slots.slots(case) if slot.key in top_level and slot.uses):
-        model, fed = graph.copy_of(case.model), slot.place == "input"
+    for slot in slots.slots(case):
+        if slot.key not in top_level or not slot.uses:
+            continue
+        model = graph.copy_of(case.model)
         graph.retain(model.graph.input, [value.name != slot.key for value in model.graph.input])
         graph.retain(model.graph.initializer, [tensor.name != slot.key for tensor in model.graph.initializer])
-        value = Value(slot.element_type, slot.arrays if fed else list(slot.arrays) * len(case.feeds))
-        if model.graph.input and (value.steady or not fed):
-            operand = f"{slot.uses[0].node.op_type}'s {slot.uses[0].operand} ({slot.key})"
-            variant = cut.with_operands(case, model, {slot.key: value}, [slot.key] * fed)
-            yield f"with {operand} as {'a constant' if fed else 'an input'}", variant
+        if not model.graph.input:
+            continue  # the runtime would fold it all
+        operand = f"{slot.uses[0].node.op_type}'s {slot.uses[0].operand} ({slot.key})"
+        if slot.place != "input":
+            in_each_run = Value(slot.element_type, [slot.arrays[0] for _ in case.feeds])
+            yield Variant(f"with {operand} as an input", cut.with_operands(case, model, {slot.key: in_each_run}))
+        elif (fed := Value(slot.element_type, slot.arrays)).steady:
+            constant = cut.with_operands(case, model, {slot.key: fed}, constants=[slot.key])
+            yield Variant(f"with {operand} as a constant", constant)
 
 
 def _types(case: Case) -> Iterator[Variant]:
-    names = {TensorProto.FLOAT: "float32", TensorProto.DOUBLE: "float64"}
     used = retype.element_types(case)
-    if narrow := used.intersection(tensors.HALF_TYPES):
-        yield "in float32", retype.retype(case, narrow, TensorProto.FLOAT)
-    for old, new in ((TensorProto.FLOAT, TensorProto.DOUBLE), (TensorProto.DOUBLE, TensorProto.FLOAT)):
-        if old in used and new not in used and not narrow:
-            yield f"in {names[new]}", retype.retype(case, [old], new)
+    if half := used.intersection(tensors.HALF_TYPES):
+        yield Variant("in float32", retype.retype(case, half, TensorProto.FLOAT))
+    elif TensorProto.FLOAT in used and TensorProto.DOUBLE not in used:
+        yield Variant("in float64", retype.retype(case, [TensorProto.FLOAT], TensorProto.DOUBLE))
+    elif TensorProto.DOUBLE in used and TensorProto.FLOAT not in used:
+        yield Variant("in float32", retype.retype(case, [TensorProto.DOUBLE], TensorProto.FLOAT))

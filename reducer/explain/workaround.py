@@ -1,20 +1,20 @@
 """Find the smallest change of settings that makes the repro pass."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..errors import SideCannotStart
 from ..model.case import Case
-from ..model.edit.cut import Fetch
-from ..oracle import discontinuities
 from ..oracle.oracle import Oracle
 from ..oracle.trial import Status
 from ..privacy.clean import public_side
+from ..rounding.judge import RoundingJudge
 from ..runtime.outcome import Outcome
+from ..runtime.runner import trivial_case
 from ..runtime.sides import Side
-from ..runtime.worker_runner import SideRunner, trivial_case
-from ..standalone.settings import LEVELS
+from ..search.minimize import smallest_subset
+from ..standalone.settings import LEVELS, split_key
 from .findings import Workaround
 
 # The log shows these only as their rule-based transformer, but each can be disabled by name. Fusions come first:
@@ -26,75 +26,76 @@ REWRITE_RULES = (
     *("EliminateDropout", "ExpandElimination", "CastElimination", "CastChainElimination", "PreShapeNodeElimination"),
     "NoopElimination",
 )
-INFO = 1
+INFO = 1  # a log level
+OPTIMIZER_RAN = re.compile(r"GraphTransformer (\S+) modified: (\d)")
 
 
-def find(case: Case, oracle: Oracle, target: SideRunner) -> Workaround | None:
-    def passes(change: Workaround) -> bool:
-        try:
-            return oracle.aimed_at(target.on(change.applied_to(target.side))).observe(case).passed
-        except SideCannotStart:  # this release lacks the option
-            return False
-
-    def disabling(names: Sequence[str]) -> Workaround:
-        return Workaround([("disable", name) for name in names])
-
+def find(case: Case, oracle: Oracle) -> Workaround | None:
+    side = oracle.target.side
     levels = list(LEVELS)
-    lower = levels[: levels.index(target.side.opt)] if target.side.engine.optimizes else []
-    if lower and passes(Workaround([("opt", "none")])):
-        groups = (_fewest(names, lambda some: passes(disabling(some))) for names in _suspects(case, oracle, target))
-        if culprits := next(filter(None, groups), None):
-            if len(culprits) == 1 and "RuleBased" in culprits[0]:
-                culprits = _fewest(REWRITE_RULES, lambda names: passes(disabling(names))) or culprits
-            return disabling(culprits)
-        return next(filter(passes, (Workaround([("opt", level)]) for level in reversed(lower))), None)
-    return next(filter(passes, _other_changes(target.side)), None)
+    lower_levels = levels[: levels.index(side.opt)] if side.engine.optimizes else []
+    if lower_levels and _passes(Workaround([("opt", "none")]), case, oracle):
+        if culprits := _culprits(case, oracle):
+            return _disabling(culprits)
+        changes = [Workaround([("opt", level)]) for level in reversed(lower_levels)]
+    else:
+        changes = list(_other_changes(side))
+    return next((change for change in changes if _passes(change, case, oracle)), None)
 
 
-def cures_model(case: Case, expected: Outcome | None, oracle: Oracle, fetch: Fetch) -> bool | None:
-    """Whether the user's whole model is right on the oracle's target, rounding apart. None if no run could tell."""
-    trial = oracle.against(case, expected)
+def cures_model(case: Case, expected: Outcome | None, judge: RoundingJudge) -> bool | None:
+    """Whether the user's whole model is right on the judge's target, rounding apart. None if no run could tell."""
+    trial = judge.oracle.against(case, expected)
     if trial.failure and trial.failure.is_mismatch:
-        steadied = oracle.check(discontinuities.steadied(case, fetch))
-        return steadied.passed
+        return judge.test_steadied(case).passed
     return None if trial.status is Status.UNKNOWN else trial.passed
 
 
+def _passes(change: Workaround, case: Case, oracle: Oracle) -> bool:
+    try:
+        return oracle.aimed_at(change.applied_to(oracle.target.side)).observe(case).passed
+    except SideCannotStart:  # this release lacks the option
+        return False
+
+
+def _disabling(optimizers: Sequence[str]) -> Workaround:
+    return Workaround([("disable", name) for name in optimizers])
+
+
+def _culprits(case: Case, oracle: Oracle) -> list[str]:
+    """The fewest optimizers that have to be off."""
+
+    def cures(optimizers: Sequence[str]) -> bool:
+        return _passes(_disabling(optimizers), case, oracle)
+
+    for suspects in _suspects(case, oracle):
+        culprits = smallest_subset(suspects, cures)
+        if len(culprits) == 1 and "RuleBased" in culprits[0]:
+            return smallest_subset(REWRITE_RULES, cures) or culprits
+        if culprits:
+            return culprits
+    return []
+
+
+def _suspects(case: Case, oracle: Oracle) -> Iterator[list[str]]:
+    """The optimizers that say they changed the graph; then all, in their order, since not every one says so."""
+    logging = replace(oracle.target, log_level=INFO)
+    outcome = logging.run(case, oracle.timeout)
+    ran = OPTIMIZER_RAN.findall(outcome.log)
+    if not (outcome.fault and outcome.fault.kind == "crash"):  # the culprit of a crash has had no time to say so
+        yield list(dict.fromkeys(name for name, modified in ran if modified == "1"))
+    ran += OPTIMIZER_RAN.findall(logging.run(trivial_case(), oracle.timeout).log)
+    yield list(dict.fromkeys(name for name, _ in ran))
+
+
 def _other_changes(side: Side) -> Iterator[Workaround]:
+    """Without each of the user's own settings, then with each of the provider's switches."""
     for key, _ in public_side(side).side.settings():
-        if key.startswith("env."):
+        part, _ = split_key(key)
+        if part == "env":
             yield Workaround([(key, "")])
-        elif key not in ("opt", "disable"):
+        elif part not in ("opt", "disable"):
             yield Workaround(removed=[key])
     for switch in (side.tf32_off, *side.facts.switches):
         if switch and switch not in side.settings():
             yield Workaround([switch])
-
-
-def _suspects(case: Case, oracle: Oracle, target: SideRunner) -> Iterator[list[str]]:
-    """The optimizers that say they changed the graph; then all, in their order, since not every one says so."""
-
-    def logged(model: Case) -> tuple[list[tuple[str, str]], bool]:
-        outcome = replace(target, log_level=INFO).run(model, oracle.timeout)
-        crashed = bool(outcome.fault and outcome.fault.kind == "crash")
-        return re.findall(r"GraphTransformer (\S+) modified: (\d)", outcome.log), crashed
-
-    ran, crashed = logged(case)
-    if not crashed:
-        yield list(dict.fromkeys(name for name, modified in ran if modified == "1"))
-    yield list(dict.fromkeys(name for name, _ in (*ran, *logged(trivial_case())[0])))
-
-
-def _fewest(names: Sequence[str], cures: Callable[[Sequence[str]], bool]) -> Sequence[str]:
-    """One name that cures, found by halving; else the few that do together."""
-    if not names or not cures(names):
-        return []
-    while len(names) > 1:
-        half = next(filter(cures, (names[: len(names) // 2], names[len(names) // 2 :])), None)
-        if half is None:
-            break
-        names = half
-    for name in names if len(names) > 2 else ():
-        if len(rest := [other for other in names if other != name]) and cures(rest):
-            names = rest
-    return names

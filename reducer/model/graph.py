@@ -15,6 +15,10 @@ def bodies(node: NodeProto) -> Iterator[GraphProto]:
         yield from attribute.graphs
 
 
+def has_bodies(node: NodeProto) -> bool:
+    return next(bodies(node), None) is not None
+
+
 def nested(scope: Scope) -> Iterator[Scope]:
     """The scope and every body below it."""
     yield scope
@@ -43,6 +47,10 @@ def graphs(model: ModelProto) -> Iterator[GraphProto]:
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
     return (node for scope in scopes(model) for node in scope.node)
+
+
+def find_node(model: ModelProto, name: str) -> tuple[Scope, NodeProto] | None:
+    return next(((scope, node) for scope in scopes(model) for node in scope.node if node.name == name), None)
 
 
 def declarations(scope: Scope) -> list[ValueInfoProto]:

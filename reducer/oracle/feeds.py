@@ -9,7 +9,7 @@ from ..model.case import Feed
 from ..model.io import generate, inputs
 from ..model.io.load import Original
 from ..options import Options
-from ..runtime.outcome import Runner
+from ..runtime.runner import Runner
 from .triage import reference_timeout
 
 

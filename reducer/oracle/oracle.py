@@ -1,6 +1,6 @@
-"""Run a case on both sides, and say how it fails."""
+"""Run a case on both sides, and compare. Whether a difference is rounding is for `rounding/` to say."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -10,15 +10,14 @@ import onnx
 
 from ..model.case import Case
 from ..model.edit.cut import Value
-from ..runtime.outcome import Fault, Outcome, Runner, Runs
-from ..runtime.worker_runner import LARGE_MODEL_BYTES, SideRunner
+from ..runtime.outcome import Fault, Outcome, Runs
+from ..runtime.runner import LARGE_MODEL_BYTES, Runner
+from ..runtime.sides import Side
 from ..standalone.compare import Difference, Tolerance, difference
-from . import discontinuities
 from .failure import MISMATCHES, Failure
 from .trial import Status, Trial
 
 SMALL_NODES = 32
-BEYOND_TF32 = 0.1  # of an output's scale; a smaller difference has to show with TF32 off as well
 # One thread that lives on, because Linux ties a worker's life to the thread that started it.
 _beside = ThreadPoolExecutor(1, "ortreduce-reference")
 
@@ -36,17 +35,18 @@ class Oracle:
     target: Runner
     tolerance: Tolerance
     timeout: float | None
-    without_tf32: Runner | None = None
     repeat: int = 1
+    # Part of the bar: whether this output of this case may be off in this way, although it is beyond the tolerance.
+    excuses: Callable[[Case, str, Difference], bool] | None = None
     shortages: list[Fault] = field(default_factory=list)  # runs lost for want of memory or disk
 
-    def aimed_at(self, target: SideRunner) -> "Oracle":
-        switch = None if self.user_set_bar else target.side.tf32_off
-        exact = target.on(target.side.with_settings([switch])) if switch else None
-        return replace(self, target=target, without_tf32=exact)
+    @property
+    def user_set_bar(self) -> bool:
+        """With --atol or --rtol, that difference is what gets reduced, rounding or not."""
+        return not self.tolerance.share
 
-    def check(self, case: Case) -> Trial:
-        return self.beyond_tf32(case, self.observe(case))
+    def aimed_at(self, side: Side) -> "Oracle":
+        return replace(self, target=self.target.on(side))
 
     def observe(self, case: Case) -> Trial:
         """A small case goes to the reference first, which spares the target the invalid ones."""
@@ -72,24 +72,16 @@ class Oracle:
                 trial = later
         return trial
 
-    def beyond_tf32(self, case: Case, trial: Trial) -> Trial:
-        """The trial, but passed if it shows a modest difference that goes away with TF32 off."""
-        found = trial.failure
-        if not (self.without_tf32 and found and found.kind == "values" and found.share < BEYOND_TF32):
-            return trial
-        exact = replace(self, target=self.without_tf32).against(case, trial.expected)
-        return trial.excused("TF32") if exact.passed else trial
-
-    def judge(self, case: Case, expected: Outcome | None, actual: Outcome, forgive_flips: bool = True) -> Trial:
+    def judge(self, case: Case, expected: Outcome | None, actual: Outcome) -> Trial:
         """Wrong outputs count even where a later run has run out of memory."""
-        fault, on_provider = actual.fault, actual.nodes_on(self.target.provider)
+        fault, on_provider = actual.fault, actual.nodes_on(self.target.side.provider)
         if fault and not fault.tells_nothing:
             failure = Failure(fault.kind, len(actual.runs), fault.stage, fault.text, on_provider=on_provider)
             return Trial(Status.FAILED, failure, expected, actual)
         if fault and fault.out_of_resources:
             self.shortages.append(fault)
         compared = self.compare(case.outputs, expected.runs if expected else [], actual.runs)
-        if worst := self._worst(case, compared, forgive_flips):
+        if worst := self._worst(case, compared):
             return Trial(Status.FAILED, _as_failure(worst, on_provider), expected, actual)
         if fault:
             remark = "out of memory or disk" if fault.out_of_resources else "the command cannot tell"
@@ -106,7 +98,7 @@ class Oracle:
         expected_runs = list(zip(*(value.arrays for value in recorded.values())))
         actual_runs = [[outputs[positions[name]] for name in recorded] for outputs in actual.runs]
         compared = list(self.compare(list(recorded), expected_runs, actual_runs))
-        worst = self._worst(case, compared, forgive_flips=True)
+        worst = self._worst(case, compared)
         return worst.output if worst else None, {one.output: one.difference.share for one in compared}
 
     def compare(self, outputs: Sequence[str], expected: Runs, actual: Runs) -> Iterator[Comparison]:
@@ -114,10 +106,10 @@ class Oracle:
             for name, wanted, got in zip(outputs, expected_run, actual_run):
                 yield Comparison(run, name, wanted, difference(wanted, got, self.tolerance))
 
-    def _worst(self, case: Case, compared: Iterable[Comparison], forgive_flips: bool) -> Comparison | None:
+    def _worst(self, case: Case, compared: Iterable[Comparison]) -> Comparison | None:
         wrong = [one for one in compared if one.difference.kind]
-        if forgive_flips and not self.user_set_bar:
-            wrong = [one for one in wrong if not discontinuities.is_flip(case, one.output, one.difference)]
+        if self.excuses:
+            wrong = [one for one in wrong if not self.excuses(case, one.output, one.difference)]
         return max(wrong, key=_gravity, default=None)
 
     def empty_outputs(self, case: Case) -> int | None:
@@ -130,11 +122,6 @@ class Oracle:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             return None
         return 0
-
-    @property
-    def user_set_bar(self) -> bool:
-        """With --atol or --rtol, that difference is what gets reduced, rounding or not."""
-        return not self.tolerance.share
 
 
 def _gravity(wrong: Comparison) -> tuple[int, int, float]:

@@ -13,7 +13,8 @@ from ..model import tensors
 from ..model.case import Case
 from ..model.edit import cut
 from ..model.edit.cut import Value
-from ..runtime.outcome import Outcome, Runner
+from ..runtime.outcome import Outcome
+from ..runtime.runner import Runner
 from .spill import Spill
 
 MEMORY_BYTES = 128 << 20  # beyond this, values lie on disk; also about what one run is asked to return

@@ -27,6 +27,12 @@ class Trial:
     def passed(self) -> bool:
         return self.status is Status.PASSED
 
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        """Of the sides that ran, by role."""
+        both = {"reference": self.expected, "target": self.actual}
+        return {role: outcome for role, outcome in both.items() if outcome}
+
     def excused(self, remark: str) -> "Trial":
         """The same runs, whose difference is no failure after all."""
         return Trial(Status.PASSED, None, self.expected, self.actual, remark)

@@ -1,1 +1,1 @@
-"""The flow of each command. `reduce.py` is the place to start reading."""
+"""One file for each command. `reduce.py` is the place to start reading."""

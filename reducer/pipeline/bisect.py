@@ -1,25 +1,37 @@
-"""Find the first release of ONNX Runtime on which a repro fails."""
+"""The `bisect` command: find the first release of ONNX Runtime on which a repro fails."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..control import Control
 from ..errors import SideCannotStart, UsageError
 from ..explain import first_release
+from ..model.case import Case
 from ..options import NO_REFERENCE, Options
-from ..oracle import triage
 from ..oracle.failure import Failure
+from ..oracle.oracle import Oracle
+from ..oracle.trial import Status
 from ..privacy.clean import public_side
 from ..report import script, summary
-from ..report.files import OutputSet
 from ..result import Result, Verdict, result_of
-from ..runtime import defaults, releases
+from ..runtime import defaults, releases, sides
 from ..runtime.pool import Pool
 from ..runtime.sides import Side
-from ..runtime.worker_runner import SideRunner
 from ..standalone.compare import Tolerance, alike
-from .job import make_oracle, prepare
+from .steps.load import load
+from .steps.triage import oracle_for
+
+
+class Reported(NamedTuple):
+    """The failure to look for, and a release that has it."""
+
+    category: str
+    message: str
+    release: str
+
+    def matches(self, found: Failure) -> bool:
+        return found.category == self.category and (self.category != "error" or alike(found.text, self.message))
 
 
 def run(options: Options, pool: Pool, control: Control) -> Result:
@@ -28,16 +40,19 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
     if options.target is None and not settings.get("target"):
         raise UsageError(f"there is no {beside.name} with a target beside {options.model}; name one with --target")
     options = _completed(options, settings, pool)
-    job = prepare(options, defaults.plan(options), pool, control, OutputSet(options.out))
-    side = job.plan.targets[0]
-    oracle = replace(make_oracle(job, side), timeout=options.timeout or triage.hang_after(side.provider)[0])
-    assert isinstance(oracle.target, SideRunner)
-    target = oracle.target
+    plan = defaults.plan(options)
+    side = plan.targets[0]
+    if not side.engine.optimizes:
+        raise UsageError(f"'{side}' is no side of ONNX Runtime, so it has no releases to try; name another --target")
+    control.show("load")
+    case = load(options, plan, pool).case
+    oracle = oracle_for(case, plan.reference, side, options, pool)
+    oracle = replace(oracle, timeout=options.timeout or side.facts.patience.seconds)
     if settings:
         oracle = replace(oracle, tolerance=Tolerance(**settings["tolerance"]), repeat=settings["sessions"])
-        known_bad, reported = settings["target"]["seen_with"], (settings["failure"], settings["message"])
-    elif found := oracle.check(job.case).failure:
-        known_bad, reported = target.runtime["version"], (found.category, found.text)
+        reported = Reported(settings["failure"], settings["message"], settings["target"]["seen_with"])
+    elif found := oracle.observe(case).failure:
+        reported = Reported(found.category, found.text, oracle.target.about()["version"])
     else:
         raise UsageError(
             f"the model does not fail on '{side}'; give a --target that fails, with ort=VERSION if need be"
@@ -45,56 +60,55 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
 
     def fails(release: str) -> bool | str:
         control.show(release)
-        runner = target.on(replace(target.side, python="", release=release))
         try:
-            trial = replace(oracle, target=runner).observe(job.case)
-        except SideCannotStart as reason:
-            return str(reason).partition("; ")[0]
+            return _fails(case, oracle.aimed_at(replace(oracle.target.side, python="", release=release)), reported)
         finally:
             pool.stop_workers(keep_role="reference")
-        if trial.actual is None:
-            raise UsageError("the reference cannot run the model; name another with --reference")
-        if trial.failure and not _is_reported(trial.failure, *reported):
-            return (
-                "fails in another way: " + " ".join(trial.failure.text.split())[-120:]
-                if trial.failure.text
-                else "gives other results"
-            )
-        return "ran out of memory" if trial.actual.fault and not trial.failure else trial.failure is not None
 
-    history = first_release.search(releases.available(side.facts.distribution), known_bad, fails)
+    history = first_release.search(releases.available(side.facts.distribution), reported.release, fails)
     verdict = Verdict.BISECTED if history.first_bad else Verdict.AGREE
     return result_of(verdict, summary.history(history), findings=asdict(history))
+
+
+def _fails(case: Case, oracle: Oracle, reported: Reported) -> bool | str:
+    """Or else why this release cannot tell."""
+    try:
+        trial = oracle.observe(case)
+    except SideCannotStart as reason:
+        return str(reason).partition("; ")[0]
+    if trial.actual is None:
+        raise UsageError("the reference cannot run the model; name another with --reference")
+    if trial.status is Status.UNKNOWN:
+        return "ran out of memory"
+    if trial.failure is None or reported.matches(trial.failure):
+        return not trial.passed
+    if trial.failure.is_mismatch:
+        return "gives other results"
+    return "fails in another way: " + " ".join(trial.failure.text.split())[-120:]
 
 
 def _completed(options: Options, settings: Mapping[str, Any], pool: Pool) -> Options:
     """Take the sides from the repro's script, and the inputs from the file beside it."""
     inputs = options.model.with_suffix(".npz")
-    options = replace(options, inputs=options.inputs or [inputs] * inputs.exists())
+    if not options.inputs and inputs.exists():
+        options = replace(options, inputs=[inputs])
     if not settings:
         return options
-    reference = options.reference or (str(_side(settings["reference"])) if settings["reference"] else NO_REFERENCE)
-    if settings["reference"] and not options.reference:
-        release = settings["reference"]["seen_with"]
-        installed = pool.process("reference", Side("cpu")).about["version"]
-        reference += f",ort={release}" * (release not in (installed, settings["target"]["seen_with"]))
+    reference = options.reference or _stored_reference(settings, pool)
     return replace(options, reference=reference, target=str(_side(settings["target"])))
+
+
+def _stored_reference(settings: Mapping[str, Any], pool: Pool) -> str:
+    """With its release, if the repro compared two releases and that one is not the installed one."""
+    if not settings["reference"]:
+        return NO_REFERENCE
+    side, release = _side(settings["reference"]), settings["reference"]["seen_with"]
+    installed = pool.process("reference", Side(side.provider)).about["version"]
+    if side.engine.optimizes and release not in (installed, settings["target"]["seen_with"]):
+        side = replace(side, release=release)
+    return str(side)
 
 
 def _side(stored: Mapping[str, Any]) -> Side:
     """Only settings that we would have written: a repro from a stranger must not name a library or a path."""
-    side = Side(
-        stored["provider"],
-        stored["opt"],
-        "",
-        "",
-        stored["env"],
-        stored["config"],
-        stored["options"],
-        tuple(stored["disable"]),
-    )
-    return public_side(side).side
-
-
-def _is_reported(found: Failure, category: str, message: str) -> bool:
-    return found.category == category and (category != "error" or alike(found.text, message))
+    return public_side(sides.from_session(stored)).side

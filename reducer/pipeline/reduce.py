@@ -1,63 +1,136 @@
-"""load, triage, cut, judge, rewrite, rebuild, explain, verify, audit, publish."""
+"""The `reduce` command: its steps, in order. docs/architecture.md says what each does."""
 
 from dataclasses import replace
 
 from ..control import Control
-from ..errors import NotShareable, SideCannotStart
+from ..errors import Lost, NotShareable, SideCannotStart
+from ..explain import verdict
 from ..explain.findings import Conclusion, Findings
+from ..model.io import inputs
 from ..options import Options
+from ..oracle.specification import Specification
+from ..oracle.triage import Triaged
 from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, OutputSet
 from ..result import Result
+from ..rounding.causes import Rounding
+from ..rounding.judge import RoundingJudge
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
-from ..search.state import Lost
-from . import conclude, deliver, dismiss, isolate
-from .job import Bench, prepare, set_up
-
-LOST = (
-    "the failure showed on your file, but not again on the same graph under neutral names. If it comes and goes, "
-    "pass --repeat 20; else it may depend on names, as a TensorRT calibration table or shape profile does"
-)
-
-
-def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
-    outputs = OutputSet(options.out)
-    outputs.check(REPRO_SUFFIXES, PRIVATE_SUFFIXES, options.files_read)
-    job = prepare(options, plan, pool, control, outputs)
-    observed = dismiss.read_observed(job)
-    healthy: list[Findings] = []
-    notes = list(plan.notes)
-    for side in [*plan.targets] or (None,):
-        try:
-            bench = set_up(job, side)
-        except SideCannotStart:
-            if side not in plan.optional:
-                raise
-            notes.append(f"{side and side.provider} was not tried: it does not load here, or takes none of the nodes.")
-            continue
-        outcome = dismiss.without_search(bench) or investigate(bench, notes + dismiss.remarks(bench, observed))
-        if isinstance(outcome, Result):
-            return outcome
-        healthy.append(dismiss.findings(bench, outcome, observed))
-    others = [f"Also tried {other.target}: {other.conclusion.text}" for other in healthy[1:]]
-    return conclude.nothing_to_reduce(job, replace(healthy[0], notes=[*notes, *others, *healthy[0].notes]))
+from ..search.log import PassLog
+from .steps import conclude
+from .steps.audit import Auditor
+from .steps.cut import cut
+from .steps.dismiss import dismiss, notes_if_failing, notes_if_healthy, with_observed
+from .steps.explain import error_profile, explain, next_command
+from .steps.lab import lab_for
+from .steps.load import load
+from .steps.progress import Progress
+from .steps.publish import keep_private, nothing_to_reduce, publish, with_issue_and_zip
+from .steps.rebuild import rebuild
+from .steps.rewrite import private_values, refuse_real_values, rewrite
+from .steps.triage import in_fresh_processes, judge_for, oracle_for, triage
+from .steps.verify import as_witnessed, verify
 
 
-def investigate(bench: Bench, notes: list[str]) -> Result | Conclusion:
-    """Reduce a failure. One that depends on what its process did before needs a new process for every run."""
-    bench.job.control.has_work_to_save = True
-    progress = isolate.Progress(bench.triaged.case)
-    for bench.job.pool.fresh_processes in (False, True):
-        try:
-            search = isolate.cut_down(bench, progress)
-            if isinstance(search, Conclusion):
-                bench.job.pool.fresh_processes = False
-                return search
-            isolate.rewrite(bench, search, progress)
-            return deliver.deliver(bench, search, progress, notes)
-        except Lost:
-            if bench.job.control.should_stop():
-                return conclude.not_shareable(bench, progress, "it was stopped before a repro could be verified", notes)
-        except NotShareable as reason:
-            return conclude.not_shareable(bench, progress, str(reason), notes)
-    return conclude.not_shareable(bench, progress, LOST, notes)
+class Reduction:
+    """It hands each step what that step needs, and is itself handed to none."""
+
+    def __init__(self, options: Options, plan: Plan, pool: Pool, control: Control) -> None:
+        self.options, self.plan, self.pool, self.control = options, plan, pool, control
+        self.log = PassLog()
+        self.outputs = OutputSet(options.out)
+        self.outputs.check(REPRO_SUFFIXES, PRIVATE_SUFFIXES, options.files_read)
+        control.show("load")
+        self.subject = load(options, plan, pool)
+        self.observed = inputs.read_outputs(options.observed, self.subject.original.as_written.graph)
+
+    def run(self) -> Result:
+        """Try the targets in turn, and reduce the first that fails."""
+        subject, plan = self.subject, self.plan
+        healthy: list[Findings] = []
+        notes = list(plan.notes)
+        for side in plan.targets:
+            self.control.show("triage", subject.case.node_count)
+            try:
+                triaged = triage(subject, oracle_for(subject.case, plan.reference, side, self.options, self.pool), side)
+            except SideCannotStart:
+                if side not in plan.optional:
+                    raise
+                notes.append(f"{side.provider} was not tried: it does not load here, or takes none of the nodes.")
+                continue
+            judge = judge_for(triaged.oracle, plan, self.pool)
+            outcome = dismiss(subject, triaged, judge) or self._investigate(triaged, judge, notes)
+            self.log.summarize(triaged.oracle.target.sessions)
+            if isinstance(outcome, Result):
+                return outcome
+            conclusion = with_observed(outcome, subject, triaged, self.observed)
+            healthy.append(conclude.findings(conclusion, triaged, notes_if_healthy(subject, triaged, judge)))
+        return nothing_to_reduce(conclude.on_all_targets(healthy, notes), self.outputs)
+
+    def _investigate(self, triaged: Triaged, judge: RoundingJudge, notes: list[str]) -> Result | Conclusion:
+        """A failure that is lost may depend on what its process did before, so it gets a second try in new ones."""
+        self.control.wrap_up_on_interrupt()
+        names, notes = self.subject.names, [*notes, *notes_if_failing(self.subject, triaged, self.observed)]
+        while True:
+            progress = Progress(triaged.case, self.control, self.outputs, names, judge.recorder.fetch)
+            try:
+                return self._reduce(triaged, judge, progress, notes)
+            except Lost as lost:
+                stopped = self.control.should_stop()
+                reason = "it was stopped before a repro could be verified" if stopped else str(lost)
+                if stopped or judge.oracle.target.fresh_process:
+                    break
+            except NotShareable as refusal:
+                reason = str(refusal)
+                break
+            judge = judge_for(in_fresh_processes(judge.oracle), self.plan, self.pool)
+        found = conclude.findings(conclude.not_shareable(reason, self.outputs), triaged, notes)
+        found = conclude.with_nodes(found, triaged, progress, names)
+        return keep_private(progress.best_with_edges(), found, names, self.outputs)
+
+    def _reduce(
+        self, triaged: Triaged, judge: RoundingJudge, progress: Progress, notes: list[str]
+    ) -> Result | Conclusion:
+        options, names, whole, failure = self.options, self.subject.names, triaged.case, triaged.trial.failure
+        assert failure
+        auditor = Auditor(self.subject.original, self.plan.sides, options, self.pool.folder)
+        specification = Specification(self.pool)
+
+        lab = lab_for(judge.test, judge, specification, options.seed, self.log)
+        small = cut(whole, failure, names, judge, lab, progress)
+        if isinstance(small, Rounding):
+            return verdict.large_difference(small, whole, failure.share, names, judge.in_16_bits(whole))
+        secrets = auditor.secrets(self.subject.feeds, private_values(small.found.case, judge.recorder))
+
+        lab = lab_for(judge.test_other_values, judge, specification, options.seed, self.log)
+        rewritten = rewrite(small.found, lab, judge.recorder, progress)
+        refuse_real_values(rewritten, names, progress.stopped, options.allow_real_values)
+
+        self.control.show("rebuild", rewritten.case.node_count)
+        search_sessions = judge.oracle.target.sessions
+        draft = rebuild(rewritten, judge.oracle, judge.recorder.fetch, auditor.clean, options)
+        found = conclude.findings(conclude.on_repro(draft.repro, triaged), triaged, notes)
+        found = replace(conclude.with_nodes(found, triaged, progress, names), target_sessions=search_sessions)
+
+        # The script does not depend on the explanation, so it is verified meanwhile.
+        with verify(draft.files, draft.repro, judge.oracle, self.pool.folder) as witness:
+            self.control.show("explain")
+            secrets.gather_in_background()
+            repro = draft.repro
+            if not self.control.should_stop():
+                repro = replace(repro, explanation=explain(repro, draft.trial, triaged, judge, specification))
+                profile = error_profile(triaged, small.found.case, small.local_errors, judge, names)
+                command = next_command(repro.explanation.workaround, triaged.side, options)
+                found = replace(found, profile=profile, next_command=command)
+            self.pool.stop_workers()
+            self.control.show("verify")
+            seen = witness()
+        repro = as_witnessed(repro, seen, auditor.clean)
+
+        self.control.show("audit")
+        files = with_issue_and_zip(draft.files, repro)
+        named = {self.outputs.public(suffix).name: content for suffix, content in files.items()}
+        receipt = auditor.audit(named, draft.rebuilt, repro.case, secrets, [*seen.expected, *seen.actual])
+
+        self.control.show("publish")
+        return publish(files, replace(found, repro=repro, receipt=receipt), self.outputs)

@@ -39,8 +39,7 @@ def for_weight(slot: Slot, dimensions: Collection[int], experiment: Experiment, 
 
 def for_input(slot: Slot, dimensions: Collection[int], seed: int) -> list[Recipe]:
     """The first three are worth trying on all inputs at once."""
-    values = slot.arrays[0] if len(slot.arrays) == 1 else slot.flat
-    ladder = _ladder(values, slot.element_type, dimensions, avoid_ties=False)
+    ladder = _ladder(slot.values, slot.element_type, dimensions, avoid_ties=False)
     if tensors.is_float(slot.element_type):
         rungs = [candidates.ALIKE, candidates.NOISE, candidates.PLAIN]
     else:  # ALIKE may be a length that equals a dimension, and so the user's own number
@@ -71,12 +70,14 @@ def _like_weights(values: np.ndarray, element_type: int, dimensions: Collection[
     finite = values[np.isfinite(values)]
     if finite.size == 1:
         least, most = tensors.limits(element_type)
-        nearest = min(max(candidates.rough(float(finite[0])), least), most)
+        nearest = min(max(candidates.nearest_power(float(finite[0])), least), most)
         yield Recipe("listed", listed=(nearest,), statistics=("offset",))
     else:
         alike = replace(candidates.resembling(finite), pattern="fine")
         if finite.size and finite.min() > 0:  # a variance or a scale, which must not come near zero
-            alike = replace(alike, low=candidates.rough(float(np.quantile(finite[: candidates.SAMPLE], 0.16))) / 2)
+            alike = replace(
+                alike, low=candidates.nearest_power(float(np.quantile(finite[: candidates.SAMPLE], 0.16))) / 2
+            )
         yield alike
     yield from _ladder(values, element_type, dimensions, avoid_ties=False)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..explain import opinion, twins, workaround
+from ..runtime import machine, native_tool
 from ..runtime.providers import PROVIDERS
 from ..standalone import compare
 from . import issue, script, wording
@@ -14,7 +15,7 @@ from .join import join
 
 @cache
 def by_suffix() -> dict[str, str]:
-    issue_writers = (issue, wording, opinion, twins, workaround, compare)
+    issue_writers = (issue, wording, opinion, twins, workaround, compare, native_tool, machine)
     engines = {f"engines.{provider.engine.module}" for provider in PROVIDERS.values()}
     imports, sections = join(["replay", *engines])
     copied = [*imports, *sections]

@@ -17,14 +17,11 @@ def page(found: Findings) -> str:
         f"<p>{escape(found.conclusion.text)} {escape(found.conclusion.cure)}</p>",
         f"<h2>Error along your model</h2>{_plot(found)}",
         f"<h2>The {wording.count(len(found.nodes), 'node')} that still fail, out of {found.nodes_before:,}</h2>",
-        markup.table((op_type, name) for name, op_type in found.nodes),
-        *(
-            [f"<p>The same pattern also ends at {escape(wording.some(found.same_pattern))}.</p>"]
-            * bool(found.same_pattern)
-        ),
-        *_repro(found),
-        markup.bullets(found.notes),
+        markup.table((node.operator, node.name) for node in found.nodes),
     ]
+    if found.same_pattern:
+        parts.append(f"<p>The same pattern also ends at {escape(wording.some(found.same_pattern))}.</p>")
+    parts += [*_repro(found), markup.bullets(found.notes)]
     return markup.document(headline, parts)
 
 
@@ -39,9 +36,8 @@ def _repro(found: Findings) -> list[str]:
     lines = [*wording.evidence(explained), *(f"It passes {twin.change}." for twin in explained.twins if twin.passes)]
     parts = [f'<h2>Both results, on the repro</h2><div class="pair">{sides}</div>', markup.bullets(lines)]
     if change := explained.workaround:
-        cure = {True: ", which cures your full model", False: ", which does not cure your full model", None: ""}
         code = "\n".join(wording.workaround_lines(change))
-        parts.append(f"<h2>Workaround{cure[change.cures_model]}</h2><pre>{escape(code)}</pre>")
+        parts.append(f"<h2>Workaround, which {wording.what_it_cures(change, 'your')}</h2><pre>{escape(code)}</pre>")
     told = found.repro.disclosure
     return [*parts, markup.bullets(wording.warnings(told)), receipt.section(told, found.receipt)]
 
@@ -63,7 +59,8 @@ def _plot(found: Findings) -> str:
         level = y(10.0**power)
         marks.append(f'<line class="grid" x1="{LEFT}" x2="{RIGHT}" y1="{level}" y2="{level}"/>')
         marks.append(f'<text x="{LEFT - 8}" y="{level + 4}" text-anchor="end">{label}</text>')
-    for way in found.fault_ways[-1:]:
+    if found.fault_ways:
+        way = found.fault_ways[-1]
         marks.append(f'<line class="fault" x1="{x(way)}" x2="{x(way)}" y1="{TOP - 4}" y2="{BOTTOM}"/>')
         marks.append(f'<text class="fault" x="{x(way)}" y="{TOP - 9}" text-anchor="middle">the fault</text>')
     marks.append(f'<polyline points="{" ".join(f"{x(p.way)},{y(p.share)}" for p in found.profile)}"/>')

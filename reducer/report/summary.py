@@ -8,8 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..explain.findings import Findings
+from ..explain.findings import Explanation, Findings, Workaround
 from ..explain.first_release import History
+from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
 from . import receipt, wording
 
@@ -17,25 +18,16 @@ Rows = list[tuple[str, str]]
 
 
 def summary(found: Findings, shareable: Sequence[Path], private: Sequence[Path]) -> str:
-    rows: Rows = [("Warning", line) for line in (wording.warnings(found.repro.disclosure) if found.repro else ())]
-    if found.failure is None:
-        sides = f"{found.target} against {found.reference}" if found.reference else found.target
-        rows += [("Compared", sides), ("Verdict", found.conclusion.text), ("Cure", found.conclusion.cure)]
-    else:
-        against = f"; the reference is {found.reference}" if found.reference else ""
-        rows += [("Failure", f"{found.target} {wording.failure(found.failure)}{against}")]
-        rows += [("", _brief(found.failure.text))] * (found.failure.kind == "error")
-        rows += [
-            ("Verdict", found.conclusion.text),
-            ("Next", found.conclusion.cure),
-            *_reduction(found),
-            *_explanation(found),
-        ]
+    rows: Rows = []
+    if found.repro:
+        rows += [("Warning", line) for line in wording.warnings(found.repro.disclosure)]
+    rows += _failure(found, found.failure) if found.failure else _no_failure(found)
     rows += [("Note", note) for note in found.notes]
     if shareable:
         by_suffix = {path.suffix: path for path in shareable}
         rows.append(("Post", f"paste {by_suffix['.md']} into an issue and attach {by_suffix['.zip']}"))
-    rows.append(("Keep", f"{', '.join(map(str, private))} (private; do not post)" if private else ""))
+    if private:
+        rows.append(("Keep", f"{', '.join(map(str, private))} (private; do not post)"))
     if found.repro is None:
         return table(rows)
     return f"{table(rows)}\n\n{disclosure(found.repro.disclosure, private[0])}"
@@ -50,7 +42,25 @@ def table(rows: Rows, indent: str = "") -> str:
     """A model's names may hold control characters, which must not reach a terminal."""
     width = max(len(label) for label, _ in rows) + 2
     lines = (f"{indent}{label:{width}}{text}" for label, text in rows if text)
-    return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+    return "\n".join("".join(map(_printable, line)) for line in lines)
+
+
+def _printable(character: str) -> str:
+    return character if character.isprintable() else character.encode("unicode_escape").decode()
+
+
+def _no_failure(found: Findings) -> Rows:
+    sides = f"{found.target} against {found.reference}" if found.reference else found.target
+    return [("Compared", sides), ("Verdict", found.conclusion.text), ("Cure", found.conclusion.cure)]
+
+
+def _failure(found: Findings, failure: Failure) -> Rows:
+    against = f"; the reference is {found.reference}" if found.reference else ""
+    rows = [("Failure", f"{found.target} {wording.failure(failure)}{against}")]
+    if failure.kind == "error":
+        rows.append(("", _brief(failure.text)))
+    rows += [("Verdict", found.conclusion.text), ("Next", found.conclusion.cure)]
+    return [*rows, *_reduction(found), *_explanation(found)]
 
 
 def _brief(message: str) -> str:
@@ -60,12 +70,13 @@ def _brief(message: str) -> str:
 def _reduction(found: Findings) -> Rows:
     if not found.nodes:
         return []
-    values = sum(array.size for array in found.repro.case.feeds[0].values()) if found.repro else None
-    size = f" with {wording.count(values, 'input value')}" if values is not None else ""
-    after = found.repro.case.node_count if found.repro else len(found.nodes)
+    after, size = len(found.nodes), ""
+    if found.repro:
+        values = sum(array.size for array in found.repro.case.feeds[0].values())
+        after, size = found.repro.case.node_count, f" with {wording.count(values, 'input value')}"
     return [
         ("Reduced", f"{wording.count(found.nodes_before, 'node')} to {after}{size}"),
-        ("Your nodes", wording.some([f"{name} ({op_type})" for name, op_type in found.nodes], 8)),
+        ("Your nodes", wording.some([f"{node.name} ({node.operator})" for node in found.nodes], 8)),
         ("Also at", wording.some(found.same_pattern, 4)),
     ]
 
@@ -77,62 +88,67 @@ def _explanation(found: Findings) -> Rows:
     rows = [("Evidence", " ".join(wording.evidence(explained)))]
     rows.append(("Passes", "; ".join([twin.change for twin in explained.twins if twin.passes][:4])))
     if change := explained.workaround:
-        cure = {
-            True: "cures your full model",
-            False: "cures the repro, but not your full model",
-            None: "cures the repro",
-        }
-        rows.append(("Workaround", f"{wording.workaround(change)} {cure[change.cures_model]}:"))
+        rows.append(("Workaround", f"{wording.workaround(change)} {wording.what_it_cures(change, 'your')}:"))
         rows += [("", f"    {line}") for line in wording.workaround_lines(change)]
-    return [*rows, ("Second bug", found.next_command and f"reduce it with: {found.next_command}")]
+    if found.next_command:
+        rows.append(("Second bug", f"reduce it with: {found.next_command}"))
+    return rows
 
 
 def as_json(found: Findings) -> dict[str, Any]:
-    failure, explained = found.failure, found.repro.explanation if found.repro else None
-    change = explained.workaround if explained else None
+    repro = found.repro
+    explained = repro.explanation if repro else Explanation()
     return {
         "explanation": found.conclusion.text,
         "cure": found.conclusion.cure or None,
         "reference": found.reference,
         "target": found.target,
-        "failure": failure
-        and {
-            "kind": failure.category,
-            "mismatch": failure.kind if failure.is_mismatch else None,
-            "stage": failure.stage,
-            "run": failure.run,
-            "message": failure.text or None,
-            "share": failure.share if failure.is_mismatch and math.isfinite(failure.share) else None,
-        },
+        "failure": _failure_as_json(found.failure) if found.failure else None,
         "nodes_before": found.nodes_before,
-        "nodes_after": found.repro.case.node_count if found.repro else len(found.nodes) or None,
-        "nodes": [name for name, _ in found.nodes] or list(found.conclusion.nodes),
+        "nodes_after": repro.case.node_count if repro else len(found.nodes) or None,
+        "nodes": [node.name for node in found.nodes] or list(found.conclusion.nodes),
         "same_pattern": list(found.same_pattern),
-        "workaround": change
-        and {
-            "change": wording.workaround(change),
-            "python": wording.workaround_lines(change),
-            "cures_model": change.cures_model,
-        },
+        "workaround": _workaround_as_json(explained.workaround) if explained.workaround else None,
         "next_command": found.next_command or None,
-        "twins": [asdict(twin) for twin in explained.twins] if explained else [],
-        "third_opinion": explained.opinion.agrees_with if explained and explained.opinion else None,
-        "rate": dict(zip(("failed", "sessions"), explained.rate)) if explained and explained.rate else None,
-        "fails_on_cuda": explained.fails_on_cuda if explained else None,
-        "disclosure": receipt.as_json(found.repro.disclosure, found.receipt) if found.repro else None,
+        "twins": [asdict(twin) for twin in explained.twins],
+        "third_opinion": explained.opinion.agrees_with if explained.opinion else None,
+        "rate": explained.rate._asdict() if explained.rate else None,
+        "fails_on_cuda": explained.behind.fails if explained.behind else None,
+        "disclosure": receipt.as_json(repro.disclosure, found.receipt) if repro else None,
         "notes": list(found.notes),
         "target_sessions": found.target_sessions,
     }
 
 
+def _failure_as_json(failure: Failure) -> dict[str, Any]:
+    return {
+        "kind": failure.category,
+        "mismatch": failure.kind if failure.is_mismatch else None,
+        "stage": failure.stage,
+        "run": failure.run,
+        "message": failure.text or None,
+        "share": failure.share if failure.is_mismatch and math.isfinite(failure.share) else None,
+    }
+
+
+def _workaround_as_json(change: Workaround) -> dict[str, Any]:
+    return {
+        "change": wording.workaround(change),
+        "python": wording.workaround_lines(change),
+        "cures_model": change.cures_model,
+    }
+
+
 def history(found: History) -> str:
-    first = (
-        f"{found.first_bad}; {found.last_good} passes"
-        if found.last_good
-        else f"{found.first_bad}, the oldest that could be tried"
-    )
-    latest = (
-        f"{found.latest} {'still fails' if found.latest_fails else 'passes'}" if found.latest else "none could be tried"
-    )
-    rows = [("First failing", first if found.first_bad else "no release that was tried fails"), ("Latest", latest)]
-    return table([*rows, *(("Skipped", f"{release}: {why}") for release, why in found.skipped.items())])
+    if found.first_bad is None:
+        first = "no release that was tried fails"
+    elif found.last_good:
+        first = f"{found.first_bad}; {found.last_good} passes"
+    else:
+        first = f"{found.first_bad}, the oldest that could be tried"
+    if found.latest is None:
+        latest = "none could be tried"
+    else:
+        latest = f"{found.latest} {'still fails' if found.latest_fails else 'passes'}"
+    skipped = [("Skipped", f"{release}: {why}") for release, why in found.skipped.items()]
+    return table([("First failing", first), ("Latest", latest), *skipped])

@@ -7,18 +7,19 @@ from ..explain.findings import Explanation, Workaround
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
 from ..runtime.providers import Engine
-from ..standalone.settings import LEVELS
+from ..standalone.settings import LEVELS, split_key
 
 ITEMS_IN_A_ROW = 16
 ITEM_WIDTH = 60
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def some(items: Sequence[str], most: int = ITEMS_IN_A_ROW) -> str:
-    return ", ".join(items[:most]) + (f", and {len(items) - most} more" if len(items) > most else "")
+    named = ", ".join(items[:most])
+    return f"{named}, and {len(items) - most} more" if len(items) > most else named
 
 
 def needs(engines: Iterable[Engine]) -> str:
@@ -27,46 +28,42 @@ def needs(engines: Iterable[Engine]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def failure(found: Failure) -> str:
-    """What the target does, as in "cuda ..."."""
-    when = (
-        "while the session is created"
-        if found.stage == "load"
-        else f"in run {found.run + 1} of a session"
-        if found.run
-        else "while running"
-    )
-    size = f" (off by {found.share:.2g} of the output's scale)" if math.isfinite(found.share) else ""
-    later = f" {when}" * bool(found.run)
+def failure(found: Failure, with_size: bool = True) -> str:
+    """What the target does, to follow its name."""
+    in_later_run = f" in run {found.run + 1} of a session" if found.run else ""
+    when = " while the session is created" if found.stage == "load" else in_later_run or " while running"
+    size = f" (off by {found.share:.2g} of the output's scale)" if with_size and math.isfinite(found.share) else ""
     return {
-        "values": f"gives wrong values{later}{size}",
-        "nonfinite": f"differs in NaN or infinity{later}",
-        "shape": f"gives a wrong shape{later}",
-        "error": f"raises an error {when}",
-        "crash": f"crashes {when} ({found.text})",
-        "hang": f"hangs {when}",
-        "check": f"fails with {'a ' * (found.text == 'timeout')}{found.text}",
+        "values": f"gives wrong values{in_later_run}{size}",
+        "nonfinite": f"differs in NaN or infinity{in_later_run}",
+        "shape": f"gives a wrong shape{in_later_run}",
+        "error": f"raises an error{when}",
+        "crash": f"crashes{when} ({found.text})",
+        "hang": f"hangs{when}",
+        "check": "fails with a timeout" if found.text == "timeout" else f"fails with {found.text}",
     }[found.kind]
 
 
 def workaround_lines(change: Workaround) -> list[str]:
     """Python to paste, for a session made with SessionOptions `options`."""
     lines = [f"# leave out the setting {key}" for key in change.removed]
-    disabled = [value for key, value in change.added if key == "disable"]
+    disabled = []
     for key, value in change.added:
-        group, _, name = key.partition(".")
-        if key == "opt":
+        part, name = split_key(key)
+        if part == "opt":
             lines.append(f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_{LEVELS[value]}")
-        elif group == "config":
+        elif part == "config":
             lines.append(f"options.add_session_config_entry({name!r}, {value!r})")
-        elif group == "env":
+        elif part == "env":
             statement = f"os.environ[{name!r}] = {value!r}" if value else f"os.environ.pop({name!r}, None)"
             lines.append(f"{statement}  # before onnxruntime is imported")
-        elif key != "disable":
-            lines.append(f"provider_options[{key!r}] = {value!r}")
-    return lines + [
-        f"onnxruntime.InferenceSession(model, options, providers, disabled_optimizers={disabled!r})"
-    ] * bool(disabled)
+        elif part == "disable":
+            disabled.append(value)
+        else:
+            lines.append(f"provider_options[{name!r}] = {value!r}")
+    if disabled:
+        lines.append(f"onnxruntime.InferenceSession(model, options, providers, disabled_optimizers={disabled!r})")
+    return lines
 
 
 def workaround(change: Workaround) -> str:
@@ -74,12 +71,21 @@ def workaround(change: Workaround) -> str:
     return ", ".join([*added, *(f"leaving out {key}" for key in change.removed)])
 
 
+def what_it_cures(change: Workaround, whose: str) -> str:
+    """`whose` is "your" for the user, and "the" for a maintainer."""
+    if change.cures_model is None:
+        return "cures the repro"
+    return f"cures {whose} full model" if change.cures_model else f"cures the repro, but not {whose} full model"
+
+
 def evidence(found: Explanation) -> list[str]:
     lines = [found.opinion.text] if found.opinion else []
     if found.rate:
-        lines.append(f"It fails in {found.rate[0]} of {found.rate[1]} sessions.")
-    if found.fails_on_cuda is not None:
-        lines.append("CUDA shows the failure too." if found.fails_on_cuda else "CUDA does not show the failure.")
+        lines.append(f"It fails in {found.rate.failed} of {found.rate.sessions} sessions.")
+    if found.behind and found.behind.fails:
+        lines.append(f"{found.behind.label} shows the failure too.")
+    elif found.behind:
+        lines.append(f"{found.behind.label} does not show the failure.")
     return lines
 
 
@@ -88,20 +94,25 @@ def real_values(subject: str, number: int) -> str:
 
 
 def warnings(told: Disclosure) -> list[str]:
-    real = real_values("repro", told.real_values)
-    large = f"This repro has {told.nodes} nodes, so it shows part of the original's architecture."
-    return [real] * bool(told.real_values) + [large] * (told.nodes > MANY_NODES)
+    lines = []
+    if told.real_values:
+        lines.append(real_values("repro", told.real_values))
+    if told.nodes > MANY_NODES:
+        lines.append(f"This repro has {told.nodes} nodes, so it shows part of the original's architecture.")
+    return lines
 
 
 def disclosure(told: Disclosure, in_full: bool = False) -> list[tuple[str, str]]:
     topics = {
         "operators": told.operators,
-        **({"custom operators": told.custom_operators} if told.custom_operators else {}),
+        "custom operators": told.custom_operators,
         "attributes": told.attributes,
         "sizes": told.sizes,
         "constants": told.constants,
         "statistics": told.statistics,
     }
+    if not told.custom_operators:
+        del topics["custom operators"]
     rows = []
     for topic, items in topics.items():
         short = [item if len(item) <= ITEM_WIDTH else f"{item[: ITEM_WIDTH - 3]}..." for item in items]

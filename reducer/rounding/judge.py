@@ -1,121 +1,85 @@
-"""Tell rounding from a bug by experiment: round differently on the reference, and see whether it moves as far."""
+"""Bug or rounding? All the layers above ask this class, which runs the experiments in the files beside it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
-from onnx import TensorProto, helper
-
-from ..model import graph, tensors
 from ..model.case import Case
-from ..model.edit import retype
-from ..oracle import discontinuities
-from ..oracle.oracle import SMALL_NODES, Oracle
+from ..oracle.oracle import Oracle
 from ..oracle.recording import Recorder
 from ..oracle.trial import Trial
-from ..runtime.outcome import Runner
-from ..standalone.compare import difference
-from ..values import slots
-from . import perturb
+from ..runtime.sides import Side
+from . import discontinuities, normal, overflow, perturb, tf32
+from .causes import Cause, Rounding
 
-MARGIN = 3  # how many times the reference's own movement still counts as rounding
-FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
-
-
-@dataclass(frozen=True)
-class Rounding:
-    """Why a large difference is no bug."""
-
-    cause: str  # "flip", "amplified", "quantized", "overflow" or "random"
-    nodes: tuple[str, ...] = ()
-    all_of_it: bool = True  # False if the search for a bug behind such nodes was given up
+FLOAT32_NOISE = 1e-5  # below this share of an output's scale there is nothing to explain
 
 
 @dataclass(frozen=True)
 class RoundingJudge:
     oracle: Oracle
-    plain: Runner  # the reference, without optimizations
     recorder: Recorder
     half_side: bool  # a side computes float32 tensors in 16 bits
 
+    def aimed_at(self, side: Side) -> "RoundingJudge":
+        return RoundingJudge(self.oracle.aimed_at(side), self.recorder, self.half_side)
+
     def in_16_bits(self, case: Case) -> bool:
-        return self.half_side or has_half_types(case)
+        return self.half_side or normal.has_half_types(case)
+
+    def test(self, case: Case) -> Trial:
+        """For a case with the user's values. The search for a cause comes after the cuts."""
+        return tf32.excusing(self.oracle, case, self.oracle.observe(case))
+
+    def test_other_values(self, case: Case) -> Trial:
+        """Values of our own could make a difference that is only rounding, and so not the user's failure."""
+        trial = self.test(case)
+        return trial.excused("rounding") if self.cause(case, trial) else trial
+
+    def test_steadied(self, case: Case) -> Trial:
+        """For a whole model, with nothing left in it that would turn rounding into a large difference."""
+        return self.test(discontinuities.steadied(case, self.recorder.fetch))
+
+    def cause_of_small(self, case: Case, trial: Trial) -> Rounding | None:
+        """Of a difference within the tolerance. The trial's first run after the case's feeds repeats the last."""
+        assert trial.expected and trial.actual
+        count = len(case.feeds)
+        expected, actual = trial.expected.runs[:count], trial.actual.runs[:count]
+        share = normal.largest_share(expected, actual)
+        if share > FLOAT32_NOISE and (found := tf32.measure(self.oracle, case, trial)):
+            return found
+        jitter = normal.largest_share(actual[-1:], trial.actual.runs[count : count + 1])
+        if jitter and jitter >= share / 4:
+            return Rounding(Cause.JITTER, left=jitter)
+        if share <= FLOAT32_NOISE or not self.in_16_bits(case):
+            return None
+        precise = self.recorder.run(normal.widened(case)).runs
+        errors = (normal.largest_share(precise, expected), normal.largest_share(precise, actual))
+        return Rounding(Cause.HALF_PRECISION, against_float32=errors if precise else None)
+
+    def cause_of_whole(self, case: Case, trial: Trial) -> Rounding | None:
+        """Of a difference beyond the tolerance, where that shows without any cut."""
+        return tf32.measure(self.oracle, case, trial) if trial.failure and trial.failure.is_mismatch else None
+
+    def cause_of_part(self, part: Case, whole: Case) -> Rounding | None:
+        """Of the difference in a part that was cut from the user's model."""
+        if self.oracle.user_set_bar:
+            return None
+        if self.in_16_bits(part) and overflow.out_of_range(part, self.recorder, self.half_side):
+            beyond = overflow.overflowing(whole, self.recorder, self.half_side)
+            if any(name.removesuffix("_pinned") in beyond for name in (*part.producers, *part.feeds[0])):
+                return Rounding(Cause.OVERFLOW, tuple(dict.fromkeys(beyond.values())))
+        return self.cause(part, self.oracle.observe(part))
 
     def cause(self, case: Case, trial: Trial) -> Rounding | None:
         """The rounding that explains the trial's mismatch, or None for a bug."""
         failure = trial.failure
         if not failure or not failure.is_mismatch or self.oracle.user_set_bar:
             return None
-        if not self.moves_as_far(case, trial) and not self._is_tf32(case, trial):
+        moves = perturb.moves_as_far(case, trial, self.oracle.tolerance, self.recorder, self.half_side)
+        if not moves and not tf32.explains(self.oracle, case, trial):
             return None
         behind = [case.nodes[index] for index in sorted(case.ancestors([failure.output]))]
-        flips = [node for node in behind if discontinuities.is_step(node)]
-        if not flips and (rounded := [node for node in behind if discontinuities.may_quantize_operand(case, node)]):
-            return Rounding("quantized", (rounded[-1].name,))
-        return Rounding("flip" if flips else "amplified", tuple(node.name for node in (flips or behind)[-1:]))
-
-    def moves_as_far(self, case: Case, trial: Trial) -> bool:
-        """Whether noise of the size of rounding moves most of the wrong elements as far as the target did."""
-        assert trial.failure and trial.expected and trial.actual
-        run, position = trial.failure.run, case.outputs.index(trial.failure.output)
-        wanted, got = trial.expected.runs[run][position], trial.actual.runs[run][position]
-        shaken = perturb.shaken(widened(case), case, self.recorder.types(case), self.half_side)
-        trials = 24 if len(case.nodes) <= SMALL_NODES and wanted.size < 1 << 16 else 4
-        outcome = self.plain.run(replace(shaken, feeds=(shaken.feeds[run],) * trials), self.oracle.timeout)
-        results = [outputs[position] for outputs in outcome.runs]
-        if len({result.shape for result in results}) > 1:
-            return True
-        if not results or not wanted.shape == got.shape == results[0].shape:
-            return False
-        stack = np.stack(results)
-        with np.errstate(all="ignore"):
-            if wanted.dtype.kind == "f":
-                finite = np.isfinite(stack)
-                moved = np.abs(wanted.astype(float) - got) <= MARGIN * np.ptp(stack.astype(float), axis=0)
-                moved = (moved & finite.all(0) & np.isfinite(got)) | (finite.any(0) & ~finite.all(0))
-            else:
-                moved = (stack != stack[0]).any(0)
-        found = difference(wanted, got, self.oracle.tolerance)
-        return bool(np.asarray(moved)[found.wrong].mean() >= 0.5)
-
-    def out_of_range(self, case: Case) -> bool:
-        """Whether a tensor that the target holds in float16 is past that type's range."""
-        computed = self.recorder.fetch(case, case.producers).values()
-        fed = [slot for slot in slots.slots(case) if slot.place == "input"]
-        held = [a for v in (*computed, *fed) if self._held_in_float16(v.element_type) for a in v.arrays]  # type: ignore[attr-defined]
-        return any((np.abs(array) >= np.float32(FLOAT16_LIMIT)).any() for array in held)
-
-    def overflowing(self, case: Case) -> dict[str, str]:
-        """By a run in float32: the values that float16 cannot hold, each with its node."""
-        names = [name for name, found in self.recorder.types(case).items() if self._held_in_float16(found)]
-        wide = widened(case)
-        model = graph.copy_of(wide.model)
-        del model.graph.output[:]
-        for name in names:
-            model.graph.node.append(helper.make_node("Abs", [name], [f"{name}_size"]))
-            model.graph.node.append(helper.make_node("ReduceMax", [f"{name}_size"], [f"{name}_peak"], keepdims=0))
-            model.graph.output.add(name=f"{name}_peak")
-        peaks = zip(*self.plain.run(wide.edited(model), self.oracle.timeout).runs)
-        beyond = [name for name, runs in zip(names, peaks) if any(FLOAT16_LIMIT <= peak < np.inf for peak in runs)]
-        return {name: case.nodes[case.producers[name]].name for name in sorted(beyond, key=case.producers.__getitem__)}
-
-    def _is_tf32(self, case: Case, trial: Trial) -> bool:
-        exact = self.oracle.without_tf32
-        if (
-            exact is None
-            or self.oracle.repeat > 1
-            or not any(map(discontinuities.multiplies, graph.all_nodes(case.model)))
-        ):
-            return False
-        actual = exact.run(case, self.oracle.timeout)
-        return self.oracle.judge(case, trial.expected, actual).passed
-
-    def _held_in_float16(self, element_type: int) -> bool:
-        return element_type == TensorProto.FLOAT16 or (self.half_side and element_type == TensorProto.FLOAT)
-
-
-def has_half_types(case: Case) -> bool:
-    return not retype.element_types(case).isdisjoint(tensors.HALF_TYPES)
-
-
-def widened(case: Case) -> Case:
-    return retype.retype(case, tensors.HALF_TYPES, TensorProto.FLOAT) if has_half_types(case) else case
+        if steps := [node for node in behind if discontinuities.is_step(node)]:
+            return Rounding(Cause.FLIP, (steps[-1].name,))
+        if quantizing := [node for node in behind if discontinuities.may_quantize_operand(case, node)]:
+            return Rounding(Cause.QUANTIZED, (quantizing[-1].name,))
+        return Rounding(Cause.AMPLIFIED, tuple(node.name for node in behind[-1:]))

@@ -1,15 +1,29 @@
-"""A case that rounds differently in every run: each inexact value gets fresh noise of the size of its rounding."""
+"""Round differently on the CPU, and see whether the output moves as far as the target is off.
+
+Take y = a - b, where a and b are both near 1000 and y is near 0.001. Noise of a millionth on a and b moves y by as much
+as y is. So a target that is off by that much may only have added in another order. With y = Softsign(a), it may not.
+"""
 
 import zlib
+from dataclasses import replace
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ..model import graph
 from ..model.case import Case
-from ..oracle import discontinuities
+from ..oracle.oracle import SMALL_NODES
+from ..oracle.recording import Recorder
+from ..oracle.trial import Trial
+from ..standalone.compare import Tolerance, difference
 from ..values import slots
+from ..values.slots import Slot
+from . import discontinuities
+from .normal import widened
 
+MARGIN = 3  # how many times the reference's own movement still counts as rounding
+RUNS, RUNS_IF_LARGE = 24, 4
+LARGE_OUTPUT = 1 << 16
 # Relative noise. Inputs get the small one even in float16: both sides have the same inputs, and 1e-3 hides real bugs.
 NOISE: dict[int, float] = {
     TensorProto.FLOAT: 1e-6,
@@ -25,40 +39,73 @@ EXACT = {
 }
 
 
-def shaken(wide: Case, case: Case, types: dict[str, int], half_side: bool) -> Case:
-    """`wide` is the case in float32, and `types` are those of the case's own computed values."""
-    noise = _relative_noise(case, types, half_side)
+def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recorder, half_side: bool) -> bool:
+    """Whether noise of the size of rounding moves most of the wrong elements as far as the target did."""
+    assert trial.failure and trial.expected and trial.actual
+    run, position = trial.failure.run, case.outputs.index(trial.failure.output)
+    wanted, got = trial.expected.runs[run][position], trial.actual.runs[run][position]
+    noisy = perturbed(case, recorder.types(case), half_side)
+    count = RUNS if len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT else RUNS_IF_LARGE
+    results = [outputs[position] for outputs in recorder.run(replace(noisy, feeds=(noisy.feeds[run],) * count)).runs]
+    if len({result.shape for result in results}) > 1:
+        return True
+    if not results or not wanted.shape == got.shape == results[0].shape:
+        return False
+    wrong = difference(wanted, got, tolerance).wrong
+    return bool(_within_reach(wanted, got, np.stack(results))[wrong].mean() >= 0.5)
+
+
+def perturbed(case: Case, types: dict[str, int], half_side: bool) -> Case:
+    """The case in float32, where each inexact value gets fresh noise in every run. `types` are those of its values."""
+    noise, wide = _relative_noise(case, types, half_side), widened(case)
     model = graph.copy_of(wide.model)
-    renamed = {name: f"{name}_shaken" for name in noise}
+    renamed = {name: f"{name}_noisy" for name in noise}
     nodes = [node for name in case.feeds[0] if name in noise for node in _scaled(name, noise[name])]
     for node in model.graph.node:
-        fusible = node.op_type == "QuantizeLinear" and (
-            node.input[0] in case.producers or node.output[0] in case.readers
-        )
+        dithers = _is_fusible_quantizer(case, node)
         graph.redirect(node, renamed)
-        nodes += _dithered(node) if fusible else [node]
+        nodes += _dithered(node) if dithers else [node]
         nodes += [extra for name in node.output if name in noise for extra in _scaled(name, noise[name])]
     graph.assign(model.graph.node, nodes)
     return wide.edited(model)
 
 
+def _within_reach(wanted: np.ndarray, got: np.ndarray, noisy_runs: np.ndarray) -> np.ndarray:
+    """For each element, whether the noisy runs spread as far as `got` is from `wanted`."""
+    if wanted.dtype.kind != "f":
+        return np.asarray((noisy_runs != noisy_runs[0]).any(axis=0))
+    finite = np.isfinite(noisy_runs)
+    always_finite, ever_finite = finite.all(axis=0), finite.any(axis=0)
+    with np.errstate(all="ignore"):
+        near = np.abs(wanted.astype(float) - got) <= MARGIN * np.ptp(noisy_runs.astype(float), axis=0)
+    return np.asarray((near & always_finite & np.isfinite(got)) | (ever_finite & ~always_finite))
+
+
 def _relative_noise(case: Case, types: dict[str, int], half_side: bool) -> dict[str, float]:
-    noise = {
-        name: NOISE[TensorProto.FLOAT16 if half_side else types[name]]
-        for name in case.readers
-        if types.get(name) in NOISE and case.nodes[case.producers[name]].op_type not in EXACT
-    }
+    noise = {}
+    for name in case.readers:
+        if types.get(name) in NOISE and case.nodes[case.producers[name]].op_type not in EXACT:
+            noise[name] = NOISE[TensorProto.FLOAT16 if half_side else types[name]]
     for slot in slots.slots(case):
-        if slot.place == "input" and slot.element_type in NOISE and not slot.looks_like_size:
-            with np.errstate(invalid="ignore"):
-                whole = all(not (array % 1 > 0).any() for array in slot.arrays)
-            exact = any(
-                discontinuities.is_step(use.node) and not discontinuities.quantizes(use.node) for use in slot.uses
-            )
-            if half_side or not (whole or exact):
-                noise[slot.key] = NOISE[TensorProto.FLOAT16 if half_side else TensorProto.FLOAT]
-    operands = (node.input[0] for node in case.nodes if discontinuities.may_quantize_operand(case, node))
-    return noise | {name: INT8_NOISE for name in operands if name in case.varying}
+        is_signal = slot.place == "input" and slot.element_type in NOISE and not slot.looks_like_size
+        if is_signal and (half_side or not _is_read_exactly(slot)):
+            noise[slot.key] = NOISE[TensorProto.FLOAT16 if half_side else TensorProto.FLOAT]
+    for node in case.nodes:
+        if discontinuities.may_quantize_operand(case, node) and node.input[0] in case.varying:
+            noise[node.input[0]] = INT8_NOISE
+    return noise
+
+
+def _is_read_exactly(fed: Slot) -> bool:
+    """Whole numbers do not round, and a step that reads an input directly sees the same number on both sides."""
+    with np.errstate(invalid="ignore"):
+        is_whole = not (fed.flat % 1 > 0).any()
+    readers = [use.node for use in fed.uses]
+    return is_whole or any(discontinuities.is_step(node) and not discontinuities.quantizes(node) for node in readers)
+
+
+def _is_fusible_quantizer(case: Case, node: NodeProto) -> bool:
+    return node.op_type == "QuantizeLinear" and (node.input[0] in case.producers or node.output[0] in case.readers)
 
 
 def _uniform(like: str, name: str, middle: float, reach: float) -> NodeProto:
@@ -68,7 +115,7 @@ def _uniform(like: str, name: str, middle: float, reach: float) -> NodeProto:
 
 def _scaled(name: str, size: float) -> list[NodeProto]:
     noise = f"{name}_noise"
-    return [_uniform(name, noise, 1.0, size), helper.make_node("Mul", [name, noise], [f"{name}_shaken"])]
+    return [_uniform(name, noise, 1.0, size), helper.make_node("Mul", [name, noise], [f"{name}_noisy"])]
 
 
 def _dithered(quantizer: NodeProto) -> list[NodeProto]:

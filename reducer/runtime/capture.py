@@ -16,6 +16,7 @@ from ..model import tensors
 from ..model.io import save
 from ..standalone.plugins import short_name
 from ..standalone.settings import LEVELS
+from .providers import CPU
 from .sides import Side, command_line
 
 # Session options cannot be listed, so these are the entries that are looked up.
@@ -117,12 +118,17 @@ def capture(folder: str | os.PathLike[str] = "private-capture", max_runs: int = 
 
 
 def _side(settings: Any, providers: Any, provider_options: Any, disabled: Any) -> Side:
-    first = (providers or ["cpu"])[0]
-    name, options = first if isinstance(first, tuple) else (first, (provider_options or [{}])[0])
+    """From the arguments of InferenceSession, where a provider is a name, or a name with its options."""
+    first = providers[0] if providers else CPU
+    if isinstance(first, tuple):
+        name, options = first
+    else:
+        name, options = first, provider_options[0] if provider_options else {}
     level = next((k for k, v in LEVELS.items() if str(settings.graph_optimization_level).endswith(v)), "all")
-    pairs = [(key, str(value)) for key, value in options.items() if not key.startswith(ADDRESS_OPTIONS)]
-    pairs = pairs if short_name(name) != "cpu" else []
+    side = Side(short_name(name), level, disable=tuple(sorted(disabled or ())))
+    if side.facts.takes_options:
+        side = side.with_settings((key, str(options[key])) for key in options if not key.startswith(ADDRESS_OPTIONS))
     for key in CONFIG_KEYS:
         with contextlib.suppress(RuntimeError):  # not set
-            pairs.append((f"config.{key}", settings.get_session_config_entry(key)))
-    return Side(short_name(name), level, disable=tuple(sorted(disabled or ()))).with_settings(pairs).inheriting()
+            side = side.with_settings([(f"config.{key}", settings.get_session_config_entry(key))])
+    return side.inheriting()

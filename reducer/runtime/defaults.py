@@ -1,36 +1,69 @@
 """The sides that a command runs, with the defaults filled in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from ..options import DEFAULT_REFERENCE, NO_REFERENCE, Options
+from ..options import NO_REFERENCE, Options
 from ..standalone.plugins import installed_plugins
-from . import machine, sides
-from .sides import Side
+from . import caches, machine, providers, sides
+from .sides import Check, Side
 
 
 @dataclass(frozen=True)
 class Plan:
     reference: Side | None
-    targets: list[Side]  # tried in turn until one fails; none with --check
-    optional: list[Side]  # the targets that are skipped if they do not load
-    notes: list[str]
+    targets: list[Side]  # tried in turn until one fails
+    optional: list[Side] = field(default_factory=list)  # the targets that are skipped if they do not load
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def sides(self) -> list[Side]:
+        return [self.reference, *self.targets] if self.reference else self.targets
+
+    @property
+    def recording(self) -> list[Side]:
+        """The sides that record the values at cuts: the CPU, and then the reference for what the CPU cannot run.
+
+        A reference on the CPU does both jobs, which saves a process.
+        """
+        cpu = _with_custom_operators(sides.parse(providers.DEFAULT_REFERENCE), self.sides)
+        if self.reference is None or not self.reference.engine.records:
+            return [cpu]
+        reference = caches.for_any_model(self.reference).unoptimized()
+        return [reference] if reference.provider == providers.CPU else [cpu, reference]
 
 
 def plan(options: Options) -> Plan:
-    targets, optional, notes = [], [], []
-    if options.target is not None:
-        targets = [sides.parse(options.target).inheriting()]
-    elif options.check is None:
-        plugins = installed_plugins()
-        if machine.nvidia_gpu():
-            optional = [Side(name).inheriting() for name in ("tensorrt", *plugins)]
-            targets = [Side("cuda").inheriting(), *optional]
-        else:
-            optional = [Side(name).inheriting() for name in plugins]
-            targets = [*optional, Side("cpu").inheriting()]
-            notes = [f"No NVIDIA GPU was found, so the target is {'a plugin, or else ' * bool(plugins)}cpu,opt=all."]
-    if options.reference is None:  # it needs the target's custom operators to run the model at all
-        libraries = [("ops", library) for target in targets for library in target.ops]
-        return Plan(sides.parse(DEFAULT_REFERENCE).with_settings(libraries), targets, optional, notes)
-    wanted = options.reference.strip().lower() != NO_REFERENCE
-    return Plan(sides.parse(options.reference) if wanted else None, targets, optional, notes)
+    if options.check is not None:
+        chosen = Plan(None, [Side(providers.CHECK, check=Check(options.check, options.match))])
+    elif options.target is not None:
+        chosen = Plan(None, [sides.parse(options.target).inheriting()])
+    else:
+        chosen = _whatever_this_machine_has()
+    return replace(chosen, reference=_reference(options.reference, chosen.targets))
+
+
+def plan_without_search(options: Options) -> Plan:
+    """For a command that runs a target only if one is named."""
+    return plan(options) if options.target else Plan(_reference(options.reference, []), [])
+
+
+def _whatever_this_machine_has() -> Plan:
+    plugins = [Side(name).inheriting() for name in installed_plugins()]
+    if machine.nvidia_gpu():
+        optional = [Side("tensorrt").inheriting(), *plugins]
+        return Plan(None, [Side("cuda").inheriting(), *optional], optional)
+    target = "a plugin, or else cpu,opt=all" if plugins else "cpu,opt=all"
+    note = f"No NVIDIA GPU was found, so the target is {target}."
+    return Plan(None, [*plugins, Side(providers.CPU).inheriting()], plugins, [note])
+
+
+def _reference(text: str | None, targets: list[Side]) -> Side | None:
+    if text is None:
+        return _with_custom_operators(sides.parse(providers.DEFAULT_REFERENCE), targets)
+    return None if text.strip().lower() == NO_REFERENCE else sides.parse(text)
+
+
+def _with_custom_operators(side: Side, others: list[Side]) -> Side:
+    """Without them it could not run the model at all."""
+    libraries = dict.fromkeys(library for other in others for library in other.ops)
+    return side.with_settings(("ops", library) for library in libraries)

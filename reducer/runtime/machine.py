@@ -4,36 +4,58 @@ import contextlib
 import platform
 import subprocess
 from functools import cache
+from typing import NamedTuple
+
+from .providers import Provider
 
 
-def describe(provider: str) -> dict[str, str]:
+class Machine(NamedTuple):
     """What an issue form asks for. Nothing here names the machine or its user."""
-    facts = {"system": platform.system(), "os": f"{platform.system()} {platform.release()}", "cpu": platform.machine()}
+
+    system: str
+    os: str
+    cpu: str
+    libraries: list[str]
+
+
+class Gpu(NamedTuple):
+    name: str
+    driver: str
+
+
+def describe(provider: Provider, cuda_version: str = "") -> Machine:
+    os = f"{platform.system()} {platform.release()}"
     with contextlib.suppress(OSError):  # a kernel's release may carry its builder's name
-        facts["os"] = platform.freedesktop_os_release()["PRETTY_NAME"]
-    if provider in ("cuda", "tensorrt") and (gpu := nvidia_gpu()):
-        facts |= {"gpu": gpu[0], "driver": gpu[1]}
-        facts |= _installed("cuDNN", "nvidia-cudnn-cu13", "nvidia-cudnn-cu12")
-        facts |= _installed("TensorRT", "tensorrt") if provider == "tensorrt" else {}
-    return facts | _installed("plugin", f"onnxruntime-ep-{provider}")
+        os = platform.freedesktop_os_release()["PRETTY_NAME"]
+    libraries = []
+    if provider.on_nvidia and cuda_version:
+        libraries.append(f"CUDA {cuda_version}")
+    for label, packages in provider.libraries.items():
+        libraries += _installed(label, packages)
+    if provider.plugin:
+        libraries += _installed("plugin", (provider.plugin,))
+    if provider.on_nvidia and (gpu := nvidia_gpu()):
+        libraries += [f"driver {gpu.driver}", f"on {gpu.name}"]
+    return Machine(platform.system(), os, platform.machine(), libraries)
 
 
-def _installed(label: str, *distributions: str) -> dict[str, str]:
+def _installed(label: str, packages: tuple[str, ...]) -> list[str]:
+    """The label with the version of the first of these that is installed."""
     from importlib import metadata  # slow to import, and this module is on the way to starting the workers
 
-    for distribution in distributions:
+    for package in packages:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            return {label: metadata.version(distribution)}
-    return {}
+            return [f"{label} {metadata.version(package)}"]
+    return []
 
 
 @cache
-def nvidia_gpu() -> tuple[str, str] | None:
-    """The first GPU's name and its driver's version."""
+def nvidia_gpu() -> Gpu | None:
+    """The first one."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.splitlines()
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return None
-    name, _, driver = lines[0].rpartition(", ") if lines else ("", "", "")
-    return (name, driver) if name else None
+    name, _, driver = listed.partition("\n")[0].rpartition(", ")
+    return Gpu(name, driver) if name else None

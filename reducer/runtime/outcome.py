@@ -1,15 +1,10 @@
-"""What running a case gives, and what runs it."""
+"""What running a case gives."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Protocol
 
 import numpy as np
-
-from ..model.case import Case
 
 Runs = Sequence[Sequence[np.ndarray]]  # for each run, its outputs
 # The machine's trouble, which says nothing about the model.
@@ -46,22 +41,12 @@ class Outcome:
     log: str = ""
     last_run_seconds: float = 0.0
 
+    @property
+    def providers(self) -> list[str]:
+        """Those that ran nodes, where the engine tells."""
+        return sorted({provider for _, provider in self.placement or ()})
+
     def nodes_on(self, provider: str) -> frozenset[str] | None:
         if self.placement is None:
             return None
         return frozenset(node for node, place in self.placement if place == provider)
-
-
-class Runner(Protocol):
-    @property
-    def provider(self) -> str: ...
-
-    @property
-    def tally(self) -> Counter[str]:
-        """Counts the runner's sessions."""
-
-    def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
-        """Run the case's feeds in one new session. With `path`, that file stands in for the case's model."""
-
-    def prove_alive(self) -> None:
-        """Raise UsageError unless a trivial model runs."""

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import releases, tensorrt
+from . import caches, releases
 from .process import Process
 from .sides import Side
 
@@ -29,7 +29,6 @@ class Pool:
         self._early: dict[Process, dict[str, Any]] = {}
         self._last_words: dict[str, str] = {}  # by role: the log of a worker that has just ended
         self._closed = False
-        self.fresh_processes = False  # for failures that depend on what a process did before
 
     def __enter__(self) -> "Pool":
         return self
@@ -71,7 +70,7 @@ class Pool:
         return self._last_words.pop(role, "") + self.process(role, side).new_log()
 
     def load_request(self, side: Side, path: Path | None, log_level: int = ERRORS_ONLY) -> dict[str, Any]:
-        session = tensorrt.with_timing_cache(side, self.folder).for_session()
+        session = caches.with_timing_cache(side, self.folder).for_session()
         session["config"] = {**side.engine.worker_config, **session["config"]}
         return {"do": "load", "side": session, "path": path and str(path), "log_level": log_level}
 
@@ -85,7 +84,7 @@ class Pool:
         return self._early.pop(process, None)
 
     def _launch(self, role: str, side: Side) -> Launch:
-        env = dict(tensorrt.with_timing_cache(side, self.folder).env)
+        env = dict(caches.with_timing_cache(side, self.folder).env)
         if side.release:
             env.setdefault("PYTHONPATH", "")  # it could hold another release
         return Launch(role, releases.interpreter(side), side.engine.module, tuple(sorted(env.items())))

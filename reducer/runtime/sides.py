@@ -123,6 +123,11 @@ class Side:
         switch, settings = self.facts.tf32_off, self.settings()
         return None if switch in settings or providers.NO_TF32_ANYWHERE in settings else switch
 
+    def provider_variables(self) -> list[str]:
+        """The environment variables that are set in place of provider options."""
+        prefix = self.facts.variable_prefix
+        return [name for name, value in self.env.items() if prefix and name.startswith(prefix) and value]
+
     def behind(self) -> "Side | None":
         """The provider that takes the nodes which this one leaves, as a side of its own."""
         if not self.facts.behind:

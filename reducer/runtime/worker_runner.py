@@ -1,185 +1,168 @@
-"""Run cases on a side, in its worker."""
+"""Run cases in a worker process, which holds the side's engine."""
 
 import os
 import re
 import shutil
-import signal
 import time
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from ..errors import SideCannotStart
 from ..model.case import Case, Feed
 from ..model.schemas import Schema
-from . import providers, tensorrt
+from ..standalone.endings import crash_name
+from . import caches, providers
 from .outcome import Fault, Outcome
-from .pool import Pool
+from .pool import ERRORS_ONLY
 from .process import Ended, Process
+from .providers import Setting
 from .releases import version_key
-from .sides import Side, suggest
+from .runner import LARGE_MODEL_BYTES, Runner, trivial_case
+from .sides import suggest
 
 FIRST_TO_MAP_WEIGHTS = (1, 21)
-LARGE_MODEL_BYTES = 256 << 20  # such a model is held by one session at a time
+WEIGHTS_FOLDER = "config.session.model_external_initializers_file_folder_path"
 PROBE_SECONDS = 300
+MISSING_LIBRARY = re.compile(r"[\w.+-]+: cannot open shared object file|\"[\w.-]+\.dll\" which is missing")
 
 
-def trivial_case() -> Case:
-    values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [2]) for name in ("x0", "y0")]
-    graph = helper.make_graph([helper.make_node("Add", ["x0", "x0"], ["y0"], "n0")], "graph", values[:1], values[1:])
-    model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
-    return Case(model, ({"x0": np.array([1, 2], np.float32)},))
+class Reply(NamedTuple):
+    fault: Fault | None
+    fields: dict[str, Any]
+    arrays: list[np.ndarray]
 
 
 @dataclass(frozen=True)
-class SideRunner:
-    side: Side
-    role: str
-    pool: Pool
-    log_level: int = 3
-    tally: Counter[str] = field(default_factory=Counter)  # shared with the runner's variants
-
-    @property
-    def provider(self) -> str:
-        return self.side.provider
-
-    @property
-    def runtime(self) -> dict[str, Any]:
-        return self._process.about
-
-    @property
-    def interpreter(self) -> str:
-        return self._process.python
-
-    def on(self, side: Side) -> "SideRunner":
-        return replace(self, side=side)
-
-    def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
-        if self.pool.fresh_processes and self.role == "target":
+class WorkerRunner(Runner):
+    def _run(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
+        if self.fresh_process:
             self.pool.replace(self.role, self.side)
-        self.tally["sessions"] += 1
         started = time.perf_counter()
-        reply, _ = self._load(case, timeout, path)
-        if isinstance(reply, Fault):
-            return Outcome(fault=reply, log=self._verbose_log())
-        loaded = Outcome([], None, 0, reply["outputs"], reply["placement"], self._verbose_log())
+        reply = self._load(case, timeout, path)
+        if reply.fault:
+            return Outcome(fault=reply.fault, log=self._verbose_log())
+        loaded = Outcome(declared=reply.fields["outputs"], placement=reply.fields["placement"], log=self._verbose_log())
         outcome = self.resume(loaded, case.feeds, timeout)
         if path is None and case.external_bytes > LARGE_MODEL_BYTES:
             self.release()
         return replace(outcome, seconds=time.perf_counter() - started)
 
     def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
-        """Go on in the session that gave `before`."""
         runs, started = list(before.runs), time.perf_counter()
         for feed in feeds:
             started = time.perf_counter()
-            reply, arrays = self._ask({"do": "run", "names": list(feed)}, list(feed.values()), timeout)
-            if isinstance(reply, Fault):
-                if reply.kind == "error" and not self.side.facts.survives_errors:
-                    self._replace_if_poisoned()
-                return replace(before, runs=runs, fault=reply)
-            runs.append(arrays)
+            reply = self._feed(feed, timeout)
+            if reply.fault:
+                if reply.fault.kind == "error" and self._is_poisoned():
+                    self.pool.replace(self.role, self.side)
+                return replace(before, runs=runs, fault=reply.fault)
+            runs.append(reply.arrays)
         return replace(before, runs=runs, last_run_seconds=time.perf_counter() - started)
 
     def release(self) -> None:
         self._ask({"do": "release"}, [], None)
 
-    def prove_alive(self) -> None:
-        fault = self.on(tensorrt.for_any_model(self.side)).run(trivial_case(), PROBE_SECONDS).fault
-        if fault:
+    def prove_alive(self, timeout: float | None) -> None:
+        patience = max(timeout or 0, PROBE_SECONDS)
+        if fault := self.on(caches.for_any_model(self.side)).run(trivial_case(), patience).fault:
             raise self._cannot_start(fault.text)
 
-    def schemas(self, operators: Iterable[str]) -> dict[str, Schema]:
-        reply, _ = self._ask({"do": "schemas", "operators": list(operators)}, [], None)
-        return {} if isinstance(reply, Fault) else {key: Schema(**found) for key, found in reply["schemas"].items()}
+    def script_arguments(self, withheld: Sequence[Setting]) -> list[str]:
+        settings = list(withheld)
+        if self.side.release:
+            settings.append(("env.PYTHONPATH", ""))  # it could hold another release
+        arguments = [f"--{self.role}-set={key}={value}" for key, value in settings]
+        return [f"--{self.role}-python={self._process.python}", *arguments]
 
-    def _verbose_log(self) -> str:
-        """What the runtime printed in the last session, if this runner asks for more than errors."""
-        return self.pool.new_log(self.role, self.side) if self.log_level < 3 else ""
+    def about(self) -> dict[str, Any]:
+        return self._process.about
+
+    def schemas(self, operators: Iterable[str]) -> dict[str, Schema]:
+        reply = self._ask({"do": "schemas", "operators": list(operators)}, [], None)
+        return {key: Schema(**found) for key, found in reply.fields.get("schemas", {}).items()}
 
     @property
     def _process(self) -> Process:
         return self.pool.process(self.role, self.side)
 
-    def _load(self, case: Case, timeout: float | None, path: Path | None) -> tuple[Any, list[np.ndarray]]:
-        early = self.pool.claim_early(self._process)
-        if early and early == self.pool.load_request(self.side, path):
-            return self._ask(early, None, timeout)
-        if early:
-            self._ask(early, None, timeout)  # an answer that nobody needs after all
+    def _verbose_log(self) -> str:
+        """What the engine printed since the last call, if this runner asks for more than errors."""
+        return self.pool.new_log(self.role, self.side) if self.log_level < ERRORS_ONLY else ""
+
+    def _load(self, case: Case, timeout: float | None, path: Path | None) -> Reply:
+        if early := self.pool.claim_early(self._process):
+            reply = self._receive("load", timeout)
+            if early == self.pool.load_request(self.side, path):
+                return reply
         side = self.side
-        if not path and case.weight_files and self._maps_weights():
-            side = side.with_settings(
-                [("config.session.model_external_initializers_file_folder_path", str(case.folder))]
-            )
-        elif not path and case.weight_files:
-            path = self._beside_weights(case)
-        self._verbose_log()
+        if not path and case.weight_files:
+            if self._maps_weights():
+                side = side.with_settings([(WEIGHTS_FOLDER, str(case.folder))])
+            else:
+                path = self._beside_weights(case)
+        self._verbose_log()  # drop what earlier sessions printed
         content = [] if path else [np.frombuffer(case.serialized, np.uint8)]
         return self._ask(self.pool.load_request(side, path, self.log_level), content, timeout)
 
+    def _feed(self, feed: Feed, timeout: float | None) -> Reply:
+        return self._ask({"do": "run", "names": list(feed)}, list(feed.values()), timeout)
+
     def _maps_weights(self) -> bool:
-        return self.side.facts.maps_weights and version_key(self.runtime["version"]) >= FIRST_TO_MAP_WEIGHTS
+        return self.side.facts.maps_weights and version_key(self.about()["version"]) >= FIRST_TO_MAP_WEIGHTS
 
     def _beside_weights(self, case: Case) -> Path:
         folder = self.pool.folder / f"{self.role}-{zlib.crc32(os.fsencode(case.folder))}"
-        for location in (location for location in case.weight_files if not (folder / location).exists()):
-            (folder / location).parent.mkdir(parents=True, exist_ok=True)
-            # Not a link: new releases refuse symbolic ones, and a hard one would make onnx refuse the user's own file.
-            shutil.copyfile(case.folder / location, folder / location)
+        for location in case.weight_files:
+            if not (folder / location).exists():
+                (folder / location).parent.mkdir(parents=True, exist_ok=True)
+                # Not a link: new releases refuse symbolic ones, and a hard one makes onnx refuse the user's own file.
+                shutil.copyfile(case.folder / location, folder / location)
         path = folder / f"{self.pool.folder.name}.onnx"  # a name that no weight file has
         path.write_bytes(case.serialized)
         return path
 
-    def _ask(
-        self, request: dict[str, Any], arrays: Sequence[np.ndarray] | None, timeout: float | None
-    ) -> tuple[Any, list[np.ndarray]]:
-        """The worker's reply or a Fault, and the reply's arrays. With `arrays` None, the request is already sent."""
-        process, stage = self._process, request["do"]
-        if arrays is not None:
-            process.send(request, arrays)
+    def _ask(self, request: dict[str, Any], arrays: Sequence[np.ndarray], timeout: float | None) -> Reply:
+        self._process.send(request, arrays)
+        return self._receive(request["do"], timeout)
+
+    def _receive(self, stage: str, timeout: float | None) -> Reply:
         try:
-            reply, results = process.reply(timeout)
+            fields, arrays = self._process.reply(timeout)
         except Ended as ended:
             self.pool.replace(self.role, self.side)
             if ended.status is None:
-                return Fault("hang", stage, f"no result after {timeout:g} s"), []
-            return Fault("crash", stage, _ending(ended.status)), []
-        if "cannot_start" in reply:
-            raise self._cannot_start(reply["cannot_start"])
-        return (Fault("error", stage, reply["error"]) if "error" in reply else reply), results
+                return Reply(Fault("hang", stage, f"no result after {timeout:g} s"), {}, [])
+            return Reply(Fault("crash", stage, crash_name(ended.status)), {}, [])
+        if "cannot_start" in fields:
+            raise self._cannot_start(fields["cannot_start"])
+        if "error" in fields:
+            return Reply(Fault("error", stage, fields["error"]), {}, [])
+        return Reply(None, fields, arrays)
 
-    def _replace_if_poisoned(self) -> None:
-        """After some device errors every later call in the process fails too. An engine build is no cheap test."""
+    def _is_poisoned(self) -> bool:
+        """Whether an error has left the process unable to run anything."""
+        if self.side.facts.survives_errors:
+            return False
+        if self.side.facts.builds:
+            return True  # a new process costs less than the build that would tell
         probe = trivial_case()
-        if not self.side.facts.builds and not isinstance(self._load(probe, PROBE_SECONDS, None)[0], Fault):
-            request = {"do": "run", "names": list(probe.feeds[0])}
-            if not isinstance(self._ask(request, list(probe.feeds[0].values()), PROBE_SECONDS)[0], Fault):
-                return
-        self.pool.replace(self.role, self.side)
+        return bool(self._load(probe, PROBE_SECONDS, None).fault or self._feed(probe.feeds[0], PROBE_SECONDS).fault)
 
     def _cannot_start(self, cause: str) -> SideCannotStart:
-        facts, installed = self.side.facts, self.runtime.get("providers", [self.provider])
-        if self.provider in installed:
+        name, facts = self.side.provider, self.side.facts
+        installed = self.about().get("providers", [name])
+        if name in installed:
             fix = "check its options" if "option" in cause.lower() else facts.start_advice
-        elif self.provider in providers.NAMES:
+        elif name in providers.NAMES:
             fix = f"install {facts.plugin or facts.distribution}"
         else:
-            fix = suggest(self.provider, [*providers.NAMES, *installed])
-        missing = re.findall(
-            r"[\w.+-]+: cannot open shared object file|\"[\w.-]+\.dll\" which is missing", self._process.new_log()
-        )
-        cause = " ".join([*cause.split(), *(f"({library})" for library in missing[-1:])])[-300:]
-        return SideCannotStart(f"the {self.role} '{self.side}' cannot start: {cause}; {fix}")
-
-
-def _ending(status: int) -> str:
-    if -status in list(signal.Signals):
-        return signal.Signals(-status).name
-    return f"exit status {status:#x}" if status > 255 else f"exit status {status}"
+            fix = suggest(name, [*providers.NAMES, *installed])
+        cause = " ".join(cause.split())
+        if missing := MISSING_LIBRARY.findall(self._process.new_log()):
+            cause += f" ({missing[-1]})"
+        return SideCannotStart(f"the {self.role} '{self.side}' cannot start: {cause[-300:]}; {fix}")

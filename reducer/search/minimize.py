@@ -1,18 +1,40 @@
-"""The one delta-debugging loop that passes share."""
+"""The one delta-debugging loop."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
-FEW = 8
+FEW = 8  # so few items are tried one by one
 
 
 def remove_chunks(items: Callable[[], Sequence[Item]], remove: Callable[[Sequence[Item]], bool]) -> None:
     """Try to remove halves, then quarters, down to single items. `items` gives what is left."""
-    size = len(items()) // 2 if len(items()) > FEW else 1
+    size = len(items())
     while size:
+        size = max(size // 2, 1) if len(items()) > FEW else 1
         start = 0
         while chunk := items()[start : start + size]:
             if not remove(chunk):
                 start += size
-        size = size // 2 if len(items()) > FEW or size == 1 else 1
+        if size == 1:
+            return
+
+
+def smallest_subset(items: Sequence[Item], holds: Callable[[Sequence[Item]], bool]) -> list[Item]:
+    """Some of the items for which `holds` was seen to be true, and of which none can go. Earlier items are preferred.
+
+    It is empty if `holds` is false for all of them together.
+    """
+    if not items or not holds(items):
+        return []
+    kept = list(items)
+
+    def remove(chunk: Sequence[Item]) -> bool:
+        rest = [item for item in kept if item not in chunk]
+        if not rest or not holds(rest):
+            return False
+        kept[:] = rest
+        return True
+
+    remove_chunks(lambda: kept[::-1], remove)
+    return kept

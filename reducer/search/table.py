@@ -1,6 +1,6 @@
 """The passes, in the order in which they run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from .passes import (
     bypass,
@@ -17,9 +17,7 @@ from .passes import (
     synthesize,
     window,
 )
-from .state import Search
-
-Pass = Callable[[Search], None]
+from .state import Pass
 
 # These find the neighbourhood of the fault in a few sessions.
 NARROW: Sequence[Pass] = (
@@ -54,18 +52,3 @@ REWRITE: Sequence[Pass] = (
     outputs.drop_outputs,
     declarations.simplify_declarations,
 )
-
-
-def run_to_fixed_point(search: Search, passes: Sequence[Pass]) -> None:
-    """Go round until every pass has seen the best case and left it alone."""
-    settled: set[Pass] = set()
-    while len(settled) < len(set(passes)):
-        for step in (step for step in passes if step not in settled):
-            before = search.best, search.symbolic
-            step(search)
-            if before == (search.best, search.symbolic):
-                settled.add(step)
-            else:
-                settled.clear()
-                if len(search.best.nodes) > 2 * len(before[0].nodes):
-                    break  # a body was opened: start again with the cheap passes

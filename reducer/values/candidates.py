@@ -19,6 +19,7 @@ from .recipes import TEXTS
 # Every ladder starts with the same rungs, so they can be tried on all tensors at once.
 PLAIN, SIGNED, NOISE, ALIKE = range(4)
 SAMPLE = 1 << 16
+LARGEST_EXPONENT = 1023
 
 
 def recipes_for(array: np.ndarray, element_type: int, sizes: Collection[int], avoid_ties: bool) -> list[Recipe]:
@@ -37,9 +38,24 @@ def recipes_for(array: np.ndarray, element_type: int, sizes: Collection[int], av
     return [replace(recipe, rank=rank) for rank, recipe in enumerate(found)]
 
 
-def rough(number: float, rounding: float = 0.5) -> float:
-    """The nearest power of two; with a `rounding` of 0, the one below."""
-    return math.copysign(2.0 ** min(math.floor(math.log2(abs(number)) + rounding), 1023), number) if number else 0.0
+def power_below(number: float) -> float:
+    """The power of two that is next on the way to zero, with the number's sign."""
+    return _power_of_two(number, 0)
+
+
+def nearest_power(number: float) -> float:
+    return _power_of_two(number, 0.5)
+
+
+def power_above(number: float) -> float:
+    return _power_of_two(number, 1)
+
+
+def _power_of_two(number: float, shift: float) -> float:
+    if not number:
+        return 0.0
+    exponent = min(math.floor(math.log2(abs(number)) + shift), LARGEST_EXPONENT)
+    return math.copysign(2.0**exponent, number)
 
 
 def resembling(finite: np.ndarray) -> Recipe:
@@ -49,9 +65,9 @@ def resembling(finite: np.ndarray) -> Recipe:
         return Recipe("noise")
     below, middle, above = np.quantile(sample / 4, [0.16, 0.5, 0.84], method="nearest").tolist()
     spread = 2 * (above - below) or float(np.abs(sample / 4 - middle).mean()) * 4 or abs(middle) / 2
-    offset = rough(4 * middle) if abs(4 * middle) >= spread else 0.0
+    offset = nearest_power(4 * middle) if abs(4 * middle) >= spread else 0.0
     low, high = 0 if finite.min() >= 0 else -math.inf, 0 if finite.max() <= 0 < -finite.min() else math.inf
-    return Recipe("noise", low, high, offset, rough(spread), statistics=("sign", "offset", "spread"))
+    return Recipe("noise", low, high, offset, nearest_power(spread), statistics=("sign", "offset", "spread"))
 
 
 def _noting(recipe: Recipe, statistic: str, **changes: object) -> Recipe:
@@ -98,10 +114,10 @@ def _landmarks(finite: np.ndarray, element_type: int) -> Iterator[tuple[str, tup
         yield "has zeros", (0.0,)
     if nonzero.size:
         peak, least = (float(nonzero[pick(np.abs(nonzero))]) for pick in (np.argmax, np.argmin))
-        yield "peak", (float(np.clip(rough(peak, 1), *tensors.limits(element_type))),)
-        yield "peak", (rough(peak, 0),)
+        yield "peak", (float(np.clip(power_above(peak), *tensors.limits(element_type))),)
+        yield "peak", (power_below(peak),)
         if abs(least) < 1e-4:
-            yield "least size", (rough(least, 0),)
+            yield "least size", (power_below(least),)
         if (nonzero % 1 == 0.5).any():
             yield "has halves", (0.5, 2.5, -1.5)
 
@@ -110,7 +126,7 @@ def _integers(array: np.ndarray, element_type: int, sizes: Collection[int], avoi
     least, most = int(array.min()), int(array.max())
     floor, ceiling = tensors.limits(element_type)
     ceiling = min(ceiling, 2**63 - 1)
-    low, high = int(rough(least, 0)) if least < 0 else min(least, 1), int(rough(most, 0))
+    low, high = int(power_below(least)) if least < 0 else min(least, 1), int(power_below(most))
     inside = Recipe("whole", min(low, high), high, statistics=("range",))
     small = replace(inside, low=min(max(low, 0), high, 4), high=min(high, 4))
     distinct = list(_without_collisions(array)) if avoid_ties else []
@@ -163,4 +179,4 @@ def _texts(array: np.ndarray) -> Iterator[Recipe]:
     for pattern in TEXTS:
         yield Recipe(pattern, spread=0, distinct=distinct)
     yield Recipe("word", spread=0)
-    yield Recipe("word", spread=rough(max(map(len, array.flat)), 1), distinct=distinct, statistics=("length",))
+    yield Recipe("word", spread=power_above(max(map(len, array.flat))), distinct=distinct, statistics=("length",))

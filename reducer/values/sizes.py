@@ -27,6 +27,9 @@ class Size(NamedTuple):
     value: int
     rank: int  # of the tensor that has the dimension
 
+    def whatever_its_value(self) -> "Size":
+        return self._replace(value=0)
+
 
 def sizes(case: Case) -> Iterator[Size]:
     """All sizes above 1."""

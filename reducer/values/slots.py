@@ -50,6 +50,11 @@ class Slot:
         return self.arrays[0].ravel() if len(self.arrays) == 1 else np.concatenate([a.ravel() for a in self.arrays])
 
     @property
+    def values(self) -> np.ndarray:
+        """What statistics are taken from: the array, or the values of all runs."""
+        return self.arrays[0] if len(self.arrays) == 1 else self.flat
+
+    @property
     def kept(self) -> Sequence[int]:
         """The positions that hold the original's values."""
         return range(self.size) if self.recipe is None or self.recipe.pattern == "public" else self.recipe.kept

@@ -9,7 +9,7 @@ from ..model import graph
 from ..model.case import Case
 from ..model.recipe import Forest, Recipe
 from . import slots
-from .candidates import rough
+from .candidates import power_below
 from .forest import grow
 from .slots import Slot
 
@@ -47,7 +47,7 @@ def measure(case: Case, node_name: str) -> Forest:
         leaf_lists,
         trees,
         branches,
-        features=int(rough(int(lists["nodes_featureids"].max()) + 1, 0)),
+        features=int(power_below(int(lists["nodes_featureids"].max()) + 1)),
         targets=int(targets.max()) + 1,
         entries_per_leaf=entries,
         modes=tuple(sorted(modes)),

@@ -1,15 +1,18 @@
 """A trial passed, failed or is unknown."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from reducer.explain import workaround
 from reducer.oracle.oracle import Oracle
+from reducer.oracle.recording import Recorder
 from reducer.oracle.trial import Status
+from reducer.rounding.judge import RoundingJudge
 from reducer.runtime.outcome import Fault, Outcome
+from reducer.runtime.sides import Side
 from reducer.standalone.compare import Tolerance
 from tests import support
 
@@ -22,8 +25,7 @@ class Scripted:
     """A runner that gives these outcomes in turn."""
 
     outcomes: list
-    provider: str = "cpu"
-    tally: Counter = field(default_factory=Counter)
+    side = Side("cpu")
 
     def run(self, case, timeout):
         return self.outcomes.pop(0)
@@ -64,7 +66,8 @@ def test_one_unknown_session_among_passing_ones_is_no_pass(case):
 
 def test_wrong_outputs_and_then_no_memory_are_no_cure(case):
     def cures(*actual):
-        return workaround.cures_model(case, Outcome([RIGHT, RIGHT]), oracle_with(*actual), lambda *_: {})
+        judge = RoundingJudge(oracle_with(*actual), Recorder([], Path(), None), half_side=False)
+        return workaround.cures_model(case, Outcome([RIGHT, RIGHT]), judge)
 
     assert cures(Outcome([WRONG, WRONG]), Outcome([], OUT_OF_MEMORY)) is False
     assert cures(Outcome([], OUT_OF_MEMORY)) is None

@@ -138,7 +138,7 @@ def test_only_words_that_a_report_prints_are_exempt():
 
     assert not is_hit("Urgency", "repro.md")
     assert is_hit("Urgency", "repro.py")
-    assert is_hit("PROVIDER_LABELS", "repro.md")  # in the writer's source, but never printed
+    assert is_hit("PRINTED_VALUES", "repro.md")  # in the writer's source, but never printed
 
 
 def test_names_unknown_fields_and_metadata_in_binary_files():

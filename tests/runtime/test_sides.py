@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reducer.errors import UsageError
-from reducer.runtime import sides, tensorrt
+from reducer.runtime import caches, sides
 from reducer.runtime.sides import Side
 
 PROFILE = "trt_profile_min_shapes=a:1x3,b:1x4"
@@ -54,12 +54,12 @@ def test_any_text_is_a_side_that_prints_as_itself_or_is_refused(start, text):
     ],
 )
 def test_candidates_get_no_engine_cache_and_no_profile(given, for_candidates):
-    assert str(tensorrt.for_any_model(sides.parse(given))) == for_candidates
+    assert str(caches.for_any_model(sides.parse(given))) == for_candidates
 
 
 def test_the_timing_cache_never_switches_the_users_variables_off():
-    assert not tensorrt.with_timing_cache(Side("tensorrt"), Path("work")).options
+    assert not caches.with_timing_cache(Side("tensorrt"), Path("work")).options
     assert (
-        tensorrt.with_timing_cache(sides.parse("trt,device_id=0"), Path("work")).options["trt_timing_cache_path"]
+        caches.with_timing_cache(sides.parse("trt,device_id=0"), Path("work")).options["trt_timing_cache_path"]
         == "work"
     )

@@ -12,12 +12,13 @@ from reducer.model.edit import cut
 from reducer.oracle.failure import Failure
 from reducer.oracle.oracle import Oracle
 from reducer.oracle.recording import Recorder
+from reducer.oracle.trial import Status, Trial
 from reducer.privacy import rebuild
 from reducer.runtime.pool import Pool
+from reducer.runtime.runners import runner_for
 from reducer.runtime.sides import Side
-from reducer.runtime.worker_runner import SideRunner
 from reducer.search import table
-from reducer.search.state import Search
+from reducer.search.state import Found, Lab, Search
 from reducer.standalone.compare import Tolerance
 from reducer.values import slots
 from tests import support
@@ -104,19 +105,19 @@ def has_chain(case, pattern):
 @pytest.fixture(scope="module")
 def runner():
     with Pool() as pool:
-        yield SideRunner(Side("cpu", "none"), "reference", pool)
+        yield runner_for(Side("cpu", "none"), "reference", pool)
 
 
 def reduced(case, pattern, runner):
     oracle, recorder = Oracle(runner, runner, Tolerance(), 60), Recorder([runner], Path(), 60)
 
-    def check(candidate):
+    def test(candidate):
         fails = has_chain(candidate, pattern) and oracle.empty_outputs(candidate) is not None
-        return Failure("crash") if fails else None
+        return Trial(Status.FAILED, Failure("crash")) if fails else Trial(Status.PASSED)
 
-    search = Search(case, Failure("crash"), check, recorder.fetch, oracle.empty_outputs)
-    for passes in (table.CUT, table.REWRITE):
-        table.run_to_fixed_point(search, passes)
+    search = Search(Found(case, Failure("crash"), confirmed=False), Lab(test, recorder.fetch, oracle.empty_outputs))
+    search.run(table.CUT)
+    search.run(table.REWRITE)
     return rebuild.rebuild(cut.declare_edges(search.best, recorder.fetch), False, False).case
 
 

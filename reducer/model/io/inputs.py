@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto
+from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from ...errors import UsageError
 from ...standalone.archive import run_and_name
@@ -99,6 +99,10 @@ def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> lis
     for earlier, later in itertools.pairwise(samples):
         later.update({**earlier, **later})
     return samples
+
+
+def read_outputs(specs: Iterable[Any], main: GraphProto) -> list[Sample]:
+    return read_samples(specs, ports(main.output), "output")
 
 
 def _read(spec: Any, known: Ports, kind: str) -> Iterator[Mapping[str, Any]]:

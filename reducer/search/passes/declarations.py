@@ -13,7 +13,7 @@ def simplify_declarations(search: Search) -> None:
     search.attempt(_without_annotations(search.best))
     fixed = _with_fixed_inputs(search.best)
     if fixed.model.graph.input != search.best.model.graph.input and not search.attempt(fixed):
-        search.symbolic = True
+        search.keep_shapes_open()
 
 
 def _with_fixed_inputs(case: Case) -> Case:

@@ -9,19 +9,24 @@ MAX_PINNED_BYTES = 384 << 20
 
 
 def locate(search: Search) -> None:
-    """Run all segments of the model in one session, each on recorded inputs, and see which one goes wrong."""
+    """Run all segments of the model in one session, each on recorded inputs, and see which one goes wrong.
+
+    In A -> B -> C, each of the three is fed what the reference fed it, and its result becomes an output. If only B's is
+    wrong, B alone is offered as the next candidate.
+    """
     while search.failure.is_mismatch and len(search.best.nodes) > 2 * LEAST_SEGMENT:
         size = max(LEAST_SEGMENT, len(search.best.nodes) // SEGMENTS)
-        if not any(_try_segments(search, size, offset) for offset in (0, size // 2)):
+        if not _try_segments(search, size, offset=0) and not _try_segments(search, size, offset=size // 2):
             return
 
 
 def _try_segments(search: Search, size: int, offset: int) -> bool:
     case = search.best
     causes = case.ancestors([search.failure.output])
-    segment = {
-        index: (position + offset) // size for position, index in enumerate(i for i in case.order if i in causes)
-    }
+    in_order = [index for index in case.order if index in causes]
+    segment = {index: (position + offset) // size for position, index in enumerate(in_order)}
+    if not segment:
+        return False
     edges = [
         (index, name)
         for index in segment
@@ -30,11 +35,11 @@ def _try_segments(search: Search, size: int, offset: int) -> bool:
     ]
     names = list(dict.fromkeys([*(name for _, name in edges), search.failure.output]))
     for sample in (names[:4], names):  # a few values first, to see whether all of them would fit
-        values = search.fetch(case, sample)
+        values = search.lab.fetch(case, sample)
         size_of_sample = sum(array.nbytes for value in values.values() for array in value.arrays)
-        if not segment or size_of_sample * len(names) > MAX_PINNED_BYTES * len(sample):
+        if size_of_sample * len(names) > MAX_PINNED_BYTES * len(sample):
             return False
-    suspect = search.suspect(cut.pin(case, [edge for edge in edges if edge[1] in values], values), list(values))
+    suspect = search.lab.suspect(cut.pin(case, [edge for edge in edges if edge[1] in values], values), list(values))
     if suspect is None:
         return False
     outside = [name for name in values if segment[case.producers[name]] != segment[case.producers[suspect]]]
@@ -46,6 +51,6 @@ def blamed(search: Search) -> None:
     """An error often names its node or value."""
     case, names = search.best, search.failure.blamed
     found = [at for at, index in enumerate(case.order) if names & {case.nodes[index].name, *case.nodes[index].output}]
-    for reach in (0, 4, 16) if found else ():
-        if search.attempt(search.cut(case, case.order[max(found[0] - reach, 0) : found[-1] + reach + 1])):
-            return
+    if found:
+        windows = (case.order[max(found[0] - reach, 0) : found[-1] + reach + 1] for reach in (0, 4, 16))
+        search.attempt_in_turn(search.cut(case, nodes) for nodes in windows)

@@ -7,14 +7,16 @@ from ..state import Search
 
 def inline_functions(search: Search) -> None:
     names = [function.name for function in search.best.model.functions]
-    if names and not search.attempt(bodies.inline(search.best, names), moved=True):
-        for name in names if len(names) > 1 else ():
-            search.attempt(bodies.inline(search.best, [name]), moved=True)
+    if not names or search.attempt(bodies.inline(search.best, names), moved=True) or len(names) == 1:
+        return
+    for name in names:
+        search.attempt(bodies.inline(search.best, [name]), moved=True)
 
 
 def hoist_bodies(search: Search) -> None:
     case = search.best
-    for index in (index for index, node in enumerate(case.nodes) if any(graph.bodies(node))):
-        for candidate in bodies.opened(case, index, search.fetch):
-            if search.attempt(candidate, upstream=True, moved=True):
+    for index, node in enumerate(case.nodes):
+        if graph.has_bodies(node):
+            candidates = bodies.opened(case, index, search.lab.fetch)
+            if search.attempt_in_turn(candidates, upstream=True, moved=True):
                 return

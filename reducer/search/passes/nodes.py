@@ -15,8 +15,9 @@ def drop_nodes(search: Search) -> None:
             return True
         if len(chunk) > 1:
             return False
-        others = (search.cut(case, kept, flipped=True), search.cut(case, kept, expose_shared=False))
-        return any(other and not _folds(other, case) and search.attempt(other, upstream=True) for other in others)
+        other_styles = (search.cut(case, kept, flipped=True), search.cut(case, kept, expose_shared=False))
+        unfolded = (other for other in other_styles if other and not _folds(other, case))
+        return search.attempt_in_turn(unfolded, upstream=True)
 
     remove_chunks(lambda: search.best.order, remove)
 

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 
 from ...model.case import Case
-from ...oracle import specification
 from ...values import policy, sizes, slots
 from ...values.slots import Slot
-from ..state import Search, Stopped
+from ..state import Search
 
 PLAIN_WHOLE = (1, 0, 2, -1)
 PLAIN_SCALES = (1.0, 2.0, 0.5)
@@ -77,13 +76,12 @@ def _stand_ins(slot: Slot, position: int) -> Iterator[float]:
 
 def _attempt(search: Search, slot: Slot, numbers: Mapping[int, float]) -> bool:
     """The reference weeds out the numbers that do not fit, which are most."""
-    if search.should_stop():
-        raise Stopped
+    search.stop_if_asked()
     case = search.best
     candidate = sizes.loosened(slots.with_recipes(case, {slot.key: slot.with_entries(numbers)}))
-    empty_before, empty = search.empty_outputs(case), search.empty_outputs(candidate)
+    empty_before, empty = search.lab.empty_outputs(case), search.lab.empty_outputs(candidate)
     if empty_before is not None and (empty is None or empty > empty_before):
         return False
-    if specification.shapes_clash(candidate) and not specification.shapes_clash(case):
+    if search.lab.shapes_clash(candidate) and not search.lab.shapes_clash(case):
         return False
     return search.attempt(candidate)

@@ -22,20 +22,21 @@ def drop_optional(search: Search) -> None:
 def _parts(case: Case) -> list[Part]:
     parts: list[Part] = []
     for node in graph.all_nodes(case.model):
-        if node.op_type != "Constant" and not any(graph.bodies(node)) and not trees.is_ensemble(node):
+        if node.op_type != "Constant" and not graph.has_bodies(node) and not trees.is_ensemble(node):
             parts += [(node.name, attribute.name) for attribute in node.attribute]
-            parts += [
-                (node.name, at)
-                for at, name in enumerate(node.input)
-                if name and at and _option(node, at) != Option.Single
-            ]
+            for position in range(1, len(node.input)):
+                if node.input[position] and _option(node, position) != Option.Single:
+                    parts.append((node.name, position))
     return parts
 
 
 def _option(node: NodeProto, position: int) -> Option:
     """For an operator outside the standard, the reference decides."""
     versions = onnx_versions(node.domain, node.op_type)
-    return versions[0].inputs[min(position, len(versions[0].inputs) - 1)].option if versions else Option.Optional
+    if not versions:
+        return Option.Optional
+    operands = versions[0].inputs
+    return operands[min(position, len(operands) - 1)].option  # the last may stand for any number of them
 
 
 def _without(case: Case, parts: Sequence[Part]) -> Case:

@@ -1,0 +1,1 @@
+"""The steps of the commands. docs/architecture.md lists them in order."""

@@ -1,0 +1,79 @@
+"""Put what was found into words, with the user's names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...explain import locate
+from ...explain.findings import Conclusion, Findings, Repro, UsersNode
+from ...model import graph
+from ...model.names import Names
+from ...oracle.failure import LARGE_SHARES
+from ...oracle.triage import Triaged
+from ...report.files import OutputSet
+from ...result import Verdict
+from ...runtime.sides import command_line
+from .progress import Progress
+
+
+def findings(conclusion: Conclusion, triaged: Triaged, notes: Sequence[str]) -> Findings:
+    oracle, side = triaged.oracle, triaged.side
+    reference = str(oracle.reference.side) if oracle.reference and side.engine.gives_outputs else None
+    return Findings(
+        conclusion,
+        reference,
+        str(side.own_settings()),
+        triaged.case.node_count,
+        notes=notes,
+        target_sessions=oracle.target.sessions,
+    )
+
+
+def with_nodes(found: Findings, triaged: Triaged, progress: Progress, names: Names) -> Findings:
+    """Add the failure, and where it lies in the user's model."""
+    whole, small, notes = triaged.case, progress.with_own_values, list(found.notes)
+    if progress.stopped:
+        notes.append("The search was stopped early, so the repro may not be minimal.")
+    if shortages := triaged.oracle.shortages:
+        notes.append(f"{len(shortages)} candidates ran out of memory or disk, which was not taken for the failure.")
+    nodes = [node for node in graph.all_nodes(progress.best.model) if node.op_type != "Constant"]
+    return replace(
+        found,
+        failure=triaged.trial.failure,
+        nodes=[UsersNode(names.restore(node.name), names.restore(node.op_type)) for node in nodes],
+        same_pattern=[names.restore(name) for name in locate.same_pattern(whole, small)],
+        fault_ways=[locate.way(whole, index) for index in locate.fault_indices(whole, small)],
+        notes=notes,
+    )
+
+
+def on_repro(repro: Repro, triaged: Triaged) -> Conclusion:
+    failure = repro.failure
+    if triaged.oracle.user_set_bar and failure.is_mismatch:
+        text = "The difference is beyond your --atol and --rtol"
+        if failure.share < min(LARGE_SHARES):
+            text += "; at this size it may well be rounding"
+        return Conclusion(Verdict.BEYOND_TOLERANCE, f"{text}.")
+    if triaged.reference_fault:
+        return Conclusion(Verdict.FAILS_ON_BOTH, "The reference fails too, so first check the model and its inputs.")
+    if not triaged.side.engine.gives_outputs:
+        return Conclusion(Verdict.COMMAND_FAILS, "Your command fails in the same way on these nodes alone.")
+    text = "A bug: these nodes fail on their own"
+    if not repro.disclosure.real_values:
+        text += ", on synthetic values"
+    if failure.is_mismatch:
+        text += ", and rounding does not explain it"
+    return Conclusion(Verdict.BUG, f"{text}.")
+
+
+def not_shareable(reason: str, outputs: OutputSet) -> Conclusion:
+    again = ["ortreduce", str(outputs.private(".onnx")), "--inputs", str(outputs.private(".npz"))]
+    again += ["--out", str(outputs.out.with_name(f"{outputs.out.stem}-2.onnx"))]
+    cure = f"To go on from the best case so far, add your other options to: {command_line(again)}"
+    return Conclusion(Verdict.NOT_SHAREABLE, f"No shareable repro was written: {reason}.", cure)
+
+
+def on_all_targets(healthy: Sequence[Findings], notes: Sequence[str]) -> Findings:
+    """The first target's findings, with a note on each of the others."""
+    first, *others = healthy
+    also = [f"Also tried {other.target}: {other.conclusion.text}" for other in others]
+    return replace(first, notes=[*notes, *also, *first.notes])

@@ -1,0 +1,94 @@
+"""Verdicts that need no search, and remarks on the first runs."""
+
+from ...explain import observed as observing
+from ...explain import verdict
+from ...explain.findings import Conclusion
+from ...model.io.inputs import Sample
+from ...oracle import triage
+from ...oracle.triage import Triaged
+from ...result import Verdict
+from ...rounding.judge import RoundingJudge
+from ...rounding.normal import largest_share
+from ...runtime import caches
+from ...runtime.providers import Setting
+from .load import Subject
+
+INPUTS_NAMED = 6
+
+
+def dismiss(subject: Subject, triaged: Triaged, judge: RoundingJudge) -> Conclusion | None:
+    """None if there is a failure to reduce."""
+    case, trial, side = triaged.case, triaged.trial, triaged.side
+    if not side.engine.gives_outputs:
+        return None if trial.failure else Conclusion(Verdict.AGREE, "The --check command exits 0 on the model.")
+    if trial.failure is None:
+        return verdict.small_difference(
+            judge.cause_of_small(case, trial), _share(triaged), side, triaged.oracle.tolerance
+        )
+    cache_off = caches.engine_cache_off(side)
+    if cache_off and _passes_with(subject, triaged, [cache_off]):
+        return verdict.stale_cache(side, cache_off)
+    if rounding := judge.cause_of_whole(case, trial):
+        return verdict.tf32(rounding, side, f"{verdict.measured(_share(triaged))}.")
+    return None
+
+
+def with_observed(conclusion: Conclusion, subject: Subject, triaged: Triaged, observed: list[Sample]) -> Conclusion:
+    return verdict.with_observed(conclusion, _compare_observed(subject, triaged, observed)) if observed else conclusion
+
+
+def notes_if_healthy(subject: Subject, triaged: Triaged, judge: RoundingJudge) -> list[str]:
+    notes = _on_inputs(subject)
+    if triaged.side.engine.gives_outputs:
+        notes += verdict.not_tried(bool(subject.generated), judge.in_16_bits(subject.case))
+    return notes
+
+
+def notes_if_failing(subject: Subject, triaged: Triaged, observed: list[Sample]) -> list[str]:
+    notes = _on_inputs(subject)
+    if triaged.varied:
+        notes.append("Your inputs pass. The failure came with a variation of them, fed later to the same session.")
+    if fault := triaged.reference_fault:
+        notes.append(f"The reference cannot run the model either: {subject.names.quote(fault.text)}")
+    if observed:
+        notes.append(f"Your program's outputs match {_compare_observed(subject, triaged, observed).in_words}.")
+    if variables := triaged.side.provider_variables():
+        notes.append(f"Set in the environment: {', '.join(variables)}; {_effect_of(variables, subject, triaged)}.")
+    return notes
+
+
+def _share(triaged: Triaged) -> float:
+    """How far the sides are apart on the user's own inputs."""
+    expected, actual, count = triaged.trial.expected, triaged.trial.actual, len(triaged.case.feeds)
+    assert expected and actual
+    return largest_share(expected.runs[:count], actual.runs[:count])
+
+
+def _on_inputs(subject: Subject) -> list[str]:
+    shapes = [f"{name}{list(subject.feeds[0][name].shape)}" for name in subject.generated]
+    if len(shapes) > INPUTS_NAMED:
+        shapes[INPUTS_NAMED:] = ["..."]
+    return [f"The inputs were generated: {', '.join(shapes)}."] if shapes else []
+
+
+def _effect_of(variables: list[str], subject: Subject, triaged: Triaged) -> str:
+    if triaged.side.options:
+        return f"{triaged.side.facts.label} ignores them, since provider options are given"
+    passes = _passes_with(subject, triaged, [(f"env.{name}", "") for name in variables])
+    return f"the failure {'goes away' if passes else 'stays'} without them"
+
+
+def _compare_observed(subject: Subject, triaged: Triaged, observed: list[Sample]) -> observing.Match:
+    outputs = [value.name for value in subject.original.as_written.graph.output]
+    return observing.matching_sides(observed, outputs, triaged.trial, triaged.oracle.tolerance)
+
+
+def _passes_with(subject: Subject, triaged: Triaged, settings: list[Setting]) -> bool:
+    """Whether the user's own file is right on the target with these settings too."""
+    if triaged.varied:
+        return False  # their inputs pass anyway
+    oracle = triaged.oracle
+    runner = oracle.target.on(triaged.side.with_settings(settings))
+    actual = triage.run_as_written(runner, subject.original, subject.feeds, oracle.timeout)
+    runner.release()
+    return oracle.judge(subject.case, triaged.trial.expected, actual).passed

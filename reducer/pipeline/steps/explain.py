@@ -1,0 +1,82 @@
+"""Run the experiments that maintainers would ask for."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ...errors import SideCannotStart
+from ...explain import locate, opinion, twins, workaround
+from ...explain.findings import Behind, Explanation, Point, Repro, Workaround
+from ...model.case import Case
+from ...model.names import Names
+from ...options import Options
+from ...oracle.specification import Specification
+from ...oracle.triage import Triaged
+from ...oracle.trial import Status, Trial
+from ...rounding.judge import RoundingJudge
+from ...runtime.sides import Side, command_line
+
+TWIN_SESSIONS = 20
+COSTLY_TWIN_SESSIONS = {"crash": 6, "hang": 2, "check": 6}  # each takes a restart, a timeout, or the user's program
+TWIN_SESSIONS_WITH_BUILDS = 4
+
+
+def explain(
+    repro: Repro, trial: Trial, triaged: Triaged, judge: RoundingJudge, specification: Specification
+) -> Explanation:
+    """`trial` is the repro's."""
+    oracle = replace(judge.oracle, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
+    side = oracle.target.side
+    change = workaround.find(repro.case, oracle) if side.engine.gives_outputs else None
+    if change:
+        cured = judge.aimed_at(change.applied_to(side))
+        change = replace(change, cures_model=workaround.cures_model(triaged.case, triaged.trial.expected, cured))
+    sessions = COSTLY_TWIN_SESSIONS.get(repro.failure.kind, TWIN_SESSIONS)
+    if side.facts.builds:
+        sessions = min(sessions, TWIN_SESSIONS_WITH_BUILDS)
+    return replace(
+        repro.explanation,
+        workaround=change,
+        twins=twins.twins(repro.case, repro.failure, oracle, specification, sessions),
+        opinion=opinion.third_opinion(repro.case, trial, oracle.tolerance, specification),
+        behind=_on_provider_behind(repro.case, judge),
+    )
+
+
+def error_profile(
+    triaged: Triaged, small: Case, known_errors: Mapping[str, float], judge: RoundingJudge, names: Names
+) -> list[Point]:
+    """The error along the user's model. The search has often measured it already."""
+    whole, failure, errors = triaged.case, triaged.trial.failure, known_errors
+    if failure and failure.is_mismatch and not errors:
+        errors = locate.local_errors(whole, locate.fault_indices(whole, small), judge.oracle, judge.recorder.fetch)
+    return locate.profile(whole, errors, names)
+
+
+def next_command(change: Workaround | None, side: Side, options: Options) -> str:
+    """What reduces the bug that is left after a workaround which cures only the repro."""
+    if change is None or change.cures_model is not False:
+        return ""
+    words = ["ortreduce", str(options.model), "--target", str(change.applied_to(side).own_settings())]
+    words += ["--out", str(options.out.with_name(f"{options.out.stem}-2.onnx"))]
+    defaults = Options(options.model, options.out)
+    for flag in ("reference", "atol", "rtol", "timeout", "repeat", "seed"):
+        if getattr(options, flag) != getattr(defaults, flag):
+            words += [f"--{flag}", str(getattr(options, flag))]
+    for shape in options.shapes:
+        words += ["--shape", shape]
+    for word in options.forbid:
+        words += ["--forbid", word]
+    if options.inputs:
+        words += ["--inputs", *("INPUTS.npz" if isinstance(spec, Mapping) else str(spec) for spec in options.inputs)]
+    return command_line(words)
+
+
+def _on_provider_behind(case: Case, judge: RoundingJudge) -> Behind | None:
+    side = judge.oracle.target.side.behind()
+    if side is None:
+        return None
+    try:
+        trial = judge.aimed_at(side).test(case)
+    except SideCannotStart:
+        return None
+    return None if trial.status is Status.UNKNOWN else Behind(side.facts.label, fails=not trial.passed)

@@ -1,0 +1,58 @@
+"""Set up a pair of sides, and run the user's own file on them."""
+
+from dataclasses import replace
+
+from ...model.case import Case
+from ...options import Options
+from ...oracle.oracle import Oracle
+from ...oracle.recording import Recorder
+from ...oracle.triage import Triaged, first_runs
+from ...rounding import discontinuities, normal
+from ...rounding.judge import RoundingJudge
+from ...runtime import caches
+from ...runtime.defaults import Plan
+from ...runtime.pool import Pool
+from ...runtime.runners import runner_for
+from ...runtime.sides import Side
+from ...standalone.compare import Tolerance
+from .load import Subject
+
+NO_PACKING = ("config.session.disable_prepacking", "1")  # it would only cost a recording time and memory
+
+
+def triage(subject: Subject, oracle: Oracle, side: Side) -> Triaged:
+    triaged = first_runs(subject.original, subject.case, subject.feeds, oracle, side)
+    oracle.target.on(side).release()
+    return triaged
+
+
+def oracle_for(case: Case, reference: Side | None, target: Side, options: Options, pool: Pool) -> Oracle:
+    oracle = Oracle(
+        runner_for(caches.for_any_model(reference), "reference", pool) if reference else None,
+        runner_for(caches.for_any_model(target), "target", pool),
+        normal.normal_tolerance(case, _rounds_to_half(reference, target)),
+        options.timeout,
+        options.repeat,
+        excuses=discontinuities.is_flip,
+    )
+    if options.atol is None and options.rtol is None:
+        return oracle
+    return replace(oracle, tolerance=Tolerance(atol=options.atol or 0, rtol=options.rtol or 0), excuses=None)
+
+
+def judge_for(oracle: Oracle, plan: Plan, pool: Pool) -> RoundingJudge:
+    """With a recording of its own. Where nothing else runs the model, the target records too."""
+    recorders = [runner_for(side.with_settings([NO_PACKING]), "reference", pool) for side in plan.recording]
+    target = oracle.target.side
+    if oracle.reference is None and target.engine.records:
+        recorders.append(oracle.target.on(target.unoptimized()))
+    recorder = Recorder(recorders, pool.folder, oracle.timeout)
+    return RoundingJudge(oracle, recorder, _rounds_to_half(plan.reference, target))
+
+
+def in_fresh_processes(oracle: Oracle) -> Oracle:
+    return replace(oracle, target=replace(oracle.target, fresh_process=True))
+
+
+def _rounds_to_half(reference: Side | None, target: Side) -> bool:
+    return target.rounds_to_half or bool(reference and reference.rounds_to_half)

@@ -1,0 +1,35 @@
+"""How large a difference is normal, and the same case in float32."""
+
+from onnx import TensorProto
+
+from ..model import tensors
+from ..model.case import Case
+from ..model.edit import retype
+from ..runtime.outcome import Runs
+from ..standalone.compare import Tolerance, difference
+from . import discontinuities
+
+# As a share of an output's largest value. Healthy networks stay well below these; see docs/verdicts.md.
+NORMAL_SHARE: dict[int, float] = {TensorProto.FLOAT: 1e-3, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
+
+
+def normal_tolerance(case: Case, half_side: bool) -> Tolerance:
+    coarse = half_side or any(discontinuities.may_quantize_operand(case, node) for node in case.nodes)
+    types = retype.element_types(case) | {TensorProto.FLOAT16 if coarse else TensorProto.FLOAT}
+    return Tolerance(share=max(NORMAL_SHARE[found] for found in types if found in NORMAL_SHARE))
+
+
+def largest_share(expected: Runs, actual: Runs) -> float:
+    shares = [0.0]
+    for expected_run, actual_run in zip(expected, actual):
+        for wanted, got in zip(expected_run, actual_run):
+            shares.append(difference(wanted, got.astype(wanted.dtype), Tolerance()).share)
+    return max(shares)
+
+
+def has_half_types(case: Case) -> bool:
+    return not retype.element_types(case).isdisjoint(tensors.HALF_TYPES)
+
+
+def widened(case: Case) -> Case:
+    return retype.retype(case, tensors.HALF_TYPES, TensorProto.FLOAT) if has_half_types(case) else case

@@ -1,0 +1,80 @@
+"""The interface between a side and the layers above."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from ..model.case import Case, Feed
+from ..model.schemas import Schema
+from .outcome import Outcome
+from .pool import ERRORS_ONLY, Pool
+from .providers import Setting
+from .sides import Side
+
+LARGE_MODEL_BYTES = 256 << 20  # such a model is held by one session at a time
+
+
+@dataclass(frozen=True)
+class Runner(ABC):
+    """Runs cases on one side. `runners.runner_for` makes one."""
+
+    side: Side
+    role: str
+    pool: Pool
+    log_level: int = ERRORS_ONLY
+    fresh_process: bool = False  # for each session, since some failures depend on what a process did before
+    _tally: Counter[str] = field(default_factory=Counter)  # shared with the runner's variants
+
+    @property
+    def sessions(self) -> int:
+        """How many this runner and its variants have made."""
+        return self._tally["sessions"]
+
+    def on(self, side: Side) -> "Runner":
+        """A variant for another side of the same engine."""
+        return replace(self, side=side)
+
+    def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
+        """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model."""
+        self._tally["sessions"] += 1
+        return self._run(case, timeout, path)
+
+    @abstractmethod
+    def _run(self, case: Case, timeout: float | None, path: Path | None) -> Outcome: ...
+
+    @abstractmethod
+    def prove_alive(self, timeout: float | None) -> None:
+        """Raise SideCannotStart unless a trivial model runs."""
+
+    @abstractmethod
+    def script_arguments(self, withheld: Sequence[Setting]) -> list[str]:
+        """What repro.py must be told to run this side here, since it may not hold it."""
+
+    # The rest needs a session that stays open, which only an engine that gives outputs has.
+
+    def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
+        """Go on in the session that gave `before`."""
+        return before
+
+    def release(self) -> None:  # noqa: B027
+        """Close the session, to free its memory."""
+
+    def about(self) -> dict[str, Any]:
+        """What the engine says of itself, such as its "version"."""
+        return {}
+
+    def schemas(self, operators: Iterable[str]) -> dict[str, Schema]:
+        return {}
+
+
+def trivial_case() -> Case:
+    given, result = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2]) for name in ("x0", "y0"))
+    graph = helper.make_graph([helper.make_node("Add", ["x0", "x0"], ["y0"], "n0")], "graph", [given], [result])
+    model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
+    return Case(model, ({"x0": np.array([1, 2], np.float32)},))
