@@ -22,22 +22,30 @@ def same_pattern(whole: Case, small: Case) -> list[str]:
     """The other nodes that end the same operators, wired and set as in the reduced case."""
     producers = {name: node for node in graph.all_nodes(whole.model) for name in node.output if name}
 
-    def matches(ours: NodeProto, theirs: NodeProto | None, seen: dict[str, str]) -> bool:
-        if theirs is None or ours.name in seen:
-            return theirs is not None and seen[ours.name] == theirs.name
-        seen[ours.name] = theirs.name
-        if (ours.domain, ours.op_type) != (theirs.domain, theirs.op_type) or len(ours.input) > len(theirs.input):
+    def matches(ours: NodeProto, theirs: NodeProto | None, paired: dict[str, str]) -> bool:
+        if theirs is None:
             return False
-        return all(a == graph.attribute(theirs, a.name) for a in ours.attribute if a.type in VARIANT_TYPES) and all(
-            matches(small.nodes[small.producers[mine]], producers.get(other), seen)
-            for mine, other in zip(ours.input, theirs.input)
-            if mine in small.producers
+        if ours.name in paired:
+            return paired[ours.name] == theirs.name
+        paired[ours.name] = theirs.name
+        if not _same_operator(ours, theirs):
+            return False
+        computed = [(mine, other) for mine, other in zip(ours.input, theirs.input) if mine in small.producers]
+        return all(
+            matches(small.nodes[small.producers[mine]], producers.get(other), paired) for mine, other in computed
         )
 
-    nodes = graph.all_nodes(whole.model)
-    return [
-        node.name for last in small.nodes[-1:] for node in nodes if node.name != last.name and matches(last, node, {})
-    ]
+    if not small.nodes:
+        return []
+    last = small.nodes[-1]
+    return [node.name for node in graph.all_nodes(whole.model) if node.name != last.name and matches(last, node, {})]
+
+
+def _same_operator(ours: NodeProto, theirs: NodeProto) -> bool:
+    """Ours may have lost operands and attributes in the search."""
+    if (ours.domain, ours.op_type) != (theirs.domain, theirs.op_type) or len(ours.input) > len(theirs.input):
+        return False
+    return all(given == graph.attribute(theirs, given.name) for given in ours.attribute if given.type in VARIANT_TYPES)
 
 
 def fault_indices(whole: Case, small: Case) -> list[int]:
@@ -61,12 +69,16 @@ def local_errors(whole: Case, fault: list[int], oracle: Oracle, fetch: Fetch) ->
     """
     inside = {name for index in fault for name in whole.reads[index] if whole.producers.get(name) in fault}
     candidates = [name for name in whole.producers if name in whole.varying and name not in inside]
-    ends = [name for index in fault[-1:] for name in whole.nodes[index].output if name]
-    values = fetch(whole, [*ends, *candidates[:: len(candidates) // POINTS + 1]])
+    ends = [name for name in whole.nodes[fault[-1]].output if name] if fault else []
+    stride = len(candidates) // POINTS + 1
+    values = fetch(whole, [*ends, *candidates[::stride]])
     used = np.cumsum([sum(array.nbytes for array in value.arrays) for value in values.values()])
     shown = {name: values[name] for name, total in zip(values, used) if total <= MAX_BYTES}
-    pinned = cut.pin(whole, [(reader, name) for name in shown for reader in whole.readers.get(name, ())], shown)
-    return oracle.against_recording(cut.expose(pinned, shown), shown)[1] if shown else {}
+    pinned = cut.pin(whole, [cut.Edge(reader, name) for name in shown for reader in whole.readers.get(name, ())], shown)
+    if not shown:
+        return {}
+    _, errors = oracle.against_recording(cut.expose(pinned, shown), shown)
+    return errors
 
 
 def profile(whole: Case, errors: Mapping[str, float], names: Names) -> list[Point]:

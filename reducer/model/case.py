@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from onnx import FunctionProto, ModelProto, NodeProto
+from onnx import ModelProto, NodeProto
 
 from . import graph, tensors
 from .recipe import Recipe
@@ -14,7 +14,6 @@ from .schemas import Schema, onnx_schema, operator_key
 
 Feed = Mapping[str, np.ndarray]
 FED_MARK = "ortreduce: computed from an input"  # on a constant in a checkpoint
-SHAPE_READERS = ("Shape", "Size")
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,10 +91,13 @@ class Case:
 
     @cached_property
     def from_feeds(self) -> set[str]:
-        """The values, in all scopes, that depend on what the user fed, and not merely on its shape."""
-        found = set(self.fed)
-        _follow_feeds(self.model.graph, {function.name: function for function in self.model.functions}, found)
-        return found
+        """The values that depend on what the user fed, and not merely on its shape."""
+        return graph.computed_from(self.model, self.fed)
+
+    @cached_property
+    def from_shapes(self) -> set[str]:
+        """The values that vary with the inputs' shapes alone. They are exact on any side."""
+        return self.varying - graph.computed_from(self.model, self.feeds[0])
 
     @cached_property
     def order(self) -> list[int]:
@@ -137,19 +139,3 @@ class Case:
     @cached_property
     def serialized(self) -> bytes:
         return self.model.SerializeToString()
-
-
-def _follow_feeds(scope: graph.Scope, functions: Mapping[str, FunctionProto], found: set[str]) -> None:
-    for node in scope.node:
-        reads_fed = node.op_type not in SHAPE_READERS and not found.isdisjoint(graph.reads(node))
-        for body in graph.bodies(node):
-            if reads_fed:
-                found.update(value.name for value in body.input)
-            _follow_feeds(body, functions, found)
-        if function := functions.get(node.op_type):
-            parameters = {parameter for parameter, argument in zip(function.input, node.input) if argument in found}
-            if not parameters <= found:
-                found.update(parameters)
-                _follow_feeds(function, functions, found)
-        if reads_fed:
-            found.update(filter(None, node.output))

@@ -1,11 +1,12 @@
 """Walk ONNX graphs, their bodies and their functions."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 Scope = GraphProto | FunctionProto
+SHAPE_READERS = ("Shape", "Size")
 
 
 def bodies(node: NodeProto) -> Iterator[GraphProto]:
@@ -43,6 +44,10 @@ def scopes(model: ModelProto) -> Iterator[Scope]:
 
 def graphs(model: ModelProto) -> Iterator[GraphProto]:
     return (scope for scope in scopes(model) if isinstance(scope, GraphProto))
+
+
+def initializers(model: ModelProto) -> Iterator[TensorProto]:
+    return (tensor for scope in graphs(model) for tensor in scope.initializer)
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
@@ -83,12 +88,28 @@ def reads(node: NodeProto) -> list[str]:
     return names
 
 
-def redirect(node: NodeProto, new_names: Mapping[str, str]) -> None:
-    """Make the node, and its bodies, read other values."""
-    node.input[:] = [new_names.get(name, name) for name in node.input]
-    for body in bodies(node):
-        for inner in body.node:
-            redirect(inner, new_names)
+def computed_from(model: ModelProto, sources: Iterable[str]) -> set[str]:
+    """The sources, and the values in all scopes that depend on what they hold. A shape does not."""
+    functions = {function.name: function for function in model.functions}
+    found = set(sources)
+
+    def follow(scope: Scope) -> None:
+        for node in scope.node:
+            depends = node.op_type not in SHAPE_READERS and not found.isdisjoint(reads(node))
+            for body in bodies(node):
+                if depends:
+                    found.update(value.name for value in body.input)
+                follow(body)
+            if function := functions.get(node.op_type):
+                parameters = {parameter for parameter, argument in zip(function.input, node.input) if argument in found}
+                if not parameters <= found:
+                    found.update(parameters)
+                    follow(function)
+            if depends:
+                found.update(filter(None, node.output))
+
+    follow(model.graph)
+    return found
 
 
 def attribute(node: NodeProto, name: str) -> Any:
@@ -117,27 +138,23 @@ def copy_of(model: ModelProto) -> ModelProto:
 
 def prune(model: ModelProto, keep_inputs: Collection[str] = ()) -> None:
     """Drop the nodes, weights, inputs, annotations, functions and function attributes that no output needs."""
-    for root in roots(model):
-        for scope in reversed(list(nested(root))):
-            live = _prune_scope(scope)
-        if root is model.graph:
-            live.update(keep_inputs)
-            retain(model.graph.input, [value.name in live for value in model.graph.input])
+    for scope in reversed(list(scopes(model))):  # a body first, since what it captures stays alive outside
+        _prune_scope(scope)
+    read = {*keep_inputs, *output_names(model.graph), *(name for node in model.graph.node for name in reads(node))}
+    retain(model.graph.input, [value.name in read for value in model.graph.input])
     prune_functions(model)
     drop_unread_attributes(model)
 
 
-def _prune_scope(scope: Scope) -> set[str]:
-    live, needed = set(output_names(scope)), []
+def _prune_scope(scope: Scope) -> None:
+    live = set(output_names(scope))
     for node in reversed(scope.node):
-        needed.append(not live.isdisjoint(node.output))
-        if needed[-1]:
+        if not live.isdisjoint(node.output):
             live.update(reads(node), filter(None, node.output))
-    retain(scope.node, reversed(needed))
+    retain(scope.node, [not live.isdisjoint(node.output) for node in scope.node])
     retain(scope.value_info, [value.name in live for value in scope.value_info])
     if isinstance(scope, GraphProto):
         retain(scope.initializer, [tensor.name in live for tensor in scope.initializer])
-    return live
 
 
 def prune_functions(model: ModelProto) -> None:
@@ -155,8 +172,10 @@ def drop_unread_attributes(model: ModelProto) -> None:
     It goes by name alone, so the names must be the neutral ones.
     """
     functions = {function.name for function in model.functions}
-    calls = [node for node in all_nodes(model) if node.op_type in functions] if functions else []
-    dropped = bool(functions)
+    if not functions:
+        return
+    calls = [node for node in all_nodes(model) if node.op_type in functions]
+    dropped = True
     while dropped:  # a call may only hand an attribute on to a function that does not read it either
         read = {given.ref_attr_name for node in all_nodes(model) for given in node.attribute}
         dropped = any(given.name not in read for call in calls for given in call.attribute)

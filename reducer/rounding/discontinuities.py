@@ -7,7 +7,7 @@ from onnx import NodeProto, TensorProto
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.edit import cut
-from ..model.edit.cut import Fetch, Style
+from ..model.edit.cut import Edge, Fetch, Style
 from ..standalone.compare import Difference
 
 ORDERING = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Hardmax", "Unique"}
@@ -30,8 +30,9 @@ def quantizes(node: NodeProto) -> bool:
 
 def may_quantize_operand(case: Case, node: NodeProto) -> bool:
     """To multiply by quantized weights, ONNX Runtime may round the other operand to 8 bits on its own accord."""
-    sources = [case.nodes[case.producers[name]].op_type for name in node.input[1:2] if name in case.producers]
-    return node.op_type == "MatMulNBits" or (node.op_type in ("MatMul", "Gemm") and sources == ["DequantizeLinear"])
+    if node.op_type not in ("MatMul", "Gemm") or len(node.input) < 2 or node.input[1] not in case.producers:
+        return node.op_type == "MatMulNBits"
+    return case.nodes[case.producers[node.input[1]]].op_type == "DequantizeLinear"
 
 
 def multiplies(node: NodeProto) -> bool:
@@ -57,35 +58,34 @@ def without(case: Case, names: set[str], fetch: Fetch) -> Case:
     return cut.keep(case, kept, fetch, Style()) if len(kept) < len(case.nodes) else case
 
 
-def step_edges(case: Case, fetch: Fetch) -> list[tuple[int, str]]:
+def step_edges(case: Case, fetch: Fetch) -> list[Edge]:
     """Where a step function reads what the model has computed, unless that is exact on any side."""
-    from_shapes: set[str] = set()  # exact on any side, and in most models all that a comparison ever reads
-    for node, names in zip(case.nodes, case.reads):
-        if node.op_type in ("Shape", "Size") or all(name in from_shapes or name not in case.varying for name in names):
-            from_shapes.update(node.output)
+    inexact = case.varying - case.from_shapes
     edges = [
-        (index, name)
+        Edge(index, name)
         for index, node in enumerate(case.nodes)
         if is_step(node)
         for name in case.reads[index]
-        if name in case.producers and name in case.varying and name not in from_shapes
+        if name in case.producers and name in inexact
     ]
     values = fetch(case, [name for _, name in edges])
     return [
-        (index, name)
+        Edge(index, name)
         for index, name in edges
         if name in values and (tensors.is_float(values[name].element_type) or quantizes(case.nodes[index]))
     ]
 
 
-def pin_before(case: Case, edges: list[tuple[int, str]], fetch: Fetch) -> Case:
+def pin_before(case: Case, edges: list[Edge], fetch: Fetch) -> Case:
+    """Feed the step functions with recorded values."""
     values = fetch(case, [name for _, name in edges])
-    return cut.pin(case, [edge for edge in edges if edge[1] in values], values)
+    return cut.pin(case, [edge for edge in edges if edge.value in values], values)
 
 
-def pin_after(case: Case, edges: list[tuple[int, str]], fetch: Fetch) -> Case:
+def pin_after(case: Case, edges: list[Edge], fetch: Fetch) -> Case:
+    """Feed the readers of the step functions with recorded values."""
     made = dict.fromkeys(name for index, _ in edges for name in case.nodes[index].output)
-    return pin_before(case, [(reader, name) for name in made for reader in case.readers.get(name, ())], fetch)
+    return pin_before(case, [Edge(reader, name) for name in made for reader in case.readers.get(name, ())], fetch)
 
 
 def steadied(case: Case, fetch: Fetch) -> Case:
@@ -101,8 +101,10 @@ def is_flip(case: Case, output: str, found: Difference) -> bool:
         return False
     node = case.nodes[case.producers[output]]
     computed = any(name in case.producers for name in node.input)
-    if quantizes(node):  # after other quantized nodes, values lie on a grid, and most of them can sit on a tie
-        return found.gap <= 1 and (computed or node.op_type.startswith("QL") or found.wrong.mean() <= FEW_ELEMENTS)
+    if quantizes(node):
+        # What other quantized nodes have made lies on a grid, so most of its values can sit on a tie at once.
+        may_sit_on_ties = computed or node.op_type.startswith("QLinear")
+        return found.gap <= 1 and (may_sit_on_ties or found.wrong.mean() <= FEW_ELEMENTS)
     one_step = found.gap <= 1 or orders(node) or node.op_type in COMPARING
     visible = is_step(node) and node.op_type not in HIDDEN_STEPS
     return visible and computed and one_step and found.wrong.mean() <= FEW_ELEMENTS

@@ -12,6 +12,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from ..model import graph
 from ..model.case import Case
+from ..model.edit import rewire
 from ..oracle.oracle import SMALL_NODES
 from ..oracle.recording import Recorder
 from ..oracle.trial import Trial
@@ -63,7 +64,7 @@ def perturbed(case: Case, types: dict[str, int], half_side: bool) -> Case:
     nodes = [node for name in case.feeds[0] if name in noise for node in _scaled(name, noise[name])]
     for node in model.graph.node:
         dithers = _is_fusible_quantizer(case, node)
-        graph.redirect(node, renamed)
+        rewire.redirect(node, renamed)
         nodes += _dithered(node) if dithers else [node]
         nodes += [extra for name in node.output if name in noise for extra in _scaled(name, noise[name])]
     graph.assign(model.graph.node, nodes)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from onnx import NodeProto, TensorProto
 
 from ..model import graph
-from ..model.case import SHAPE_READERS, Case
+from ..model.case import Case
 from ..model.schemas import Schema
 
 # Integer operands, by their names in the operators' schemas.
@@ -47,7 +47,6 @@ class Structure:
         self.case = case
         self.uses: defaultdict[str, list[Use]] = defaultdict(list)
         self.referrers: defaultdict[str, list[tuple[NodeProto, str]]] = defaultdict(list)
-        self.from_shapes: set[str] = set()
         self.parameters = {function.name: function.input for function in case.model.functions}
         nodes = list(graph.all_nodes(case.model))
         for node in nodes:
@@ -62,7 +61,10 @@ class Structure:
 
     def uses_of(self, name: str) -> Iterator[Use]:
         for use in self.uses[name]:
-            yield from self.uses_of(use.operand) if use.node.op_type in self.parameters else [use]
+            if use.node.op_type in self.parameters:  # a call, whose operand is the function's parameter
+                yield from self.uses_of(use.operand)
+            else:
+                yield use
 
     def uses_of_attribute(self, node: NodeProto | None, name: str) -> Iterator[Use]:
         """`node` is None for a function's default. A Constant's attribute is used where its result is."""
@@ -85,22 +87,18 @@ class Structure:
                 return whole and _gives_form(use, is_list=bool(shape))
             if whole and _is_size(use):
                 return True
-            computes_size = use.node.name in self.only_sizing
-            return computes_size and (whole or use.node.output[0] in self.from_shapes)
+            return use.node.name in self.only_sizing
 
         return bool(uses) and math.prod(shape) <= MAX_ENTRIES and all(map(takes_size, uses))
 
     def _note(self, node: NodeProto) -> None:
-        schema, parameters = self.case.schema(node), self.parameters.get(node.op_type, ())
+        schema, parameters = self.case.schema(node), dict(enumerate(self.parameters.get(node.op_type, ())))
         for position, name in enumerate(node.input):
-            operand = schema.operand(position) if schema else parameters[position] if position < len(parameters) else ""
+            operand = schema.operand(position) if schema else parameters.get(position, "")
             self.uses[name].append(Use(node, operand, schema))
         for attribute in node.attribute:
             if attribute.ref_attr_name:
                 self.referrers[attribute.ref_attr_name].append((node, attribute.name))
-        arithmetic = node.op_type in SHAPE_ARITHMETIC and not self.from_shapes.isdisjoint(node.input)
-        if arithmetic or node.op_type in SHAPE_READERS:
-            self.from_shapes.update(node.output)
 
     def _feeds_a_size(self, use: Use) -> bool:
         return _is_size(use) or _is_scale(use) or use.node.name in self.only_sizing

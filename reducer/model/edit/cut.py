@@ -11,6 +11,7 @@ from onnx.utils import Extractor
 
 from .. import graph, tensors
 from ..case import Case
+from . import rewire
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Value:
         declared = self.as_input(name)
         tensors.loosen(declared)
         return declared
+
+
+class Edge(NamedTuple):
+    reader: int  # a node's index
+    value: str
 
 
 class Style(NamedTuple):
@@ -67,7 +73,8 @@ def results(case: Case, kept: Collection[int], expose_shared: bool = True) -> li
     outputs, found = set(case.outputs), []
     for index in sorted(kept):
         made = [name for name in case.nodes[index].output if name]
-        for name in [name for name in made if name in case.readers or name in outputs] or made:
+        used = [name for name in made if name in case.readers or name in outputs]
+        for name in used or made:
             inside = [reader in kept for reader in case.readers.get(name, ())]
             if name in outputs or not any(inside) or (expose_shared and not all(inside)):
                 found.append(name)
@@ -114,8 +121,8 @@ def with_operands(
 
 def as_constants(case: Case, values: Mapping[str, Value]) -> set[str]:
     """The values that the runtime would have known beforehand: what follows from weights alone, and shapes."""
-    shapes = {n for n, v in values.items() if v.element_type == TensorProto.INT64 and v.arrays[0].size <= MAX_RANK}
-    return {name for name in values if name not in case.varying or (name in shapes and values[name].arrays[0].ndim < 2)}
+    shapes = {name for name in values if name in case.from_shapes and values[name].arrays[0].size <= MAX_RANK}
+    return shapes | (values.keys() - case.varying)
 
 
 def keep(case: Case, nodes: Iterable[int], fetch: Fetch, style: Style) -> Case:
@@ -128,18 +135,19 @@ def keep(case: Case, nodes: Iterable[int], fetch: Fetch, style: Style) -> Case:
             break
         kept |= {case.producers[name] for name in needed if name not in values}
     constants = set() if style.symbolic else as_constants(case, values)
-    constants = set(values) - constants if style.flipped else constants
+    if style.flipped:
+        constants = set(values) - constants
     return extract(case, results(case, kept, style.expose_shared), values, constants, style.symbolic)
 
 
-def pin(case: Case, edges: Iterable[tuple[int, str]], values: Mapping[str, Value]) -> Case:
-    """Feed each (reader, value) edge with the recorded value, and make the computed one an output.
+def pin(case: Case, edges: Iterable[Edge], values: Mapping[str, Value]) -> Case:
+    """Feed each edge with the recorded value, and make the computed one an output.
 
     A difference between two sides then stays in the part of the model where it arises.
     """
     model, pinned = graph.copy_of(case.model), {}
     for reader, name in edges:
-        graph.redirect(model.graph.node[reader], {name: f"{name}_pinned"})
+        rewire.redirect(model.graph.node[reader], {name: f"{name}_pinned"})
         pinned[name] = values[name]
     outputs = set(case.outputs)
     model.graph.output.extend(value.as_output(name) for name, value in pinned.items() if name not in outputs)
@@ -161,17 +169,19 @@ def declare_edges(case: Case, fetch: Fetch) -> Case:
         return value.type.WhichOneof("value") in (None, "tensor_type") and not value.type.tensor_type.HasField("shape")
 
     model = graph.copy_of(case.model)
-    for value in (value for value in model.graph.input if lacking(value) and value.name in case.feeds[0]):
-        value.CopyFrom(Value(value.type.tensor_type.elem_type, [case.feeds[0][value.name]]).as_output(value.name))
+    for value in model.graph.input:
+        if lacking(value) and value.name in case.feeds[0]:
+            value.CopyFrom(Value(value.type.tensor_type.elem_type, [case.feeds[0][value.name]]).as_output(value.name))
     recorded = fetch(case, [value.name for value in model.graph.output if lacking(value)])
     for position, value in enumerate(model.graph.output):
-        if lacking(value) and value.name in recorded:
-            value.CopyFrom(
-                Value(recorded[value.name].element_type, recorded[value.name].arrays[:1]).as_output(value.name)
-            )
-        elif lacking(value):  # a sequence, or a value that no side can compute
-            value.CopyFrom(shape_inference.infer_shapes(case.model).graph.output[position])
-        if lacking(value):  # nor can ONNX tell; the runtime takes a declared rank for a hint
+        if not lacking(value):
+            continue
+        if found := recorded.get(value.name):
+            value.CopyFrom(Value(found.element_type, found.arrays[:1]).as_output(value.name))
+            continue
+        # It is a sequence, or no side can compute it.
+        value.CopyFrom(shape_inference.infer_shapes(case.model).graph.output[position])
+        if lacking(value):  # ONNX cannot tell either. Any rank will do, since a runtime takes it for a hint
             element_type = value.type.tensor_type.elem_type or TensorProto.FLOAT
             value.CopyFrom(helper.make_tensor_value_info(value.name, element_type, [None]))
     return case.edited(model, same_values=True)
@@ -182,7 +192,7 @@ def _extractor(case: Case) -> Extractor:
     if case not in _extractors:
         model = graph.copy_of(case.model)
         for node, names in zip(model.graph.node, case.reads):
-            if len(names) > sum(map(bool, node.input)):
+            if graph.has_bodies(node):
                 node.input.extend(names)
         declared = {value.name for value in model.graph.value_info}
         model.graph.value_info.extend(ValueInfoProto(name=name) for name in case.producers if name not in declared)

@@ -14,7 +14,8 @@ import numpy as np
 from onnx import NodeProto
 
 from ...model import tensors
-from ...model.case import SHAPE_READERS, Case
+from ...model.case import Case
+from ...model.graph import SHAPE_READERS
 from ...oracle.recording import Recorder
 from ...values import slots
 from ...values.slots import Slot

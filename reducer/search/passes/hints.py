@@ -28,7 +28,7 @@ def _try_segments(search: Search, size: int, offset: int) -> bool:
     if not segment:
         return False
     edges = [
-        (index, name)
+        cut.Edge(index, name)
         for index in segment
         for name in case.reads[index]
         if name in case.varying and name in case.producers and segment[case.producers[name]] != segment[index]
@@ -39,7 +39,7 @@ def _try_segments(search: Search, size: int, offset: int) -> bool:
         size_of_sample = sum(array.nbytes for value in values.values() for array in value.arrays)
         if size_of_sample * len(names) > MAX_PINNED_BYTES * len(sample):
             return False
-    suspect = search.lab.suspect(cut.pin(case, [edge for edge in edges if edge[1] in values], values), list(values))
+    suspect = search.lab.suspect(cut.pin(case, [edge for edge in edges if edge.value in values], values), list(values))
     if suspect is None:
         return False
     outside = [name for name in values if segment[case.producers[name]] != segment[case.producers[suspect]]]
