@@ -101,7 +101,11 @@ class Case:
 
     @cached_property
     def order(self) -> list[int]:
-        """The nodes, each as near to its first reader as it can be, so that a pattern's nodes lie together."""
+        """The nodes, each as near to its first reader as it can be, so that a pattern's nodes lie together.
+
+        A file may list the Transposes of all weights first, far from their MatMuls. This is the order in which a walk
+        back from the outputs, along the deepest operand first, finishes the nodes.
+        """
         depths: list[int] = []
         parents = [[self.producers[name] for name in names if name in self.producers] for names in self.reads]
         for before in parents:
@@ -121,15 +125,15 @@ class Case:
     @cached_property
     def node_count(self) -> int:
         """Nodes at every depth. Constant nodes are weights in all but name."""
-        return sum(node.op_type != "Constant" for node in graph.all_nodes(self.model))
+        return len([node for node in graph.all_nodes(self.model) if node.op_type != "Constant"])
 
     @cached_property
     def weight_files(self) -> dict[str, int]:
         """How many bytes of weights lie in each external file."""
         found: dict[str, int] = {}
-        for scope in graph.graphs(self.model):
-            for location, _, length in map(tensors.extent, filter(tensors.is_external, scope.initializer)):
-                found[location] = found.get(location, 0) + length
+        for tensor in filter(tensors.is_external, graph.initializers(self.model)):
+            extent = tensors.extent(tensor)
+            found[extent.location] = found.get(extent.location, 0) + extent.length
         return found
 
     @property

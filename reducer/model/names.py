@@ -8,6 +8,7 @@ import re
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
 
@@ -60,9 +61,9 @@ def restore_tensor_names(model: ModelProto, names: Names) -> dict[str, str]:
 
     def restore(name: str) -> str:
         if name not in given:
-            wanted = names.restore(name)
-            given[name] = f"{wanted}_{name}" if (name[0], wanted) in taken else wanted
-            taken.add((name[0], wanted))
+            kind, wanted = name[0], names.restore(name)  # a node and a value may share a name, but two values may not
+            given[name] = f"{wanted}_{name}" if (kind, wanted) in taken else wanted
+            taken.add((kind, wanted))
         return given[name]
 
     for scope in graph.nested(model.graph):
@@ -81,16 +82,21 @@ def _domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
+class _Function(NamedTuple):
+    name: str
+    attributes: dict[str, str]  # the neutral name of each
+
+
 class _Renamer:
     def __init__(self, model: ModelProto) -> None:
         self.names = Names()
         self.dims: dict[str, str] = {}
-        self.functions: dict[tuple[str, str, str], tuple[str, dict[str, str]]] = {}
+        self.functions: dict[tuple[str, str, str], _Function] = {}
         for function in model.functions:
             declared = [*function.attribute, *(default.name for default in function.attribute_proto)]
             attributes = {name: self.names.fresh("a", name) for name in declared}
             key = (function.domain, function.name, function.overload)
-            self.functions[key] = self.names.fresh("f", function.name), attributes
+            self.functions[key] = _Function(self.names.fresh("f", function.name), attributes)
 
     def rename_function(self, function: FunctionProto) -> None:
         function.name, attributes = self.functions[function.domain, function.name, function.overload]
@@ -137,14 +143,14 @@ class _Renamer:
 
     def _rename_call(self, node: NodeProto, attributes: Mapping[str, str]) -> None:
         if called := self.functions.get((node.domain, node.op_type, node.overload)):
-            node.op_type, node.domain = called[0], FUNCTION_DOMAIN
+            node.op_type, node.domain = called.name, FUNCTION_DOMAIN
             node.ClearField("overload")
-            graph.retain(node.attribute, [given.name in called[1] for given in node.attribute])
+            graph.retain(node.attribute, [given.name in called.attributes for given in node.attribute])
         elif node.domain == "ai.onnx":
             node.domain = ""
         for given in node.attribute:
             if called:
-                given.name = called[1][given.name]
+                given.name = called.attributes[given.name]
             if given.ref_attr_name:
                 given.ref_attr_name = attributes.get(given.ref_attr_name, "a")
 

@@ -1,13 +1,14 @@
 """Tensors as numpy arrays, wherever their bytes lie."""
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import TensorProto, TensorShapeProto, ValueInfoProto, helper, numpy_helper
 
 from ..mapping import file_bytes
 
@@ -37,18 +38,24 @@ def numpy_type(element_type: int) -> np.dtype:
     return np.dtype(helper.tensor_dtype_to_np_dtype(element_type))
 
 
-def limits(element_type: int) -> tuple[Any, Any]:
+class Limits(NamedTuple):
+    least: Any
+    most: Any
+
+
+def limits(element_type: int) -> Limits:
     if is_float(element_type):
         found = ml_dtypes.finfo(numpy_type(element_type))
-        return float(found.min), float(found.max)
+        return Limits(float(found.min), float(found.max))
     whole = ml_dtypes.iinfo(numpy_type(element_type))
-    return int(whole.min), int(whole.max)
+    return Limits(int(whole.min), int(whole.max))
 
 
 def byte_size(element_type: int, dims: Sequence[int]) -> int:
-    narrow = [bits for bits in (2, 4, 6) if type_name(element_type).lstrip("uintfloa").startswith(str(bits))]
-    size = numpy_type(element_type).itemsize
-    return (math.prod(dims) * (narrow[0] if narrow and size == 1 else 8 * size) + 7) // 8
+    """Types of fewer than eight bits, such as int4 and float4e2m1, are packed, though numpy gives each a byte."""
+    packed = re.match(r"(?:u?int|float)([246])(?!\d)", type_name(element_type))
+    bits = int(packed[1]) if packed else 8 * numpy_type(element_type).itemsize
+    return (math.prod(dims) * bits + 7) // 8
 
 
 def portable(array: np.ndarray) -> np.ndarray:
@@ -77,11 +84,18 @@ def is_external(tensor: TensorProto) -> bool:
     return tensor.data_location == TensorProto.EXTERNAL
 
 
-def extent(tensor: TensorProto) -> tuple[str, int, int]:
-    """The file, offset and length of an external tensor."""
+class Extent(NamedTuple):
+    """Where an external tensor's bytes lie."""
+
+    location: str
+    offset: int
+    length: int
+
+
+def extent(tensor: TensorProto) -> Extent:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     length = int(entries.get("length") or byte_size(tensor.data_type, tensor.dims))
-    return entries.get("location", ""), int(entries.get("offset") or 0), length
+    return Extent(entries.get("location", ""), int(entries.get("offset") or 0), length)
 
 
 def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
@@ -119,8 +133,12 @@ def declared_dims(value: ValueInfoProto) -> list[int | str | None] | None:
     """None where even the rank is open."""
     if not value.type.tensor_type.HasField("shape"):
         return None
-    dims = value.type.tensor_type.shape.dim
-    return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims]
+    return [dim.dim_value if is_fixed(dim) else dim.dim_param or None for dim in value.type.tensor_type.shape.dim]
+
+
+def is_fixed(dim: TensorShapeProto.Dimension) -> bool:
+    """Some exporters write -1 for an open size."""
+    return dim.HasField("dim_value") and dim.dim_value >= 0
 
 
 def common_dims(arrays: Sequence[np.ndarray]) -> list[int | None] | None:

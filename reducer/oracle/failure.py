@@ -39,11 +39,12 @@ class Failure:
         """Whether this is still the earlier failure.
 
         `upstream` allows the cause of a mismatch to look unlike its effect, as when wrong values end in a NaN.
-        `moved` allows an error another stage and text, as a node meets other checks outside a body than inside.
+        `moved` allows an error another stage and text if it names the same value. That is for a node that was lifted
+        out of a body, since a runtime checks some things at load in the main graph, and only when running in a body.
         """
         if self.is_mismatch and earlier.is_mismatch:
-            alike = self.kind == earlier.kind and self.finite_reference >= earlier.finite_reference
-            return upstream or alike
+            new_nan_on_reference = earlier.finite_reference and not self.finite_reference
+            return upstream or (self.kind == earlier.kind and not new_nan_on_reference)
         if self.kind != earlier.kind:
             return False
         if moved and any(name.startswith("v") for name in self.blamed & earlier.blamed):

@@ -12,14 +12,17 @@ from ..options import Options
 from ..runtime.runner import Runner
 from .triage import reference_timeout
 
+TRIES_FOR_FINITE = 3
+
 
 def choose(original: Original, options: Options, runners: Sequence[Runner]) -> tuple[list[Feed], list[str]]:
     """The feeds, by the user's names, and which inputs in them are generated."""
     main = original.as_written.graph
     known = inputs.ports((v for v in main.input if v.name in original.inputs), {t.name for t in main.initializer})
     needed = {name: port for name, port in known.items() if port.required}
-    for port in (port for port in needed.values() if not port.element_type):
-        raise UsageError(f"the input '{port.name}' is not a plain tensor; export the model with tensor inputs")
+    for port in needed.values():
+        if not port.element_type:
+            raise UsageError(f"the input '{port.name}' is not a plain tensor; export the model with tensor inputs")
     samples = inputs.read_samples(options.inputs, known)
     shapes = generate.parse_shapes(options.shapes, needed)
     missing = [port for name, port in needed.items() if not samples or name not in samples[0]]
@@ -52,10 +55,11 @@ def _accepted(
             if outcome.fault and outcome.fault.kind == "error":
                 complaint = complaint or outcome.fault.text
                 continue
+            if all(np.isfinite(array).all() for run in outcome.runs for array in run if array.dtype.kind == "f"):
+                return feeds
             ran.append(feeds)
-            finite = all(np.isfinite(a).all() for run in outcome.runs for a in run if a.dtype.kind == "f")
-            if finite or len(ran) == 3:
-                return ran[-1 if finite else 0]
+            if len(ran) == TRIES_FOR_FINITE:
+                break
         if ran:
             return ran[0]
         if complaint:

@@ -78,12 +78,13 @@ class Recorder:
         elif len(names) > 1:  # some node fails; record what lies before it
             names.sort(key=case.producers.__getitem__)
             for half in (names[: len(names) // 2], names[len(names) // 2 :]):
-                if half := [name for name in half if name not in known]:
-                    self._record(case, half, known, with_neighbours=False)
+                if missing := [name for name in half if name not in known]:
+                    self._record(case, missing, known, with_neighbours=False)
         else:
             lost = set(names)
             for node, read in zip(case.nodes, case.reads):
-                lost.update(node.output if not lost.isdisjoint(read) else ())
+                if not lost.isdisjoint(read):
+                    lost.update(node.output)
             known.update({name: None for name in lost if name not in known})
 
     def _store(self, array: np.ndarray) -> np.ndarray:

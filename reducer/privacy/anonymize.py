@@ -13,7 +13,7 @@ from ..runtime.outcome import Outcome
 from ..values import policy, public, slots, trees
 from ..values.slots import Slot
 from . import stand_ins
-from .likeness import Unlikeness, unlikeness
+from .likeness import ALIKE, Unlikeness, unlikeness
 from .shapes.experiment import Experiment
 
 GAINS = (1, 1, 0.5, 0.25, 0.125)  # on the spread of weight matrices, which is the lever against overflow
@@ -62,11 +62,11 @@ class Anonymizer:
             return case
         dimensions = slots.dimensions(case)
         choices = {slot.key: stand_ins.for_input(slot, dimensions, self.seed) for slot in fed}
-        draws = [{key: listed[rung] for key, listed in choices.items()} for rung in range(SHARED_INPUT_TRIES)]
+        draws = [{key: listed[rank] for key, listed in choices.items()} for rank in range(SHARED_INPUT_TRIES)]
         recipes, found = self._most_alike(case, draws)
         if found.broken:
             recipes = self._as_many_as_work(case, fed, draws[0], lambda slot: iter(choices[slot.key]))
-        if any(found):
+        if found != ALIKE:
             recipes = self._vary_one_by_one(case, recipes, choices)
         return slots.with_recipes(case, recipes)
 
@@ -74,18 +74,18 @@ class Anonymizer:
         return unlikeness(self.before, self.run(slots.with_recipes(case, recipes)))
 
     def _most_alike(self, case: Case, draws: Iterable[Recipes]) -> tuple[Recipes, Unlikeness]:
-        tried = []
+        tried: dict[Unlikeness, Recipes] = {}
         for recipes in draws:
-            tried.append((recipes, self._judge(case, recipes)))
-            if not any(tried[-1][1]):
+            tried.setdefault(self._judge(case, recipes), recipes)
+            if ALIKE in tried:
                 break
-        return min(tried, key=lambda pair: pair[1])
+        return tried[min(tried)], min(tried)
 
     def _vary_one_by_one(self, case: Case, recipes: Recipes, choices: Mapping[str, Sequence[Recipe]]) -> Recipes:
         best = self._judge(case, recipes)
         changes = ((key, recipe) for key in recipes for recipe in choices[key])
         for key, recipe in itertools.islice(changes, TRIES_FOR_SHAPES):
-            if not any(best):
+            if best == ALIKE:
                 break
             if (found := self._judge(case, {**recipes, key: recipe})) < best:
                 recipes, best = {**recipes, key: recipe}, found

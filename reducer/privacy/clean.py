@@ -39,19 +39,26 @@ def public_side(side: Side) -> PublicSide:
     for key, value in side.settings():
         if key in ("python", "ort"):
             continue
-        plain = OPTIMIZER_NAME.fullmatch(value) if key == "disable" else PUBLIC_VALUE.fullmatch(value)
-        (kept if plain and key != "ops" and PUBLIC_KEY.fullmatch(key) else withheld).append((key, value))
+        if _is_public(key, value):
+            kept.append((key, value))
+        else:
+            withheld.append((key, value))
     return PublicSide(Side(side.provider).with_settings(kept), tuple(withheld))
+
+
+def _is_public(key: str, value: str) -> bool:
+    if key == "ops" or not PUBLIC_KEY.fullmatch(key):
+        return False
+    return bool(OPTIMIZER_NAME.fullmatch(value) if key == "disable" else PUBLIC_VALUE.fullmatch(value))
 
 
 def clean_text(text: str, private: Sequence[str], forbidden: Sequence[str]) -> str:
     """Take this machine, `private` settings and paths, and `forbidden` words out of a message from the runtime."""
     places = [str(Path.cwd()), str(Path.home()), sys.prefix]
-    for secret in sorted(
-        (s for s in {*private, *places} if len(s) > 1 and re.search(r"[\\/]", s)), key=len, reverse=True
-    ):
-        text = re.sub(re.escape(secret) + r"(?![\w-])", "/private", text)  # first, since it may hold spaces
-    text = PATH.sub(lambda path: source[0] if (source := SOURCE_FILE.search(path[0])) else "<path>", text)
+    paths = [secret for secret in {*private, *places} if len(secret) > 1 and re.search(r"[\\/]", secret)]
+    for path in sorted(paths, key=len, reverse=True):  # PATH cannot find the end of one that has spaces
+        text = re.sub(re.escape(path) + r"(?![\w-])", "/private", text)
+    text = PATH.sub(_source_file_or_placeholder, text)
     text = re.sub(r"hostname=\S*", "hostname=<host>", text)
     text = re.sub(r"\b0x[0-9a-fA-F]{9,}\b", "<address>", text)
     words = [*private, socket.gethostname(), socket.gethostname().partition(".")[0]]
@@ -64,3 +71,9 @@ def clean_text(text: str, private: Sequence[str], forbidden: Sequence[str]) -> s
     for word in forbidden:
         text = re.sub(re.escape(word.strip()), "<name>", text, flags=re.IGNORECASE)
     return "".join(character for character in text if character.isprintable() or character == "\n").strip()
+
+
+def _source_file_or_placeholder(path: re.Match[str]) -> str:
+    """The name of one of the runtime's source files helps a maintainer."""
+    source = SOURCE_FILE.search(path.group())
+    return source.group() if source else "<path>"

@@ -10,12 +10,15 @@ from ..runtime.outcome import Outcome
 
 
 class Unlikeness(NamedTuple):
-    """Less is better, and the earlier fields weigh more. All zero is as alike as we can tell."""
+    """Less is better, and the earlier fields weigh more."""
 
     broken: bool  # it fails, or gives NaN or infinity where the original does not
     other_shapes: int = 0  # how many outputs have one
     lifeless: int = 0  # how many are empty or constant where the original's are not
     size_gap: float = 0.0  # by how many doublings their sizes differ
+
+
+ALIKE = Unlikeness(broken=False)
 
 
 def unlikeness(before: Sequence[Sequence[np.ndarray]], after: Outcome) -> Unlikeness:

@@ -52,7 +52,9 @@ def rebuild(case: Case, allow_real_values: bool, allow_custom_ops: bool) -> Rebu
     used = {node.domain for node in graph.all_nodes(model)} | {""}
     opsets = {o.domain: o.version for owner in graph.opset_owners(case.model) for o in owner.opset_import}
     for owner in graph.opset_owners(model):
-        owner.opset_import.extend(helper.make_opsetid(*pair) for pair in sorted(opsets.items()) if pair[0] in used)
+        owner.opset_import.extend(
+            helper.make_opsetid(domain, opsets[domain]) for domain in sorted(used & opsets.keys())
+        )
     inputs = {builder.name(name): builder.values(name, builder.name(name)) for name in case.feeds[0]}
     feeds = tuple({name: arrays[run] for name, arrays in inputs.items()} for run in range(len(case.feeds)))
     fed = frozenset(new for old, new in builder.new_names.items() if old in case.fed)

@@ -39,16 +39,16 @@ def for_weight(slot: Slot, dimensions: Collection[int], experiment: Experiment, 
 
 def for_input(slot: Slot, dimensions: Collection[int], seed: int) -> list[Recipe]:
     """The first three are worth trying on all inputs at once."""
-    ladder = _ladder(slot.values, slot.element_type, dimensions, avoid_ties=False)
+    recipes = _recipes(slot.values, slot.element_type, dimensions, avoid_ties=False)
     if tensors.is_float(slot.element_type):
-        rungs = [candidates.ALIKE, candidates.NOISE, candidates.PLAIN]
+        ranks = [candidates.ALIKE, candidates.NOISE, candidates.PLAIN]
     else:  # ALIKE may be a length that equals a dimension, and so the user's own number
-        rungs = [candidates.NOISE, candidates.ALIKE, candidates.PLAIN]
-    others = [] if slot.size > MAX_ENTRIES and tensors.is_float(slot.element_type) else ladder[candidates.ALIKE + 1 :]
+        ranks = [candidates.NOISE, candidates.ALIKE, candidates.PLAIN]
+    others = [] if slot.size > MAX_ENTRIES and tensors.is_float(slot.element_type) else recipes[candidates.ALIKE + 1 :]
     if slot.looks_like_size:  # random numbers rarely make a valid shape or valid pads
         rest = (1,) * (slot.arrays[0].size - 1)
         others = [*(Recipe("listed", listed=numbers) for numbers in ((1,), (0,), (2,), (-1, *rest))), *others]
-    return [_seeded(recipe, seed) for recipe in (*(ladder[rung] for rung in rungs), *others)]
+    return [_seeded(recipe, seed) for recipe in (*(recipes[rank] for rank in ranks), *others)]
 
 
 def _seeded(recipe: Recipe, seed: int) -> Recipe:
@@ -61,7 +61,7 @@ def _is_learned(element_type: int) -> bool:
     return tensors.is_float(element_type) or is_quantized
 
 
-def _ladder(values: np.ndarray, element_type: int, dimensions: Collection[int], avoid_ties: bool) -> list[Recipe]:
+def _recipes(values: np.ndarray, element_type: int, dimensions: Collection[int], avoid_ties: bool) -> list[Recipe]:
     found = candidates.recipes_for(values, element_type, dimensions, avoid_ties)
     return [recipe for recipe in found if recipe.pattern != "public"]
 
@@ -79,18 +79,18 @@ def _like_weights(values: np.ndarray, element_type: int, dimensions: Collection[
                 alike, low=candidates.nearest_power(float(np.quantile(finite[: candidates.SAMPLE], 0.16))) / 2
             )
         yield alike
-    yield from _ladder(values, element_type, dimensions, avoid_ties=False)
+    yield from _recipes(values, element_type, dimensions, avoid_ties=False)
 
 
 def _like_table(values: np.ndarray, slot: Slot, dimensions: Collection[int]) -> Iterator[Recipe]:
     """Indices, keys, flags and words."""
-    ladder = _ladder(values, slot.element_type, dimensions, avoid_ties=slot.place == "attribute")
+    recipes = _recipes(values, slot.element_type, dimensions, avoid_ties=slot.place == "attribute")
     if values.dtype.kind in "iu":
         if values.ndim and values.shape[-1] > 1 and (values == np.arange(values.shape[-1])).all():
             yield Recipe("count", statistics=("counts up",))
         if slot.place != "attribute" or values.size == 1:
-            ladder.insert(0, ladder.pop(candidates.ALIKE))
-    yield from ladder
+            recipes.insert(0, recipes.pop(candidates.ALIKE))
+    yield from recipes
 
 
 def _same_shapes_first(slot: Slot, recipes: Iterator[Recipe], experiment: Experiment) -> Iterator[Recipe]:

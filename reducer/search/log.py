@@ -28,7 +28,7 @@ class PassLog:
             self._counts[pass_name].kept += 1
         if logger.isEnabledFor(logging.INFO):  # counting a large model's values takes time
             values = sum(slot.size for slot in slots.slots(case))
-            size = f"{case.node_count:,} nodes, {values:,} values"
+            size = f"nodes {case.node_count:,}, values {values:,}"
             logger.info("  %-22s %-32s %-36s %.3f s", pass_name, size, result, seconds)
 
     def spent(self, pass_name: str, sessions: int, seconds: float) -> None:
@@ -39,6 +39,7 @@ class PassLog:
         row = "  %-22s %10s %6s %16s %8s"
         logger.info(row, "pass", "candidates", "kept", "target sessions", "seconds")
         for name, counts in self._counts.items():
-            logger.info(row, name, counts.candidates, counts.kept, counts.sessions, f"{counts.seconds:.2f}")
+            if counts.candidates or counts.sessions:
+                logger.info(row, name, counts.candidates, counts.kept, counts.sessions, f"{counts.seconds:.2f}")
         in_passes = sum(counts.sessions for counts in self._counts.values())
         logger.info(row, "outside the passes", "", "", all_sessions - in_passes, "")

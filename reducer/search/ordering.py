@@ -30,11 +30,22 @@ def _measures(case: Case) -> Iterator[int]:
     yield data_left(case)
     yield sum(len(policy.untried(slot)) for slot in slots.slots(case) if slot.looks_like_size)
     yield sum(slot.size for slot in slots.slots(case)) + sum(size.value for size in sizes.sizes(case))
-    yield sum(len(node.attribute) + sum(map(bool, node.input)) for node in graph.all_nodes(case.model))
-    open_inputs = sum(not isinstance(d, int) for v in case.model.graph.input for d in _dims(v))
-    annotations = sum(len(scope.value_info) for scope in graph.scopes(case.model))
-    yield open_inputs + annotations + sum(d is not None for v in sizes.inner_declarations(case.model) for d in _dims(v))
+    yield _operands_and_attributes(case)
+    yield _declarations(case)
     yield sum(slot.recipe.rank for slot in slots.slots(case) if slot.recipe)
+
+
+def _operands_and_attributes(case: Case) -> int:
+    nodes = graph.all_nodes(case.model)
+    return sum(len(node.attribute) + len([name for name in node.input if name]) for node in nodes)
+
+
+def _declarations(case: Case) -> int:
+    """Open sizes of inputs, and whatever is declared of computed values."""
+    model = case.model
+    open_sizes = [dim for value in model.graph.input for dim in _dims(value) if not isinstance(dim, int)]
+    stated_sizes = [dim for value in sizes.inner_declarations(model) for dim in _dims(value) if dim is not None]
+    return len(open_sizes) + len(stated_sizes) + sum(len(scope.value_info) for scope in graph.scopes(model))
 
 
 def _dims(value: ValueInfoProto) -> tensors.Dims:
@@ -49,10 +60,11 @@ def _expanded_nodes(case: Case) -> int:
         return case.node_count
 
     @cache
-    def count(name: str) -> int:
-        nodes = [node for scope in graph.nested(functions[name] if name else case.model.graph) for node in scope.node]
-        return sum(
-            1 + count(node.op_type) if node.op_type in functions else node.op_type != "Constant" for node in nodes
-        )
+    def in_function(name: str) -> int:
+        return in_scope(functions[name])
 
-    return count("")
+    def in_scope(root: graph.Scope) -> int:
+        operators = [node.op_type for scope in graph.nested(root) for node in scope.node if node.op_type != "Constant"]
+        return len(operators) + sum(in_function(operator) for operator in operators if operator in functions)
+
+    return in_scope(case.model.graph)

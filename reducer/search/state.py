@@ -121,12 +121,15 @@ class Search:
         if candidate is None or not candidate.outputs or not candidate.nodes or not is_simpler(candidate, self.best):
             return False
         started, key = time.perf_counter(), _fingerprint(candidate)
-        if key not in self._seen:
+        is_new = key not in self._seen
+        if is_new:
             self._seen[key] = replace(self._lab.test(candidate), expected=None, actual=None)
         trial = self._seen[key]
         objection = self._objection(candidate, trial, upstream, moved)
-        seconds = time.perf_counter() - started
-        self._lab.log.candidate(self._pass_name, candidate, objection or "fails, kept", not objection, seconds)
+        result = objection or "fails, kept"
+        if not is_new:
+            result += " (known)"
+        self._lab.log.candidate(self._pass_name, candidate, result, not objection, time.perf_counter() - started)
         if objection or trial.failure is None:
             return False
         self._found = Found(candidate, trial.failure, symbolic=self._found.symbolic)

@@ -45,7 +45,13 @@ def difference(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -
     if exact and not tolerance.atol and not tolerance.rtol:
         return Difference("values", max(gap, 1.0), np.inf, unequal)
     wrong = np.asarray(gaps > tolerance.share * scale + tolerance.atol + tolerance.rtol * sizes)
-    return Difference("values" if wrong.any() else "", gap, gap / scale if scale else np.inf if gap else 0.0, wrong)
+    if scale:
+        share = gap / scale
+    elif gap:
+        share = np.inf
+    else:
+        share = 0.0
+    return Difference("values" if wrong.any() else "", gap, share, wrong)
 
 
 def gist(message: str) -> str:
@@ -56,9 +62,9 @@ def gist(message: str) -> str:
 
 def alike(first: str, second: str) -> bool:
     """Whether two messages tell of one error, though builds and ways of loading word it a little differently."""
-    words = sorted((gist(first).split(), gist(second).split()), key=len)
-    blocks = difflib.SequenceMatcher(None, words[0], words[1], autojunk=False).get_matching_blocks()
-    return sum(block.size for block in blocks) >= 0.8 * len(words[0])
+    shorter, longer = sorted((gist(first).split(), gist(second).split()), key=len)
+    blocks = difflib.SequenceMatcher(None, shorter, longer, autojunk=False).get_matching_blocks()
+    return sum(block.size for block in blocks) >= 0.8 * len(shorter)
 
 
 def show(array: np.ndarray) -> str:

@@ -16,7 +16,7 @@ from ..model.recipe import Recipe
 from . import public
 from .recipes import TEXTS
 
-# Every ladder starts with the same rungs, so they can be tried on all tensors at once.
+# Every list of recipes starts with these four, so each can be tried on all tensors at once.
 PLAIN, SIGNED, NOISE, ALIKE = range(4)
 SAMPLE = 1 << 16
 LARGEST_EXPONENT = 1023
@@ -60,13 +60,21 @@ def _power_of_two(number: float, shift: float) -> float:
 
 def resembling(finite: np.ndarray) -> Recipe:
     """Noise with the rough sign, offset and spread of these values. Outliers do not count."""
-    sample = finite.ravel()[:: finite.size // SAMPLE | 1].astype(float)
-    if not sample.size:
+    stride = finite.size // SAMPLE
+    if stride % 2 == 0:  # an even one could stay in one column
+        stride += 1
+    quarters = finite.ravel()[::stride].astype(float) / 4  # so that the difference of two huge values is finite
+    if not quarters.size:
         return Recipe("noise")
-    below, middle, above = np.quantile(sample / 4, [0.16, 0.5, 0.84], method="nearest").tolist()
-    spread = 2 * (above - below) or float(np.abs(sample / 4 - middle).mean()) * 4 or abs(middle) / 2
+    below, middle, above = np.quantile(quarters, [0.16, 0.5, 0.84], method="nearest").tolist()
+    spread = 4 * ((above - below) / 2)  # the standard deviation, if the values were normal
+    if not spread:  # most of them are equal
+        spread = 4 * float(np.abs(quarters - middle).mean())
+    if not spread:  # all of them are
+        spread = abs(middle) / 2
     offset = nearest_power(4 * middle) if abs(4 * middle) >= spread else 0.0
-    low, high = 0 if finite.min() >= 0 else -math.inf, 0 if finite.max() <= 0 < -finite.min() else math.inf
+    low = 0 if finite.min() >= 0 else -math.inf
+    high = 0 if finite.min() < 0 and finite.max() <= 0 else math.inf
     return Recipe("noise", low, high, offset, nearest_power(spread), statistics=("sign", "offset", "spread"))
 
 
@@ -77,15 +85,16 @@ def _noting(recipe: Recipe, statistic: str, **changes: object) -> Recipe:
 def _floats(array: np.ndarray, element_type: int, avoid_ties: bool) -> Iterator[Recipe]:
     finite = array[np.isfinite(array)]
     alike = resembling(finite)
-    positive = ("sign",) * (alike.low == 0)
+    positive = alike.low == 0
+    sign = ("sign",) if positive else ()
     if avoid_ties and np.unique(array).size == array.size:  # a tie of ours could break another way on each side
         alike = replace(alike, pattern="fine", repeats=False)
         yield Recipe("whole", 1, distinct="all")
-        yield Recipe("whole", 1 if positive else -(array.size // 2), distinct="all", statistics=positive)
+        yield Recipe("whole", 1 if positive else -(array.size // 2), distinct="all", statistics=sign)
     else:
         yield Recipe("whole", 1, 4, varied=True)
-        yield Recipe("whole", 1 if positive else -4, 4, seed=1, statistics=positive)
-    yield Recipe(alike.pattern, alike.low if positive else -math.inf, repeats=alike.repeats, statistics=positive)
+        yield Recipe("whole", 1 if positive else -4, 4, seed=1, statistics=sign)
+    yield Recipe(alike.pattern, alike.low if positive else -math.inf, repeats=alike.repeats, statistics=sign)
 
     specials = tuple(np.unique(array[~np.isfinite(array)]).tolist())
     if specials:
@@ -96,8 +105,9 @@ def _floats(array: np.ndarray, element_type: int, avoid_ties: bool) -> Iterator[
     for name, planted in _landmarks(finite, element_type):
         for every in (0, 3, 1):
             yield _noting(alike, name, planted=(*specials, *planted), plant_every=every)
-    for every in (3, 1) if specials else ():
-        yield replace(alike, plant_every=every)
+    if specials:
+        yield replace(alike, plant_every=3)
+        yield replace(alike, plant_every=1)
     for factor in (2, 0.5, 4):  # rounding to a power of two may have crossed the threshold that matters
         yield replace(fine, offset=fine.offset * factor, spread=fine.spread * factor)
         yield replace(fine, offset=fine.offset * factor) if fine.offset else replace(fine, seed=int(factor * 8))
@@ -113,7 +123,8 @@ def _landmarks(finite: np.ndarray, element_type: int) -> Iterator[tuple[str, tup
     if nonzero.size < finite.size:
         yield "has zeros", (0.0,)
     if nonzero.size:
-        peak, least = (float(nonzero[pick(np.abs(nonzero))]) for pick in (np.argmax, np.argmin))
+        sizes = np.abs(nonzero)
+        peak, least = float(nonzero[sizes.argmax()]), float(nonzero[sizes.argmin()])
         yield "peak", (float(np.clip(power_above(peak), *tensors.limits(element_type))),)
         yield "peak", (power_below(peak),)
         if abs(least) < 1e-4:
@@ -126,14 +137,18 @@ def _integers(array: np.ndarray, element_type: int, sizes: Collection[int], avoi
     least, most = int(array.min()), int(array.max())
     floor, ceiling = tensors.limits(element_type)
     ceiling = min(ceiling, 2**63 - 1)
-    low, high = int(power_below(least)) if least < 0 else min(least, 1), int(power_below(most))
+    low = int(power_below(least)) if least < 0 else min(least, 1)
+    high = int(power_below(most))
     inside = Recipe("whole", min(low, high), high, statistics=("range",))
-    small = replace(inside, low=min(max(low, 0), high, 4), high=min(high, 4))
     distinct = list(_without_collisions(array)) if avoid_ties else []
-    yield distinct[0] if distinct else small
-    yield distinct[0] if distinct else replace(small, low=max(inside.low, -4), high=max(small.high, -4), seed=1)
-    yield distinct[-1] if distinct else inside
-    order = next((sign for sign in (1, -1) if array.ndim and (np.diff(array.astype(float)) * sign >= 0).all()), 0)
+    if distinct:
+        yield from (distinct[0], distinct[0], distinct[-1])
+    else:
+        small = replace(inside, low=min(max(low, 0), high, 4), high=min(high, 4))
+        yield small
+        yield replace(small, low=max(inside.low, -4), high=max(small.high, -4), seed=1)
+        yield inside
+    order = _order(array)
     if most in sizes or most + 1 in sizes:  # a length, or the last index: it tells no more than the shapes do
         start = most if least == most else inside.low
         yield Recipe("whole", start, most, planted=(most, start), order=order, statistics=("a size", "order"))
@@ -151,6 +166,16 @@ def _integers(array: np.ndarray, element_type: int, sizes: Collection[int], avoi
     for planted in ((wide.high,), (wide.low,), (wide.low, wide.high)):
         yield _noting(wide, "range", planted=planted, plant_every=1)
     yield replace(inside, low=high)
+
+
+def _order(array: np.ndarray) -> int:
+    """1 if it rises along its last axis, -1 if it falls, and else 0."""
+    if not array.ndim:
+        return 0
+    rises = np.diff(array.astype(float))
+    if (rises >= 0).all():
+        return 1
+    return -1 if (rises <= 0).all() else 0
 
 
 def _without_collisions(indices: np.ndarray) -> Iterator[Recipe]:

@@ -59,19 +59,20 @@ def draw(recipe: Recipe, element_type: int, shape: Shape, salt: str) -> np.ndarr
         places = random.choice(size, min(count, size), replace=False)
         values[places] = np.resize(recipe.planted, len(places))
     values = tensors.convert(values, element_type).reshape(shape)
-    return np.sort(values, axis=-1)[..., :: recipe.order].copy() if recipe.order and shape else values
+    if not recipe.order or not shape:
+        return values
+    rising = np.sort(values, axis=-1)
+    return rising if recipe.order > 0 else np.flip(rising, axis=-1).copy()
 
 
 def _numbers(recipe: Recipe, element_type: int, count: int, random: np.random.Generator) -> np.ndarray:
     floats = tensors.is_float(element_type)
     if recipe.pattern == "whole":
         low, high = int(recipe.low), int(recipe.high)
-        varied = recipe.varied and count <= high - low + 1
-        whole = (
-            low + random.permutation(high - low + 1)[:count]
-            if varied
-            else random.integers(low, high, count, endpoint=True)
-        )
+        if recipe.varied and count <= high - low + 1:
+            whole = low + random.permutation(high - low + 1)[:count]
+        else:
+            whole = random.integers(low, high, count, endpoint=True)
         return np.where(whole == 0, recipe.high, whole).astype(float) if floats else whole  # no zero divisors
     noise = random.standard_normal(count)
     if recipe.pattern == "noise":

@@ -83,7 +83,8 @@ def _resized(shape: Shape, run: int, changes: Mapping[Size, int]) -> Shape:
 
 def inner_declarations(model: ModelProto) -> list[ValueInfoProto]:
     """Every declaration but those of the model's inputs."""
-    inner = [value for scope in list(graph.scopes(model))[1:] for value in graph.declarations(scope)]
+    _, *inner_scopes = graph.scopes(model)
+    inner = [value for scope in inner_scopes for value in graph.declarations(scope)]
     return [*model.graph.value_info, *model.graph.output, *inner]
 
 
@@ -96,8 +97,10 @@ def _within(recipe: Recipe, changes: Mapping[Size, int]) -> Recipe:
     """A length follows its size, and an index stays below it."""
 
     def fit(number: float) -> float:
-        same: list[float] = [new for size, new in changes.items() if size.value == number]
-        return min(same or [number, *(new - 1 for size, new in changes.items() if size.value > number)])
+        if lengths := [new for size, new in changes.items() if size.value == number]:
+            return min(lengths)
+        last_indices = [new - 1 for size, new in changes.items() if size.value > number]
+        return min([number, *last_indices])
 
     low = max(fit(recipe.low), -min(changes.values()))
     return replace(recipe, low=low, high=max(fit(recipe.high), low), planted=tuple(map(fit, recipe.planted)))

@@ -115,14 +115,19 @@ def drawn_again(case: Case) -> Case:
 def with_values(case: Case, values: Mapping[str, Sequence[np.ndarray]], recipes: Mapping[str, Recipe]) -> Case:
     """Put other arrays, of any shape, in the slots with these keys. Those without a recipe count as the original's."""
     model, feeds = graph.copy_of(case.model), [dict(feed) for feed in case.feeds]
-    for declared in (value for value in model.graph.input if value.name in values):
-        for feed, array in zip(feeds, values[declared.name] if declared.name in feeds[0] else ()):
-            feed[declared.name] = array
-        for dim, size in zip(declared.type.tensor_type.shape.dim, values[declared.name][0].shape):
-            if dim.HasField("dim_value") and dim.dim_value >= 0:
+    for declared in model.graph.input:
+        if declared.name not in values:
+            continue
+        arrays = values[declared.name]
+        for dim, size in zip(declared.type.tensor_type.shape.dim, arrays[0].shape):
+            if tensors.is_fixed(dim):
                 dim.dim_value = size
-    for tensor in (tensor for scope in graph.graphs(model) for tensor in scope.initializer if tensor.name in values):
-        tensor.CopyFrom(tensors.to_tensor(tensor.name, values[tensor.name][0], tensor.data_type))
+        if declared.name in case.feeds[0]:  # else it is a weight that is also listed as an input
+            for feed, array in zip(feeds, arrays):
+                feed[declared.name] = array
+    for tensor in graph.initializers(model):
+        if tensor.name in values:
+            tensor.CopyFrom(tensors.to_tensor(tensor.name, values[tensor.name][0], tensor.data_type))
     for key, _, attribute in attributes(model):
         if key in values:
             attribute.CopyFrom(refilled(attribute, values[key][0]))
@@ -177,10 +182,12 @@ def _find(case: Case) -> Iterator[Slot]:
         guess = structure.looks_like_size(uses, element_type, arrays[0].shape)
         return Slot(key, place, element_type, arrays, uses, key in case.fed, guess, case.recipes.get(key))
 
-    for value in (value for value in case.model.graph.input if value.name in case.feeds[0]):
+    for value in case.model.graph.input:
+        if value.name not in case.feeds[0]:
+            continue
         arrays, uses = [feed[value.name] for feed in case.feeds], list(structure.uses_of(value.name))
         yield slot(value.name, "input", value.type.tensor_type.elem_type, arrays, uses)
-    for tensor in (tensor for scope in graph.graphs(case.model) for tensor in scope.initializer):
+    for tensor in graph.initializers(case.model):
         arrays, uses = [tensors.to_array(tensor, case.folder)], list(structure.uses_of(tensor.name))
         yield slot(tensor.name, "weight", tensor.data_type, arrays, uses)
     for key, node, attribute in attributes(case.model):

@@ -38,7 +38,8 @@ def corpus(folder: Path, provider: str, with_polygraphy: bool) -> None:
         if with_polygraphy:
             theirs = measure.polygraphy(folder, bug)
             line += f"; Polygraphy {theirs.seconds:.0f} s, {f'{theirs.nodes} nodes' if theirs.nodes else 'no result'}"
-            speedups += [theirs.seconds / ours.seconds] * bool(theirs.nodes)
+            if theirs.nodes:
+                speedups.append(theirs.seconds / ours.seconds)
         row(f"  {bug.name}", line)
     on_cpu = provider == "cpu"
     row(

@@ -12,6 +12,8 @@ from ..case import Case
 from . import cut, normalize
 from .cut import Fetch, Value
 
+MAX_ITERATIONS = 4096  # to run, for the sake of a later iteration's arguments
+
 
 def opened(case: Case, index: int, fetch: Fetch) -> Iterator[Case]:
     """For each branch or telling iteration of a node: the case with that body in the node's place.
@@ -22,13 +24,16 @@ def opened(case: Case, index: int, fetch: Fetch) -> Iterator[Case]:
     operands = _operands(case, node, fetch)
     if node.op_type == "If":
         condition = operands.get(node.input[0])
-        branches = ["then_branch", "else_branch"][:: 1 if condition is None or condition.arrays[0].all() else -1]
+        branches = ["then_branch", "else_branch"]
+        if condition is not None and not condition.arrays[0].all():
+            branches.reverse()  # the one that is taken comes first
         for branch in branches:
             yield _splice(case, graph.attribute(node, branch).g, {})
     elif node.op_type in ("Loop", "Scan") and all(name in operands for name in node.input if name):
         body = graph.attribute(node, "body").g
-        for arguments in (_loop_arguments if node.op_type == "Loop" else _scan_arguments)(case, index, operands, fetch):
-            yield _splice(case, body, dict(zip((value.name for value in body.input), arguments)))
+        iterations = _loop_arguments if node.op_type == "Loop" else _scan_arguments
+        for arguments in iterations(case, index, operands, fetch):
+            yield _splice(case, body, {value.name: argument for value, argument in zip(body.input, arguments)})
 
 
 def inline(case: Case, function_names: list[str]) -> Case:
@@ -54,13 +59,20 @@ def _scalar(case: Case, number: int, element_type: int) -> Value:
     return Value(element_type, [tensors.convert(np.array(number), element_type)] * len(case.feeds))
 
 
+def _later_iterations(trips: int) -> list[int]:
+    """The second and third, the middle one and the last. With no trip count, `trips` is 0."""
+    if not trips:
+        return [1, 2]
+    return [done for done in sorted({1, 2, trips // 2, trips - 1}) if 1 <= done < min(trips, MAX_ITERATIONS)]
+
+
 def _loop_arguments(case: Case, index: int, operands: Mapping[str, Value], fetch: Fetch) -> Iterator[list[Value]]:
     """The arguments of the first iteration, then those of a few later ones."""
     node, going = case.nodes[index], _scalar(case, 1, TensorProto.BOOL)
     yield [_scalar(case, 0, TensorProto.INT64), going, *(operands[name] for name in node.input[2:])]
     trips = int(operands[node.input[0]].arrays[0].flat[0]) if node.input[0] else 0
     carried = node.output[: len(node.input) - 2]
-    for done in sorted({1, 2, trips // 2, trips - 1} & set(range(1, min(trips, 4096) or 3))):
+    for done in _later_iterations(trips):
         model = graph.copy_of(case.model)
         model.graph.node[index].input[0] = f"{node.name}_trips"
         model.graph.initializer.append(tensors.to_tensor(f"{node.name}_trips", np.array(done), TensorProto.INT64))
@@ -72,17 +84,24 @@ def _loop_arguments(case: Case, index: int, operands: Mapping[str, Value], fetch
 def _scan_arguments(case: Case, index: int, operands: Mapping[str, Value], fetch: Fetch) -> Iterator[list[Value]]:
     """The first slice with the first state, then the last slice with the last state."""
     node = case.nodes[index]
-    count, axes = graph.attribute(node, "num_scan_inputs").i, graph.attribute(node, "scan_input_axes")
-    names = list(node.input)
-    states, scanned = names[: len(names) - count], [operands[name] for name in names[-count:]]
-    final = fetch(case, node.output[: len(states)])
-    for position, known, state_names in ((0, operands, states), (-1, final, node.output[: len(states)])):
-        if all(name in known for name in state_names) and all(a.size for value in scanned for a in value.arrays):
-            slices = [
-                Value(value.element_type, [np.asarray(array.take(position, axis)) for array in value.arrays])
-                for value, axis in zip(scanned, axes.ints if axes else [0] * count)
-            ]
-            yield [*(known[name] for name in state_names), *slices]
+    count, given_axes = graph.attribute(node, "num_scan_inputs").i, graph.attribute(node, "scan_input_axes")
+    axes = given_axes.ints if given_axes else [0] * count
+    state_count = len(node.input) - count
+    scanned = [operands[name] for name in node.input[state_count:]]
+    if not all(array.size for value in scanned for array in value.arrays):
+        return
+
+    def slices(position: int) -> list[Value]:
+        return [
+            Value(value.element_type, [np.asarray(array.take(position, axis)) for array in value.arrays])
+            for value, axis in zip(scanned, axes)
+        ]
+
+    yield [*(operands[name] for name in node.input[:state_count]), *slices(0)]
+    final_states = node.output[:state_count]
+    final = fetch(case, final_states)
+    if all(name in final for name in final_states):
+        yield [*(final[name] for name in final_states), *slices(-1)]
 
 
 def _splice(case: Case, body: GraphProto, arguments: Mapping[str, Value]) -> Case:

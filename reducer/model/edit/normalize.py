@@ -23,8 +23,7 @@ def refuse_if_huge(name: str, element_type: int, dims: list[int]) -> None:
 def gather_constants(model: ModelProto) -> None:
     """Turn Constant nodes and sparse weights into plain initializers. A function has none, so it keeps its nodes."""
     for scope in graph.scopes(model):
-        constants = [_is_constant(node) for node in scope.node]
-        for node in (node for node, constant in zip(scope.node, constants) if constant):
+        for node in filter(_is_constant, scope.node):
             value = _constant_value(node.attribute[0])
             if isinstance(scope, GraphProto):
                 value.name = node.output[0]
@@ -33,7 +32,7 @@ def gather_constants(model: ModelProto) -> None:
                 value.ClearField("name")
                 graph.assign(node.attribute, [helper.make_attribute("value", value)])
         if isinstance(scope, GraphProto):
-            graph.assign(scope.node, [node for node, constant in zip(scope.node, constants) if not constant])
+            graph.assign(scope.node, [node for node in scope.node if not _is_constant(node)])
             scope.initializer.extend(map(_dense, scope.sparse_initializer))
             del scope.sparse_initializer[:], scope.quantization_annotation[:]
 
@@ -60,9 +59,10 @@ def sort_nodes(scope: graph.Scope) -> None:
             children[parent].append(index)
     ready, order = [index for index, before in enumerate(parents) if not before], []
     while ready:
-        order.append(heapq.heappop(ready))
-        for child in children[order[-1]]:
-            parents[child].remove(order[-1])
+        index = heapq.heappop(ready)
+        order.append(index)
+        for child in children[index]:
+            parents[child].remove(index)
             if not parents[child]:
                 heapq.heappush(ready, child)
     if len(order) < len(nodes):

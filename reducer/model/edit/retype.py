@@ -24,7 +24,8 @@ def retype(case: Case, old: Collection[int], new: int) -> Case:
         for value in graph.declarations(scope):
             if value.type.tensor_type.elem_type in old:
                 value.type.tensor_type.elem_type = new
-        for attribute in (attribute for node in scope.node for attribute in node.attribute):
+    for node in graph.all_nodes(model):
+        for attribute in node.attribute:
             if attribute.name in TYPE_ATTRIBUTES and attribute.i in old:
                 attribute.i = new
     for tensor in graph.stored_tensors(model):

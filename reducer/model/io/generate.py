@@ -1,7 +1,7 @@
 """Make up inputs: guesses at what a model accepts, and variations on a feed that it has accepted."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx import TensorProto
@@ -41,23 +41,36 @@ def guesses(wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]], seed: i
         if chosen in tried or (tried and sum(np.prod(shape) for shape in chosen.values()) > MAX_ELEMENTS):
             continue
         tried.append(chosen)
-        # A length describes the longest open dimension of the data, or else its longest one.
-        dims = [(not isinstance(d, int), n) for p in wanted for d, n in zip(p.dims or (), chosen[p.name]) if n > 1]
-        length = max(dims, default=(False, 1))[1]
+        length = _likely_length(wanted, chosen)
         for ceiling in (100, 2, 1):
             random = np.random.default_rng([seed, 7])
             yield {port.name: _values(port, chosen[port.name], length, ceiling, random) for port in wanted}
 
 
+def _likely_length(wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> int:
+    """An input that is a length describes the longest open dimension of the data, or else its longest one."""
+    sizes, open_sizes = [1], []
+    for port in wanted:
+        for dim, size in zip(port.dims or (), shapes[port.name]):
+            sizes.append(size)
+            if size > 1 and not isinstance(dim, int):
+                open_sizes.append(size)
+    return max(open_sizes or sizes)
+
+
 def _shape(port: Port, size: int, symbols: Mapping[int | str | None, int]) -> list[int]:
+    dims = [None, None] if port.dims is None else port.dims
+    starts_with_batch = len(dims) > 1 or "len" in port.name.lower()
     shape = []
-    for axis, dim in enumerate([None, None] if port.dims is None else port.dims):
+    for axis, dim in enumerate(dims):
         label = str(dim).lower()
-        if isinstance(dim, int) or (dim and dim in symbols):
-            shape.append(dim if isinstance(dim, int) else symbols[dim])
+        if isinstance(dim, int):
+            shape.append(dim)
+        elif dim and dim in symbols:
+            shape.append(symbols[dim])
         elif re.fullmatch(r"past\w*", label):
             shape.append(0)  # an empty cache, so that the total length is that of the tokens
-        elif "batch" in label or (axis == 0 and (len(port.dims or "..") > 1 or "len" in port.name.lower())):
+        elif "batch" in label or (axis == 0 and starts_with_batch):
             shape.append(1)
         else:
             shape.append(3 if "channel" in label else size)
@@ -82,7 +95,7 @@ def _values(port: Port, shape: tuple[int, ...], length: int, ceiling: int, rando
     elif re.search(r"type|segment|cache", name) or np.prod(shape) == 1:
         values = np.zeros(shape)
     else:
-        values = random.integers(0, min(ceiling, tensors.limits(port.element_type)[1]), shape)
+        values = random.integers(0, min(ceiling, tensors.limits(port.element_type).most), shape)
     return tensors.convert(np.asarray(values), port.element_type)
 
 
@@ -92,10 +105,11 @@ def variations(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]
     open_axes = {name: [i for i, d in enumerate(known[name].dims or ()) if not isinstance(d, int)] for name in feed}
     if any(0 in axes for axes in open_axes.values()):
         yield {name: np.concatenate([a, a]) if 0 in open_axes[name] else a for name, a in feed.items()}
-    if any(set(axes) - {0} for axes in open_axes.values()):
-        yield {
-            name: np.array(
-                a[tuple(slice((n + 1) // 2 if i and i in open_axes[name] else n) for i, n in enumerate(a.shape))]
-            )
-            for name, a in feed.items()
-        }
+    later_axes = {name: set(axes) - {0} for name, axes in open_axes.items()}
+    if any(later_axes.values()):
+        yield {name: _halved(array, later_axes[name]) for name, array in feed.items()}
+
+
+def _halved(array: np.ndarray, axes: Collection[int]) -> np.ndarray:
+    ends = [(size + 1) // 2 if axis in axes else size for axis, size in enumerate(array.shape)]
+    return np.array(array[tuple(map(slice, ends))])

@@ -35,9 +35,9 @@ class Port:
     required: bool = True  # not so a weight that is also listed as an input
 
     def __str__(self) -> str:
-        dims = (
-            "of any shape" if self.dims is None else f"[{', '.join(str('?' if d is None else d) for d in self.dims)}]"
-        )
+        dims = "of any shape"
+        if self.dims is not None:
+            dims = f"[{', '.join('?' if dim is None else str(dim) for dim in self.dims)}]"
         return f"'{self.name}' is {tensors.type_name(self.element_type)} {dims}"
 
     def accepts(self, shape: Sequence[int]) -> bool:
@@ -57,8 +57,9 @@ def ports(declared: Iterable[ValueInfoProto], weights: Collection[str] = ()) -> 
         )
         for value in sorted(declared, key=lambda value: value.name in weights)
     }
-    for port in (port for port in found.values() if port.element_type):
-        normalize.refuse_if_huge(port.name, port.element_type, [d for d in port.dims or () if isinstance(d, int)])
+    for port in found.values():
+        if port.element_type:
+            normalize.refuse_if_huge(port.name, port.element_type, [d for d in port.dims or () if isinstance(d, int)])
     return found
 
 
@@ -156,11 +157,16 @@ def _read_npy(file: Any) -> np.ndarray:
 
 def _read_test_data(folder: Path, known: Ports, kind: str) -> Iterator[Sample]:
     for inner in sorted(folder.glob("test_data_set_*")) or [folder]:
-        matches = [(re.fullmatch(rf"{kind}_(\d+)\.pb", file.name.lower()), file) for file in inner.iterdir()]
+        numbered = {}
+        for file in inner.iterdir():
+            if match := re.fullmatch(rf"{kind}_(\d+)\.pb", file.name.lower()):
+                numbered[int(match[1])] = file
         sample = {}
-        for index, file in sorted((int(match[1]), file) for match, file in matches if match):
+        for index, file in sorted(numbered.items()):
             name, array = _read_pb(file)
-            sample[name if name in known or index >= len(known) else list(known)[index]] = array
+            if name not in known and index < len(known):  # such files often go by position alone
+                name = list(known)[index]
+            sample[name] = array
         if not sample:
             raise ValueError(f"it holds no {kind}_0.pb")
         yield sample
@@ -186,7 +192,8 @@ def _read_array(source: str, port: Port) -> Any:
         with open(source, "rb") as file:
             return _read_npy(file)
     if source.lower().endswith(".pb"):
-        return _read_pb(Path(source))[1]
+        _, array = _read_pb(Path(source))
+        return array
     if raw := RAW_FILE.fullmatch(source):
         return _read_raw(Path(raw[1]), port, parse_shape(raw[2]) if raw[2] else None)
     if port.element_type == TensorProto.STRING:
@@ -199,12 +206,14 @@ def _read_array(source: str, port: Port) -> Any:
 
 
 def _read_raw(path: Path, port: Port, shape: list[int] | None) -> np.ndarray:
-    shape = shape or [d if isinstance(d, int) else -1 for d in ([None] if port.dims is None else port.dims)]
+    if not shape:
+        shape = [-1] if port.dims is None else [dim if isinstance(dim, int) else -1 for dim in port.dims]
     if shape.count(-1) > 1:
         raise ValueError(f"{port}, so the file's size does not give its shape; add it, as in {path.name}:1x515x80")
     dtype, size = tensors.numpy_type(port.element_type), path.stat().st_size
     unit = abs(math.prod(shape)) * dtype.itemsize
-    if dtype.kind == "O" or (size % unit if -1 in shape and unit else size != unit):
+    fits = size % unit == 0 if -1 in shape and unit else size == unit
+    if dtype.kind == "O" or not fits:
         raise ValueError(f"its {size} bytes do not make {dtype} of shape {shape}; check its type and shape")
     return np.fromfile(path, dtype).reshape(shape)
 
@@ -234,13 +243,15 @@ def _converted(array: np.ndarray, port: Port) -> np.ndarray:
     if (array.dtype.kind in "SU") != (port.element_type == TensorProto.STRING) or array.dtype.kind not in "SUbiuf":
         raise UsageError(f"{port}, but the array given holds {'text' if array.dtype.kind in 'SU' else array.dtype}")
     converted = tensors.convert(array, port.element_type)
-    if array.dtype.kind == "f" and tensors.is_float(port.element_type):
-        lossless = np.array_equal(np.isfinite(array), np.isfinite(converted))
-    else:
-        with np.errstate(all="ignore"):
-            lossless = (
-                array.dtype.kind in "SU" or ((converted == array) & (converted.astype(array.dtype) == array)).all()
-            )
-    if not lossless:
+    if not _is_lossless(array, converted, port.element_type):
         raise UsageError(f"{port}, which cannot hold the {array.dtype} values given; convert them yourself")
     return converted
+
+
+def _is_lossless(given: np.ndarray, converted: np.ndarray, element_type: int) -> bool:
+    if given.dtype.kind in "SU":
+        return True
+    if given.dtype.kind == "f" and tensors.is_float(element_type):
+        return np.array_equal(np.isfinite(given), np.isfinite(converted))
+    with np.errstate(all="ignore"):
+        return bool(((converted == given) & (converted.astype(given.dtype) == given)).all())

@@ -5,6 +5,7 @@ import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
@@ -17,12 +18,21 @@ from ..names import Names, neutralize
 from . import skeleton
 
 MAX_NESTING = 24
-# What users pass by mistake: the offset and the bytes that give it away, and what to say.
+
+
+class OtherFormat(NamedTuple):
+    """What users pass by mistake, and the bytes that give it away."""
+
+    offset: int
+    magic: bytes
+    complaint: str
+
+
 OTHER_FORMATS = [
-    (0, b"version https://git-lfs", "is a Git LFS pointer, not the model; run `git lfs pull`"),
-    (0, b"PK\x03\x04", "is a zip archive, such as a PyTorch .pt file; export it with torch.onnx.export"),
-    (0, b"\x80", "is a pickle, such as a PyTorch .pt file; export it with torch.onnx.export"),
-    (4, b"ORTM", "is in the .ort format; pass the .onnx file that it was converted from"),
+    OtherFormat(0, b"version https://git-lfs", "is a Git LFS pointer, not the model; run `git lfs pull`"),
+    OtherFormat(0, b"PK\x03\x04", "is a zip archive, such as a PyTorch .pt file; export it with torch.onnx.export"),
+    OtherFormat(0, b"\x80", "is a pickle, such as a PyTorch .pt file; export it with torch.onnx.export"),
+    OtherFormat(4, b"ORTM", "is in the .ort format; pass the .onnx file that it was converted from"),
 ]
 
 
@@ -48,7 +58,7 @@ class Original:
         inputs, model = self.inputs, graph.copy_of(self.neutral)
         renamed = tuple({inputs[name]: array for name, array in feed.items()} for feed in feeds)
         graph.retain(model.graph.initializer, [tensor.name not in renamed[0] for tensor in model.graph.initializer])
-        marked = [t.name for scope in graph.graphs(model) for t in scope.initializer if t.doc_string == FED_MARK]
+        marked = [tensor.name for tensor in graph.initializers(model) if tensor.doc_string == FED_MARK]
         return Case(model, renamed, self.folder, fed=frozenset([*renamed[0], *marked]))
 
 
@@ -57,11 +67,8 @@ def load(path: Path) -> Original:
     _check_nesting(written)
     try:
         folder, linked = _resolve_weights(written, path)
-        small = [
-            t
-            for t in graph.stored_tensors(written)
-            if tensors.is_external(t) and tensors.extent(t)[2] < skeleton.LARGE_BYTES
-        ]
+        external = filter(tensors.is_external, graph.stored_tensors(written))
+        small = [tensor for tensor in external if tensors.extent(tensor).length < skeleton.LARGE_BYTES]
         for tensor in small:
             tensors.inline(tensor, folder)
         model = graph.copy_of(written)
@@ -74,9 +81,8 @@ def load(path: Path) -> Original:
     for scope in graph.scopes(model):
         normalize.sort_nodes(scope)
     graph.drop_unread_attributes(model)
-    return Original(
-        path, written, model, names, folder, not linked and not any(t.data_type == TensorProto.INT64 for t in small)
-    )
+    has_external_shapes = any(tensor.data_type == TensorProto.INT64 for tensor in small)
+    return Original(path, written, model, names, folder, loads_from_path=not linked and not has_external_shapes)
 
 
 def _parse(path: Path) -> ModelProto:
@@ -116,21 +122,18 @@ def _check_nesting(model: ModelProto) -> None:
 
 def _resolve_weights(model: ModelProto, path: Path) -> tuple[Path, bool]:
     """Point external tensors at their real files, relative to one folder. Also says whether any was a link."""
-    external = []
     for tensor in graph.stored_tensors(model):
         normalize.refuse_if_huge(tensor.name, tensor.data_type, list(tensor.dims))
-        if tensors.is_external(tensor):
-            external.append((tensor, *tensors.extent(tensor)))
-    files = {location: _weight_file(path, location) for location in {entry[1] for entry in external}}
+    external = list(filter(tensors.is_external, graph.stored_tensors(model)))
+    locations = {tensors.extent(tensor).location for tensor in external}
+    files = {location: _weight_file(path, location) for location in locations}
     folder = Path(os.path.commonpath([file.parent for file in files.values()] or [path.resolve().parent]))
     sizes = {location: file.stat().st_size for location, file in files.items()}
     relative = {location: file.relative_to(folder).as_posix() for location, file in files.items()}
-    for tensor, location, offset, length in external:
-        if (
-            offset < 0
-            or offset + length > sizes[location]
-            or length != tensors.byte_size(tensor.data_type, tensor.dims)
-        ):
+    for tensor in external:
+        location, offset, length = tensors.extent(tensor)
+        is_in_file = offset >= 0 and offset + length <= sizes[location]
+        if not is_in_file or length != tensors.byte_size(tensor.data_type, tensor.dims):
             raise UsageError(f"{files[location]} is cut off: it lacks data of '{tensor.name}'; copy it again")
         tensors.point_at(tensor, relative[location], offset, length)
     home = path.parent.resolve()
@@ -148,6 +151,7 @@ def _weight_file(model: Path, location: str) -> Path:
 
 def _inline_attributes(model: ModelProto, folder: Path) -> None:
     """Only initializers stay external."""
-    for attribute in (attribute for node in graph.all_nodes(model) for attribute in node.attribute):
-        if attribute.HasField("t"):
-            tensors.inline(attribute.t, folder)
+    for node in graph.all_nodes(model):
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                tensors.inline(attribute.t, folder)

@@ -56,7 +56,7 @@ def write_model(model: ModelProto, folder: Path, path: Path, data_path: Path | N
 def move_weights_out(model: ModelProto, folder: Path, path: Path) -> None:
     """Gather the large weights, from the model or from `folder`, in the file `path`."""
     with path.open("wb") as file:
-        for tensor in (tensor for scope in graph.graphs(model) for tensor in scope.initializer):
+        for tensor in graph.initializers(model):
             content = tensors.external_bytes(tensor, folder).data if tensors.is_external(tensor) else tensor.raw_data
             if len(content) >= skeleton.LARGE_BYTES:
                 tensors.point_at(tensor, path.name, file.tell(), len(content))

@@ -4,7 +4,7 @@ Protobuf can only parse a message whole, so this walks the wire format down to t
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
@@ -15,7 +15,7 @@ from .. import tensors
 # Smaller tensors stay inline: ONNX Runtime cannot infer shapes from an external operand.
 LARGE_BYTES = 4096
 MAX_DEPTH = 96  # protobuf's own parser stops at 100
-LENGTH_DELIMITED = 2
+VARINT, LENGTH_DELIMITED = 0, 2
 FIXED_WIDTHS = {1: 8, 5: 4}
 LEADS_TO_WEIGHTS = {"graph", "node", "attribute", "g", "graphs", "t", "initializer"}
 # Packed floats and doubles have the layout of raw data.
@@ -28,6 +28,7 @@ def parse(data: Any, location: str) -> ModelProto:
 
 
 def _varint(data: Any, at: int, end: int) -> tuple[int, int]:
+    """The number that starts there, and where it ends."""
     value = 0
     for index in range(at, min(at + 10, end)):
         value |= (data[index] & 127) << 7 * (index - at)
@@ -37,26 +38,38 @@ def _varint(data: Any, at: int, end: int) -> tuple[int, int]:
 
 
 def _encode(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _encode(value >> 7)
+    """Seven bits to a byte, the lowest first. A set high bit says that more follow."""
+    if value < 128:
+        return bytes([value])
+    return bytes([value & 127 | 128]) + _encode(value >> 7)
 
 
-def _large_fields(data: Any, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """The number, start, payload start and end of each field that could hold a large weight."""
+class _Field(NamedTuple):
+    number: int
+    start: int
+    payload: int  # where its content starts
+    stop: int
+
+
+def _large_fields(data: Any, at: int, end: int) -> Iterator[_Field]:
+    """Those that could hold a large weight."""
     while at < end:
         start = at
         tag, at = _varint(data, at, end)
-        if tag & 7 == LENGTH_DELIMITED:
+        number, wire_type = divmod(tag, 8)
+        if wire_type == LENGTH_DELIMITED:
             length, at = _varint(data, at, end)
-        elif tag & 7 == 0:
-            length = _varint(data, at, end)[1] - at
-        elif tag & 7 in FIXED_WIDTHS:
-            length = FIXED_WIDTHS[tag & 7]
+        elif wire_type == VARINT:
+            _, after = _varint(data, at, end)
+            length = after - at
+        elif wire_type in FIXED_WIDTHS:
+            length = FIXED_WIDTHS[wire_type]
         else:
             raise DecodeError("this is not protobuf")
         if at + length > end:
             raise DecodeError("the file ends in the middle of a field")
         if length >= LARGE_BYTES:
-            yield tag >> 3, start, at, at + length
+            yield _Field(number, start, at, at + length)
         at += length
 
 

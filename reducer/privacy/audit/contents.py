@@ -45,7 +45,8 @@ def unpack(where: str, data: bytes, folder: Path) -> Iterator[Content]:
     try:
         if suffix == ".onnx":
             content.fields = read_fields(ModelProto.FromString(data), folder)
-            content.faults += ["an unknown protobuf field"] * content.fields.has_unknown
+            if content.fields.has_unknown:
+                content.faults.append("an unknown protobuf field")
         elif suffix == ".npy":
             array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
             content.fields.texts = [Path(where).stem, *(map(str, array.flat) if array.dtype.kind in "SU" else ())]

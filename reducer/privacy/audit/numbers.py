@@ -82,7 +82,11 @@ def _single_values(shared: Sequence[Shared], private: Private, secrets: Secrets)
 
 
 def _runs(shared: Sequence[Shared], private: Private) -> Iterator[str]:
-    """Consecutive values from anywhere in an original tensor of any size."""
+    """Consecutive values from anywhere in an original tensor of any size.
+
+    The probes are runs of 16 bytes that start at each of a shared tensor's first values. If that start was copied, one
+    of them lies at a multiple of 16 bytes in the original, so only those places are looked at, through a hash table.
+    """
     probes: dict[int, dict[bytes, Shared]] = {}
     for one in shared:
         for run in _telling_runs(one):
@@ -94,7 +98,7 @@ def _runs(shared: Sequence[Shared], private: Private) -> Iterator[str]:
     marked[_hash(keys)] = True
     for kind, array in private:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        words = data[: data.size // 8 * 8].view(np.uint64)[::2]  # every run of the probes' length spans one of these
+        words = data[: data.size // 8 * 8].view(np.uint64)[::2]
         for first in range(0, words.size, 1 << 20):
             block = words[first : first + (1 << 20)]
             candidates = np.flatnonzero(marked[_hash(block)])
@@ -133,22 +137,28 @@ def _printed(contents: Sequence[Content], private: Private, printable: np.ndarra
     small = [(kind, array) for kind, array in private if array.size <= SMALL]
     pool = np.concatenate([np.empty(0), *(as_floats(array) for _, array in small)])
     owners = np.repeat(np.arange(len(small)), [array.size for _, array in small])
-    for prose, where in {
-        content.prose: content.where for content in reversed(contents) if not content.fields.texts
-    }.items():
+    first_places = {content.prose: content.where for content in reversed(contents) if not content.fields.texts}
+    for prose, where in first_places.items():  # the zip holds each text again
         tokens = DECIMAL.findall(prose)
-        digits = [len(re.sub(r"e.*|\D", "", token).strip("0")) for token in tokens]
         for at, token in enumerate(tokens):
-            if digits[at] < 4 or len(token) > 30 or _near(printable, token).any():
+            if _digits(token) < 4 or len(token) > 30 or _near(printable, token).any():
                 continue
             for index in np.flatnonzero(_near(pool, token))[:64].tolist():
                 kind, array = small[owners[index]]
-                following = list(zip(tokens[at + 1 : at + 3], pool[index + 1 : index + 3]))
-                in_a_row = (
-                    len(following) == 2 and min(digits[at : at + 3]) >= 3 and all(_near(v, t) for t, v in following)
-                )
-                if in_a_row or (digits[at] >= 6 and "." in token and array.size <= TINY):
+                is_long = _digits(token) >= 6 and "." in token and array.size <= TINY
+                if is_long or _three_in_a_row(tokens[at : at + 3], pool[index : index + 3]):
                     yield f"the value {token} of an original {kind} in {where}"
+
+
+def _three_in_a_row(tokens: Sequence[str], values: np.ndarray) -> bool:
+    if not len(tokens) == len(values) == 3:
+        return False
+    return all(_digits(token) >= 3 and _near(value, token) for token, value in zip(tokens, values))
+
+
+def _digits(token: str) -> int:
+    """How many are significant."""
+    return len(re.sub(r"e.*|\D", "", token).strip("0"))
 
 
 def _near(values: np.ndarray, token: str) -> np.ndarray:

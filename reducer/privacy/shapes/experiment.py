@@ -72,8 +72,10 @@ class Experiment:
 
 def with_sizes_marked(case: Case, recorder: Recorder) -> Case:
     """The same case, with recipes that say which of the original's remaining numbers are sizes."""
+    if not policy.with_real_values(case):
+        return case
     experiment, recipes = Experiment(case, recorder), {}
-    for slot in slots.slots(case) if policy.with_real_values(case) else ():
+    for slot in slots.slots(case):
         if policy.untried(slot) and (sizes := experiment.sizes(slot)):
             recipe = slot.recipe or slot.bound(slot.with_entries({}))
             recipes[slot.key] = replace(recipe, sizes=(*recipe.sizes, *sizes))

@@ -18,9 +18,10 @@ def simplify_declarations(search: Search) -> None:
 
 def _with_fixed_inputs(case: Case) -> Case:
     model = graph.copy_of(case.model)
-    for value in (value for value in model.graph.input if value.name in case.feeds[0]):
-        arrays = [feed[value.name] for feed in case.feeds]
-        value.CopyFrom(Value(value.type.tensor_type.elem_type, arrays).as_input(value.name))
+    for value in model.graph.input:
+        if value.name in case.feeds[0]:
+            arrays = [feed[value.name] for feed in case.feeds]
+            value.CopyFrom(Value(value.type.tensor_type.elem_type, arrays).as_input(value.name))
     return case.edited(model, same_values=True)
 
 

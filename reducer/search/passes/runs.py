@@ -14,5 +14,5 @@ def drop_runs(search: Search) -> None:
     def every_run() -> range:
         return range(len(search.best.feeds))
 
-    if len(every_run()) > 1 and not keep(every_run()[-1:]):
+    if len(every_run()) > 1 and not keep([len(every_run()) - 1]):
         remove_chunks(every_run, lambda chunk: keep([run for run in every_run() if run not in chunk]))
