@@ -1,6 +1,6 @@
 """A --check program for those who use TensorRT without ONNX Runtime: trtexec against the CPU.
 
-    ortreduce model.onnx --check 'python check_with_tensorrt.py {model} {inputs} {raw} --fp16'
+    ortreduce model.onnx --check "python check_with_tensorrt.py {model} {inputs} {raw} --fp16"
 
 Arguments after the first three go to trtexec.
 """
@@ -24,7 +24,9 @@ def check(model: str, inputs: str, raw: Path, more: list[str]) -> int:
     shapes = ",".join(f"'{name}':{shape}" for _, _, shape, name in rows if name in open_shapes)
     command = ["trtexec", f"--onnx={model}", "--exportOutput=outputs.json", *more]
     command += ["--loadInputs=" + ",".join(f"'{name}':{file}" for file, _, _, name in rows)]
-    subprocess.run(command + [f"--shapes={shapes}"] * bool(shapes), cwd=raw, check=True)
+    if shapes:
+        command.append(f"--shapes={shapes}")
+    subprocess.run(command, cwd=raw, check=True)
     for output in json.loads((raw / "outputs.json").read_bytes()):
         wanted = expected[output["name"]].ravel().astype(float)
         if not np.allclose(output["values"], wanted, rtol=0, atol=0.02 * np.abs(wanted).max(), equal_nan=True):

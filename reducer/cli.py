@@ -1,7 +1,6 @@
 """Flags in, text out."""
 
 import argparse
-import io
 import json
 import os
 import sys
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from .errors import UsageError
 from .result import Result, Verdict, result_of
 from .runtime.providers import DEFAULT_REFERENCE, GRAMMAR
+from .standalone.endings import print_any_character
 from .version import __version__
 
 REDUCE_EPILOG = f"""{GRAMMAR}
@@ -125,9 +125,7 @@ def _run(words: Sequence[str]) -> Result:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a console may lack the characters in a model's names
+    print_any_character()
     try:
         result = _run(words)
     except UsageError as error:

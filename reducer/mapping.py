@@ -25,4 +25,6 @@ def file_bytes(path: Path, offset: int, length: int) -> np.ndarray:
 
 
 def _most_mappings() -> int:
-    return sys.maxsize if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX") // 2
+    if sys.platform == "win32":
+        return sys.maxsize
+    return os.sysconf("SC_OPEN_MAX") // 2

@@ -36,7 +36,8 @@ sys.exit(plugin.get_ep_name() not in [device.ep_name for device in ort.get_ep_de
 
 def openvino_has_a_device():
     quiet = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
-    return subprocess.run([sys.executable, "-c", FIND_OPENVINO_DEVICE], capture_output=True, env=quiet).returncode == 0
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return subprocess.call([sys.executable, "-c", FIND_OPENVINO_DEVICE], env=quiet, **silent) == 0
 
 
 needs_gpu = pytest.mark.skipif(not machine.nvidia_gpu(), reason="needs an NVIDIA GPU")

@@ -10,6 +10,7 @@ from ..errors import SideCannotStart, UsageError
 from ..model.case import Case
 from ..model.io import save
 from ..standalone.engines import command
+from ..standalone.engines.session import CannotStart
 from .outcome import Fault, Outcome
 from .providers import Setting
 from .runner import Runner, trivial_case
@@ -40,12 +41,8 @@ class CommandRunner(Runner):
         started = time.perf_counter()
         try:
             ending, output = command.run_check(self._check.command, model, inputs, self._check.match, timeout)
-        except OSError as error:
-            if error.filename != command.split_command(self._check.command)[0]:
-                raise
-            raise SideCannotStart(
-                f"cannot start '{error.filename}' ({error.strerror}); no shell reads --check"
-            ) from None
+        except CannotStart as error:
+            raise SideCannotStart(str(error)) from None
         fault = None
         if ending != command.GOOD:
             fault = Fault("unknown" if ending == command.CANNOT_TELL else "check", "run", ending)

@@ -12,6 +12,7 @@ from typing import IO, Any, cast
 
 from ..errors import SideCannotStart
 from ..standalone import wire
+from ..standalone.endings import printed_text
 from .providers import Engine
 
 # Import `standalone` without the package around it, and leave the current folder off the path.
@@ -82,7 +83,7 @@ class Process:
         end = self._log.seek(0, os.SEEK_END)
         self._log.seek(max(self._log_read, end - LOG_TAIL_BYTES))
         self._log_read = end
-        return self._log.read().replace(b"\0", b"").decode(errors="replace")
+        return printed_text(self._log.read())
 
     def kill(self) -> None:
         self._child.kill()

@@ -1,8 +1,14 @@
-"""Tie a child's life to its parent's."""
+"""Leave no process behind."""
 
+from __future__ import annotations
+
+import contextlib
 import ctypes
+import os
 import signal
+import subprocess
 import sys
+from typing import Any, Iterator
 
 PR_SET_PDEATHSIG = 1
 
@@ -11,3 +17,29 @@ def die_with_parent() -> None:
     """Have Linux kill this process when its parent dies, even while native code holds the interpreter's lock."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def process_tree(words: list[str], log: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a program. If it is still running after the block, it is killed with all that it has started."""
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    if sys.platform == "win32":
+        child = subprocess.Popen(words, **streams)
+        kernel = ctypes.WinDLL("kernel32")
+        kernel.CreateJobObjectW.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))  # its members' children join it too
+        kernel.AssignProcessToJobObject(job, ctypes.c_void_p(child._handle))
+    else:
+        child = subprocess.Popen(words, preexec_fn=die_with_parent, start_new_session=True, **streams)
+    try:
+        yield child
+    finally:
+        if child.poll() is None:
+            if sys.platform == "win32":
+                kernel.TerminateJobObject(job, 1)
+            else:
+                os.killpg(child.pid, signal.SIGKILL)
+            child.kill()
+            child.wait()
+        if sys.platform == "win32":
+            kernel.CloseHandle(job)

@@ -16,6 +16,7 @@ import numpy as np
 
 from .archive import read_feeds
 from .compare import Tolerance, alike, difference, show
+from .endings import crash_name, print_any_character
 from .engines.session import CannotStart, Session
 from .lifetime import die_with_parent
 from .settings import apply_setting
@@ -73,7 +74,7 @@ def finish_side(child: subprocess.Popen[bytes], folder: Path, timeout: float | N
         with np.load(folder / "outputs.npz") as outputs:
             return Ending("outputs", "", list(outputs.values()))
     raised = (folder / "error").exists()
-    text = (folder / "error").read_text("utf-8") if raised else f"exit status {status}"
+    text = (folder / "error").read_text("utf-8") if raised else crash_name(status)
     if not (folder / "started").exists():
         return Ending("cannot start", text, [])
     return Ending("error" if raised else "crash", text, [])
@@ -134,6 +135,7 @@ def replay(settings: dict[str, Any], engines: dict[str, type[Session]]) -> int:
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     parser.add_argument("--results", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    print_any_character()
     if args.child:
         job = args.child
         run_side(engines[job["role"]], job["side"], job["sessions"], Path(job["folder"]))

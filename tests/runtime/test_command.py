@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import reducer
+from reducer.standalone.engines.command import split_as_windows
 from tests import support
 from tests.support import SOFTSIGN, assert_clean_repro, hidden, parse
 
@@ -70,3 +71,23 @@ def test_the_recipe_for_tensorrt_alone(monkeypatch, tmp_path):
     check = shlex.join([sys.executable, str(support.ROOT / "docs/check_with_tensorrt.py")]) + " {model} {inputs} {raw}"
     model = parse("g (float[N,4] x) => (float[N,4] y) { e = Exp (x) y = Softsign (e) }")
     assert_clean_repro(reducer.reduce(**support.write(model), check=check), ["Softsign"])
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (r"C:\Users\O'Brien\run.exe {model}", [r"C:\Users\O'Brien\run.exe", "{model}"]),
+        (
+            r'"C:\Program Files\run.exe"  --in="a b" \\host\share',
+            [r"C:\Program Files\run.exe", "--in=a b", r"\\host\share"],
+        ),
+        (r"""run 'check it.py' "say \"hi\"" "" """, ["run", "check it.py", 'say "hi"', ""]),
+    ],
+)
+def test_a_windows_command_line(command, words):
+    assert split_as_windows(command) == words
+
+
+def test_a_windows_command_line_with_an_open_quote():
+    with pytest.raises(ValueError, match="closing"):
+        split_as_windows('run "a b')

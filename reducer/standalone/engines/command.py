@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import re
 import shlex
-import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from ..archive import read_feeds
-from ..lifetime import die_with_parent
+from ..endings import exit_status, print_any_character, printed_text
+from ..lifetime import process_tree
+from .session import CannotStart
 
 GOOD, CANNOT_TELL, HANG = "exit status 0", "exit status 125", "timeout"
+PLACEHOLDER = re.compile(r"\{(model|inputs|raw)\}")
+# Either a whole word in single quotes, or a run of escaped quotes, parts in double quotes, and other characters.
+WINDOWS_WORD = re.compile(r"""'([^']*)'(?!\S)|((?:\\"|"(?:\\"|[^"])*"|[^\s"])+)""")
 
 
 def split_command(command: str) -> list[str]:
-    """Split at spaces outside quotes. On Windows a backslash is part of a path, not an escape."""
-    return shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
+    return split_as_windows(command) if os.name == "nt" else shlex.split(command)
+
+
+def split_as_windows(command: str) -> list[str]:
+    """Split at spaces outside quotes. A backslash is part of a path, and so is an apostrophe inside a word."""
+    if WINDOWS_WORD.sub("", command).strip():
+        raise ValueError("No closing quotation")
+    words = []
+    for in_single_quotes, other in WINDOWS_WORD.findall(command):
+        unquoted = re.sub(r'(?<!\\)"', "", other).replace('\\"', '"')
+        words.append(in_single_quotes or unquoted)
+    return words
 
 
 def write_raw(inputs: Path, folder: Path) -> None:
@@ -34,19 +48,15 @@ def write_raw(inputs: Path, folder: Path) -> None:
 
 
 def wait_for_program(words: list[str], log: Any, timeout: float | None) -> str:
-    posix: dict[str, Any] = {} if os.name == "nt" else {"preexec_fn": die_with_parent, "start_new_session": True}
-    child = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **posix)
-    try:
-        status = child.wait(timeout)
-    except subprocess.TimeoutExpired:
-        return HANG
-    finally:
-        if child.poll() is None:
-            if sys.platform != "win32":
-                os.killpg(child.pid, signal.SIGKILL)  # with whatever it started
-            child.kill()
-            child.wait()
-    return f"signal {-status}" if status < 0 else f"exit status {status}"
+    with contextlib.ExitStack() as stack:
+        try:
+            child = stack.enter_context(process_tree(words, log))
+        except OSError as error:
+            raise CannotStart(f"cannot start '{words[0]}' ({error.strerror}); no shell reads --check") from None
+        try:
+            return exit_status(child.wait(timeout))
+        except subprocess.TimeoutExpired:
+            return HANG
 
 
 def run_check(command: str, model: Path, inputs: Path, match: str | None, timeout: float | None) -> tuple[str, str]:
@@ -54,12 +64,14 @@ def run_check(command: str, model: Path, inputs: Path, match: str | None, timeou
     with tempfile.TemporaryDirectory(dir=model.parent) as raw, tempfile.TemporaryFile(dir=raw) as log:
         if "{raw}" in command:
             write_raw(inputs, Path(raw))
-        paths = {"model": str(model), "inputs": str(inputs), "raw": raw}
-        words = [re.sub(r"\{(model|inputs|raw)\}", lambda m: paths[m[1]], word) for word in split_command(command)]
+        paths = {"{model}": str(model), "{inputs}": str(inputs), "{raw}": raw}
+        words = [PLACEHOLDER.sub(lambda found: paths[found.group()], word) for word in split_command(command)]
         ending = wait_for_program(words, log, timeout)
         log.seek(0)
-        output = log.read().decode(errors="replace")
-    return (CANNOT_TELL if ending != GOOD and match and not re.search(match, output) else ending), output
+        output = printed_text(log.read())
+    if ending != GOOD and match and not re.search(match, output):
+        ending = CANNOT_TELL
+    return ending, output
 
 
 def replay_command(settings: dict[str, Any]) -> int:
@@ -68,6 +80,7 @@ def replay_command(settings: dict[str, Any]) -> int:
     parser.add_argument("--match", help="count a failure only if the output matches this regular expression")
     parser.add_argument("--results", help=argparse.SUPPRESS)  # a program's output is private, so none is left there
     args = parser.parse_args()
+    print_any_character()
     model, inputs = (Path(__file__).resolve().with_suffix(suffix) for suffix in (".onnx", ".npz"))
     try:
         for _ in range(settings["sessions"]):
@@ -81,5 +94,6 @@ def replay_command(settings: dict[str, Any]) -> int:
     if ending == CANNOT_TELL:
         print("CANNOT TELL")
         return 2
-    print("REPRODUCED" if ending == settings["message"] else "NOT REPRODUCED")
-    return int(ending == settings["message"])
+    reproduced = ending == settings["message"]
+    print("REPRODUCED" if reproduced else "NOT REPRODUCED")
+    return 1 if reproduced else 0
