@@ -33,14 +33,25 @@ def scopes(scope):
                 yield from scopes(attribute.g)
 
 
+def spoiling(right, wrong):
+    make = onnx.helper.make_node
+    if PLAN["gain"] is None:
+        return [make("Add", [right, right], [wrong])]
+    return [
+        make("Constant", [], [f"{wrong}_gain"], value_float=PLAN["gain"]),
+        make("Mul", [right, f"{wrong}_gain"], [wrong]),
+    ]
+
+
 def sabotaged(model):
-    """Each faulty node's first result is added to itself."""
+    """Each faulty node's first result is multiplied by the gain, or without one, added to itself."""
     model = onnx.ModelProto.FromString(model.SerializeToString())
     for scope in [inner for root in (model.graph, *model.functions) for inner in scopes(root)]:
         for index in reversed([i for i, node in enumerate(scope.node) if node.op_type == PLAN["op"]]):
             name = scope.node[index].output[0]
             scope.node[index].output[0] = f"{name}_right"
-            scope.node.insert(index + 1, onnx.helper.make_node("Add", [f"{name}_right"] * 2, [name]))
+            for node in reversed(spoiling(f"{name}_right", name)):
+                scope.node.insert(index + 1, node)
     return model
 
 

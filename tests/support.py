@@ -86,7 +86,7 @@ def as_case(model, *feeds):
     return original.case(list(feeds)), original.names
 
 
-def standin(op="Softsign", effect="wrong", when="True", provider="cpu", message=""):
+def standin(op="Softsign", effect="wrong", when="True", provider="cpu", message="", gain=None):
     """A side whose runtime has a planted fault; see standin.py."""
     folder = Path(tempfile.mkdtemp(prefix="standin-", dir=Path.cwd().parent))
     venv.create(folder, symlinks=os.name != "nt")
@@ -94,7 +94,8 @@ def standin(op="Softsign", effect="wrong", when="True", provider="cpu", message=
     shutil.copy(Path(__file__).with_name("standin.py"), site)
     packages = [path for path in sys.path if Path(path, "numpy").is_dir() or Path(path, "onnxruntime").is_dir()]
     (site / "standin.pth").write_text("\n".join([*packages, "import standin"]))
-    (folder / "fault.json").write_text(json.dumps({"op": op, "effect": effect, "when": when, "message": message}))
+    fault = {"op": op, "effect": effect, "when": when, "message": message, "gain": gain}
+    (folder / "fault.json").write_text(json.dumps(fault))
     return f"{provider},python={folder / ('Scripts/python.exe' if os.name == 'nt' else 'bin/python')}"
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import zipfile
@@ -220,3 +221,27 @@ def test_a_file_is_shareable_because_it_is_listed_and_not_by_its_name():
     result = reducer.reduce(**support.real_bug(), out="private-private-.onnx")
     assert (result.exit_code, len(result.shareable)) == (0, 5)
     assert [path.name for path in result.private] == ["private-private-private-.html"]
+
+
+def test_verbose_accounts_for_every_session():
+    given = support.real_bug()
+    done = support.cli("model.onnx", "--inputs", "inputs.npz", "--target", given["target"], "--verbose", "--json")
+    stages = re.findall(r"^(\w+), at [\d.]+ s$", done.stderr, re.MULTILINE)
+    assert stages == [
+        "load",
+        "triage",
+        "cut",
+        "synthesize",
+        "shrink",
+        "rebuild",
+        "explain",
+        "verify",
+        "audit",
+        "publish",
+    ]
+    assert re.search(r"^  shrink +nodes 2, values \d+ +fails, kept +[\d.]+ s$", done.stderr, re.MULTILINE)
+    counts = re.findall(r"^  (\w+) +(\d+) +(\d+) +(\d+) +[\d.]+$", done.stderr, re.MULTILINE)
+    for name, candidates, _, _ in counts:
+        assert len(re.findall(rf"^  {name} +nodes", done.stderr, re.MULTILINE)) == int(candidates)
+    outside = 2  # the triage, and the look at the cut case for rounding
+    assert sum(int(sessions) for *_, sessions in counts) + outside == json.loads(done.stdout)["target_sessions"]

@@ -3,8 +3,9 @@
 import contextlib
 import platform
 import subprocess
+from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .providers import Provider
 
@@ -23,13 +24,14 @@ class Gpu(NamedTuple):
     driver: str
 
 
-def describe(provider: Provider, cuda_version: str = "") -> Machine:
+def describe(provider: Provider, about: Mapping[str, Any]) -> Machine:
+    """`about` is what the engine says of itself."""
     os = f"{platform.system()} {platform.release()}"
     with contextlib.suppress(OSError):  # a kernel's release may carry its builder's name
         os = platform.freedesktop_os_release()["PRETTY_NAME"]
     libraries = []
-    if provider.on_nvidia and cuda_version:
-        libraries.append(f"CUDA {cuda_version}")
+    if provider.on_nvidia and about.get("cuda"):
+        libraries.append(f"CUDA {about['cuda']}")
     for label, packages in provider.libraries.items():
         libraries += _installed(label, packages)
     if provider.plugin:

@@ -128,6 +128,19 @@ class TestComingAndGoing:
         assert np.load("repro.npz").files == ["x0"]
 
 
+@pytest.mark.parametrize(
+    ("when", "said"),
+    [
+        ("session.nodes[0].input[0] == 'x'", "not on the same graph under neutral names"),
+        ("session.nodes[0].input[0] != 'x0'", "not once it is built anew"),
+        ("'--child' not in os.sys.argv", "not when repro.py runs it"),
+    ],
+)
+def test_a_failure_that_is_lost_says_where(when, said):
+    result = reducer.reduce(**support.write(SOFTSIGN), target=standin(when=when))
+    assert result.exit_code == 3 and said in result.summary
+
+
 class TestNoReference:
     def test_where_both_sides_fail(self):
         model = parse("g (float[N,6] x) => (float[?,?] y) { e = Exp (x) a = Abs (e) y = Reshape (a, to) }", to=[5, 5])

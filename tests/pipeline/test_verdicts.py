@@ -67,10 +67,22 @@ def test_a_real_bug_behind_an_amplifier_still_reduces():
     assert_clean_repro(result, ["Softsign"])
 
 
+@pytest.mark.parametrize(("gain", "verdict"), [(1.0008, "agree"), (1.0015, "bug")])
+def test_a_fault_on_either_side_of_the_bar(gain, verdict):
+    assert reducer.reduce(**support.write(SOFTSIGN), target=standin(gain=gain)).verdict == verdict
+
+
 def test_random_operators_are_no_failure_and_hide_none():
     part = parse("part (float[4,6] x) => (float[4,6] y) { r = RandomNormalLike (x) s = Softsign (r) y = Add (x, s) }")
     assert_dismissed(reducer.reduce(**hidden(part), target="cpu"), "agree")
     assert_clean_repro(reducer.reduce(**hidden(part), target=standin()), ["Softsign"])
+
+
+def assert_rounding_is_dismissed(given, rounding_op, gain):
+    """Some processors give the same bits at every optimization level, so one operator is made to round differently."""
+    assert reducer.reduce(**given, target="cpu").exit_code == 1
+    result = reducer.reduce(**given, target=standin(op=rounding_op, gain=gain))
+    assert (result.exit_code, result.verdict) == (1, "flip"), result.summary
 
 
 def quantized_layers(count=12):
@@ -83,7 +95,7 @@ def quantized_layers(count=12):
 def test_an_int8_model_is_healthy_and_a_bug_in_it_still_reduces():
     text, weights = quantized_layers()
     given = support.write(parse(text, **weights), {"x": noise(4096, 64, seed=3)})
-    assert reducer.reduce(**given, target="cpu").exit_code == 1
+    assert_rounding_is_dismissed(given, "LayerNormalization", 1 + 2**-22)
     assert_clean_repro(reducer.reduce(**given, target=standin()), ["Softsign"])
 
 
@@ -106,7 +118,7 @@ def test_a_statically_quantized_model_is_healthy_and_a_bug_in_it_still_reduces(a
     quantization.quantize_static(
         "model.onnx", "model.onnx", Samples(), activation_type=quantization.QuantType[activations]
     )
-    assert reducer.reduce(**given, target="cpu").exit_code == 1
+    assert_rounding_is_dismissed(given, "Conv", 1.0005)  # a tenth of a step at most, as in a fused integer kernel
     assert_clean_repro(reducer.reduce(**given, target=standin()), ["Softsign"])
 
 

@@ -85,7 +85,7 @@ def _describe(case: Case, trial: Trial, oracle: Oracle, clean: Callable[[str], s
         timeout=timeout or provider.patience.seconds,
         sessions=sessions,
         disclosure=disclosure.disclose(case, receipt.items(case)),
-        machine=machine.describe(provider, oracle.target.about().get("cuda", "")),
+        machine=machine.describe(provider, oracle.target.about()),
         explanation=Explanation(rate=rate),
     )
 

@@ -1,0 +1,122 @@
+"""Each measurement, just inside and just outside its boundary. The CPU is real, and the target's error is given."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from reducer.oracle.oracle import Oracle
+from reducer.oracle.recording import Recorder
+from reducer.oracle.trial import Status
+from reducer.rounding import discontinuities, normal
+from reducer.rounding.causes import Cause
+from reducer.rounding.judge import RoundingJudge
+from reducer.runtime.pool import Pool
+from reducer.runtime.runner import Runner
+from reducer.runtime.runners import runner_for
+from reducer.runtime.sides import Side
+from tests import support
+from tests.support import noise, parse
+
+
+@dataclass
+class Off:
+    """A target that gives the CPU's outputs after `error(output, side)`."""
+
+    cpu: Runner
+    side: Side
+    error: object
+
+    def on(self, side):
+        return replace(self, side=side)
+
+    def run(self, case, timeout):
+        right = self.cpu.run(case, timeout)
+        runs = [[self.error(output, self.side).astype(output.dtype) for output in run] for run in right.runs]
+        return replace(right, runs=runs, placement=None)
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    with Pool() as pool:
+        yield runner_for(Side("cpu", "none"), "reference", pool)
+
+
+@pytest.fixture
+def judged(cpu):
+    def judged(text, feed, error, provider="cpu"):
+        case, _ = support.as_case(parse(text), feed)
+        target, tolerance = Off(cpu, Side(provider), error), normal.normal_tolerance(case, half_side=False)
+        oracle = Oracle(cpu, target, tolerance, 60, excuses=discontinuities.is_flip)
+        return case, RoundingJudge(oracle, Recorder([cpu], Path(), 60), half_side=False)
+
+    return judged
+
+
+@pytest.mark.parametrize(("kind", "bar"), [("float", 1e-3), ("float16", 1e-2)])
+@pytest.mark.parametrize(("of_the_bar", "status"), [(0.8, Status.PASSED), (1.2, Status.FAILED)])
+def test_what_is_normal(judged, kind, bar, of_the_bar, status):
+    feed = {"x": noise(50).astype(np.float32 if kind == "float" else np.float16)}
+    case, judge = judged(
+        f"g ({kind}[50] x) => ({kind}[50] y) {{ y = Neg (x) }}", feed, lambda y, _: y * (1 + of_the_bar * bar)
+    )
+    assert judge.test(case).status is status
+
+
+@pytest.mark.parametrize(("error", "cause"), [(0.006, Cause.AMPLIFIED), (0.015, None)])
+def test_cancellation_excuses_what_noise_on_its_operands_can_do(judged, error, cause):
+    """A millionth of 1000, up or down on each operand, spreads the difference over 0.003. The margin is three times."""
+    feed = {"a": noise(200) / 9 + 1000, "b": noise(200, seed=1) / 9 + 1000}
+    case, judge = judged(
+        "g (float[200] a, float[200] b) => (float[200] y) { y = Sub (a, b) }", feed, lambda y, _: y + error
+    )
+    trial = judge.test(case)
+    assert trial.status is Status.FAILED
+    found = judge.cause(case, trial)
+    assert (found and found.cause) is cause
+
+
+@pytest.mark.parametrize(
+    ("nodes", "count", "by", "status"),
+    [
+        ("s = Sin (x) y = Floor (s)", 2, 1, Status.PASSED),
+        ("s = Sin (x) y = Floor (s)", 3, 1, Status.FAILED),
+        ("s = Sin (x) y = Floor (s)", 1, 2, Status.FAILED),
+        ("y = Floor (x)", 1, 1, Status.FAILED),
+    ],
+    ids=["two in a hundred", "three in a hundred", "two steps", "the same input on both sides"],
+)
+def test_flips(judged, nodes, count, by, status):
+    def flipped(y, _):
+        return np.where(np.arange(100) < count, y + by, y)
+
+    case, judge = judged(f"g (float[100] x) => (float[100] y) {{ {nodes} }}", {"x": noise(100)}, flipped)
+    assert judge.test(case).status is status
+
+
+@pytest.mark.parametrize(("largest", "overflows"), [(255.875, False), (256, True)])
+def test_overflow_begins_where_float16_ends(judged, largest, overflows):
+    text = "g (float16[2] x) => (float16[2] y) { s = Mul (x, x) y = Sqrt (s) }"
+    case, judge = judged(text, {"x": np.float16([3, largest])}, lambda y, _: y * 2)
+    found = judge.cause_of_part(case, case)
+    assert (found is not None and found.cause is Cause.OVERFLOW) == overflows
+
+
+@pytest.mark.parametrize(("left", "cause"), [(1e-5, Cause.TF32), (2e-4, None)])
+def test_tf32_is_the_cause_only_if_the_difference_falls_far_without_it(judged, left, cause):
+    def error(y, side):
+        return y * (1 + (left if side.options.get("use_tf32") == "0" else 8e-4))
+
+    case, judge = judged("g (float[9,9] x) => (float[9,9] y) { y = MatMul (x, x) }", {"x": noise(9, 9)}, error, "cuda")
+    found = judge.cause_of_small(case, judge.oracle.observe(case))
+    assert (found and found.cause) is cause
+
+
+@pytest.mark.parametrize(("share", "status"), [(0.09, Status.PASSED), (0.11, Status.FAILED)])
+def test_a_candidate_that_fails_only_with_tf32_counts_if_it_is_far_off(judged, share, status):
+    def error(y, side):
+        return y if side.options else y * (1 + share)
+
+    case, judge = judged("g (float[9] x) => (float[9] y) { y = Neg (x) }", {"x": noise(9)}, error, "cuda")
+    assert judge.test(case).status is status
