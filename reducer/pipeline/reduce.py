@@ -18,7 +18,7 @@ from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
 from ..search.log import PassLog
 from .steps import conclude
-from .steps.audit import Auditor
+from .steps.audit import Auditor, prepare_in_background
 from .steps.cut import cut
 from .steps.dismiss import dismiss, notes_if_failing, notes_if_healthy, with_observed
 from .steps.explain import error_profile, explain, next_command
@@ -115,7 +115,7 @@ class Reduction:
         # The script does not depend on the explanation, so it is verified meanwhile.
         with verify(draft.files, draft.repro, judge.oracle, self.pool.folder) as witness:
             self.control.show("explain")
-            secrets.gather_in_background()
+            prepare_in_background(secrets)
             repro = draft.repro
             if not self.control.should_stop():
                 repro = replace(repro, explanation=explain(repro, draft.trial, triaged, judge, specification))

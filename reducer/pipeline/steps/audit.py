@@ -1,5 +1,6 @@
 """Make out the receipt, hand the audit what it must look for, and stop on a hit."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -82,6 +83,11 @@ class Auditor:
             texts += rebuild.custom_operators(shared)
             texts += [attribute.name for node in custom_nodes for attribute in node.attribute]
         return texts
+
+
+def prepare_in_background(secrets: Secrets) -> None:
+    """Fill the audit's caches while the caller waits for workers."""
+    threading.Thread(target=lambda: (secrets.words, secrets.pool, fixed_text.by_suffix()), daemon=True).start()
 
 
 def users_name(shared_name: str, rebuilt: Rebuilt, names: Names) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import getpass
 import re
 import socket
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -41,10 +40,6 @@ class Secrets:
             parts = re.findall(r"[^\s/\\]{8,}|(?<=/)[^\s/]{4,}(?=/)", text) if re.search(r"[\s/\\]", text) else []
             found |= dict.fromkeys([text, *text.splitlines(), *parts], "the original's name or text")
         return {text.strip(): what for text, what in found.items()}
-
-    def gather_in_background(self) -> None:
-        """Reading a large model's texts takes a while, which the caller may be spending on waiting anyway."""
-        threading.Thread(target=lambda: self.words, daemon=True).start()
 
     def holds(self, values: np.ndarray) -> np.ndarray:
         """Which of these are in one of the original's texts or small tensors."""
