@@ -131,6 +131,12 @@ def test_small_whole_numbers_and_attributes_are_no_exception():
         assert audit(files, secrets, Allowed({**listed, place: np.empty(0)}))
 
 
+def test_a_short_name_in_the_bytes_of_numbers_is_chance_and_a_long_one_is_not():
+    secrets = Secrets(parse("g (float[1] fc1) => (float[1] zorblax) { zorblax = Neg (fc1) }"), Path())
+    for spelled, is_hit in ((b"#$ fc1 !", False), (b"zorblax!", True)):
+        assert bool(audit({"repro.onnx": model_with(np.frombuffer(spelled, np.float32))}, secrets, Allowed())) == is_hit
+
+
 def test_only_words_that_a_report_prints_are_exempt():
     def is_hit(word, file):
         model = parse(f"g (float[1] {word}) => (float[1] y) {{ y = Neg ({word}) }}")

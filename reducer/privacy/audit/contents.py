@@ -31,6 +31,7 @@ class Fields:
 class Content:
     where: str
     prose: str = ""  # text that may say anything but secrets
+    payload: str = ""  # the readable runs in a binary file, most of which are there by chance
     fields: Fields = field(default_factory=Fields)  # texts here must each be neutral or public
     faults: list[str] = field(default_factory=list)
 
@@ -40,7 +41,7 @@ def unpack(where: str, data: bytes, folder: Path) -> Iterator[Content]:
     if suffix not in (".onnx", ".npy", ".npz", ".zip"):
         yield Content(where, data.decode(errors="replace"))
         return
-    content = Content(where, b"\n".join(READABLE_RUN.findall(data[:SCANNED_BYTES])).decode())
+    content = Content(where, payload=b"\n".join(READABLE_RUN.findall(data[:SCANNED_BYTES])).decode())
     yield content
     try:
         if suffix == ".onnx":

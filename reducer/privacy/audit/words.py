@@ -11,6 +11,7 @@ from .contents import Content
 from .secrets import Allowed, Secrets
 
 SHORTEST = 3
+SHORTEST_IN_PAYLOAD = 6  # a shorter name, such as fc1, turns up in random or compressed bytes
 PIECE = re.compile(r"[A-Za-z0-9]+")
 # Our own names and synthetic strings, an Einsum's equation, and anything without a letter.
 NEUTRAL = re.compile(
@@ -29,7 +30,7 @@ def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Ite
     pieces = {
         piece
         for content in contents
-        for text in (content.prose, *content.fields.texts)
+        for text in (content.prose, content.payload, *content.fields.texts)
         for piece in PIECE.findall(text)
     }
     private = {
@@ -40,7 +41,8 @@ def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Ite
     }
     seen = set()
     for content in contents:
-        text = "\n".join([content.prose, *content.fields.texts])
+        written = "\n".join([content.prose, *content.fields.texts])
+        text = f"{written}\n{content.payload}"
         if text in seen:  # the zip holds each file again
             continue
         seen.add(text)
@@ -51,7 +53,8 @@ def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Ite
                 yield f"the forbidden word '{word}' in {content.where}"
         for word, what in private.items():
             spellings = (word,) if word.isascii() and "\\" not in word else (word, ascii(word)[1:-1])
-            if any(stands_in(spelling, text) for spelling in spellings) and not _is_common(word, fixed):
+            searched = text if len(word) >= SHORTEST_IN_PAYLOAD else written
+            if any(stands_in(spelling, searched) for spelling in spellings) and not _is_common(word, fixed):
                 yield f"{what} '{word[:80]}' in {content.where}"
         for name in dict.fromkeys(content.fields.texts):
             if (
