@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..cure.workaround import Workaround
 from ..model.case import Case
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
 from ..privacy.receipt import Item
 from ..result import Verdict
 from ..runtime.machine import Machine
-from ..runtime.providers import Setting
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
 
@@ -25,16 +25,6 @@ class Conclusion:
     text: str
     cure: str = ""
     nodes: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Workaround:
-    added: Sequence[Setting] = ()
-    removed: Sequence[str] = ()
-    cures_model: bool | None = None
-
-    def applied_to(self, side: Side) -> Side:
-        return side.without(self.removed).with_settings(self.added)
 
 
 @dataclass(frozen=True)

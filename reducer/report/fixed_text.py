@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from ..explain import opinion, twins, workaround
+from ..cure import workaround
+from ..explain import opinion, twins
 from ..runtime import machine, native_tool
 from ..runtime.providers import PROVIDERS
 from ..standalone import compare

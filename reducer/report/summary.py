@@ -8,7 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..explain.findings import Explanation, Findings, Workaround
+from ..cure.workaround import Workaround
+from ..explain.findings import Explanation, Findings
 from ..explain.first_release import History
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from ..explain.findings import Explanation, Workaround
+from ..cure.workaround import Workaround
+from ..explain.findings import Explanation
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
 from ..runtime.providers import Engine

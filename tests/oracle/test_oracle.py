@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from reducer.explain import workaround
+from reducer.cure import workaround
 from reducer.oracle.oracle import Oracle
 from reducer.oracle.recording import Recorder
 from reducer.oracle.trial import Status

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ...cure import workaround
+from ...cure.workaround import Workaround
 from ...errors import SideCannotStart
-from ...explain import locate, opinion, twins, workaround
-from ...explain.findings import Behind, Explanation, Point, Repro, Workaround
+from ...explain import locate, opinion, twins
+from ...explain.findings import Behind, Explanation, Point, Repro
 from ...model.case import Case
 from ...model.names import Names
 from ...options import Options

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..errors import SideCannotStart
 from ..model.case import Case
@@ -11,11 +11,11 @@ from ..oracle.trial import Status
 from ..privacy.clean import public_side
 from ..rounding.judge import RoundingJudge
 from ..runtime.outcome import Outcome
+from ..runtime.providers import Setting
 from ..runtime.runner import trivial_case
 from ..runtime.sides import Side
 from ..search.minimize import smallest_subset
 from ..standalone.settings import LEVELS, split_key
-from .findings import Workaround
 
 # The log shows these only as their rule-based transformer, but each can be disabled by name. Fusions come first:
 # where two rules clash, they are the likelier culprit.
@@ -28,6 +28,16 @@ REWRITE_RULES = (
 )
 INFO = 1  # a log level
 OPTIMIZER_RAN = re.compile(r"GraphTransformer (\S+) modified: (\d)")
+
+
+@dataclass(frozen=True)
+class Workaround:
+    added: Sequence[Setting] = ()
+    removed: Sequence[str] = ()
+    cures_model: bool | None = None
+
+    def applied_to(self, side: Side) -> Side:
+        return side.without(self.removed).with_settings(self.added)
 
 
 def find(case: Case, oracle: Oracle) -> Workaround | None:
