@@ -42,6 +42,7 @@ def reduce(
     forbid: Sequence[str] = (),
     allow_real_values: bool = False,
     allow_custom_ops: bool = False,
+    fix: str | os.PathLike[str] | None = None,
     verbose: bool = False,
 ) -> Result:
     """Reduce a failing model to a repro that is safe to post. The arguments are the command line's options.
@@ -103,6 +104,8 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
     for name in given.keys() & {"inputs", "observed", "shapes", "forbid"}:
         is_single = isinstance(given[name], str | os.PathLike | Mapping)
         given[name] = [given[name]] if is_single else list(given[name] or ())
+    if given.get("fix") is not None:
+        given["fix"] = Path(given["fix"])
     control = Control(given.get("time_limit"), given.pop("verbose"))
     try:
         with control.watching(), Pool() as pool:

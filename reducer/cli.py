@@ -36,6 +36,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--target": {"metavar": "SIDE", "help": "the side that fails"},
     "--check": {"metavar": "COMMAND", "help": "your own program as the target, with {model} and {inputs} or {raw}"},
     "--match": {"metavar": "REGEX", "help": "count a failure of --check only if its output matches"},
+    "--fix": {"metavar": "FIXED.onnx", "help": "also write your model, changed so that it is right on the target"},
     "--atol": {"type": float, "help": "your own absolute bar; any difference beyond it is reduced"},
     "--rtol": {"type": float, "help": "your own relative bar"},
     "--repeat": {"type": int, "default": 1, "metavar": "N", "help": "for a flaky failure: try each candidate N times"},

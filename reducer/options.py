@@ -33,6 +33,7 @@ class Options:
     forbid: Sequence[str] = ()
     allow_real_values: bool = False
     allow_custom_ops: bool = False
+    fix: Path | None = None
 
     def __post_init__(self) -> None:
         for name in ("atol", "rtol", "seed", "time_limit"):
@@ -42,6 +43,8 @@ class Options:
             raise UsageError("--repeat and --timeout must be more than zero")
         if self.check is not None and (self.target or self.observed):
             raise UsageError("--check replaces the target, so it goes with neither --target nor --observed")
+        if self.check is not None and self.fix:
+            raise UsageError("--fix compares outputs, which a --check command does not give; use --target")
         if self.match is not None and self.check is None:
             raise UsageError("--match looks at the output of a --check command; give one")
         if any(len(word.strip()) < 2 for word in self.forbid):

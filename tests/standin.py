@@ -76,6 +76,7 @@ class Session:
     def __init__(self, source, settings, providers, **more):
         global sessions_made
         sessions_made += 1
+        self.settings = settings
         self.provider, self.options = providers[0]
         model = (
             onnx.load(source)
@@ -114,6 +115,13 @@ class Session:
         if name == "get_provider_graph_assignment_info" and self.provider != "CPUExecutionProvider":
             raise AttributeError(name)
         return getattr(self.right, name)
+
+    def is_on_cpu(self, node):
+        try:
+            placed = self.settings.get_session_config_entry("session.name_based_layer_assignment")
+        except RuntimeError:
+            return False
+        return any(pattern in node.name for pattern in placed.removeprefix("cpu(").removesuffix(")").split(","))
 
     def get_providers(self):
         return [self.provider]

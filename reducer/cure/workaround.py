@@ -1,8 +1,9 @@
-"""Find the smallest change of settings that makes the repro pass."""
+"""Find the smallest change of settings that makes a case pass."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..errors import SideCannotStart
 from ..model.case import Case
@@ -39,18 +40,26 @@ class Workaround:
     def applied_to(self, side: Side) -> Side:
         return side.without(self.removed).with_settings(self.added)
 
+    def then(self, later: "Workaround") -> "Workaround":
+        return Workaround([*self.added, *later.added], [*self.removed, *later.removed])
 
-def find(case: Case, oracle: Oracle) -> Workaround | None:
+
+Works = Callable[[Workaround], bool]
+
+
+def find(case: Case, oracle: Oracle, works: Works | None = None) -> Workaround | None:
+    """`works` judges a change to the oracle's target. By default, the case has to pass with it."""
+    works = works or partial(_passes, case=case, oracle=oracle)
     side = oracle.target.side
     levels = list(LEVELS)
     lower_levels = levels[: levels.index(side.opt)] if side.engine.optimizes else []
-    if lower_levels and _passes(Workaround([("opt", "none")]), case, oracle):
-        if culprits := _culprits(case, oracle):
+    if lower_levels and works(Workaround([("opt", "none")])):
+        if culprits := _culprits(case, oracle, works):
             return _disabling(culprits)
         changes = [Workaround([("opt", level)]) for level in reversed(lower_levels)]
     else:
         changes = list(_other_changes(side))
-    return next((change for change in changes if _passes(change, case, oracle)), None)
+    return next(filter(works, changes), None)
 
 
 def cures_model(case: Case, expected: Outcome | None, judge: RoundingJudge) -> bool | None:
@@ -72,19 +81,26 @@ def _disabling(optimizers: Sequence[str]) -> Workaround:
     return Workaround([("disable", name) for name in optimizers])
 
 
-def _culprits(case: Case, oracle: Oracle) -> list[str]:
+def _culprits(case: Case, oracle: Oracle, works: Works) -> list[str]:
     """The fewest optimizers that have to be off."""
 
     def cures(optimizers: Sequence[str]) -> bool:
-        return _passes(_disabling(optimizers), case, oracle)
+        return works(_disabling(optimizers))
 
     for suspects in _suspects(case, oracle):
         culprits = smallest_subset(suspects, cures)
-        if len(culprits) == 1 and "RuleBased" in culprits[0]:
-            return smallest_subset(REWRITE_RULES, cures) or culprits
         if culprits:
-            return culprits
+            return _with_single_rules(culprits, cures)
     return []
+
+
+def _with_single_rules(culprits: list[str], cures: Callable[[Sequence[str]], bool]) -> list[str]:
+    """In place of a whole rule-based transformer, the fewest of its rules."""
+    others = [name for name in culprits if "RuleBased" not in name]
+    if others == culprits:
+        return culprits
+    rules = smallest_subset(REWRITE_RULES, lambda rules: cures([*others, *rules]))
+    return [*others, *rules] if rules else culprits
 
 
 def _suspects(case: Case, oracle: Oracle) -> Iterator[list[str]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -109,6 +110,26 @@ class Point:
     share: float
 
 
+class Measured(NamedTuple):
+    """A model on the target, over all the user's samples."""
+
+    share: float | None  # the worst error; None without a reference, or if it does not run
+    seconds: float | None  # of one run; None if it does not run
+
+
+@dataclass(frozen=True)
+class Fix:
+    files: Sequence[Path]
+    side: Side  # what to run it on
+    change: Workaround  # how that differs from the target
+    in_float32: Sequence[str]  # the user's nodes
+    on_cpu: Sequence[str]
+    expanded: Sequence[str]
+    before: Measured
+    after: Measured
+    within_bar: bool  # else only once its step functions and random operators are pinned
+
+
 @dataclass(frozen=True)
 class Findings:
     """Everything, in the user's own names."""
@@ -127,6 +148,7 @@ class Findings:
     notes: Sequence[str] = ()
     target_sessions: int = 0  # before the explanation
     receipt: Sequence[Item] = ()
+    fix: Fix | None = None
 
 
 @dataclass(frozen=True)

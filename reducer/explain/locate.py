@@ -1,6 +1,6 @@
 """Where the fault lies in the user's model, and where else it could."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from onnx import AttributeProto, NodeProto
@@ -56,6 +56,10 @@ def fault_indices(whole: Case, small: Case) -> list[int]:
         return node.name in names or any(holds(inner) for body in graph.bodies(node) for inner in body.node)
 
     return [index for index, node in enumerate(whole.nodes) if holds(node)]
+
+
+def named(whole: Case, users_names: Collection[str], names: Names) -> list[int]:
+    return [index for index, node in enumerate(whole.nodes) if names.restore(node.name) in users_names]
 
 
 def way(whole: Case, index: int) -> float:

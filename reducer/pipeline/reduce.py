@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from ..control import Control
 from ..errors import Lost, NotShareable, SideCannotStart
-from ..explain import verdict
+from ..explain import locate, verdict
 from ..explain.findings import Conclusion, Findings
 from ..model.io import inputs
 from ..options import Options
 from ..oracle.specification import Specification
 from ..oracle.triage import Triaged
+from ..report import fixed_file
 from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, OutputSet
 from ..result import Result
 from ..rounding.causes import Rounding
@@ -22,6 +23,7 @@ from .steps.audit import Auditor, prepare_in_background
 from .steps.cut import cut
 from .steps.dismiss import dismiss, notes_if_failing, notes_if_healthy, with_observed
 from .steps.explain import error_profile, explain, next_command
+from .steps.fix import with_fix
 from .steps.lab import lab_for
 from .steps.load import load
 from .steps.progress import Progress
@@ -40,8 +42,12 @@ class Reduction:
         self.log = PassLog()
         self.outputs = OutputSet(options.out)
         self.outputs.check(REPRO_SUFFIXES, PRIVATE_SUFFIXES, options.files_read)
+        if options.fix:
+            fixed_file.check(options.fix, [*options.files_read, *self.outputs.all_paths()])
         control.show("load")
         self.subject = load(options, plan, pool)
+        if options.fix:
+            fixed_file.check(options.fix, self.subject.original.weight_paths)
         self.observed = inputs.read_outputs(options.observed, self.subject.original.as_written.graph)
 
     def run(self) -> Result:
@@ -64,7 +70,10 @@ class Reduction:
             if isinstance(outcome, Result):
                 return outcome
             conclusion = with_observed(outcome, subject, triaged, self.observed)
-            healthy.append(conclude.findings(conclusion, triaged, notes_if_healthy(subject, triaged, judge)))
+            found = conclude.findings(conclusion, triaged, notes_if_healthy(subject, triaged, judge))
+            if not healthy:  # the report is about the first target
+                found = self._fix(found, triaged, judge, locate.named(triaged.case, outcome.nodes, subject.names))
+            healthy.append(found)
         return nothing_to_reduce(conclude.on_all_targets(healthy, notes), self.outputs)
 
     def _investigate(self, triaged: Triaged, judge: RoundingJudge, notes: list[str]) -> Result | Conclusion:
@@ -86,6 +95,7 @@ class Reduction:
             judge = judge_for(in_fresh_processes(judge.oracle), self.plan, self.pool)
         found = conclude.findings(conclude.not_shareable(reason, self.outputs), triaged, notes)
         found = conclude.with_nodes(found, triaged, progress, names)
+        found = self._fix(found, triaged, judge, _blamed(triaged, progress))
         return keep_private(progress.best_with_edges(), found, names, self.outputs)
 
     def _reduce(
@@ -132,5 +142,17 @@ class Reduction:
         named = {self.outputs.public(suffix).name: content for suffix, content in files.items()}
         receipt = auditor.audit(named, draft.rebuilt, repro.case, secrets, [*seen.expected, *seen.actual])
 
+        found = self._fix(replace(found, repro=repro, receipt=receipt), triaged, judge, _blamed(triaged, progress))
+
         self.control.show("publish")
-        return publish(files, replace(found, repro=repro, receipt=receipt), self.outputs)
+        return publish(files, found, self.outputs)
+
+    def _fix(self, found: Findings, triaged: Triaged, judge: RoundingJudge, suspects: list[int]) -> Findings:
+        if self.options.fix is None:
+            return found
+        self.control.show("fix")
+        return with_fix(found, self.options.fix, self.subject, triaged, judge, suspects, self.control.should_stop)
+
+
+def _blamed(triaged: Triaged, progress: Progress) -> list[int]:
+    return locate.fault_indices(triaged.case, progress.with_own_values)

@@ -84,9 +84,13 @@ class OutputSet:
         if self._wrote_checkpoint:
             _remove(self._earlier())
 
-    def _earlier(self) -> list[Path]:
+    def all_paths(self) -> list[Path]:
+        """All that a run with this --out may write or remove."""
         public, private = {*REPRO_SUFFIXES, *ANONYMIZED_SUFFIXES}, (*PRIVATE_SUFFIXES, ".json")
-        return list(filter(_is_ours, (*map(self.public, public), *map(self.private, private))))
+        return [*map(self.public, public), *map(self.private, private)]
+
+    def _earlier(self) -> list[Path]:
+        return list(filter(_is_ours, self.all_paths()))
 
 
 class Staging:

@@ -4,7 +4,7 @@ import math
 from html import escape
 
 from ..explain.findings import Findings, Point
-from . import issue, markup, receipt, wording
+from . import fix, issue, markup, receipt, wording
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 940, 22, 172
 LOWEST, HIGHEST = -8, 2  # powers of ten
@@ -21,6 +21,8 @@ def page(found: Findings) -> str:
     ]
     if found.same_pattern:
         parts.append(f"<p>The same pattern also ends at {escape(wording.some(found.same_pattern))}.</p>")
+    if found.fix:
+        parts += ["<h2>Your fixed model</h2>", markup.table(fix.rows(found.fix))]
     parts += [*_repro(found), markup.bullets(found.notes)]
     return markup.document(headline, parts)
 

@@ -13,7 +13,7 @@ from ..explain.findings import Explanation, Findings
 from ..explain.first_release import History
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
-from . import receipt, wording
+from . import fix, receipt, wording
 
 Rows = list[tuple[str, str]]
 
@@ -23,6 +23,8 @@ def summary(found: Findings, shareable: Sequence[Path], private: Sequence[Path])
     if found.repro:
         rows += [("Warning", line) for line in wording.warnings(found.repro.disclosure)]
     rows += _failure(found, found.failure) if found.failure else _no_failure(found)
+    if found.fix:
+        rows += fix.rows(found.fix)
     rows += [("Note", note) for note in found.notes]
     if shareable:
         by_suffix = {path.suffix: path for path in shareable}
@@ -88,7 +90,8 @@ def _explanation(found: Findings) -> Rows:
     explained = found.repro.explanation
     rows = [("Evidence", " ".join(wording.evidence(explained)))]
     rows.append(("Passes", "; ".join([twin.change for twin in explained.twins if twin.passes][:4])))
-    if change := explained.workaround:
+    change = explained.workaround
+    if change and not found.fix:
         rows.append(("Workaround", f"{wording.workaround(change)} {wording.what_it_cures(change, 'your')}:"))
         rows += [("", f"    {line}") for line in wording.workaround_lines(change)]
     if found.next_command:
@@ -116,6 +119,7 @@ def as_json(found: Findings) -> dict[str, Any]:
         "rate": explained.rate._asdict() if explained.rate else None,
         "fails_on_cuda": explained.behind.fails if explained.behind else None,
         "disclosure": receipt.as_json(repro.disclosure, found.receipt) if repro else None,
+        "fix": fix.as_json(found.fix) if found.fix else None,
         "notes": list(found.notes),
         "target_sessions": found.target_sessions,
     }

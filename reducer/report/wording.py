@@ -47,8 +47,15 @@ def failure(found: Failure, with_size: bool = True) -> str:
 
 def workaround_lines(change: Workaround) -> list[str]:
     """Python to paste, for a session made with SessionOptions `options`."""
+    lines = setting_lines(change)
+    if disabled := [value for key, value in change.added if key == "disable"]:
+        lines.append(f"onnxruntime.InferenceSession(model, options, providers, disabled_optimizers={disabled!r})")
+    return lines
+
+
+def setting_lines(change: Workaround) -> list[str]:
+    """For all but the optimizers to disable, which are an argument of the session."""
     lines = [f"# leave out the setting {key}" for key in change.removed]
-    disabled = []
     for key, value in change.added:
         part, name = split_key(key)
         if part == "opt":
@@ -58,12 +65,8 @@ def workaround_lines(change: Workaround) -> list[str]:
         elif part == "env":
             statement = f"os.environ[{name!r}] = {value!r}" if value else f"os.environ.pop({name!r}, None)"
             lines.append(f"{statement}  # before onnxruntime is imported")
-        elif part == "disable":
-            disabled.append(value)
-        else:
+        elif part == "options":
             lines.append(f"provider_options[{name!r}] = {value!r}")
-    if disabled:
-        lines.append(f"onnxruntime.InferenceSession(model, options, providers, disabled_optimizers={disabled!r})")
     return lines
 
 

@@ -69,6 +69,7 @@ class Provider:
     maps_weights: bool = False  # those that compile a partition look for its weights beside the model's file
     builds: bool = False  # each session builds for seconds or minutes
     survives_errors: bool = False  # after some device errors, every later call in the process fails too
+    leaves_to_cpu: bool = True  # single nodes can be placed on the CPU instead
     behind: str = ""  # the provider that takes the nodes which it leaves
     variable_prefix: str = ""  # of the environment variables that stand in for its options
     tf32_off: Setting | None = None
@@ -77,6 +78,7 @@ class Provider:
 
 CUDNN = {"cuDNN": ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12")}
 NO_TF32_ANYWHERE = ("env.NVIDIA_TF32_OVERRIDE", "0")
+ON_CPU_KEY = "config.session.name_based_layer_assignment"  # old releases ignore it
 CPU, SPECIFICATION, CHECK = "cpu", "onnx-reference", "--check"
 PROVIDERS = {
     CPU: Provider(
@@ -85,6 +87,7 @@ PROVIDERS = {
         patience=Patience(10, 50),
         maps_weights=True,
         survives_errors=True,
+        leaves_to_cpu=False,
         switches=(("config.session.disable_prepacking", "1"),),
     ),
     "cuda": Provider(

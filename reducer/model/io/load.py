@@ -53,6 +53,10 @@ class Original:
         """The neutral name of each input, by the user's name."""
         return {self.names.originals[value.name]: value.name for value in self.neutral.graph.input}
 
+    @property
+    def weight_paths(self) -> list[Path]:
+        return [self.folder / location for location in Case(self.neutral, ()).weight_files]
+
     def case(self, feeds: list[Feed]) -> Case:
         """`feeds` go by the user's names. A fed weight is an input from here on."""
         inputs, model = self.inputs, graph.copy_of(self.neutral)
@@ -73,7 +77,7 @@ def load(path: Path) -> Original:
             tensors.inline(tensor, folder)
         model = graph.copy_of(written)
         normalize.gather_constants(model)
-        _inline_attributes(model, folder)
+        inline_attributes(model, folder)
         normalize.drop_weight_inputs(model)
         names = neutralize(model)
     except (ValueError, KeyError, IndexError, TypeError) as error:
@@ -149,7 +153,7 @@ def _weight_file(model: Path, location: str) -> Path:
     return (model.parent / location).resolve()
 
 
-def _inline_attributes(model: ModelProto, folder: Path) -> None:
+def inline_attributes(model: ModelProto, folder: Path) -> None:
     """Only initializers stay external."""
     for node in graph.all_nodes(model):
         for attribute in node.attribute:

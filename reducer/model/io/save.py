@@ -42,15 +42,21 @@ def npz_bytes(feeds: Sequence[Feed], compress: bool = True) -> bytes:
 
 def write_model(model: ModelProto, folder: Path, path: Path, data_path: Path | None = None) -> None:
     """`folder` holds the model's external weights. Those of a very large model go to `data_path`, beside `path`."""
-    model = graph.copy_of(model)
+    model = standing_alone(model, folder, data_path or path.with_name(path.name + ".data"))
     model.producer_name = MARKER
+    path.write_bytes(model.SerializeToString())
+
+
+def standing_alone(model: ModelProto, folder: Path, data_path: Path) -> ModelProto:
+    """A copy that holds its weights, or if they are very large, has written them to `data_path`."""
+    model = graph.copy_of(model)
     weights = list(graph.stored_tensors(model))
     if sum(tensors.byte_size(tensor.data_type, tensor.dims) for tensor in weights) <= MAX_INLINE_BYTES:
         for tensor in weights:
             tensors.inline(tensor, folder)
     else:
-        move_weights_out(model, folder, data_path or path.with_name(path.name + ".data"))
-    path.write_bytes(model.SerializeToString())
+        move_weights_out(model, folder, data_path)
+    return model
 
 
 def move_weights_out(model: ModelProto, folder: Path, path: Path) -> None:

@@ -44,4 +44,6 @@ def nothing_to_reduce(found: Findings, outputs: OutputSet) -> Result:
 
 def _result(found: Findings, written: Written) -> Result:
     text = summary.summary(found, written.shareable, written.private)
+    if found.fix:
+        written = written._replace(private=(*written.private, *found.fix.files))
     return result_of(found.conclusion.verdict, text, written, summary.as_json(found))

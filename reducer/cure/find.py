@@ -1,0 +1,89 @@
+"""Find the cheapest cure: settings; the fewest nodes in float32; the fewest on the CPU; an operator's definition."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from onnx import NodeProto
+
+from ..model import graph
+from ..search.minimize import smallest_subset
+from . import edits, workaround
+from .cure import Cure
+from .trials import CureTrials
+from .workaround import Workaround
+
+Nodes = Sequence[NodeProto]
+
+
+def find(trials: CureTrials, suspects: Nodes, known: Workaround | None, try_settings: bool) -> Cure | None:
+    """`known` has cured the repro, so the rest builds on it: a second bug is then cured along with the first."""
+    base = Cure(Workaround().then(known) if known else Workaround())
+    if known and trials.works(base):
+        return base
+    by_settings = _by_settings(trials, base) if try_settings else None
+    if by_settings and ("opt", "none") not in by_settings.change.added:
+        return by_settings
+    by_nodes = (
+        _in_float32(trials, base, suspects) or _on_cpu(trials, base, suspects) or _expanded(trials, base, suspects)
+    )
+    return by_nodes or by_settings  # to switch all optimizations off gives up more than a few nodes do
+
+
+def _by_settings(trials: CureTrials, base: Cure) -> Cure | None:
+    oracle = trials.judge.oracle.aimed_at(base.change.applied_to(trials.judge.oracle.target.side))
+    change = workaround.find(trials.case, oracle, lambda change: trials.works(Cure(base.change.then(change))))
+    return Cure(base.change.then(change)) if change else None
+
+
+def _in_float32(trials: CureTrials, base: Cure, suspects: Nodes) -> Cure | None:
+    if not trials.judge.in_16_bits(trials.case):
+        return None
+    half = trials.half_types.keys()
+    nodes = [node for node in trials.case.nodes if not half.isdisjoint([*node.input, *node.output])]
+    plain = [node for node in nodes if not graph.has_bodies(node) and trials.case.schema(node)]
+    return _fewest(trials, plain, suspects, lambda keys: replace(base, in_float32=keys))
+
+
+def _on_cpu(trials: CureTrials, base: Cure, suspects: Nodes) -> Cure | None:
+    side = trials.judge.oracle.target.side
+    if not (side.engine.optimizes and side.facts.leaves_to_cpu):
+        return None
+    return _fewest(trials, trials.case.nodes, suspects, lambda keys: replace(base, on_cpu=keys))
+
+
+def _expanded(trials: CureTrials, base: Cure, suspects: Nodes) -> Cure | None:
+    def cure(operators: Sequence[str]) -> Cure:
+        return replace(base, expanded=tuple(operators))
+
+    for nodes in (suspects, trials.case.nodes):
+        defined = list(dict.fromkeys(node.op_type for node in nodes if edits.has_definition(node)))
+        if operators := smallest_subset(defined, lambda operators: trials.works(cure(operators))):
+            return cure(operators)
+    return None
+
+
+def _fewest(
+    trials: CureTrials, nodes: Nodes, suspects: Nodes, cure_for: Callable[[tuple[str, ...]], Cure]
+) -> Cure | None:
+    """The suspects, else all nodes of their operators, else all nodes. Of those, whole operators go first."""
+    operator_of = {edits.key_of(node): node.op_type for node in nodes}
+    suspected = [edits.key_of(node) for node in suspects if edits.key_of(node) in operator_of]
+    suspected_operators = {operator_of[key] for key in suspected}
+    alike = [key for key in operator_of if operator_of[key] in suspected_operators]
+
+    def works(keys: Sequence[str]) -> bool:
+        return trials.works(cure_for(tuple(sorted(keys))))
+
+    for widening in (suspected, [*suspected, *alike], [*suspected, *alike, *operator_of]):
+        keys = list(dict.fromkeys(widening))
+        if keys and works(keys):
+            break
+    else:
+        return None
+
+    def of_operators(operators: Sequence[str]) -> list[str]:
+        return [key for key in keys if operator_of[key] in operators]
+
+    operators = list(dict.fromkeys(operator_of[key] for key in keys))
+    needed_operators = smallest_subset(operators, lambda some: works(of_operators(some)))
+    return cure_for(tuple(sorted(smallest_subset(of_operators(needed_operators), works))))

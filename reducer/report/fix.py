@@ -1,0 +1,69 @@
+"""What the summary, the private page and JSON say of a fixed model."""
+
+import math
+from typing import Any
+
+from ..explain.findings import Fix, Measured
+from . import wording
+
+NODES_NAMED = 8
+
+
+def rows(fix: Fix) -> list[tuple[str, str]]:
+    """For a table; a row without a label goes on from the one before."""
+    found = [
+        ("Fixed", f"{fix.files[0]} (private) is right on {fix.side}, checked in a new process on all your samples")
+    ]
+    for nodes, what in (
+        (fix.in_float32, "in float32"),
+        (fix.on_cpu, "on the CPU"),
+        (fix.expanded, "replaced by ONNX's definition of their operator"),
+    ):
+        if nodes:
+            found.append(("", f"{wording.count(len(nodes), 'node')} {what}: {wording.some(nodes, NODES_NAMED)}"))
+    found += [("Before", _measured(fix.before)), ("After", _measured(fix.after))]
+    if not fix.within_bar:
+        found.append(("", "What is left goes away when its step functions and random operators get the same values."))
+    first, *others = python_lines(fix)
+    found += [("Load it", first), *(("", line) for line in others)]
+    if fix.in_float32:
+        found.append(("Converter", f"node_block_list={list(fix.in_float32)!r}"))
+    return found
+
+
+def python_lines(fix: Fix) -> list[str]:
+    """They use the `providers` of the user's own program."""
+    lines = ["options = onnxruntime.SessionOptions()", *wording.setting_lines(fix.change)]
+    arguments = [repr(str(fix.files[0])), "options", "providers"]
+    if fix.side.disable:
+        arguments.append(f"disabled_optimizers={list(fix.side.disable)!r}")
+    return [*lines, f"session = onnxruntime.InferenceSession({', '.join(arguments)})"]
+
+
+def as_json(fix: Fix) -> dict[str, Any]:
+    return {
+        "side": str(fix.side),
+        "nodes": [*fix.in_float32, *fix.on_cpu, *fix.expanded],
+        "share": _finite(fix.after.share),
+        "share_before": _finite(fix.before.share),
+        "seconds": fix.after.seconds,
+        "seconds_before": fix.before.seconds,
+        "python": python_lines(fix),
+    }
+
+
+def _finite(share: float | None) -> float | None:
+    return share if share is not None and math.isfinite(share) else None
+
+
+def _measured(run: Measured) -> str:
+    if run.seconds is None:
+        return "it does not run"
+    speed = f"one run takes {run.seconds * 1000:,.1f} ms"
+    if run.share is None:
+        return speed
+    if not math.isfinite(run.share):
+        return f"a shape, a whole number, a NaN or an infinity differs; {speed}"
+    if not run.share:
+        return f"the outputs are the reference's; {speed}"
+    return f"the largest error is {run.share:.2g} of the largest value; {speed}"

@@ -1,0 +1,85 @@
+"""The file of --fix. It is private, appears whole or not at all, and replaces nothing but an earlier one of ours."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from onnx import ModelProto
+
+from ..errors import UsageError
+from ..model import graph
+from ..model.io import save
+from .files import MARKER_REACH, PRIVATE_PREFIX
+
+MARKER_KEY = "fixed by"
+
+
+def data_path(path: Path) -> Path:
+    return path.with_name(path.name + ".data")
+
+
+def check(path: Path, others: Iterable[Path]) -> None:
+    """Refuse, before any work, a path that would cost the user a file. The run reads or writes the `others`."""
+    if path.suffix != ".onnx":
+        raise UsageError(f"--fix {path} must end in .onnx, as in fixed.onnx")
+    ours = {os.path.realpath(path), os.path.realpath(data_path(path))}
+    for other in others:
+        if os.path.realpath(other) in ours or (path.exists() and os.path.exists(other) and path.samefile(other)):
+            raise UsageError(f"--fix {path} would replace {other}, which this run uses; choose another --fix")
+    _refuse_foreign(path)
+    try:
+        with drafting(path):
+            pass
+    except OSError as error:
+        raise UsageError(f"cannot write to {path.parent} ({error.strerror}); choose another --fix") from None
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A path of the same name in a private folder, from where a rename is atomic."""
+    with tempfile.TemporaryDirectory(prefix=PRIVATE_PREFIX, dir=path.parent) as folder:
+        yield Path(folder, path.name)
+
+
+def write(model: ModelProto, folder: Path, draft: Path) -> None:
+    """The model keeps its producer, so our marker is an entry of its metadata.
+
+    Protobuf merges two messages that follow each other, which lets the marker stand at the file's start.
+    """
+    model = save.standing_alone(model, folder, data_path(draft))
+    graph.retain(model.metadata_props, [entry.key != MARKER_KEY for entry in model.metadata_props])
+    draft.write_bytes(_marker() + model.SerializeToString())
+
+
+def publish(draft: Path, path: Path) -> tuple[Path, ...]:
+    _refuse_foreign(path)
+    path.unlink(missing_ok=True)  # an earlier model must never meet the new data
+    data_path(path).unlink(missing_ok=True)
+    places = {data_path(draft): data_path(path), draft: path}
+    written = {source: place for source, place in places.items() if source.exists()}
+    for source, place in written.items():
+        source.chmod(0o600)
+        source.replace(place)
+    return tuple(sorted(written.values()))
+
+
+def _marker() -> bytes:
+    marked = ModelProto()
+    marked.metadata_props.add(key=MARKER_KEY, value=save.MARKER)
+    return marked.SerializeToString()
+
+
+def _refuse_foreign(path: Path) -> None:
+    present = [file for file in (path, data_path(path)) if os.path.lexists(file)]
+    if present and not _is_earlier_fix(path):
+        raise UsageError(f"{present[0]} exists, and is no earlier --fix; move it or choose another --fix")
+
+
+def _is_earlier_fix(path: Path) -> bool:
+    if not path.is_file() or path.is_symlink():
+        return False
+    with path.open("rb") as file:
+        start = file.read(MARKER_REACH)
+    return MARKER_KEY.encode() in start and save.MARKER.rpartition(" ")[0].encode() in start
