@@ -8,9 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+DOMINANCE = 50  # how many times the size of the values around an element its tensor's largest may count for
+SAMPLE = 1 << 16
+LEAST_ROWS = 8
+
 
 class Tolerance(NamedTuple):
-    """An element may be off by `share` of its tensor's largest value, plus `atol`, plus `rtol` of itself."""
+    """An element may be off by `share` of its scale, plus `atol`, plus `rtol` of itself. See `scales`."""
 
     share: float = 0.0
     atol: float = 0.0
@@ -20,7 +24,7 @@ class Tolerance(NamedTuple):
 class Difference(NamedTuple):
     kind: str  # "shape", "nonfinite", "values", or "" within the tolerance
     gap: float  # the largest absolute difference
-    share: float  # the gap as a share of the expected tensor's largest finite value
+    share: float  # the largest gap as a share of its element's scale
     wrong: np.ndarray  # which elements are beyond the tolerance
 
 
@@ -41,17 +45,35 @@ def difference(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -
         if broken.any():
             return Difference("nonfinite", np.inf, np.inf, broken)
         sizes, gaps = np.where(finite, np.abs(wanted), 0), np.where(finite, np.abs(wanted - got), 0)
-        gap, scale = float(gaps.max()), float(sizes.max())
+        gap = float(gaps.max())
     if exact and not tolerance.atol and not tolerance.rtol:
         return Difference("values", max(gap, 1.0), np.inf, unequal)
+    scale = scales(sizes)
     wrong = np.asarray(gaps > tolerance.share * scale + tolerance.atol + tolerance.rtol * sizes)
-    if scale:
-        share = gap / scale
-    elif gap:
-        share = np.inf
-    else:
-        share = 0.0
+    with np.errstate(all="ignore"):
+        share = float(np.where(gaps > 0, gaps / scale, 0).max())
     return Difference("values" if wrong.any() else "", gap, share, wrong)
+
+
+def scales(sizes: np.ndarray) -> np.ndarray:
+    """What each element's error is measured by: the tensor's largest value, unless that dwarfs the element's kind.
+
+    Beside box coordinates of 600, a score of 0.5 is measured by 25. Its kind is its own size or, if that is more, the
+    lower quarter of the tensor's sizes, or the largest in its column if that is less.
+    """
+    largest = sizes.max()
+    sample = sizes.ravel()[:: 2 * (sizes.size // SAMPLE) + 1]  # an odd stride visits every column
+    nonzero = np.sort(sample[sample > 0])
+    if not nonzero.size:
+        return np.asarray(largest)
+    typical = nonzero[nonzero.size // 4]
+    if sizes.ndim > 1 and sizes.size >= LEAST_ROWS * sizes.shape[-1]:
+        columns = sizes.reshape(-1, sizes.shape[-1]).max(axis=0)
+        typical = np.where(columns > 0, np.minimum(columns, typical), typical)
+    if DOMINANCE * float(np.min(typical)) >= largest:
+        return np.asarray(largest)
+    with np.errstate(over="ignore"):
+        return np.minimum(largest, DOMINANCE * np.maximum(sizes, typical))
 
 
 def gist(message: str) -> str:

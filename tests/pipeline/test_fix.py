@@ -80,7 +80,8 @@ def test_the_fewest_nodes_on_the_cpu():
 
 
 def test_on_the_cpu_an_operators_definition_takes_its_place():
-    fix = reducer.reduce(**hidden(SOFTSIGN), target=standin(), fix="fixed.onnx").findings["fix"]
+    defined = parse("part (float[4,6] x) => (float[4,6] y) { y = Softsign (x) }", opset=18)
+    fix = reducer.reduce(**hidden(defined), target=standin(), fix="fixed.onnx").findings["fix"]
     assert len(fix["nodes"]) == 1 and "Softsign" not in support.operators("fixed.onnx")
     assert_still_the_users_model()
 

@@ -29,7 +29,8 @@ def test_narrow_types_decode_as_onnx_does_and_cross_a_session_unchanged(name):
 @pytest.mark.parametrize(
     ("expected", "actual", "kind"),
     [
-        ([1.0, 100.0], [1.05, 100.0], ""),
+        ([1.0, 100.0], [1.04, 100.0], ""),
+        ([0.5, 600.0], [0.6, 600.0], "values"),
         ([1.0, 100.0], [1.5, 100.0], "values"),
         ([np.nan, np.inf, 1.0], [np.nan, np.inf, 1.0], ""),
         ([np.nan, np.inf, 1.0], [np.nan, np.inf, 2.0], "values"),
