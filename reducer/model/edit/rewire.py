@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import onnx_graphsurgeon as gs
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from .. import graph
 from ..case import Case
@@ -65,6 +65,13 @@ def _apply(wiring: gs.Graph, scope: graph.Scope) -> None:
         redirect(node, dict(zip(graph.reads(node), reads[node.name])))
     if isinstance(scope, GraphProto):
         for declared, value in zip(scope.output, wiring.outputs):
-            declared.name = value.name
+            if declared.name != value.name:  # a broadcast may have given the result another shape
+                declared.name = value.name
+                _forget_shape(declared)
     else:
         scope.output[:] = [value.name for value in wiring.outputs]
+
+
+def _forget_shape(declared: ValueInfoProto) -> None:
+    if declared.type.HasField("tensor_type"):
+        declared.type.tensor_type.ClearField("shape")

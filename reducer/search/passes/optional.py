@@ -1,5 +1,6 @@
 """Remove attributes and optional operands."""
 
+import itertools
 from collections.abc import Sequence
 
 from onnx import NodeProto, defs
@@ -17,6 +18,15 @@ Option = defs.OpSchema.FormalParameterOption
 
 def drop_optional(search: Search) -> None:
     remove_chunks(lambda: _parts(search.best), lambda chunk: search.attempt(_without(search.best, chunk)))
+    # Some operands come only together, such as a sine and a cosine table.
+    for first, second in itertools.pairwise(_parts(search.best)):
+        if _are_neighbouring_operands(first, second) and {first, second} <= set(_parts(search.best)):
+            search.attempt(_without(search.best, [first, second]))
+
+
+def _are_neighbouring_operands(first: Part, second: Part) -> bool:
+    (node, position), (other_node, other_position) = first, second
+    return node == other_node and isinstance(position, int) and other_position == position + 1
 
 
 def _parts(case: Case) -> list[Part]:
