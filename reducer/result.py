@@ -33,6 +33,7 @@ class Verdict(enum.Enum):
 
     BAD_USAGE = "bad_usage", 2
     NOT_SHAREABLE = "not_shareable", 3
+    UNEXPLAINED = "unexplained", 3
     INTERNAL_ERROR = "internal_error", 4
     INTERRUPTED = "interrupted", 130
 

@@ -11,6 +11,7 @@ from ..oracle.oracle import Oracle
 from ..oracle.trial import Status
 from ..privacy.clean import public_side
 from ..rounding.judge import RoundingJudge
+from ..rounding.normal import largest_share
 from ..runtime.outcome import Outcome
 from ..runtime.providers import Setting
 from ..runtime.runner import trivial_case
@@ -36,6 +37,7 @@ class Workaround:
     added: Sequence[Setting] = ()
     removed: Sequence[str] = ()
     cures_model: bool | None = None
+    share_left: float | None = None  # the error of the user's model with it
 
     def applied_to(self, side: Side) -> Side:
         return side.without(self.removed).with_settings(self.added)
@@ -62,12 +64,17 @@ def find(case: Case, oracle: Oracle, works: Works | None = None) -> Workaround |
     return next(filter(works, changes), None)
 
 
-def cures_model(case: Case, expected: Outcome | None, judge: RoundingJudge) -> bool | None:
-    """Whether the user's whole model is right on the judge's target, rounding apart. None if no run could tell."""
-    trial = judge.oracle.against(case, expected)
+def tried_on_model(change: Workaround, case: Case, expected: Outcome | None, judge: RoundingJudge) -> Workaround:
+    """With whether the user's whole model is then right, rounding apart, which stays None if no run could tell."""
+    changed = judge.aimed_at(change.applied_to(judge.oracle.target.side))
+    trial = changed.oracle.against(case, expected)
+    if trial.status is Status.UNKNOWN:
+        return change
+    if expected and trial.actual and not trial.actual.fault:
+        change = replace(change, share_left=largest_share(expected.runs, trial.actual.runs))
     if trial.failure and trial.failure.is_mismatch:
-        return judge.test_steadied(case).passed
-    return None if trial.status is Status.UNKNOWN else trial.passed
+        trial = changed.test_steadied(case)
+    return replace(change, cures_model=trial.passed)
 
 
 def _passes(change: Workaround, case: Case, oracle: Oracle) -> bool:

@@ -7,7 +7,7 @@ from ..model.case import Case
 from ..model.names import Names
 from ..result import Verdict
 from ..rounding.causes import Cause, Rounding
-from ..runtime.providers import Setting
+from ..runtime.providers import SPECIFICATION, Setting
 from ..runtime.sides import Side, runtime_variables
 from ..standalone.compare import Tolerance
 from ..standalone.settings import split_key
@@ -40,13 +40,17 @@ def small_difference(rounding: Rounding | None, share: float, side: Side, tolera
             Verdict.JITTER,
             f"Run-to-run jitter, not a bug. {size} Two runs of the target on the same inputs differ by "
             f"{rounding.left:.2g}.",
-            "Compare with a tolerance, or set SessionOptions.use_deterministic_compute.",
+            "Compare with a tolerance. Untried: set SessionOptions.use_deterministic_compute.",
         )
     text = f"fp16 rounding, not a bug. {size}"
     if rounding.against_float32:
         reference, target = rounding.against_float32
         text += f" Against a float32 run the reference is off by {reference:.2g} and the target by {target:.2g}."
-    return Conclusion(Verdict.FP16_ROUNDING, text, "Run in float32 where you need more digits.")
+    return Conclusion(
+        Verdict.FP16_ROUNDING,
+        text,
+        "Where you need more digits, --atol or --rtol with --fix finds nodes to keep in float32.",
+    )
 
 
 def tf32(rounding: Rounding, side: Side, size: str) -> Conclusion:
@@ -69,6 +73,20 @@ def stale_cache(side: Side, cache_off: Setting) -> Conclusion:
 
 
 def large_difference(rounding: Rounding, case: Case, share: float, names: Names, half: bool) -> Conclusion:
+    if rounding.cause is Cause.UNEXPLAINED:
+        return Conclusion(
+            Verdict.UNEXPLAINED,
+            f"{measured(share)}, which is more than normal. No rounding that was tried explains that, and no part of "
+            "the model fails on its own.",
+            "--rtol reduces the difference itself, and --fix FIXED.onnx looks for a model without it.",
+        )
+    if rounding.cause is Cause.HALF_PRECISION:
+        return Conclusion(
+            Verdict.FP16_ROUNDING,
+            f"fp16 rounding that builds up, not a bug. {measured(share)}. No part of the model was found wrong on its "
+            "own, and in float32, with step functions and random operators given the same values, the target is right.",
+            "--fix FIXED.onnx looks for the fewest nodes to keep in float32.",
+        )
     nodes = [names.restore(name) for name in rounding.nodes]
     operator = next((node.op_type for node in case.nodes if node.name == rounding.nodes[0]), None)
     node = f"'{nodes[0]}' ({operator})" if operator else f"'{nodes[0]}'"
@@ -105,19 +123,38 @@ def large_difference(rounding: Rounding, case: Case, share: float, names: Names,
     if not rounding.all_of_it:
         text += " Several more nodes do the same, and a bug could hide among them;"
         text += " --rtol reduces the difference itself."
-    return replace(conclusion, text=text, nodes=nodes)
+    return replace(conclusion, text=text, cure=_untried(conclusion.cure), nodes=nodes)
 
 
-def with_observed(conclusion: Conclusion, match: Match) -> Conclusion:
-    if match.roles:
-        return replace(conclusion, text=f"{conclusion.text} Your program's outputs match {match.in_words}.")
-    return Conclusion(
-        Verdict.YOUR_PROGRAM,
-        f"The fault is in your program. Its outputs match neither side (off by {match.share:.2g} of their scale). "
-        f"Between the sides: {conclusion.text}",
-        "Check its preprocessing, and that it feeds exactly these inputs; "
-        "reducer.capture() saves what it really feeds.",
-    )
+def _untried(cure: str) -> str:
+    return f"Untried: {cure} --fix FIXED.onnx looks for a cure that works."
+
+
+def observed_matches(conclusion: Conclusion, match: Match) -> Conclusion:
+    return replace(conclusion, text=f"{conclusion.text} Your program's outputs match {match.in_words}.")
+
+
+def observed_differs(conclusion: Conclusion, match: Match, evaluator_agrees_with: str | None) -> Conclusion:
+    """`evaluator_agrees_with` is "observed", "sides" or None."""
+    text = f"The outputs that you observed match neither side (off by {match.share:.2g} of their scale)."
+    between = f"Between the sides: {conclusion.text}"
+    if evaluator_agrees_with == "observed":
+        return Conclusion(
+            Verdict.UNEXPLAINED,
+            f"{text} onnx.reference gives your outputs, so both sides may be wrong. {between}",
+            f"Reduce that with --reference {SPECIFICATION}.",
+        )
+    causes = [
+        "your program feeds other inputs, which reducer.capture() would show",
+        "it runs another model, as from before an export, a conversion or quantizing",
+        "it uses other settings or another release",
+    ]
+    if evaluator_agrees_with == "sides":
+        text += " onnx.reference agrees with the sides."
+    else:
+        text += " onnx.reference gives neither, or cannot run the model."
+        causes.append("both sides may be wrong")
+    return Conclusion(Verdict.YOUR_PROGRAM, f"{text} {between}", f"The causes that remain: {'; '.join(causes)}.")
 
 
 def not_tried(generated: bool, half: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """Settle what to feed the model: the user's samples, or generated ones that it accepts."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,15 +16,21 @@ from .triage import reference_timeout
 TRIES_FOR_FINITE = 3
 
 
-def choose(original: Original, options: Options, runners: Sequence[Runner]) -> tuple[list[Feed], list[str]]:
-    """The feeds, by the user's names, and which inputs in them are generated."""
+class Chosen(NamedTuple):
+    feeds: list[Feed]  # by the user's names
+    generated: list[str]  # the inputs in them that we made up
+    sample_names: list[str]
+
+
+def choose(original: Original, options: Options, runners: Sequence[Runner]) -> Chosen:
     main = original.as_written.graph
     known = inputs.ports((v for v in main.input if v.name in original.inputs), {t.name for t in main.initializer})
     needed = {name: port for name, port in known.items() if port.required}
     for port in needed.values():
         if not port.element_type:
             raise UsageError(f"the input '{port.name}' is not a plain tensor; export the model with tensor inputs")
-    samples = inputs.read_samples(options.inputs, known)
+    named = inputs.read_named_samples(options.inputs, known)
+    samples, sample_names = [sample.arrays for sample in named], [sample.name for sample in named]
     shapes = generate.parse_shapes(options.shapes, needed)
     missing = [port for name, port in needed.items() if not samples or name not in samples[0]]
     if samples and (unsized := [port for port in missing if port.name not in shapes]):
@@ -31,8 +38,9 @@ def choose(original: Original, options: Options, runners: Sequence[Runner]) -> t
     if any(sample.keys() != samples[0].keys() for sample in samples):
         raise UsageError("the samples in --inputs do not all have the same names; give the same inputs in each")
     if not missing:
-        return list(samples or [{}]), []
-    return _accepted(original, samples or [{}], missing, shapes, runners, options), [port.name for port in missing]
+        return Chosen(list(samples or [{}]), [], sample_names)
+    feeds = _accepted(original, samples or [{}], missing, shapes, runners, options)
+    return Chosen(feeds, [port.name for port in missing], sample_names)
 
 
 def _accepted(

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from ..model.case import Case
 from ..model.edit.cut import Value
@@ -16,8 +15,10 @@ from ..runtime.sides import Side
 from ..standalone.compare import Difference, Tolerance, difference
 from .failure import MISMATCHES, Failure
 from .trial import Status, Trial
+from .validity import infers_strictly
 
 SMALL_NODES = 32
+
 # One thread that lives on, because Linux ties a worker's life to the thread that started it.
 _beside = ThreadPoolExecutor(1, "ortreduce-reference")
 
@@ -117,16 +118,12 @@ class Oracle:
         if self.reference:
             outcome = self.reference.run(case, self.timeout)
             return None if outcome.fault else sum(not array.size for run in outcome.runs for array in run)
-        try:
-            onnx.shape_inference.infer_shapes(case.serialized, check_type=True, strict_mode=True)
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            return None
-        return 0
+        return 0 if infers_strictly(case) else None
 
 
-def _gravity(wrong: Comparison) -> tuple[int, int, float]:
-    """The earliest run weighs most, then the kind of difference, then its size."""
-    return -wrong.run, MISMATCHES.index(wrong.difference.kind), wrong.difference.share
+def _gravity(wrong: Comparison) -> tuple[int, float, int]:
+    """The kind of difference weighs most, then its size. Of equal ones the earliest is taken."""
+    return MISMATCHES.index(wrong.difference.kind), wrong.difference.share, -wrong.run
 
 
 def _as_failure(wrong: Comparison, on_provider: frozenset[str] | None) -> Failure:

@@ -36,6 +36,10 @@ class Specification:
             tensors.inline(tensor, case.folder)
         return self._runner.run(case.edited(model), SECONDS)
 
+    def evaluate_whole(self, case: Case) -> Outcome:
+        """Whatever its size, until the time is up."""
+        return self._runner.run(case, SECONDS)
+
     def shapes_clash(self, case: Case) -> bool:
         """Whether operands do not fit each other. Some kernels never check that, and read past the end of a weight."""
         outcome = self.evaluate(case, known_to_end=False)

@@ -19,7 +19,7 @@ HANG_AFTER_WITHOUT_REFERENCE = 600
 
 @dataclass(frozen=True)
 class Triaged:
-    case: Case  # with the feeds up to the failing one
+    case: Case  # with all the user's samples, but none after one that the target cannot run
     side: Side  # the target with all the user's settings; the oracle's has those that suit any model
     oracle: Oracle
     trial: Trial
@@ -49,6 +49,8 @@ def first_runs(original: Original, case: Case, feeds: list[Feed], oracle: Oracle
             _refuse_if_not_a_failure(actual.fault, target, given_timeout, original.names)
             _refuse_if_unloadable(actual.fault, side, original.names)
         trial = _without_placement(strict.judge(case, expected, actual))
+        if trial.failure and trial.failure.is_mismatch:  # it may be rounding, and a later sample may hold a bug
+            return Triaged(case, side, oracle, trial, reference_fault)
         if trial.failure:
             shortened = replace(case, feeds=case.feeds[: trial.failure.run + 1])
             return Triaged(shortened, side, oracle, trial, reference_fault)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from ..control import Control
+from ..cure import remedies
+from ..cure.remedies import Remedies
 from ..errors import Lost, NotShareable, SideCannotStart
 from ..explain import locate, verdict
 from ..explain.findings import Conclusion, Findings
@@ -24,7 +26,7 @@ from .steps.cut import cut
 from .steps.dismiss import dismiss, notes_if_failing, notes_if_healthy, with_observed
 from .steps.explain import error_profile, explain, next_command
 from .steps.fix import with_fix
-from .steps.lab import lab_for
+from .steps.lab import guarded, lab_for
 from .steps.load import load
 from .steps.progress import Progress
 from .steps.publish import keep_private, nothing_to_reduce, publish, with_issue_and_zip
@@ -69,7 +71,7 @@ class Reduction:
             self.log.summarize(triaged.oracle.target.sessions)
             if isinstance(outcome, Result):
                 return outcome
-            conclusion = with_observed(outcome, subject, triaged, self.observed)
+            conclusion = with_observed(outcome, subject, triaged, self.observed, self.pool)
             found = conclude.findings(conclusion, triaged, notes_if_healthy(subject, triaged, judge))
             if not healthy:  # the report is about the first target
                 found = self._fix(found, triaged, judge, locate.named(triaged.case, outcome.nodes, subject.names))
@@ -113,6 +115,10 @@ class Reduction:
         secrets = auditor.secrets(self.subject.feeds, private_values(small.found.case, judge.recorder))
 
         lab = lab_for(judge.test_other_values, judge, specification, options.seed, self.log)
+        known = Remedies()
+        if small.found.failure.is_mismatch and not progress.stopped:
+            known = remedies.find(small.found.case, judge.oracle)
+        lab = guarded(lab, small.found.case, known, judge.oracle, self.pool)
         rewritten = rewrite(small.found, lab, judge.recorder, progress)
         refuse_real_values(rewritten, names, progress.stopped, options.allow_real_values)
 
@@ -128,7 +134,8 @@ class Reduction:
             prepare_in_background(secrets)
             repro = draft.repro
             if not self.control.should_stop():
-                repro = replace(repro, explanation=explain(repro, draft.trial, triaged, judge, specification))
+                explanation = explain(repro, draft.trial, known.change, triaged, judge, specification)
+                repro = replace(repro, explanation=explanation)
                 profile = error_profile(triaged, small.found.case, small.local_errors, judge, names)
                 command = next_command(repro.explanation.workaround, triaged.side, options)
                 found = replace(found, profile=profile, next_command=command)

@@ -44,15 +44,15 @@ def as_json(fix: Fix) -> dict[str, Any]:
     return {
         "side": str(fix.side),
         "nodes": [*fix.in_float32, *fix.on_cpu, *fix.expanded],
-        "share": _finite(fix.after.share),
-        "share_before": _finite(fix.before.share),
+        "share": finite(fix.after.share),
+        "share_before": finite(fix.before.share),
         "seconds": fix.after.seconds,
         "seconds_before": fix.before.seconds,
         "python": python_lines(fix),
     }
 
 
-def _finite(share: float | None) -> float | None:
+def finite(share: float | None) -> float | None:
     return share if share is not None and math.isfinite(share) else None
 
 

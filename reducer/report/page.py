@@ -40,6 +40,7 @@ def _repro(found: Findings) -> list[str]:
     if change := explained.workaround:
         code = "\n".join(wording.workaround_lines(change))
         parts.append(f"<h2>Workaround, which {wording.what_it_cures(change, 'your')}</h2><pre>{escape(code)}</pre>")
+        parts.append(f"<p>{wording.error_left(change)}</p>")
     told = found.repro.disclosure
     return [*parts, markup.bullets(wording.warnings(told)), receipt.section(told, found.receipt)]
 

@@ -54,7 +54,11 @@ def _printable(character: str) -> str:
 
 def _no_failure(found: Findings) -> Rows:
     sides = f"{found.target} against {found.reference}" if found.reference else found.target
-    return [("Compared", sides), ("Verdict", found.conclusion.text), ("Cure", found.conclusion.cure)]
+    return [
+        ("Compared", sides),
+        ("Verdict", found.conclusion.text),
+        ("Cure", "" if found.fix else found.conclusion.cure),
+    ]
 
 
 def _failure(found: Findings, failure: Failure) -> Rows:
@@ -94,6 +98,7 @@ def _explanation(found: Findings) -> Rows:
     if change and not found.fix:
         rows.append(("Workaround", f"{wording.workaround(change)} {wording.what_it_cures(change, 'your')}:"))
         rows += [("", f"    {line}") for line in wording.workaround_lines(change)]
+        rows.append(("", wording.error_left(change)))
     if found.next_command:
         rows.append(("Second bug", f"reduce it with: {found.next_command}"))
     return rows
@@ -141,6 +146,7 @@ def _workaround_as_json(change: Workaround) -> dict[str, Any]:
         "change": wording.workaround(change),
         "python": wording.workaround_lines(change),
         "cures_model": change.cures_model,
+        "share": fix.finite(change.share_left),
     }
 
 

@@ -82,6 +82,15 @@ def what_it_cures(change: Workaround, whose: str) -> str:
     return f"cures {whose} full model" if change.cures_model else f"cures the repro, but not {whose} full model"
 
 
+def error_left(change: Workaround) -> str:
+    """It is a figure of the user's model, so it is for the private reports alone."""
+    if change.share_left is None:
+        return ""
+    if not math.isfinite(change.share_left):
+        return "With it, a shape, a whole number, a NaN or an infinity still differs."
+    return f"With it, the largest error is {change.share_left:.2g} of the largest value."
+
+
 def evidence(found: Explanation) -> list[str]:
     lines = [found.opinion.text] if found.opinion else []
     if found.rate:

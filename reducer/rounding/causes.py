@@ -15,6 +15,7 @@ class Cause(enum.Enum):
     QUANTIZED = enum.auto()
     OVERFLOW = enum.auto()
     RANDOM = enum.auto()
+    UNEXPLAINED = enum.auto()  # nor is it a bug that a part of the model shows
 
 
 @dataclass(frozen=True)

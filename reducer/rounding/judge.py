@@ -1,6 +1,6 @@
 """Bug or rounding? All the layers above ask this class, which runs the experiments in the files beside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..model.case import Case
 from ..oracle.oracle import Oracle
@@ -38,6 +38,14 @@ class RoundingJudge:
         """For a whole model, with nothing left in it that would turn rounding into a large difference."""
         return self.test(discontinuities.steadied(case, self.recorder.fetch))
 
+    def test_in_float32(self, case: Case) -> Trial:
+        """With 16 bits taken away, from the model and from the target's settings."""
+        side = self.oracle.target.side
+        half_keys = side.half_precision_keys()
+        unset = [(key, "") for key in half_keys if key.startswith("env.")]
+        wide = replace(self.aimed_at(side.without(half_keys).with_settings(unset)), half_side=False)
+        return wide.test_other_values(normal.widened(case))
+
     def cause_of_small(self, case: Case, trial: Trial) -> Rounding | None:
         """Of a difference within the tolerance. The trial's first run after the case's feeds repeats the last."""
         assert trial.expected and trial.actual
@@ -65,9 +73,18 @@ class RoundingJudge:
             return None
         if self.in_16_bits(part) and overflow.out_of_range(part, self.recorder, self.half_side):
             beyond = overflow.overflowing(whole, self.recorder, self.half_side)
-            if any(name.removesuffix("_pinned") in beyond for name in (*part.producers, *part.feeds[0])):
+            overflows = any(name.removesuffix("_pinned") in beyond for name in (*part.producers, *part.feeds[0]))
+            if overflows and not self.test_in_float32(part).failure:
                 return Rounding(Cause.OVERFLOW, tuple(dict.fromkeys(beyond.values())))
         return self.cause(part, self.oracle.observe(part))
+
+    def cause_of_build_up(self, part: Case, whole: Case) -> Rounding | None:
+        """Of a difference in a part of which no stretch is wrong on its own."""
+        if found := self.cause_of_part(part, whole):
+            return found
+        if self.in_16_bits(part) and not self.oracle.user_set_bar and self.test_in_float32(part).passed:
+            return Rounding(Cause.HALF_PRECISION)
+        return None
 
     def cause(self, case: Case, trial: Trial) -> Rounding | None:
         """The rounding that explains the trial's mismatch, or None for a bug."""

@@ -53,7 +53,9 @@ def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recor
     if not results or not wanted.shape == got.shape == results[0].shape:
         return False
     wrong = difference(wanted, got, tolerance).wrong
-    return bool(_within_reach(wanted, got, np.stack(results))[wrong].mean() >= 0.5)
+    if _within_reach(wanted, got, np.stack(results))[wrong].mean() < 0.5:
+        return False
+    return not _moves_without_noise(replace(case, feeds=(case.feeds[run],) * count), position, tolerance, recorder)
 
 
 def perturbed(case: Case, types: dict[str, int], half_side: bool) -> Case:
@@ -69,6 +71,14 @@ def perturbed(case: Case, types: dict[str, int], half_side: bool) -> Case:
         nodes += [extra for name in node.output if name in noise for extra in _scaled(name, noise[name])]
     graph.assign(model.graph.node, nodes)
     return wide.edited(model)
+
+
+def _moves_without_noise(repeated: Case, position: int, tolerance: Tolerance, recorder: Recorder) -> bool:
+    """Then the noise has shown nothing: the CPU has a race of its own."""
+    if any(map(discontinuities.is_random, repeated.nodes)):
+        return False
+    results = [outputs[position] for outputs in recorder.run(repeated).runs]
+    return any(difference(results[0], later, tolerance).kind for later in results[1:])
 
 
 def _within_reach(wanted: np.ndarray, got: np.ndarray, noisy_runs: np.ndarray) -> np.ndarray:

@@ -44,6 +44,7 @@ class Lab:
     empty_outputs: Callable[[Case], int | None]  # None for an invalid case
     shapes_clash: Callable[[Case], bool] = lambda case: False
     suspect: Callable[[Case, list[str]], str | None] = lambda case, names: None  # which of these is furthest off
+    repair: Callable[[Case], Case] = lambda case: case  # done to each candidate first
     sessions: Callable[[], int] = lambda: 0
     keeps_size: bool = True  # whether a large difference has to stay large
     seed: int = 0
@@ -118,7 +119,10 @@ class Search:
         """Accept the candidate if it is simpler and fails in the same way; see `Failure.same_as`."""
         self._on_attempt(self._found)
         self.stop_if_asked()
-        if candidate is None or not candidate.outputs or not candidate.nodes or not is_simpler(candidate, self.best):
+        if candidate is None or not candidate.outputs or not candidate.nodes:
+            return False
+        candidate = self._lab.repair(candidate)
+        if not is_simpler(candidate, self.best):
             return False
         started, key = time.perf_counter(), _fingerprint(candidate)
         is_new = key not in self._seen

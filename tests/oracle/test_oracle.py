@@ -27,6 +27,9 @@ class Scripted:
     outcomes: list
     side = Side("cpu")
 
+    def on(self, side):
+        return self
+
     def run(self, case, timeout):
         return self.outcomes.pop(0)
 
@@ -67,7 +70,7 @@ def test_one_unknown_session_among_passing_ones_is_no_pass(case):
 def test_wrong_outputs_and_then_no_memory_are_no_cure(case):
     def cures(*actual):
         judge = RoundingJudge(oracle_with(*actual), Recorder([], Path(), None), half_side=False)
-        return workaround.cures_model(case, Outcome([RIGHT, RIGHT]), judge)
+        return workaround.tried_on_model(workaround.Workaround(), case, Outcome([RIGHT, RIGHT]), judge).cures_model
 
     assert cures(Outcome([WRONG, WRONG]), Outcome([], OUT_OF_MEMORY)) is False
     assert cures(Outcome([], OUT_OF_MEMORY)) is None

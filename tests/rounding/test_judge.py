@@ -98,9 +98,28 @@ def test_flips(judged, nodes, count, by, status):
 @pytest.mark.parametrize(("largest", "overflows"), [(255.875, False), (256, True)])
 def test_overflow_begins_where_float16_ends(judged, largest, overflows):
     text = "g (float16[2] x) => (float16[2] y) { s = Mul (x, x) y = Sqrt (s) }"
-    case, judge = judged(text, {"x": np.float16([3, largest])}, lambda y, _: y * 2)
+    case, judge = judged(text, {"x": np.float16([3, largest])}, lambda y, _: y * (2 if y.itemsize == 2 else 1))
     found = judge.cause_of_part(case, case)
     assert (found is not None and found.cause is Cause.OVERFLOW) == overflows
+
+
+@pytest.mark.parametrize(("in_float32", "cause"), [(1.0, Cause.HALF_PRECISION), (1.05, None)])
+def test_rounding_has_built_up_only_if_float32_is_right(judged, in_float32, cause):
+    def error(y, _):
+        return y * (1.05 if y.itemsize == 2 else in_float32)
+
+    case, judge = judged("g (float16[9] x) => (float16[9] y) { y = Neg (x) }", {"x": np.float16(noise(9))}, error)
+    found = judge.cause_of_build_up(case, case)
+    assert (found and found.cause) is cause
+
+
+def test_a_race_on_the_cpu_is_not_taken_for_the_effect_of_noise(judged, cpu):
+    random = np.random.default_rng(0)
+    racing = Off(cpu, cpu.side, lambda y, _: y * random.uniform(0.5, 1))
+    case, judge = judged("g (float[9] x) => (float[9] y) { y = Sin (x) }", {"x": noise(9)}, racing.error)
+    judge = replace(judge, recorder=Recorder([racing], Path(), 60))
+    trial = judge.test(case)
+    assert trial.failure and judge.cause(case, trial) is None
 
 
 @pytest.mark.parametrize(("left", "cause"), [(1e-5, Cause.TF32), (2e-4, None)])

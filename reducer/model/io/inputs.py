@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import GraphProto, TensorProto, ValueInfoProto
@@ -80,9 +80,18 @@ def parse_shape(text: str) -> list[int]:
     return [-1 if size == "?" else int(size) for size in sizes]
 
 
+class NamedSample(NamedTuple):
+    name: str  # of the file that it begins in
+    arrays: Sample
+
+
 def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> list[Sample]:
+    return [sample.arrays for sample in read_named_samples(specs, known, kind)]
+
+
+def read_named_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> list[NamedSample]:
     """Each spec adds to the current sample. A name that comes again starts the next, which inherits the rest."""
-    samples: list[Sample] = []
+    samples: list[NamedSample] = []
     for spec in specs:
         try:
             parts = [_fitted(part, known, kind) for part in _read(spec, known, kind)]
@@ -93,12 +102,13 @@ def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> lis
             if "pickle" in cause.lower():
                 cause = "it holds pickled objects, which are never loaded; save plain arrays"
             raise UsageError(f"cannot read {spec if isinstance(spec, str | Path) else 'the arrays'}: {cause}") from None
-        for part in parts:
-            if not samples or not samples[-1].keys().isdisjoint(part):
-                samples.append({})
-            samples[-1].update(part)
+        for number, part in enumerate(parts, 1):
+            if not samples or not samples[-1].arrays.keys().isdisjoint(part):
+                name = f"sample {len(samples) + 1}" if isinstance(spec, Mapping) else str(spec)
+                samples.append(NamedSample(f"sample {number} of {name}" if len(parts) > 1 else name, {}))
+            samples[-1].arrays.update(part)
     for earlier, later in itertools.pairwise(samples):
-        later.update({**earlier, **later})
+        later.arrays.update({**earlier.arrays, **later.arrays})
     return samples
 
 

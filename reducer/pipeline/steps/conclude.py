@@ -73,7 +73,7 @@ def not_shareable(reason: str, outputs: OutputSet) -> Conclusion:
 
 
 def on_all_targets(healthy: Sequence[Findings], notes: Sequence[str]) -> Findings:
-    """The first target's findings, with a note on each of the others."""
-    first, *others = healthy
+    """The gravest findings, or else the first target's, with a note on each of the others."""
+    first, *others = sorted(healthy, key=lambda found: -found.conclusion.verdict.exit_code)
     also = [f"Also tried {other.target}: {other.conclusion.text}" for other in others]
     return replace(first, notes=[*notes, *also, *first.notes])

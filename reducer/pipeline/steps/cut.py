@@ -1,13 +1,18 @@
 """Cut the model down with the user's own values, and judge whether what is left is a bug or rounding."""
 
+import hashlib
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ...errors import Lost
+from ...explain import locate
 from ...model.case import Case
+from ...model.edit.cut import Fetch
 from ...model.names import Names
 from ...oracle.failure import Failure
-from ...oracle.oracle import SMALL_NODES
+from ...oracle.oracle import SMALL_NODES, Oracle
 from ...rounding import amplifiers
+from ...rounding.amplifiers import Part
 from ...rounding.causes import Rounding
 from ...rounding.judge import RoundingJudge
 from ...search import table
@@ -19,16 +24,13 @@ OTHER_ERROR = (
     "under neutral names the same graph fails in another way than your file, so the failure depends on a name or on "
     "how the file is laid out"
 )
-NOT_WITH_STEPS_PINNED = (
-    "the sides differ on your file, but not once its step functions are fed the same values on both, and none of those "
-    "flips. If the failure comes and goes, pass --repeat 20"
-)
 
 
 @dataclass(frozen=True)
 class Cut:
     found: Found
     local_errors: dict[str, float]  # of each stretch of the model, from the run that first located the fault
+    built_up: Rounding | None = None  # no stretch is wrong on its own, and this moves the output as far
 
 
 def cut(
@@ -38,16 +40,22 @@ def cut(
         return _cut_down(_under_neutral_names(whole, failure, names, lab), whole, judge, lab, progress)
     if not failure.is_mismatch:
         return _cut_down(Found(whole, failure, confirmed=False), whole, judge, lab, progress)
-    cuts = []
+    cuts: dict[Case, Cut] = {}
 
-    def cut_down(start: Case, seen: Failure) -> Case:
-        cuts.append(_cut_down(Found(start, seen, confirmed=seen is not failure), whole, judge, lab, progress))
-        return cuts[-1].found.case
+    def cut_down(start: Case, seen: Failure) -> Part:
+        up_to_failing_run = replace(start, feeds=start.feeds[: seen.run + 1], lineage=object())
+        shortened = up_to_failing_run if seen.run + 1 < len(start.feeds) else start
+        small = _cut_down(Found(shortened, seen, confirmed=seen is not failure), whole, judge, lab, progress)
+        cuts[small.found.case] = small
+        return Part(small.found.case, small.built_up)
 
-    outcome = amplifiers.rounding_or_bug(whole, failure, judge, cut_down)
+    outcome = amplifiers.rounding_or_bug(whole, failure, judge, cut_down, partial(locate.same_pattern, whole))
     if outcome is None:
-        raise Lost(NOT_WITH_STEPS_PINNED)
-    return outcome if isinstance(outcome, Rounding) else cuts[-1]
+        raise Lost(NOT_UNDER_NEUTRAL_NAMES)
+    if isinstance(outcome, Rounding):
+        return outcome
+    progress.cutting(cuts[outcome].found)
+    return cuts[outcome]
 
 
 def _under_neutral_names(whole: Case, failure: Failure, names: Names, lab: Lab) -> Found:
@@ -60,20 +68,40 @@ def _under_neutral_names(whole: Case, failure: Failure, names: Names, lab: Lab) 
     return Found(whole, found)
 
 
+class _Stretches:
+    """Runs all stretches of a model at once, each on its recorded inputs, and remembers what that has shown."""
+
+    def __init__(self, oracle: Oracle, fetch: Fetch) -> None:
+        self._oracle, self._fetch = oracle, fetch
+        self._worst: dict[bytes, str | None] = {}
+        self.errors: dict[str, float] = {}  # from the first run that found a wrong one
+
+    def suspect(self, pinned: Case, names: list[str]) -> str | None:
+        key = hashlib.sha256(pinned.serialized).digest()
+        if key not in self._worst:
+            self._worst[key], errors = self._oracle.against_recording(pinned, self._fetch(pinned, names))
+            if self._worst[key] and not self.errors:
+                self.errors = errors
+            if not errors:  # the target did not run it, so that has shown nothing
+                return self._worst.pop(key)
+        return self._worst[key]
+
+    @property
+    def all_right(self) -> bool:
+        """In two ways of cutting, which overlap, so that no fusion slips between the stretches."""
+        return len(self._worst) >= 2 and not any(self._worst.values())
+
+
 def _cut_down(start: Found, whole: Case, judge: RoundingJudge, lab: Lab, progress: Progress) -> Cut:
-    local_errors: dict[str, float] = {}
-
-    def suspect(pinned: Case, names: list[str]) -> str | None:
-        worst, errors = judge.oracle.against_recording(pinned, lab.fetch(pinned, names))
-        if worst and not local_errors:
-            local_errors.update(errors)
-        return worst
-
-    search = Search(start, replace(lab, suspect=suspect), progress.should_stop, progress.cutting)
-    search.run(table.NARROW)
+    stretches = _Stretches(judge.oracle, lab.fetch)
+    search = Search(start, replace(lab, suspect=stretches.suspect), progress.should_stop, progress.cutting)
     # Rounding that builds up over many nodes cannot be cut down, and trying would take a session for each of them.
+    search.run(table.LOCATE)
+    if stretches.all_right and (built_up := judge.cause_of_build_up(search.best, whole)):
+        return Cut(search.found, {}, built_up)
+    search.run(table.NARROW)
     may_build_up = start.failure.is_mismatch and len(search.best.nodes) > SMALL_NODES
     if not (may_build_up and judge.cause_of_part(search.best, whole)):
         search.run(table.CUT)
     progress.cutting(search.found)
-    return Cut(search.found, local_errors)
+    return Cut(search.found, stretches.errors)

@@ -5,12 +5,17 @@ from ...explain import verdict
 from ...explain.findings import Conclusion
 from ...model.io.inputs import Sample
 from ...oracle import triage
+from ...oracle.specification import Specification
 from ...oracle.triage import Triaged
+from ...oracle.trial import Status, Trial
 from ...result import Verdict
 from ...rounding.judge import RoundingJudge
 from ...rounding.normal import largest_share
 from ...runtime import caches
+from ...runtime.outcome import Outcome
+from ...runtime.pool import Pool
 from ...runtime.providers import Setting
+from ...standalone.compare import Tolerance
 from .load import Subject
 
 INPUTS_NAMED = 6
@@ -33,25 +38,42 @@ def dismiss(subject: Subject, triaged: Triaged, judge: RoundingJudge) -> Conclus
     return None
 
 
-def with_observed(conclusion: Conclusion, subject: Subject, triaged: Triaged, observed: list[Sample]) -> Conclusion:
-    return verdict.with_observed(conclusion, _compare_observed(subject, triaged, observed)) if observed else conclusion
+def with_observed(
+    conclusion: Conclusion, subject: Subject, triaged: Triaged, observed: list[Sample], pool: Pool
+) -> Conclusion:
+    """Outputs that match neither side are put to ONNX's evaluator, since a kernel can be wrong on both."""
+    if not observed:
+        return conclusion
+    match = _compare_observed(subject, triaged.trial, triaged.oracle.tolerance, observed)
+    if match.roles:
+        return verdict.observed_matches(conclusion, match)
+    evaluated = Specification(pool).evaluate_whole(subject.case)
+    sides_with = None
+    if not evaluated.fault:
+        tolerance, as_trial = triaged.oracle.tolerance, Trial(Status.PASSED, expected=evaluated)
+        if _compare_observed(subject, as_trial, tolerance, observed).roles:
+            sides_with = "observed"
+        elif triaged.oracle.judge(subject.case, evaluated, triaged.trial.actual or Outcome()).passed:
+            sides_with = "sides"
+    return verdict.observed_differs(conclusion, match, sides_with)
 
 
 def notes_if_healthy(subject: Subject, triaged: Triaged, judge: RoundingJudge) -> list[str]:
-    notes = _on_inputs(subject)
+    notes = [*_on_inputs(subject), *_on_worst_sample(subject, triaged)]
     if triaged.side.engine.gives_outputs:
         notes += verdict.not_tried(bool(subject.generated), judge.in_16_bits(subject.case))
     return notes
 
 
 def notes_if_failing(subject: Subject, triaged: Triaged, observed: list[Sample]) -> list[str]:
-    notes = _on_inputs(subject)
+    notes = [*_on_inputs(subject), *_on_worst_sample(subject, triaged)]
     if triaged.varied:
         notes.append("Your inputs pass. The failure came with a variation of them, fed later to the same session.")
     if fault := triaged.reference_fault:
         notes.append(f"The reference cannot run the model either: {subject.names.quote(fault.text)}")
     if observed:
-        notes.append(f"Your program's outputs match {_compare_observed(subject, triaged, observed).in_words}.")
+        match = _compare_observed(subject, triaged.trial, triaged.oracle.tolerance, observed)
+        notes.append(f"Your program's outputs match {match.in_words}.")
     if variables := triaged.side.provider_variables():
         notes.append(f"Set in the environment: {', '.join(variables)}; {_effect_of(variables, subject, triaged)}.")
     return notes
@@ -71,6 +93,21 @@ def _on_inputs(subject: Subject) -> list[str]:
     return [f"The inputs were generated: {', '.join(shapes)}."] if shapes else []
 
 
+def _on_worst_sample(subject: Subject, triaged: Triaged) -> list[str]:
+    trial, count = triaged.trial, len(subject.sample_names)
+    if count < 2 or triaged.varied:
+        return []
+    if trial.failure:
+        worst = min(trial.failure.run, count - 1)  # the run after the last sample repeats it
+    elif trial.expected and trial.actual and _share(triaged):
+        pairs = zip(trial.expected.runs[:count], trial.actual.runs)
+        shares = [largest_share([expected], [actual]) for expected, actual in pairs]
+        worst = shares.index(max(shares))
+    else:
+        return []
+    return [f"Of your {count} samples, the worst is {subject.sample_names[worst]}."]
+
+
 def _effect_of(variables: list[str], subject: Subject, triaged: Triaged) -> str:
     if triaged.side.options:
         return f"{triaged.side.facts.label} ignores them, since provider options are given"
@@ -78,9 +115,9 @@ def _effect_of(variables: list[str], subject: Subject, triaged: Triaged) -> str:
     return f"the failure {'goes away' if passes else 'stays'} without them"
 
 
-def _compare_observed(subject: Subject, triaged: Triaged, observed: list[Sample]) -> observing.Match:
+def _compare_observed(subject: Subject, trial: Trial, tolerance: Tolerance, observed: list[Sample]) -> observing.Match:
     outputs = [value.name for value in subject.original.as_written.graph.output]
-    return observing.matching_sides(observed, outputs, triaged.trial, triaged.oracle.tolerance)
+    return observing.matching_sides(observed, outputs, trial, tolerance)
 
 
 def _passes_with(subject: Subject, triaged: Triaged, settings: list[Setting]) -> bool:

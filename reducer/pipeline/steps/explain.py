@@ -23,15 +23,21 @@ TWIN_SESSIONS_WITH_BUILDS = 4
 
 
 def explain(
-    repro: Repro, trial: Trial, triaged: Triaged, judge: RoundingJudge, specification: Specification
+    repro: Repro,
+    trial: Trial,
+    known: Workaround | None,
+    triaged: Triaged,
+    judge: RoundingJudge,
+    specification: Specification,
 ) -> Explanation:
-    """`trial` is the repro's."""
+    """`trial` is the repro's. `known` is a change that has cured each of the search's cases."""
     oracle = replace(judge.oracle, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
     side = oracle.target.side
-    change = workaround.find(repro.case, oracle) if side.engine.gives_outputs else None
+    change = known
+    if change is None and side.engine.gives_outputs:
+        change = workaround.find(repro.case, oracle)
     if change:
-        cured = judge.aimed_at(change.applied_to(side))
-        change = replace(change, cures_model=workaround.cures_model(triaged.case, triaged.trial.expected, cured))
+        change = workaround.tried_on_model(change, triaged.case, triaged.trial.expected, judge)
     sessions = COSTLY_TWIN_SESSIONS.get(repro.failure.kind, TWIN_SESSIONS)
     if side.facts.builds:
         sessions = min(sessions, TWIN_SESSIONS_WITH_BUILDS)

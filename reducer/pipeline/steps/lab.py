@@ -1,14 +1,23 @@
 """Connect a search to the sides."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from ...cure.remedies import Remedies
 from ...model.case import Case
 from ...model.edit import cut
+from ...oracle.oracle import Oracle
 from ...oracle.specification import Specification
-from ...oracle.trial import Trial
+from ...oracle.trial import Status, Trial
+from ...oracle.validity import Validity
 from ...rounding.judge import RoundingJudge
+from ...runtime import sides
+from ...runtime.pool import Pool
+from ...runtime.providers import DEFAULT_REFERENCE
+from ...runtime.runners import runner_for
 from ...search.log import PassLog
 from ...search.state import Lab
+from ...values import operator_terms
 
 
 def lab_for(
@@ -29,4 +38,27 @@ def lab_for(
         keeps_size=not oracle.user_set_bar,
         seed=seed,
         log=log,
+    )
+
+
+def guarded(lab: Lab, start: Case, remedies: Remedies, oracle: Oracle, pool: Pool) -> Lab:
+    """For candidates with values of our own, which could be invalid, or fail by another bug than `start` does."""
+    reference = oracle.reference.side if oracle.reference else None
+    is_other_release = reference is not None and bool(reference.release or reference.python)
+    newest = runner_for(sides.parse(DEFAULT_REFERENCE), "newest", pool) if is_other_release else None
+    validity = Validity(start, newest)
+    repair = operator_terms.obeyed if operator_terms.obeyed(start) is start else lab.repair
+
+    def test(case: Case) -> Trial:
+        if not validity.holds(case):
+            return Trial(Status.UNKNOWN, remark="invalid")
+        trial = lab.test(case)
+        return trial.excused("another bug") if trial.failure and not remedies.cure(case, oracle) else trial
+
+    return replace(
+        lab,
+        test=test,
+        repair=repair,
+        empty_outputs=lambda case: lab.empty_outputs(repair(case)),
+        shapes_clash=lambda case: not validity.holds(repair(case)) or lab.shapes_clash(case),
     )

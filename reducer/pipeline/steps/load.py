@@ -24,6 +24,7 @@ class Subject:
     original: Original
     feeds: list[Feed]  # by the user's names
     generated: list[str]  # the inputs that we made up
+    sample_names: list[str]
     case: Case  # the same under neutral names
 
     @property
@@ -39,8 +40,8 @@ def load(options: Options, plan: Plan, pool: Pool) -> Subject:
     recorders = [runner_for(side, "reference", pool) for side in plan.recording]
     with_outputs = [side for side in plan.targets[:1] if side.engine.gives_outputs]
     targets = [runner_for(caches.for_any_model(side), "target", pool) for side in with_outputs]
-    feeds, generated = feeding.choose(original, options, [*recorders, *targets])
+    feeds, generated, sample_names = feeding.choose(original, options, [*recorders, *targets])
     case = original.case(feeds)
     if unknown := {operator_key(node) for node in graph.all_nodes(case.model) if not case.schema(node)}:
         case = replace(case, runtime_schemas=recorders[-1].schemas(unknown))
-    return Subject(original, feeds, generated, case)
+    return Subject(original, feeds, generated, sample_names, case)
