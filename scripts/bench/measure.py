@@ -45,7 +45,7 @@ def floor(folder: Path, bug: Bug) -> float:
     return seconds_of(*runs, folder=folder)
 
 
-def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False) -> Reduction:
+def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False, fix: bool = False) -> Reduction:
     command = [
         sys.executable,
         "-m",
@@ -57,6 +57,8 @@ def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False) -> Reduction:
         bug.target,
         "--json",
     ]
+    if fix:
+        command += ["--fix", "fixed.onnx"]
     started, peak = time.perf_counter(), 0
     with (folder / "findings.json").open("wb") as findings:
         process = psutil.Popen(command, cwd=folder, stdout=findings, stderr=subprocess.DEVNULL)
@@ -69,6 +71,8 @@ def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False) -> Reduction:
     seconds, found = time.perf_counter() - started, json.loads((folder / "findings.json").read_bytes())
     if found["exit_code"] or found["nodes_after"] != len(bug.repro):
         sys.exit(f"{bug.name} did not reduce to its minimum:\n{found['summary']}")
+    if fix and not found["fix"]:
+        sys.exit(f"{bug.name} was not cured:\n{found['summary']}")
     return Reduction(seconds, found["nodes_after"], found["target_sessions"], peak)
 
 

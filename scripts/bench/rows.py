@@ -26,13 +26,14 @@ def save(folder: Path, model: onnx.ModelProto, feed: dict[str, np.ndarray], exte
 
 def corpus(folder: Path, provider: str, with_polygraphy: bool) -> None:
     """Each bug of the installed release, in a network of some 600 nodes and 70 MB, on 64 rows."""
-    multiples, speedups, sessions = [], [], []
+    multiples, multiples_with_fix, speedups, sessions = [], [], [], []
     for bug in map(bugs.load, bugs.names()):
         if bug.provider != provider or "ort=" in bugs.target_with_bug(bug):
             continue
         save(folder, *network.hide([bug.model], blocks=120, width=384, rows=64))
         floor, ours = measure.floor(folder, bug), measure.ortreduce(folder, bug)
         multiples.append(ours.seconds / floor)
+        multiples_with_fix.append(measure.ortreduce(folder, bug, fix=True).seconds / floor)
         sessions.append(ours.sessions)
         line = f"floor {floor:.2f} s; ortreduce {ours.seconds:.1f} s, {ours.nodes} nodes"
         if with_polygraphy:
@@ -47,6 +48,7 @@ def corpus(folder: Path, provider: str, with_polygraphy: bool) -> None:
         f"{statistics.geometric_mean(multiples):.1f}",
         f"at most {4 if on_cpu else 3}",
     )
+    row("  with --fix", f"{statistics.geometric_mean(multiples_with_fix):.1f}", "at most 6")
     if speedups:
         row(
             "times faster than Polygraphy",
@@ -66,6 +68,8 @@ def large(folder: Path) -> None:
         "at most 4",
     )
     row("  private memory, as a share of the model", f"{ours.private_bytes / size:.2f}", "at most 1.5")
+    fixed = measure.ortreduce(folder, PLANTED, fix=True)
+    row("  with --fix: times the floor", f"{fixed.seconds / floor:.1f} ({fixed.seconds:.1f} s)", "at most 6")
 
 
 def deep(folder: Path) -> None:
