@@ -1,4 +1,4 @@
-"""Keep a search from slipping to another bug: what cured the case with the user's values must cure every candidate.
+"""Keep a search from slipping to another bug: what cured the case with the user's values must cure the repro.
 
 An Attention that is wrong only with `softcap` can, on other values, also be wrong without it. That is another bug.
 """

@@ -26,7 +26,7 @@ from .steps.cut import cut
 from .steps.dismiss import dismiss, notes_if_failing, notes_if_healthy, with_observed
 from .steps.explain import error_profile, explain, next_command
 from .steps.fix import with_fix
-from .steps.lab import guarded, lab_for
+from .steps.lab import kept_to_one_bug, kept_valid, lab_for
 from .steps.load import load
 from .steps.progress import Progress
 from .steps.publish import keep_private, nothing_to_reduce, publish, with_issue_and_zip
@@ -118,8 +118,10 @@ class Reduction:
         known = Remedies()
         if small.found.failure.is_mismatch and not progress.stopped:
             known = remedies.find(small.found.case, judge.oracle)
-        lab = guarded(lab, small.found.case, known, judge.oracle, self.pool)
+        lab = kept_valid(lab, small.found.case, judge.oracle, self.pool)
         rewritten = rewrite(small.found, lab, judge.recorder, progress)
+        if not known.cure(rewritten.case, judge.oracle):  # it has slipped to another bug, which is rare
+            rewritten = rewrite(small.found, kept_to_one_bug(lab, known, judge.oracle), judge.recorder, progress)
         refuse_real_values(rewritten, names, progress.stopped, options.allow_real_values)
 
         self.control.show("rebuild", rewritten.case.node_count)

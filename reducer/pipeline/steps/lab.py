@@ -41,8 +41,8 @@ def lab_for(
     )
 
 
-def guarded(lab: Lab, start: Case, remedies: Remedies, oracle: Oracle, pool: Pool) -> Lab:
-    """For candidates with values of our own, which could be invalid, or fail by another bug than `start` does."""
+def kept_valid(lab: Lab, start: Case, oracle: Oracle, pool: Pool) -> Lab:
+    """For candidates with values of our own, which could break rules that `start` obeys."""
     reference = oracle.reference.side if oracle.reference else None
     is_other_release = reference is not None and bool(reference.release or reference.python)
     newest = runner_for(sides.parse(DEFAULT_REFERENCE), "newest", pool) if is_other_release else None
@@ -52,8 +52,7 @@ def guarded(lab: Lab, start: Case, remedies: Remedies, oracle: Oracle, pool: Poo
     def test(case: Case) -> Trial:
         if not validity.holds(case):
             return Trial(Status.UNKNOWN, remark="invalid")
-        trial = lab.test(case)
-        return trial.excused("another bug") if trial.failure and not remedies.cure(case, oracle) else trial
+        return lab.test(case)
 
     return replace(
         lab,
@@ -62,3 +61,13 @@ def guarded(lab: Lab, start: Case, remedies: Remedies, oracle: Oracle, pool: Poo
         empty_outputs=lambda case: lab.empty_outputs(repair(case)),
         shapes_clash=lambda case: not validity.holds(repair(case)) or lab.shapes_clash(case),
     )
+
+
+def kept_to_one_bug(lab: Lab, remedies: Remedies, oracle: Oracle) -> Lab:
+    """A candidate counts only if the remedies cure it, which costs one more session for each that fails."""
+
+    def test(case: Case) -> Trial:
+        trial = lab.test(case)
+        return trial.excused("another bug") if trial.failure and not remedies.cure(case, oracle) else trial
+
+    return replace(lab, test=test)
