@@ -31,8 +31,7 @@ class CureTrials:
 
     @cached_property
     def expected(self) -> Outcome | None:
-        oracle = self.judge.oracle
-        return oracle.reference.run(self.case, oracle.timeout) if oracle.reference else None
+        return self._on_reference(self.case)
 
     @cached_property
     def half_types(self) -> dict[str, int]:
@@ -62,8 +61,11 @@ class CureTrials:
 
     @cached_property
     def _expected_if_steadied(self) -> Outcome | None:
+        return self._on_reference(self.steadied) if self.steadied else None
+
+    def _on_reference(self, case: Case) -> Outcome | None:
         oracle = self.judge.oracle
-        return oracle.reference.run(self.steadied, oracle.timeout) if oracle.reference and self.steadied else None
+        return oracle.reference.run(case, oracle.timeout) if oracle.reference else None
 
     def _trial(self, cure: Cure, case: Case, expected: Outcome | None) -> Trial:
         half_types = dict(self.half_types) if cure.in_float32 else {}

@@ -1,6 +1,5 @@
 """What the user reads in the terminal, and the same as JSON. Both are private."""
 
-import math
 import re
 import textwrap
 from collections.abc import Sequence
@@ -137,7 +136,7 @@ def _failure_as_json(failure: Failure) -> dict[str, Any]:
         "stage": failure.stage,
         "run": failure.run,
         "message": failure.text or None,
-        "share": failure.share if failure.is_mismatch and math.isfinite(failure.share) else None,
+        "share": fix.finite(failure.share) if failure.is_mismatch else None,
     }
 
 
