@@ -19,6 +19,7 @@ ATTRIBUTES_TO_KEEP = 2
 class Remedies:
     change: Workaround | None = None
     attributes: tuple[tuple[str, str], ...] = ()  # a node and its attribute, without which the case passes
+    settings_tried: bool = False
 
     def cure(self, case: Case, oracle: Oracle) -> bool:
         """One that no longer applies, since the case would be invalid with it, does not count against the case."""
@@ -35,10 +36,10 @@ def find(case: Case, oracle: Oracle) -> Remedies:
     if len(case.nodes) > SMALL_NODES or oracle.repeat > 1 or oracle.user_set_bar:
         return Remedies()
     if change := workaround.find(case, oracle):
-        return Remedies(change)
+        return Remedies(change, settings_tried=True)
     given = [(node.name, a.name) for node in case.nodes for a in node.attribute if not graph.has_bodies(node)]
     curing = [pair for pair in given[:ATTRIBUTES_TO_TRY] if oracle.observe(_without(case, *pair)).passed]
-    return Remedies(attributes=tuple(curing[:ATTRIBUTES_TO_KEEP]))
+    return Remedies(attributes=tuple(curing[:ATTRIBUTES_TO_KEEP]), settings_tried=True)
 
 
 def _without(case: Case, node_name: str, attribute_name: str) -> Case:

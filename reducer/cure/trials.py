@@ -6,6 +6,7 @@ from functools import cached_property
 from ..errors import SideCannotStart
 from ..model import tensors
 from ..model.case import Case
+from ..model.edit.cut import PINNED
 from ..oracle.trial import Status, Trial
 from ..rounding import discontinuities
 from ..rounding.judge import RoundingJudge
@@ -16,8 +17,11 @@ SESSIONS = 96
 
 
 class CureTrials:
-    def __init__(self, case: Case, judge: RoundingJudge, should_stop: Callable[[], bool]) -> None:
+    def __init__(
+        self, case: Case, expected: Outcome | None, judge: RoundingJudge, should_stop: Callable[[], bool]
+    ) -> None:
         self.case = case
+        self.expected = expected
         self.judge = judge
         self._should_stop = should_stop
         self._known: dict[str, bool] = {}
@@ -28,10 +32,6 @@ class CureTrials:
         if key not in self._known:
             self._known[key] = len(self._known) < SESSIONS and not self._should_stop() and self._works(cure)
         return self._known[key]
-
-    @cached_property
-    def expected(self) -> Outcome | None:
-        return self._on_reference(self.case)
 
     @cached_property
     def half_types(self) -> dict[str, int]:
@@ -61,15 +61,12 @@ class CureTrials:
 
     @cached_property
     def _expected_if_steadied(self) -> Outcome | None:
-        return self._on_reference(self.steadied) if self.steadied else None
-
-    def _on_reference(self, case: Case) -> Outcome | None:
         oracle = self.judge.oracle
-        return oracle.reference.run(case, oracle.timeout) if oracle.reference else None
+        return oracle.reference.run(self.steadied, oracle.timeout) if oracle.reference and self.steadied else None
 
     def _trial(self, cure: Cure, case: Case, expected: Outcome | None) -> Trial:
         half_types = dict(self.half_types) if cure.in_float32 else {}
-        half_types |= {f"{name}_pinned": found for name, found in half_types.items()}
+        half_types |= {name + PINNED: found for name, found in half_types.items()}
         try:
             model, change = cure.applied_to(case.model, case.folder, half_types)
         except RuntimeError:  # ONNX cannot expand an operator here

@@ -136,7 +136,7 @@ class Reduction:
             prepare_in_background(secrets)
             repro = draft.repro
             if not self.control.should_stop():
-                explanation = explain(repro, draft.trial, known.change, triaged, judge, specification)
+                explanation = explain(repro, draft.trial, known, triaged, judge, specification)
                 repro = replace(repro, explanation=explanation)
                 profile = error_profile(triaged, small.found.case, small.local_errors, judge, names)
                 command = next_command(repro.explanation.workaround, triaged.side, options)

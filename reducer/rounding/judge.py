@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..model.case import Case
+from ..model.edit.cut import PINNED
 from ..oracle.oracle import Oracle
 from ..oracle.recording import Recorder
 from ..oracle.trial import Trial
@@ -73,7 +74,7 @@ class RoundingJudge:
             return None
         if self.in_16_bits(part) and overflow.out_of_range(part, self.recorder, self.half_side):
             beyond = overflow.overflowing(whole, self.recorder, self.half_side)
-            overflows = any(name.removesuffix("_pinned") in beyond for name in (*part.producers, *part.feeds[0]))
+            overflows = any(name.removesuffix(PINNED) in beyond for name in (*part.producers, *part.feeds[0]))
             if overflows and not self.test_in_float32(part).failure:
                 return Rounding(Cause.OVERFLOW, tuple(dict.fromkeys(beyond.values())))
         return self.cause(part, self.oracle.observe(part))

@@ -52,6 +52,7 @@ class Style(NamedTuple):
 
 
 MAX_RANK = 8
+PINNED = "_pinned"  # ends the name of the input that stands in for a computed value
 # The values of those names that could be recorded. A sequence cannot be, nor what lies behind a node that fails.
 Fetch = Callable[[Case, Iterable[str]], Mapping[str, Value]]
 
@@ -115,7 +116,7 @@ def with_operands(
         model.graph.input.append(value.as_input(name, symbolic))
         for feed, array in zip(feeds, value.arrays):
             feed[name] = array
-    fed = {name for name in values if name.removesuffix("_pinned") in case.from_feeds}
+    fed = {name for name in values if name.removesuffix(PINNED) in case.from_feeds}
     return replace(case.edited(model, feeds, same_values=True), fed=case.fed | fed)
 
 
@@ -147,12 +148,12 @@ def pin(case: Case, edges: Iterable[Edge], values: Mapping[str, Value]) -> Case:
     """
     model, pinned = graph.copy_of(case.model), {}
     for reader, name in edges:
-        rewire.redirect(model.graph.node[reader], {name: f"{name}_pinned"})
+        rewire.redirect(model.graph.node[reader], {name: name + PINNED})
         pinned[name] = values[name]
     outputs = set(case.outputs)
     model.graph.output.extend(value.as_output(name) for name, value in pinned.items() if name not in outputs)
-    fresh = {f"{name}_pinned": value for name, value in pinned.items() if f"{name}_pinned" not in case.readers}
-    return with_operands(case, model, fresh, {f"{name}_pinned" for name in as_constants(case, pinned)})
+    fresh = {name + PINNED: value for name, value in pinned.items() if name + PINNED not in case.readers}
+    return with_operands(case, model, fresh, {name + PINNED for name in as_constants(case, pinned)})
 
 
 def expose(case: Case, names: Iterable[str]) -> Case:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ...cure import workaround
+from ...cure.remedies import Remedies
 from ...cure.workaround import Workaround
 from ...errors import SideCannotStart
 from ...explain import locate, opinion, twins
@@ -25,16 +26,16 @@ TWIN_SESSIONS_WITH_BUILDS = 4
 def explain(
     repro: Repro,
     trial: Trial,
-    known: Workaround | None,
+    known: Remedies,
     triaged: Triaged,
     judge: RoundingJudge,
     specification: Specification,
 ) -> Explanation:
-    """`trial` is the repro's. `known` is a change that has cured each of the search's cases."""
+    """`trial` is the repro's. `known` is what cured the same nodes with the user's values."""
     oracle = replace(judge.oracle, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
     side = oracle.target.side
-    change = known
-    if change is None and side.engine.gives_outputs:
+    change = known.change
+    if not known.settings_tried and side.engine.gives_outputs:
         change = workaround.find(repro.case, oracle)
     if change:
         change = workaround.tried_on_model(change, triaged.case, triaged.trial.expected, judge)

@@ -37,7 +37,8 @@ def with_fix(
     should_stop: Callable[[], bool],
 ) -> Findings:
     """`suspects` are the indices of the nodes to start from."""
-    trials = CureTrials(max(subject.case, triaged.case, key=lambda case: len(case.feeds)), judge, should_stop)
+    longest = max(subject.case, triaged.case, key=lambda case: len(case.feeds))
+    trials = CureTrials(longest, triaged.trial.expected, judge, should_stop)
     known = _known_change(found, triaged)
     if triaged.trial.passed and known is None:
         return _without_fix(found, "the model is already within the bar on the target; --atol and --rtol set your own")
