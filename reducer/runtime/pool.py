@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from . import caches, releases
 from .process import Process
+from .providers import Setting
 from .sides import Side
 
 ERRORS_ONLY = 3  # a log level
@@ -19,6 +20,7 @@ class Launch(NamedTuple):
     python: str
     engine: str
     env: tuple[tuple[str, str], ...]
+    kept_device: tuple[Setting, ...]
 
 
 class Pool:
@@ -70,7 +72,7 @@ class Pool:
         return self._last_words.pop(role, "") + self.process(role, side).new_log()
 
     def load_request(self, side: Side, path: Path | None, log_level: int = ERRORS_ONLY) -> dict[str, Any]:
-        session = caches.with_timing_cache(side, self.folder).for_session()
+        session = caches.with_timing_cache(side, self.folder).with_settings(_kept_device(side)).for_session()
         session["config"] = {**side.engine.worker_config, **session["config"]}
         return {"do": "load", "side": session, "path": path and str(path), "log_level": log_level}
 
@@ -87,9 +89,17 @@ class Pool:
         env = dict(caches.with_timing_cache(side, self.folder).env)
         if side.release:
             env.setdefault("PYTHONPATH", "")  # it could hold another release
-        return Launch(role, releases.interpreter(side), side.engine.module, tuple(sorted(env.items())))
+        return Launch(
+            role, releases.interpreter(side), side.engine.module, tuple(sorted(env.items())), _kept_device(side)
+        )
 
     def _start(self, launch: Launch, side: Side) -> Process:
         if self._closed:  # a thread that was waiting for a worker when the command ended
             raise RuntimeError("the pool is closed")
         return Process(launch.python, side.engine, dict(launch.env), self.folder)
+
+
+def _kept_device(side: Side) -> tuple[Setting, ...]:
+    """Not with options of the user's: some belong to the device, and would stay with it."""
+    keep, is_plain = side.facts.keep_device, set(side.options.items()) <= set(side.facts.switches)
+    return (keep,) if keep and is_plain else ()

@@ -74,6 +74,7 @@ class Provider:
     variable_prefix: str = ""  # of the environment variables that stand in for its options
     tf32_off: Setting | None = None
     switches: tuple[Setting, ...] = ()  # worth trying as a workaround
+    keep_device: Setting | None = None  # spares a worker's sessions the device's start
 
 
 CUDNN = {"cuDNN": ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12")}
@@ -115,7 +116,11 @@ PROVIDERS = {
         switches=(("trt_builder_optimization_level", "0"),),
     ),
     "webgpu": Provider(
-        "WebGPU", plugin="onnxruntime-ep-webgpu", maps_weights=True, switches=(("preferredLayout", "NCHW"),)
+        "WebGPU",
+        plugin="onnxruntime-ep-webgpu",
+        maps_weights=True,
+        switches=(("preferredLayout", "NCHW"),),
+        keep_device=("preserveDevice", "1"),
     ),
     "openvino": Provider("OpenVINO", plugin="onnxruntime-ep-openvino"),
     SPECIFICATION: Provider(
