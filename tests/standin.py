@@ -129,8 +129,23 @@ class Session:
     def run_with_ort_values(self, names, feed):
         return (self.wrong or self.right).run_with_ort_values(names, feed)
 
+    def run_with_iobinding(self, binding):
+        """The effect "accumulates" adds to what a reused output buffer holds, as a kernel that forgets to clear it."""
+        before = [value.numpy().copy() for value in binding.get_outputs() if value.has_value()]
+        self.right.run_with_iobinding(binding)
+        if self.nodes and PLAN["effect"] == "accumulates":
+            for value, old in zip(binding.get_outputs(), before):
+                value.update_inplace(value.numpy() + old)
+
+    def through_shared_scratch(self, names, feed):
+        self.scratch = feed
+        time.sleep(0.0005)
+        return self.right.run(names, self.scratch)
+
     def run(self, names, feed):
         self.runs += 1
+        if self.nodes and PLAN["effect"] == "race":
+            return self.through_shared_scratch(names, feed)
         results = self.right.run(names, feed)
         self.first = self.first or results
         in_main = any(node.op_type == PLAN["op"] for node in self.model.graph.node)
@@ -146,6 +161,8 @@ class Session:
             if not self.nodes or not eval(PLAN["when"], {**facts, "x": self.spy and self.spy.run(None, feed)}):
                 return results
         effect = PLAN["effect"]
+        if effect == "accumulates":
+            return results
         if effect == "hang":
             time.sleep(600)
         if effect in ("crash", "killed"):

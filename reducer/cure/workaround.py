@@ -127,7 +127,7 @@ def _other_changes(side: Side) -> Iterator[Workaround]:
         part, _ = split_key(key)
         if part == "env":
             yield Workaround([(key, "")])
-        elif part not in ("opt", "disable"):
+        elif part not in ("opt", "disable") and key != "build_only":
             yield Workaround(removed=[key])
     for switch in (side.tf32_off, *side.facts.switches):
         if switch and switch not in side.settings():

@@ -1,7 +1,7 @@
 """What the experiments found, as plain data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,6 +66,7 @@ class Explanation:
     opinion: Opinion | None = None
     rate: Rate | None = None
     behind: Behind | None = None
+    needs: Mapping[str, bool] = field(default_factory=dict)  # for each way of feeding, whether the failure needs it
 
 
 @dataclass(frozen=True)

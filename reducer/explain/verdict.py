@@ -23,6 +23,14 @@ def measured(share: float) -> str:
     return f"The outputs differ by {share:.2g} of their scale" if math.isfinite(share) else "The outputs differ"
 
 
+def ends_well(side: Side) -> Conclusion:
+    """For a side that gives no outputs."""
+    if side.build_only:
+        cure = "Leave out build_only=1 to run it and compare its outputs."
+        return Conclusion(Verdict.AGREE, f"{side.facts.label} builds the model. It was not run.", cure)
+    return Conclusion(Verdict.AGREE, "The --check command exits 0 on the model.")
+
+
 def small_difference(rounding: Rounding | None, share: float, side: Side, tolerance: Tolerance) -> Conclusion:
     if not share:
         size = f"{measured(share)}."
@@ -157,14 +165,18 @@ def observed_differs(conclusion: Conclusion, match: Match, evaluator_agrees_with
     return Conclusion(Verdict.YOUR_PROGRAM, f"{text} {between}", f"The causes that remain: {'; '.join(causes)}.")
 
 
-def not_tried(generated: bool, half: bool) -> list[str]:
+def not_tried(side: Side, generated: bool, half: bool) -> list[str]:
     untried = []
     if generated:
         untried.append("your real inputs (give --inputs)")
     if not half:
         untried.append("fp16")
+    if side.engine.optimizes and side.feeding.get("io") != "binding":
+        untried.append("I/O binding (add io=binding to the target)")
+    if side.threads == 1:
+        untried.append("several threads (add threads=4)")
     variables = ", ".join(f"{name}={value}" for name, value in runtime_variables().items())
     return [
-        f"Not tried: {', '.join([*untried, 'I/O binding', 'several threads'])}, and the C API (see --check).",
+        f"Not tried: {', '.join([*untried, 'the C API (see --check)'])}.",
         f"Set in the environment: {variables}." if variables else "No ORT_* variable is set.",
     ]

@@ -89,6 +89,12 @@ class Oracle:
             return Trial(Status.UNKNOWN, None, expected, actual, remark)
         return Trial(Status.PASSED, None, expected, actual)
 
+    def up_to_failure(self, case: Case, failure: Failure) -> Case:
+        """Later feeds cannot have caused it, unless threads ran them at the same time."""
+        if self.target.side.threads > 1 or failure.run + 1 >= len(case.feeds):
+            return case
+        return replace(case, feeds=case.feeds[: failure.run + 1], lineage=object())
+
     def against_recording(self, case: Case, recorded: Mapping[str, Value]) -> tuple[str | None, dict[str, float]]:
         """Which of these outputs the target gets most wrong, and by what share each is off.
 

@@ -1,6 +1,7 @@
 """The first runs: the user's own file on the target, just as their program would run it."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..errors import SideCannotStart, UsageError
@@ -34,6 +35,7 @@ def run_as_written(runner: Runner, original: Original, feeds: list[Feed], timeou
 
 def first_runs(original: Original, case: Case, feeds: list[Feed], oracle: Oracle, side: Side) -> Triaged:
     """`case` and `feeds` hold the same inputs, under neutral names and under the user's."""
+    _refuse_other_shapes(feeds, side)
     expected = oracle.reference.run(case, reference_timeout(oracle.timeout)) if oracle.reference else None
     reference_fault = expected.fault if expected else None
     if oracle.reference and reference_fault:
@@ -52,9 +54,8 @@ def first_runs(original: Original, case: Case, feeds: list[Feed], oracle: Oracle
         if trial.failure and trial.failure.is_mismatch:  # it may be rounding, and a later sample may hold a bug
             return Triaged(case, side, oracle, trial, reference_fault)
         if trial.failure:
-            shortened = replace(case, feeds=case.feeds[: trial.failure.run + 1])
-            return Triaged(shortened, side, oracle, trial, reference_fault)
-    if not side.engine.gives_outputs:
+            return Triaged(oracle.up_to_failure(case, trial.failure), side, oracle, trial, reference_fault)
+    if not side.gives_outputs:
         return Triaged(case, side, oracle, trial, reference_fault)
     if expected is None:
         raise UsageError(_nothing_to_compare(reference_fault, original.names))
@@ -119,7 +120,7 @@ def _with_more_runs(original: Original, feeds: list[Feed], passed: Triaged) -> T
     oracle, expected, actual = passed.oracle, passed.trial.expected, passed.trial.actual
     assert oracle.reference and expected and actual
     more, runs = [feeds[-1]], [*expected.runs, expected.runs[-1]]
-    for variation in generate.variations(feeds[-1], inputs.ports(original.as_written.graph.input)):
+    for variation in _variations(feeds[-1], original, passed.side):
         outcome = oracle.reference.resume(Outcome(), original.case([variation]).feeds, oracle.timeout)
         if not outcome.fault:  # else the model does not take it, or was too large to keep a session on each side
             more.append(variation)
@@ -129,5 +130,23 @@ def _with_more_runs(original: Original, feeds: list[Feed], passed: Triaged) -> T
     trial = _without_placement(oracle.judge(longer, replace(expected, runs=runs), actual))
     if trial.failure is None:
         return replace(passed, trial=trial)
-    shortened = replace(longer, feeds=longer.feeds[: trial.failure.run + 1])
-    return replace(passed, case=shortened, trial=trial, varied=trial.failure.run > len(feeds))
+    shortened = oracle.up_to_failure(longer, trial.failure)
+    return replace(passed, case=shortened, trial=trial, varied=len(shortened.feeds) > len(feeds) + 1)
+
+
+def _variations(feed: Feed, original: Original, side: Side) -> Iterator[Feed]:
+    """So many that each thread has other values."""
+    for places in range(1, max(side.threads, 2)):
+        yield generate.moved(feed, places)
+    if not side.replays_graph:
+        yield from generate.reshaped(feed, inputs.ports(original.as_written.graph.input))
+
+
+def _refuse_other_shapes(feeds: list[Feed], side: Side) -> None:
+    if side.replays_graph and any(
+        array.shape != feeds[0][name].shape for feed in feeds for name, array in feed.items()
+    ):
+        raise UsageError(
+            f"with {side.facts.graph_switch}, each run replays the first, but your samples differ in shape; "
+            "give samples of one shape, or leave that option out"
+        )

@@ -18,7 +18,7 @@ PUBLIC_KEY = re.compile(
 )
 PUBLIC_VALUE = re.compile(
     r"|-?\d{1,12}(\.\d{1,4})?|true|false|none|basic|extended|default|exhaustive|heuristic|kSameAsRequested"
-    r"|kNextPowerOfTwo|nchw|nhwc|cpu|gpu|npu|fp16|fp32|accuracy|disabled|lazy|eager",
+    r"|kNextPowerOfTwo|nchw|nhwc|cpu|gpu|npu|fp16|fp32|accuracy|disabled|lazy|eager|binding|run",
     re.IGNORECASE,
 )
 OPTIMIZER_NAME = re.compile(r"[A-Z][\w:]*")

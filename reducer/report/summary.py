@@ -122,6 +122,7 @@ def as_json(found: Findings) -> dict[str, Any]:
         "third_opinion": explained.opinion.agrees_with if explained.opinion else None,
         "rate": explained.rate._asdict() if explained.rate else None,
         "fails_on_cuda": explained.behind.fails if explained.behind else None,
+        "needs": dict(explained.needs),
         "disclosure": receipt.as_json(repro.disclosure, found.receipt) if repro else None,
         "fix": fix.as_json(found.fix) if found.fix else None,
         "notes": list(found.notes),

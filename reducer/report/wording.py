@@ -12,6 +12,7 @@ from ..standalone.settings import LEVELS, split_key
 
 ITEMS_IN_A_ROW = 16
 ITEM_WIDTH = 60
+WITHOUT = {"io": "call run() in place of run_with_iobinding()", "threads": "call the session from one thread at a time"}
 
 
 def count(number: int, noun: str) -> str:
@@ -55,7 +56,7 @@ def workaround_lines(change: Workaround) -> list[str]:
 
 def setting_lines(change: Workaround) -> list[str]:
     """For all but the optimizers to disable, which are an argument of the session."""
-    lines = [f"# leave out the setting {key}" for key in change.removed]
+    lines = [f"# {WITHOUT.get(key) or f'leave out the setting {key}'}" for key in change.removed]
     for key, value in change.added:
         part, name = split_key(key)
         if part == "opt":
@@ -99,6 +100,8 @@ def evidence(found: Explanation) -> list[str]:
         lines.append(f"{found.behind.label} shows the failure too.")
     elif found.behind:
         lines.append(f"{found.behind.label} does not show the failure.")
+    for setting, is_needed in found.needs.items():
+        lines.append(f"It needs {setting}: it passes without." if is_needed else f"It fails without {setting} too.")
     return lines
 
 

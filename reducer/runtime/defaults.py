@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
+from ..errors import UsageError
 from ..options import NO_REFERENCE, Options
 from ..standalone.plugins import installed_plugins
+from ..standalone.settings import FEEDING_KEYS
 from . import caches, machine, providers, sides
 from .sides import Check, Side
 
@@ -28,7 +30,7 @@ class Plan:
         cpu = _with_custom_operators(sides.parse(providers.DEFAULT_REFERENCE), self.sides)
         if self.reference is None or not self.reference.engine.records:
             return [cpu]
-        reference = caches.for_any_model(self.reference).unoptimized()
+        reference = caches.for_any_model(self.reference).unoptimized().without(FEEDING_KEYS)
         return [reference] if reference.provider == providers.CPU else [cpu, reference]
 
 
@@ -60,7 +62,12 @@ def _whatever_this_machine_has() -> Plan:
 def _reference(text: str | None, targets: list[Side]) -> Side | None:
     if text is None:
         return _with_custom_operators(sides.parse(providers.DEFAULT_REFERENCE), targets)
-    return None if text.strip().lower() == NO_REFERENCE else sides.parse(text)
+    if text.strip().lower() == NO_REFERENCE:
+        return None
+    side = sides.parse(text)
+    if side.build_only:
+        raise UsageError("a reference has to run the model; leave build_only=1 to the --target")
+    return side
 
 
 def _with_custom_operators(side: Side, others: list[Side]) -> Side:

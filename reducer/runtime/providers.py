@@ -15,7 +15,7 @@ class Engine:
     packages: tuple[str, ...]  # what its interpreter needs besides numpy
     optimizes: bool = False  # it takes opt=, disable=, config. and ops=, and has releases for ort=
     records: bool = False  # it tells the types of computed values, so it can record them
-    gives_outputs: bool = True  # else it only says whether it has failed
+    has_sessions: bool = True  # else it is a program, which judges each model itself
     worker_config: Mapping[str, str] = field(default_factory=dict)  # for our workers, and not for repro.py
     unloadable: Mapping[str, str] = field(default_factory=dict)  # errors that are no failure, each with its fix
 
@@ -33,6 +33,7 @@ ONNX_RUNTIME = Engine(
         r"is not a registered function/op|No Op registered": "name its library with ops=LIBRARY on both sides",
         r"opset \d+ is under development|Current official support for domain": "export it with an older opset",
         r"Unsupported model IR version": "save it with an older IR version, or upgrade ONNX Runtime",
+        r"cannot use the graph capture feature": "a CUDA graph needs every node on the GPU, so leave that option out",
     },
 )
 ONNX_REFERENCE = Engine(
@@ -42,7 +43,7 @@ ONNX_REFERENCE = Engine(
     ("onnx",),
     unloadable={r"No implementation for operator|Unknown domain": "its evaluator lacks an operator; use another side"},
 )
-COMMAND = Engine("your command", "command", "", (), gives_outputs=False)
+COMMAND = Engine("your command", "command", "", (), has_sessions=False)
 
 
 class Patience(NamedTuple):
@@ -74,6 +75,7 @@ class Provider:
     variable_prefix: str = ""  # of the environment variables that stand in for its options
     tf32_off: Setting | None = None
     switches: tuple[Setting, ...] = ()  # worth trying as a workaround
+    graph_switch: str = ""  # the option that replays a run's kernels
     keep_device: Setting | None = None  # spares a worker's sessions the device's start
 
 
@@ -100,6 +102,7 @@ PROVIDERS = {
         "nvidia-smi",
         maps_weights=True,
         tf32_off=("use_tf32", "0"),
+        graph_switch="enable_cuda_graph",
         switches=(("prefer_nhwc", "1"), ("cudnn_conv_algo_search", "HEURISTIC"), ("sdpa_kernel", "16")),
     ),
     "tensorrt": Provider(
@@ -113,6 +116,7 @@ PROVIDERS = {
         behind="cuda",
         variable_prefix="ORT_TENSORRT_",
         tf32_off=NO_TF32_ANYWHERE,
+        graph_switch="trt_cuda_graph_enable",
         switches=(("trt_builder_optimization_level", "0"),),
     ),
     "webgpu": Provider(
@@ -134,7 +138,8 @@ GRAMMAR = f"""\
 A SIDE is PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0 or cpu,opt=basic,ort=1.20.1.
   providers  {", ".join(NAMES)}, or any other that is installed
   keys       opt=none|basic|extended|all, python=PATH, ort=VERSION, env.NAME=VALUE,
-             config.KEY=VALUE, disable=OPTIMIZER, ops=LIBRARY, or a provider option
+             config.KEY=VALUE, disable=OPTIMIZER, ops=LIBRARY, io=binding, threads=N,
+             build_only=1, or a provider option
 """
 DEFAULT_REFERENCE = f"{CPU},opt=none"
 

@@ -56,7 +56,7 @@ class Runner(ABC):
     def script_arguments(self, withheld: Sequence[Setting]) -> list[str]:
         """What repro.py must be told to run this side here, since it may not hold it."""
 
-    # The rest needs a session that stays open, which only an engine that gives outputs has.
+    # The rest needs a session that stays open, which a command lacks.
 
     def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
         """Go on in the session that gave `before`."""

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..errors import UsageError
-from ..standalone.settings import LEVELS, PREFIXES, REPEATED_KEYS, SINGLE_KEYS, apply_setting, split_key
+from ..standalone.settings import FEEDING_KEYS, LEVELS, PREFIXES, REPEATED_KEYS, SINGLE_KEYS, apply_setting, split_key
 from . import providers
 from .providers import Engine, Provider, Setting
 
-KEYS = (*SINGLE_KEYS, *REPEATED_KEYS)
+KEYS = (*SINGLE_KEYS, *REPEATED_KEYS, *FEEDING_KEYS)
+MOST_THREADS = 256
 # Variables that change what ONNX Runtime computes, and that people forget they have set.
 RUNTIME_VARIABLES = re.compile(r"ORT_(?!DISABLE_TELEMETRY$)\w+|NVIDIA_TF32_OVERRIDE")
 TRUE = ("1", "true")
@@ -41,6 +42,7 @@ class Side:
     disable: tuple[str, ...] = ()
     ops: tuple[str, ...] = ()
     check: Check | None = None
+    feeding: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def facts(self) -> Provider:
@@ -50,6 +52,24 @@ class Side:
     def engine(self) -> Engine:
         return self.facts.engine
 
+    @property
+    def build_only(self) -> bool:
+        return self.feeding.get("build_only") == "1"
+
+    @property
+    def gives_outputs(self) -> bool:
+        """Else it only says whether it has failed."""
+        return self.engine.has_sessions and not self.build_only
+
+    @property
+    def threads(self) -> int:
+        return int(self.feeding.get("threads", 1))
+
+    @property
+    def replays_graph(self) -> bool:
+        """Whether it records the first run's kernels and buffers, and replays them. The shapes must then stay."""
+        return self.options.get(self.facts.graph_switch, "").lower() in TRUE
+
     def settings(self) -> list[Setting]:
         """All that differs from the provider's defaults, as the grammar has it."""
         single = [("opt", self.opt if self.opt != "all" else ""), ("python", self.python), ("ort", self.release)]
@@ -58,6 +78,7 @@ class Side:
             *((f"env.{name}", value) for name, value in self.env.items()),
             *((f"config.{key}", value) for key, value in self.config.items()),
             *self.options.items(),
+            *self.feeding.items(),
             *(("disable", name) for name in self.disable),
             *(("ops", library) for library in self.ops),
         ]
@@ -80,6 +101,7 @@ class Side:
             "options": dict(self.options),
             "config": dict(self.config),
             "env": dict(self.env),
+            "feeding": dict(self.feeding),
         }
 
     def with_settings(self, settings: Iterable[Setting]) -> "Side":
@@ -146,6 +168,7 @@ def from_session(parts: Mapping[str, Any]) -> Side:
         options=parts["options"],
         disable=tuple(parts["disable"]),
         ops=tuple(parts["ops"]),
+        feeding=parts.get("feeding", {}),  # the first release wrote none
     )
 
 
@@ -178,6 +201,8 @@ def parse(text: str) -> Side:
         side = side.with_settings([(key, _checked_value(key, value.strip()))])
     if side.python and side.release:
         raise UsageError(f"'{text}' has both python= and ort=; keep one")
+    if side.replays_graph and "io" not in side.feeding:  # with run(), a replay would read buffers that are gone
+        return side.with_settings([("io", "binding")])
     return side
 
 
@@ -188,11 +213,13 @@ def _in_lower_case(key: str) -> str:
 
 
 def _refuse_unknown_key(side: Side, key: str) -> None:
-    known = [*KEYS, "env.NAME", "config.KEY"] if side.engine.optimizes else ["python", "env.NAME"]
+    known = (
+        [*KEYS, "env.NAME", "config.KEY"] if side.engine.optimizes else ["python", "env.NAME", "build_only", "threads"]
+    )
     part, _ = split_key(key)
     if part == "options" and side.facts.takes_options:
         return
-    if part not in (name.partition(".")[0] for name in known):
+    if key not in known and part not in (name.partition(".")[0] for name in known):
         raise UsageError(f"'{side.provider}' has no option '{key}'; {suggest(key, known)}")
 
 
@@ -203,8 +230,21 @@ def _checked_value(key: str, value: str) -> str:
         return value.lower()
     if key == "ort" and not re.fullmatch(r"[0-9]{1,4}(\.[0-9]{1,4}){1,2}", value):
         raise UsageError(f"'{value}' is not a release; write it as ort=1.20.1")
+    if key in FEEDING_KEYS:
+        return _checked_feeding(key, value.lower())
     if key in KEYS and not value:
         raise UsageError(f"{key}= needs a value")
     if key.startswith("trt_") and (key.endswith("_enable") or value.lower() in ("true", "false")):
         return {"1": "True", "0": "False"}.get(value, value.capitalize())  # it takes no other spelling
     return os.path.expanduser(value) if key in ("python", "ops") else value
+
+
+def _checked_feeding(key: str, value: str) -> str:
+    if key == "threads":
+        if not re.fullmatch(r"[0-9]{1,3}", value) or not 1 <= int(value) <= MOST_THREADS:
+            raise UsageError(f"threads= takes a number from 1 to {MOST_THREADS}")
+        return str(int(value))
+    spellings = {"binding": "binding", "run": "run"} if key == "io" else {"1": "1", "0": "0", "true": "1", "false": "0"}
+    if value not in spellings:
+        raise UsageError(f"{key}= cannot be '{value}'; {suggest(value, spellings)}")
+    return spellings[value]

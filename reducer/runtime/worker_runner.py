@@ -53,16 +53,17 @@ class WorkerRunner(Runner):
         return replace(outcome, seconds=time.perf_counter() - started)
 
     def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
-        runs, started = list(before.runs), time.perf_counter()
-        for feed in feeds:
-            started = time.perf_counter()
-            reply = self._feed(feed, timeout)
+        feeds, outcome = list(feeds), before
+        for together in [feeds] if feeds and self.side.threads > 1 else [[feed] for feed in feeds]:
+            reply = self._feed(together, timeout)
             if reply.fault:
                 if reply.fault.kind == "error" and self._is_poisoned():
                     self.pool.replace(self.role, self.side)
-                return replace(before, runs=runs, fault=reply.fault)
-            runs.append(reply.arrays)
-        return replace(before, runs=runs, last_run_seconds=time.perf_counter() - started)
+                return replace(outcome, fault=reply.fault)
+            count = len(reply.arrays) // len(together)
+            runs = [reply.arrays[run * count : (run + 1) * count] for run in range(len(together))]
+            outcome = replace(outcome, runs=[*outcome.runs, *runs], last_run_seconds=reply.fields["seconds"])
+        return outcome
 
     def release(self) -> None:
         self._ask({"do": "release"}, [], None)
@@ -109,8 +110,9 @@ class WorkerRunner(Runner):
         content = [] if path else [np.frombuffer(case.serialized, np.uint8)]
         return self._ask(self.pool.load_request(side, path, self.log_level), content, timeout)
 
-    def _feed(self, feed: Feed, timeout: float | None) -> Reply:
-        return self._ask({"do": "run", "names": list(feed)}, list(feed.values()), timeout)
+    def _feed(self, feeds: Sequence[Feed], timeout: float | None) -> Reply:
+        arrays = [array for feed in feeds for array in feed.values()]
+        return self._ask({"do": "run", "feeds": [list(feed) for feed in feeds]}, arrays, timeout)
 
     def _maps_weights(self) -> bool:
         return self.side.facts.maps_weights and version_key(self.about()["version"]) >= FIRST_TO_MAP_WEIGHTS
@@ -151,7 +153,7 @@ class WorkerRunner(Runner):
         if self.side.facts.builds:
             return True  # a new process costs less than the build that would tell
         probe = trivial_case()
-        return bool(self._load(probe, PROBE_SECONDS, None).fault or self._feed(probe.feeds[0], PROBE_SECONDS).fault)
+        return bool(self._load(probe, PROBE_SECONDS, None).fault or self._feed(probe.feeds, PROBE_SECONDS).fault)
 
     def _cannot_start(self, cause: str) -> SideCannotStart:
         name, facts = self.side.provider, self.side.facts

@@ -18,6 +18,7 @@ from .archive import read_feeds
 from .compare import Tolerance, alike, difference, show
 from .endings import crash_name, print_any_character
 from .engines.session import CannotStart, Session
+from .feeding import Feeder
 from .lifetime import die_with_parent
 from .settings import apply_setting
 
@@ -40,8 +41,8 @@ def run_side(engine: type[Session], side: dict[str, Any], sessions: int, folder:
         outputs = []
         for _ in range(sessions):
             session = engine(str(Path(__file__).with_suffix(".onnx")), side)
-            for feed in feeds:
-                outputs += session.run(feed)
+            for run in Feeder(session, side).run(feeds):
+                outputs += run
         np.savez(folder / "outputs.npz", *outputs)
     except Exception as error:
         if isinstance(error, CannotStart):

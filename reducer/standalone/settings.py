@@ -7,6 +7,7 @@ from typing import Any
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 SINGLE_KEYS = ("opt", "python", "ort")
 REPEATED_KEYS = ("disable", "ops")
+FEEDING_KEYS = ("build_only", "io", "threads")
 PREFIXES = ("env", "config")
 
 
@@ -20,7 +21,7 @@ def split_key(key: str) -> tuple[str, str]:
         return prefix, name
     if key in SINGLE_KEYS or key in REPEATED_KEYS:
         return key, ""
-    return "options", key
+    return "feeding" if key in FEEDING_KEYS else "options", key
 
 
 def apply_setting(side: dict[str, Any], key: str, value: str) -> None:

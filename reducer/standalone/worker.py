@@ -11,24 +11,28 @@ from typing import Any
 
 from . import wire
 from .engines.session import CannotStart, Session
+from .feeding import Feeder
 from .lifetime import die_with_parent
 
 
 class Worker:
     def __init__(self, engine: type[Session]) -> None:
         self.engine = engine
-        self.session: Any = None
+        self.feeder: Any = None
 
     def answer(self, request: dict[str, Any], arrays: list[Any]) -> tuple[dict[str, Any], list[Any]]:
         if request["do"] == "run":
-            return {}, self.session.run(dict(zip(request["names"], arrays)))
+            given = iter(arrays)
+            runs = self.feeder.run([{name: next(given) for name in names} for names in request["feeds"]])
+            return {"seconds": self.feeder.seconds}, [array for outputs in runs for array in outputs]
         if request["do"] == "schemas":
             return {"schemas": self.engine.schemas(request["operators"])}, []
-        self.session = None
+        self.feeder = None
         if request["do"] == "release":
             return {}, []
-        self.session = self.engine(request["path"] or arrays[0].tobytes(), request["side"], request["log_level"])
-        return {"outputs": self.session.declared(), "placement": self.session.placement()}, []
+        session = self.engine(request["path"] or arrays[0].tobytes(), request["side"], request["log_level"])
+        self.feeder = Feeder(session, request["side"])
+        return {"outputs": session.declared(), "placement": session.placement()}, []
 
 
 def listen(stream: Any, requests: queue.Queue[Any]) -> None:

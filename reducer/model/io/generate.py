@@ -99,9 +99,13 @@ def _values(port: Port, shape: tuple[int, ...], length: int, ceiling: int, rando
     return tensors.convert(np.asarray(values), port.element_type)
 
 
-def variations(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
-    """Feeds like this one: with its values in other places, with a doubled batch, and with halved open sizes."""
-    yield {name: np.roll(a, 1) if a.size > 4 and "mask" not in name.lower() else a for name, a in feed.items()}
+def moved(feed: Mapping[str, np.ndarray], places: int) -> Sample:
+    """A feed like this one, with its values in other places."""
+    return {name: np.roll(a, places) if a.size > 4 and "mask" not in name.lower() else a for name, a in feed.items()}
+
+
+def reshaped(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
+    """Feeds like this one: with a doubled batch, and with halved open sizes."""
     open_axes = {name: [i for i, d in enumerate(known[name].dims or ()) if not isinstance(d, int)] for name in feed}
     if any(0 in axes for axes in open_axes.values()):
         yield {name: np.concatenate([a, a]) if 0 in open_axes[name] else a for name, a in feed.items()}

@@ -17,7 +17,7 @@ from .progress import Progress
 
 def findings(conclusion: Conclusion, triaged: Triaged, notes: Sequence[str]) -> Findings:
     oracle, side = triaged.oracle, triaged.side
-    reference = str(oracle.reference.side) if oracle.reference and side.engine.gives_outputs else None
+    reference = str(oracle.reference.side) if oracle.reference and side.engine.has_sessions else None
     return Findings(
         conclusion,
         reference,
@@ -55,7 +55,7 @@ def on_repro(repro: Repro, triaged: Triaged) -> Conclusion:
         return Conclusion(Verdict.BEYOND_TOLERANCE, f"{text}.")
     if triaged.reference_fault:
         return Conclusion(Verdict.FAILS_ON_BOTH, "The reference fails too, so first check the model and its inputs.")
-    if not triaged.side.engine.gives_outputs:
+    if not triaged.side.engine.has_sessions:
         return Conclusion(Verdict.COMMAND_FAILS, "Your command fails in the same way on these nodes alone.")
     text = "A bug: these nodes fail on their own"
     if not repro.disclosure.real_values:

@@ -43,8 +43,7 @@ def cut(
     cuts: dict[Case, Cut] = {}
 
     def cut_down(start: Case, seen: Failure) -> Part:
-        up_to_failing_run = replace(start, feeds=start.feeds[: seen.run + 1], lineage=object())
-        shortened = up_to_failing_run if seen.run + 1 < len(start.feeds) else start
+        shortened = judge.oracle.up_to_failure(start, seen)
         small = _cut_down(Found(shortened, seen, confirmed=seen is not failure), whole, judge, lab, progress)
         cuts[small.found.case] = small
         return Part(small.found.case, small.built_up)

@@ -8,7 +8,6 @@ from ...oracle import triage
 from ...oracle.specification import Specification
 from ...oracle.triage import Triaged
 from ...oracle.trial import Status, Trial
-from ...result import Verdict
 from ...rounding.judge import RoundingJudge
 from ...rounding.normal import largest_share
 from ...runtime import caches
@@ -24,8 +23,8 @@ INPUTS_NAMED = 6
 def dismiss(subject: Subject, triaged: Triaged, judge: RoundingJudge) -> Conclusion | None:
     """None if there is a failure to reduce."""
     case, trial, side = triaged.case, triaged.trial, triaged.side
-    if not side.engine.gives_outputs:
-        return None if trial.failure else Conclusion(Verdict.AGREE, "The --check command exits 0 on the model.")
+    if not side.gives_outputs:
+        return None if trial.failure else verdict.ends_well(side)
     if trial.failure is None:
         return verdict.small_difference(
             judge.cause_of_small(case, trial), _share(triaged), side, triaged.oracle.tolerance
@@ -60,8 +59,8 @@ def with_observed(
 
 def notes_if_healthy(subject: Subject, triaged: Triaged, judge: RoundingJudge) -> list[str]:
     notes = [*_on_inputs(subject), *_on_worst_sample(subject, triaged)]
-    if triaged.side.engine.gives_outputs:
-        notes += verdict.not_tried(bool(subject.generated), judge.in_16_bits(subject.case))
+    if triaged.side.gives_outputs:
+        notes += verdict.not_tried(triaged.side, bool(subject.generated), judge.in_16_bits(subject.case))
     return notes
 
 

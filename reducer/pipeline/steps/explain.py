@@ -12,6 +12,7 @@ from ...explain.findings import Behind, Explanation, Point, Repro
 from ...model.case import Case
 from ...model.names import Names
 from ...options import Options
+from ...oracle.oracle import Oracle
 from ...oracle.specification import Specification
 from ...oracle.triage import Triaged
 from ...oracle.trial import Status, Trial
@@ -35,7 +36,7 @@ def explain(
     oracle = replace(judge.oracle, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
     side = oracle.target.side
     change = known.change
-    if not known.settings_tried and side.engine.gives_outputs:
+    if not known.settings_tried and side.engine.has_sessions:
         change = workaround.find(repro.case, oracle)
     if change:
         change = workaround.tried_on_model(change, triaged.case, triaged.trial.expected, judge)
@@ -48,6 +49,7 @@ def explain(
         twins=twins.twins(repro.case, repro.failure, oracle, specification, sessions),
         opinion=opinion.third_opinion(repro.case, trial, oracle.tolerance, specification),
         behind=_on_provider_behind(repro.case, judge),
+        needs=_feeding_needed(repro.case, oracle),
     )
 
 
@@ -78,6 +80,16 @@ def next_command(change: Workaround | None, side: Side, options: Options) -> str
     if options.inputs:
         words += ["--inputs", *("INPUTS.npz" if isinstance(spec, Mapping) else str(spec) for spec in options.inputs)]
     return command_line(words)
+
+
+def _feeding_needed(case: Case, oracle: Oracle) -> dict[str, bool]:
+    side, sides_without = oracle.target.side, {}
+    if side.threads > 1:
+        sides_without[f"threads={side.threads}"] = side.without(["threads"])
+    if side.feeding.get("io") == "binding":
+        sides_without["io=binding"] = side.without(["io", side.facts.graph_switch])
+    trials = {setting: oracle.aimed_at(without).observe(case) for setting, without in sides_without.items()}
+    return {setting: trial.passed for setting, trial in trials.items() if trial.status is not Status.UNKNOWN}
 
 
 def _on_provider_behind(case: Case, judge: RoundingJudge) -> Behind | None:

@@ -30,7 +30,7 @@ def lab_for(
         return test(cut.declare_edges(case, fetch))
 
     return Lab(
-        test if oracle.target.side.engine.gives_outputs else test_declared,
+        test if oracle.target.side.engine.has_sessions else test_declared,
         fetch,
         oracle.empty_outputs,
         specification.shapes_clash,

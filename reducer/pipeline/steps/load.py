@@ -38,7 +38,7 @@ def load(options: Options, plan: Plan, pool: Pool) -> Subject:
         # The target has started on a file that it cannot, or must not yet, hold.
         pool.stop_workers(keep_role="reference")
     recorders = [runner_for(side, "reference", pool) for side in plan.recording]
-    with_outputs = [side for side in plan.targets[:1] if side.engine.gives_outputs]
+    with_outputs = [side for side in plan.targets[:1] if side.gives_outputs]
     targets = [runner_for(caches.for_any_model(side), "target", pool) for side in with_outputs]
     feeds, generated, sample_names = feeding.choose(original, options, [*recorders, *targets])
     case = original.case(feeds)

@@ -54,7 +54,7 @@ def rebuild(found: Found, oracle: Oracle, fetch: Fetch, clean: Callable[[str], s
 
 def script_runners(oracle: Oracle) -> list[Runner]:
     """The sides that repro.py runs itself. A command is its own judge, so with one there are none."""
-    if not oracle.target.side.engine.gives_outputs:
+    if not oracle.target.side.engine.has_sessions:
         return []
     return [oracle.reference, oracle.target] if oracle.reference else [oracle.target]
 

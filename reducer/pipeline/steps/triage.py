@@ -18,6 +18,7 @@ from ...standalone.compare import Tolerance
 from .load import Subject
 
 NO_PACKING = ("config.session.disable_prepacking", "1")  # it would only cost a recording time and memory
+SESSIONS_FOR_A_RACE = 2  # with more than one, a failure is treated as one that comes and goes
 
 
 def triage(subject: Subject, oracle: Oracle, side: Side) -> Triaged:
@@ -32,7 +33,7 @@ def oracle_for(case: Case, reference: Side | None, target: Side, options: Option
         runner_for(caches.for_any_model(target), "target", pool),
         normal.normal_tolerance(case, _rounds_to_half(reference, target)),
         options.timeout,
-        options.repeat,
+        max(options.repeat, SESSIONS_FOR_A_RACE if target.threads > 1 else 1),
         excuses=discontinuities.is_flip,
     )
     if options.atol is None and options.rtol is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .session import Session, as_array
+from .session import Feed, Session, as_array
 
 MISFIT = "the operands do not fit"
 
@@ -28,7 +28,7 @@ class OnnxReference(Session):
 
         return {"version": onnx.__version__}
 
-    def run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def run(self, feed: Feed) -> list[np.ndarray]:
         typed = {name: array.astype(self.types[name]) for name, array in feed.items()}
         try:
             with warnings.catch_warnings(), np.errstate(all="ignore"):

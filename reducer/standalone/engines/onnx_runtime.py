@@ -12,7 +12,10 @@ import numpy as np
 from ..packed_types import PACKED_TYPES, from_ort_value, to_ort_value
 from ..plugins import PLUGIN_PREFIX, installed_plugins, short_name
 from ..settings import LEVELS
-from .session import CannotStart, Session, as_array
+from .binding import Binding
+from .session import Caller, CannotStart, Feed, Session, as_array
+
+ON_NVIDIA = ("cuda", "tensorrt", "nvtensorrtrtx")
 
 
 class OnnxRuntime(Session):
@@ -39,6 +42,7 @@ class OnnxRuntime(Session):
         self.session.disable_fallback()
         if name not in self.session.get_providers():
             raise CannotStart(f"{name} did not load")
+        self.side, self.provider = side, short_name(name)
 
     @staticmethod
     def about() -> dict[str, Any]:
@@ -49,7 +53,7 @@ class OnnxRuntime(Session):
             "providers": [*built_in_providers(), *installed_plugins()],
         }
 
-    def run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def run(self, feed: Feed) -> list[np.ndarray]:
         session = self.session
         inputs = {value.name: value.type for value in [*session.get_inputs(), *session.get_overridable_initializers()]}
         outputs = [value.type for value in session.get_outputs()]
@@ -59,6 +63,13 @@ class OnnxRuntime(Session):
         values = {name: to_ort_value(import_runtime(), array, inputs[name]) for name, array in feed.items()}
         results = session.run_with_ort_values(None, values)
         return [from_ort_value(result, type_name) for result, type_name in zip(results, outputs)]
+
+    def caller(self) -> Caller:
+        types = [value.type for value in [*self.session.get_inputs(), *self.session.get_outputs()]]
+        if self.side["feeding"].get("io") != "binding" or not all(map(can_be_bound, types)):
+            return self.run
+        device = ("cuda", int(self.side["options"].get("device_id", 0))) if self.provider in ON_NVIDIA else ("cpu", 0)
+        return Binding(import_runtime(), self.session, *device).run
 
     def declared(self) -> list[tuple[str, str, list[Any]]]:
         return [(value.name, value.type, value.shape) for value in self.session.get_outputs()]
@@ -78,6 +89,10 @@ class OnnxRuntime(Session):
                 entry["inputs"] = [operand.name for operand in schema.inputs]
                 entry["attributes"].update({name: a.description for name, a in schema.attributes.items()})
         return found
+
+
+def can_be_bound(type_name: str) -> bool:
+    return type_name.startswith("tensor(") and type_name not in ("tensor(string)", *PACKED_TYPES)
 
 
 def import_runtime() -> Any:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, Dict, List
 
 import numpy as np
+
+Feed = Dict[str, np.ndarray]
+Caller = Callable[[Feed], List[np.ndarray]]
 
 
 class CannotStart(Exception):
@@ -18,15 +21,19 @@ class Session:
     """
 
     def __init__(self, model: str | bytes, side: dict[str, Any], log_level: int = 3) -> None:
-        """`model` is a path or a file's content. `side` has provider, opt, disable, ops, options, config and env."""
+        """`model` is a path or a file's content. `side` is what `Side.for_session` gives."""
 
     @staticmethod
     def about() -> dict[str, Any]:
         """Import the engine, and give at least its "version"."""
         raise NotImplementedError
 
-    def run(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def run(self, feed: Feed) -> list[np.ndarray]:
         raise NotImplementedError
+
+    def caller(self) -> Caller:
+        """What one thread calls in place of `run`. It holds whatever threads must not share."""
+        return self.run
 
     def declared(self) -> list[tuple[str, str, list[Any]]]:
         """Each output's name, type and inferred shape. Only an engine that records values needs this."""
