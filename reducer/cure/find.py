@@ -36,7 +36,7 @@ def _by_settings(trials: CureTrials, base: Cure) -> Cure | None:
 
 
 def _in_float32(trials: CureTrials, base: Cure, suspects: Nodes) -> Cure | None:
-    if not trials.judge.in_16_bits(trials.case):
+    if not trials.judge.in_low_precision(trials.case):
         return None
     half = trials.half_types.keys()
     nodes = [node for node in trials.case.nodes if not half.isdisjoint([*node.input, *node.output])]

@@ -129,6 +129,7 @@ def _other_changes(side: Side) -> Iterator[Workaround]:
             yield Workaround([(key, "")])
         elif part not in ("opt", "disable") and key != "build_only":
             yield Workaround(removed=[key])
-    for switch in (side.tf32_off, *side.facts.switches):
+    options = (*side.facts.precision.exact[:1], *side.facts.switches)
+    for switch in (side.tf32_off, *(side.spelled(*setting) for setting in options)):
         if switch and switch not in side.settings():
             yield Workaround([switch])

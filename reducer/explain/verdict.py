@@ -7,7 +7,8 @@ from ..model.case import Case
 from ..model.names import Names
 from ..result import Verdict
 from ..rounding.causes import Cause, Rounding
-from ..runtime.providers import SPECIFICATION, Setting
+from ..runtime import precision
+from ..runtime.providers import INT8, SPECIFICATION, Setting
 from ..runtime.sides import Side, runtime_variables
 from ..standalone.compare import Tolerance
 from ..standalone.settings import split_key
@@ -31,7 +32,9 @@ def ends_well(side: Side) -> Conclusion:
     return Conclusion(Verdict.AGREE, "The --check command exits 0 on the model.")
 
 
-def small_difference(rounding: Rounding | None, share: float, side: Side, tolerance: Tolerance) -> Conclusion:
+def small_difference(
+    rounding: Rounding | None, share: float, side: Side, tolerance: Tolerance, lowered: str
+) -> Conclusion:
     if not share:
         size = f"{measured(share)}."
     elif tolerance.share:
@@ -49,6 +52,13 @@ def small_difference(rounding: Rounding | None, share: float, side: Side, tolera
             f"Run-to-run jitter, not a bug. {size} Two runs of the target on the same inputs differ by "
             f"{rounding.left:.2g}.",
             "Compare with a tolerance. Untried: set SessionOptions.use_deterministic_compute.",
+        )
+    if rounding.cause is Cause.LOWERED:
+        exact = precision.in_float32(side)
+        return Conclusion(
+            Verdict.AMPLIFIED if lowered == INT8 else Verdict.FP16_ROUNDING,
+            f"Rounding to {lowered}, not a bug. {size} In float32 the difference falls to {rounding.left:.2g}.",
+            f"Run it as {exact.own_settings()}." if exact != side else "",
         )
     text = f"fp16 rounding, not a bug. {size}"
     if rounding.against_float32:
@@ -91,8 +101,9 @@ def large_difference(rounding: Rounding, case: Case, share: float, names: Names,
     if rounding.cause is Cause.HALF_PRECISION:
         return Conclusion(
             Verdict.FP16_ROUNDING,
-            f"fp16 rounding that builds up, not a bug. {measured(share)}. No part of the model was found wrong on its "
-            "own, and in float32, with step functions and random operators given the same values, the target is right.",
+            f"Low-precision rounding that builds up, not a bug. {measured(share)}. No part of the model was found "
+            "wrong on its own, and in float32, with step functions and random operators given the same values, the "
+            "target is right.",
             "--fix FIXED.onnx looks for the fewest nodes to keep in float32.",
         )
     nodes = [names.restore(name) for name in rounding.nodes]

@@ -111,7 +111,7 @@ class Reduction:
         lab = lab_for(judge.test, judge, specification, options.seed, self.log)
         small = cut(whole, failure, names, judge, lab, progress)
         if isinstance(small, Rounding):
-            return verdict.large_difference(small, whole, failure.share, names, judge.in_16_bits(whole))
+            return verdict.large_difference(small, whole, failure.share, names, judge.in_low_precision(whole))
         secrets = auditor.secrets(self.subject.feeds, private_values(small.found.case, judge.recorder))
 
         lab = lab_for(judge.test_other_values, judge, specification, options.seed, self.log)

@@ -91,7 +91,7 @@ def _is_harmless(nodes: set[str], case: Case, failure: Failure, judge: RoundingJ
 
 def _is_right_in_float32(whole: Case, judge: RoundingJudge) -> bool:
     steadied = discontinuities.steadied(whole, judge.recorder.fetch)
-    return judge.in_16_bits(whole) and judge.test_in_float32(steadied).passed
+    return judge.in_low_precision(whole) and judge.test_in_float32(steadied).passed
 
 
 def _explained(

@@ -9,6 +9,7 @@ class Cause(enum.Enum):
     TF32 = enum.auto()
     JITTER = enum.auto()
     HALF_PRECISION = enum.auto()
+    LOWERED = enum.auto()  # a side computes float32 tensors in a coarser type
     # Of a large one.
     FLIP = enum.auto()
     AMPLIFIED = enum.auto()
@@ -24,5 +25,5 @@ class Rounding:
     nodes: tuple[str, ...] = ()
     all_of_it: bool = True  # False if the search for a bug behind such nodes was given up
     # What the experiment measured, as shares of the output's scale.
-    left: float = 0.0  # with TF32 off, or between two runs of the target
+    left: float = 0.0  # with TF32 off, in float32, or between two runs of the target
     against_float32: tuple[float, float] | None = None  # of the reference and of the target

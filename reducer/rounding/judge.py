@@ -7,6 +7,9 @@ from ..model.edit.cut import PINNED
 from ..oracle.oracle import Oracle
 from ..oracle.recording import Recorder
 from ..oracle.trial import Trial
+from ..runtime import precision
+from ..runtime.outcome import Runs
+from ..runtime.runner import Runner
 from ..runtime.sides import Side
 from . import discontinuities, normal, overflow, perturb, tf32
 from .causes import Cause, Rounding
@@ -18,13 +21,13 @@ FLOAT32_NOISE = 1e-5  # below this share of an output's scale there is nothing t
 class RoundingJudge:
     oracle: Oracle
     recorder: Recorder
-    half_side: bool  # a side computes float32 tensors in 16 bits
+    lowered: str  # the coarser type in which a side computes float32 tensors, if any
 
     def aimed_at(self, side: Side) -> "RoundingJudge":
-        return RoundingJudge(self.oracle.aimed_at(side), self.recorder, self.half_side)
+        return RoundingJudge(self.oracle.aimed_at(side), self.recorder, self.lowered)
 
-    def in_16_bits(self, case: Case) -> bool:
-        return self.half_side or normal.has_half_types(case)
+    def in_low_precision(self, case: Case) -> bool:
+        return bool(self.lowered) or normal.has_half_types(case)
 
     def test(self, case: Case) -> Trial:
         """For a case with the user's values. The search for a cause comes after the cuts."""
@@ -40,11 +43,8 @@ class RoundingJudge:
         return self.test(discontinuities.steadied(case, self.recorder.fetch))
 
     def test_in_float32(self, case: Case) -> Trial:
-        """With 16 bits taken away, from the model and from the target's settings."""
-        side = self.oracle.target.side
-        half_keys = side.half_precision_keys()
-        unset = [(key, "") for key in half_keys if key.startswith("env.")]
-        wide = replace(self.aimed_at(side.without(half_keys).with_settings(unset)), half_side=False)
+        """With the coarser types taken away, from the model and from the target's settings."""
+        wide = replace(self.aimed_at(precision.in_float32(self.oracle.target.side)), lowered="")
         return wide.test_other_values(normal.widened(case))
 
     def cause_of_small(self, case: Case, trial: Trial) -> Rounding | None:
@@ -58,11 +58,25 @@ class RoundingJudge:
         jitter = normal.largest_share(actual[-1:], trial.actual.runs[count : count + 1])
         if jitter and jitter >= share / 4:
             return Rounding(Cause.JITTER, left=jitter)
-        if share <= FLOAT32_NOISE or not self.in_16_bits(case):
+        if share <= FLOAT32_NOISE or not self.in_low_precision(case):
             return None
+        if self.lowered and not normal.has_half_types(case):
+            return self._lowering(case, expected, share)
         precise = self.recorder.run(normal.widened(case)).runs
         errors = (normal.largest_share(precise, expected), normal.largest_share(precise, actual))
         return Rounding(Cause.HALF_PRECISION, against_float32=errors if precise else None)
+
+    def _lowering(self, case: Case, expected: Runs, share: float) -> Rounding | None:
+        """If the difference falls by far once the sides are told to compute in float32."""
+
+        def in_float32(runner: Runner) -> Runs:
+            return runner.on(precision.in_float32(runner.side)).run(case, self.oracle.timeout).runs
+
+        reference = self.oracle.reference
+        wanted = in_float32(reference) if reference and reference.lowered else expected
+        got = in_float32(self.oracle.target)
+        left = normal.largest_share(wanted, got)
+        return Rounding(Cause.LOWERED, left=left) if wanted and got and left < share / tf32.LEAST_FALL else None
 
     def cause_of_whole(self, case: Case, trial: Trial) -> Rounding | None:
         """Of a difference beyond the tolerance, where that shows without any cut."""
@@ -72,8 +86,8 @@ class RoundingJudge:
         """Of the difference in a part that was cut from the user's model."""
         if self.oracle.user_set_bar:
             return None
-        if self.in_16_bits(part) and overflow.out_of_range(part, self.recorder, self.half_side):
-            beyond = overflow.overflowing(whole, self.recorder, self.half_side)
+        if self.in_low_precision(part) and overflow.out_of_range(part, self.recorder, self.lowered):
+            beyond = overflow.overflowing(whole, self.recorder, self.lowered)
             overflows = any(name.removesuffix(PINNED) in beyond for name in (*part.producers, *part.feeds[0]))
             if overflows and not self.test_in_float32(part).failure:
                 return Rounding(Cause.OVERFLOW, tuple(dict.fromkeys(beyond.values())))
@@ -83,7 +97,7 @@ class RoundingJudge:
         """Of a difference in a part of which no stretch is wrong on its own."""
         if found := self.cause_of_part(part, whole):
             return found
-        if self.in_16_bits(part) and not self.oracle.user_set_bar and self.test_in_float32(part).passed:
+        if self.in_low_precision(part) and not self.oracle.user_set_bar and self.test_in_float32(part).passed:
             return Rounding(Cause.HALF_PRECISION)
         return None
 
@@ -92,9 +106,11 @@ class RoundingJudge:
         failure = trial.failure
         if not failure or not failure.is_mismatch or self.oracle.user_set_bar:
             return None
-        moves = perturb.moves_as_far(case, trial, self.oracle.tolerance, self.recorder, self.half_side)
+        moves = perturb.moves_as_far(case, trial, self.oracle.tolerance, self.recorder, self.lowered)
         if not moves and not tf32.explains(self.oracle, case, trial):
             return None
+        if self.lowered and self.test_in_float32(case).failure:
+            return None  # such coarse noise would excuse much, and the difference has just shown without it
         behind = [case.nodes[index] for index in sorted(case.ancestors([failure.output]))]
         if steps := [node for node in behind if discontinuities.is_step(node)]:
             return Rounding(Cause.FLIP, (steps[-1].name,))

@@ -6,17 +6,19 @@ from ..model import tensors
 from ..model.case import Case
 from ..model.edit import retype
 from ..runtime.outcome import Runs
+from ..runtime.providers import BFLOAT16, FLOAT16, INT8
 from ..standalone.compare import Tolerance, difference
 from . import discontinuities
 
 # As a share of an output's largest value. Healthy networks stay well below these; see docs/verdicts.md.
 NORMAL_SHARE: dict[int, float] = {TensorProto.FLOAT: 1e-3, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
+SHARE_IF_LOWERED = {"": 0, FLOAT16: 1e-2, BFLOAT16: 5e-2, INT8: 1e-1}
 
 
-def normal_tolerance(case: Case, half_side: bool) -> Tolerance:
-    coarse = half_side or any(discontinuities.may_quantize_operand(case, node) for node in case.nodes)
-    types = retype.element_types(case) | {TensorProto.FLOAT16 if coarse else TensorProto.FLOAT}
-    return Tolerance(share=max(NORMAL_SHARE[found] for found in types if found in NORMAL_SHARE))
+def normal_tolerance(case: Case, lowered: str) -> Tolerance:
+    quantizes = any(discontinuities.may_quantize_operand(case, node) for node in case.nodes)
+    types = retype.element_types(case) | {TensorProto.FLOAT16 if quantizes else TensorProto.FLOAT}
+    return Tolerance(share=max(SHARE_IF_LOWERED[lowered], *(NORMAL_SHARE.get(found, 0) for found in types)))
 
 
 def largest_share(expected: Runs, actual: Runs) -> float:

@@ -6,24 +6,25 @@ from onnx import TensorProto, helper
 from ..model import graph
 from ..model.case import Case
 from ..oracle.recording import Recorder
+from ..runtime.providers import FLOAT16
 from ..values import slots
 from .normal import widened
 
 FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
 
 
-def out_of_range(case: Case, recorder: Recorder, half_side: bool) -> bool:
+def out_of_range(case: Case, recorder: Recorder, lowered: str) -> bool:
     """Whether a tensor that the target holds in float16 is past that type's range."""
     computed = recorder.fetch(case, case.producers).values()
-    held = [value.arrays for value in computed if _held_in_float16(value.element_type, half_side)]
+    held = [value.arrays for value in computed if _held_in_float16(value.element_type, lowered)]
     fed = [slot for slot in slots.slots(case) if slot.place == "input"]
-    held += [slot.arrays for slot in fed if _held_in_float16(slot.element_type, half_side)]
+    held += [slot.arrays for slot in fed if _held_in_float16(slot.element_type, lowered)]
     return any((np.abs(array) >= np.float32(FLOAT16_LIMIT)).any() for arrays in held for array in arrays)
 
 
-def overflowing(case: Case, recorder: Recorder, half_side: bool) -> dict[str, str]:
+def overflowing(case: Case, recorder: Recorder, lowered: str) -> dict[str, str]:
     """By a run in float32: the values that float16 cannot hold, each with its node."""
-    names = [name for name, found in recorder.types(case).items() if _held_in_float16(found, half_side)]
+    names = [name for name, found in recorder.types(case).items() if _held_in_float16(found, lowered)]
     wide = widened(case)
     model = graph.copy_of(wide.model)
     del model.graph.output[:]
@@ -39,5 +40,5 @@ def overflowing(case: Case, recorder: Recorder, half_side: bool) -> dict[str, st
     return {name: case.nodes[case.producers[name]].name for name in beyond}
 
 
-def _held_in_float16(element_type: int, half_side: bool) -> bool:
-    return element_type == TensorProto.FLOAT16 or (half_side and element_type == TensorProto.FLOAT)
+def _held_in_float16(element_type: int, lowered: str) -> bool:
+    return element_type == TensorProto.FLOAT16 or (lowered == FLOAT16 and element_type == TensorProto.FLOAT)

@@ -16,6 +16,7 @@ from ..model.edit import rewire
 from ..oracle.oracle import SMALL_NODES
 from ..oracle.recording import Recorder
 from ..oracle.trial import Trial
+from ..runtime.providers import BFLOAT16, FLOAT16, INT8
 from ..standalone.compare import Tolerance, difference
 from ..values import slots
 from ..values.slots import Slot
@@ -33,6 +34,7 @@ NOISE: dict[int, float] = {
     TensorProto.BFLOAT16: 8e-3,
 }
 INT8_NOISE = 1e-2
+NOISE_IF_LOWERED = {"": 0, FLOAT16: NOISE[TensorProto.FLOAT16], BFLOAT16: NOISE[TensorProto.BFLOAT16], INT8: INT8_NOISE}
 EXACT = {
     *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Gather"),
     *("Expand", "Tile", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "Min", "Max", "MaxPool", "ConstantOfShape"),
@@ -40,12 +42,12 @@ EXACT = {
 }
 
 
-def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recorder, half_side: bool) -> bool:
+def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recorder, lowered: str) -> bool:
     """Whether noise of the size of rounding moves most of the wrong elements as far as the target did."""
     assert trial.failure and trial.expected and trial.actual
     run, position = trial.failure.run, case.outputs.index(trial.failure.output)
     wanted, got = trial.expected.runs[run][position], trial.actual.runs[run][position]
-    noisy = perturbed(case, recorder.types(case), half_side)
+    noisy = perturbed(case, recorder.types(case), lowered)
     count = RUNS if len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT else RUNS_IF_LARGE
     results = [outputs[position] for outputs in recorder.run(replace(noisy, feeds=(noisy.feeds[run],) * count)).runs]
     if len({result.shape for result in results}) > 1:
@@ -58,9 +60,9 @@ def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recor
     return not _moves_without_noise(replace(case, feeds=(case.feeds[run],) * count), position, tolerance, recorder)
 
 
-def perturbed(case: Case, types: dict[str, int], half_side: bool) -> Case:
+def perturbed(case: Case, types: dict[str, int], lowered: str) -> Case:
     """The case in float32, where each inexact value gets fresh noise in every run. `types` are those of its values."""
-    noise, wide = _relative_noise(case, types, half_side), widened(case)
+    noise, wide = _relative_noise(case, types, lowered), widened(case)
     model = graph.copy_of(wide.model)
     renamed = {name: f"{name}_noisy" for name in noise}
     nodes = [node for name in case.feeds[0] if name in noise for node in _scaled(name, noise[name])]
@@ -92,15 +94,15 @@ def _within_reach(wanted: np.ndarray, got: np.ndarray, noisy_runs: np.ndarray) -
     return np.asarray((near & always_finite & np.isfinite(got)) | (ever_finite & ~always_finite))
 
 
-def _relative_noise(case: Case, types: dict[str, int], half_side: bool) -> dict[str, float]:
+def _relative_noise(case: Case, types: dict[str, int], lowered: str) -> dict[str, float]:
     noise = {}
     for name in case.readers:
         if types.get(name) in NOISE and case.nodes[case.producers[name]].op_type not in EXACT:
-            noise[name] = NOISE[TensorProto.FLOAT16 if half_side else types[name]]
+            noise[name] = max(NOISE[types[name]], NOISE_IF_LOWERED[lowered])
     for slot in slots.slots(case):
         is_signal = slot.place == "input" and slot.element_type in NOISE and not slot.looks_like_size
-        if is_signal and (half_side or not _is_read_exactly(slot)):
-            noise[slot.key] = NOISE[TensorProto.FLOAT16 if half_side else TensorProto.FLOAT]
+        if is_signal and (lowered or not _is_read_exactly(slot)):
+            noise[slot.key] = max(NOISE[TensorProto.FLOAT], NOISE_IF_LOWERED[lowered])
     for node in case.nodes:
         if discontinuities.may_quantize_operand(case, node) and node.input[0] in case.varying:
             noise[node.input[0]] = INT8_NOISE

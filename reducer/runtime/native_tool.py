@@ -16,6 +16,5 @@ def native_command(side: Side, case: Case) -> str | None:
     declared = {value.name: tensors.declared_dims(value) or [] for value in case.model.graph.input}
     if open_inputs := [name for name in feed if not all(isinstance(dim, int) for dim in declared[name])]:
         words.append("--shapes=" + ",".join(f"{name}:{'x'.join(map(str, feed[name].shape))}" for name in open_inputs))
-    half_keys = " ".join(side.half_precision_keys()).lower()
-    words += [f"--{kind}" for kind in ("fp16", "bf16") if kind in half_keys]
+    words += [f"--{kind}" for kind in ("fp16", "bf16") if side.is_on(f"trt_{kind}_enable")]
     return f'python -c "import numpy; {UNPACK}"\n{" ".join(words)} --dumpOutput'

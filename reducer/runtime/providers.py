@@ -53,6 +53,17 @@ class Patience(NamedTuple):
     times_reference: float
 
 
+class Precision(NamedTuple):
+    """How a provider may compute float32 tensors in a coarser type."""
+
+    default: str = ""  # FLOAT16, BFLOAT16, INT8, ASK_ENGINE, or "" for float32
+    switches: Mapping[str, str] = {}  # options that allow a type
+    named_by: str = ""  # an option whose value is a type
+    exact: tuple[Setting, ...] = ()  # each of these means float32
+
+
+FLOAT16, BFLOAT16, INT8 = "float16", "bfloat16", "int8"
+ASK_ENGINE = "depends on the device"
 GPU_PATIENCE = Patience(60, 100)  # GPUs compile kernels at first use
 
 
@@ -73,6 +84,7 @@ class Provider:
     leaves_to_cpu: bool = True  # single nodes can be placed on the CPU instead
     behind: str = ""  # the provider that takes the nodes which it leaves
     variable_prefix: str = ""  # of the environment variables that stand in for its options
+    precision: Precision = field(default_factory=Precision)
     tf32_off: Setting | None = None
     switches: tuple[Setting, ...] = ()  # worth trying as a workaround
     graph_switch: str = ""  # the option that replays a run's kernels
@@ -115,6 +127,9 @@ PROVIDERS = {
         builds=True,
         behind="cuda",
         variable_prefix="ORT_TENSORRT_",
+        precision=Precision(
+            switches={"trt_fp16_enable": FLOAT16, "trt_bf16_enable": BFLOAT16, "trt_int8_enable": INT8}
+        ),
         tf32_off=NO_TF32_ANYWHERE,
         graph_switch="trt_cuda_graph_enable",
         switches=(("trt_builder_optimization_level", "0"),),
@@ -126,7 +141,13 @@ PROVIDERS = {
         switches=(("preferredLayout", "NCHW"),),
         keep_device=("preserveDevice", "1"),
     ),
-    "openvino": Provider("OpenVINO", plugin="onnxruntime-ep-openvino"),
+    "openvino": Provider("OpenVINO", plugin="onnxruntime-ep-openvino", precision=Precision(named_by="precision")),
+    "coreml": Provider("CoreML", precision=Precision(FLOAT16, exact=(("MLComputeUnits", "CPUOnly"),))),
+    "qnn": Provider(
+        "QNN",
+        plugin="onnxruntime-qnn",
+        precision=Precision(FLOAT16, exact=(("enable_htp_fp16_precision", "0"), ("backend_type", "cpu"))),
+    ),
     SPECIFICATION: Provider(
         "onnx.reference", ONNX_REFERENCE, takes_options=False, patience=Patience(60, 10_000), survives_errors=True
     ),
@@ -146,4 +167,4 @@ DEFAULT_REFERENCE = f"{CPU},opt=none"
 
 def provider(name: str) -> Provider:
     """Any other name is taken for a provider of ONNX Runtime that we know nothing about."""
-    return PROVIDERS.get(name) or Provider(name)
+    return PROVIDERS.get(name) or Provider(name, precision=Precision(named_by="precision"))

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 
 from ..model.case import Case, Feed
 from ..model.schemas import Schema
+from . import precision
 from .outcome import Outcome
 from .pool import ERRORS_ONLY, Pool
 from .providers import Setting
@@ -35,6 +36,11 @@ class Runner(ABC):
     def sessions(self) -> int:
         """How many this runner and its variants have made."""
         return self._tally["sessions"]
+
+    @property
+    def lowered(self) -> str:
+        """The coarser type in which the side computes float32 tensors, if any."""
+        return precision.lowered(self.side, self.about)
 
     def on(self, side: Side) -> "Runner":
         """A variant for another side of the same engine."""

@@ -19,8 +19,6 @@ MOST_THREADS = 256
 # Variables that change what ONNX Runtime computes, and that people forget they have set.
 RUNTIME_VARIABLES = re.compile(r"ORT_(?!DISABLE_TELEMETRY$)\w+|NVIDIA_TF32_OVERRIDE")
 TRUE = ("1", "true")
-HALF_SWITCH = re.compile(r"(fp16|bf16)_enable$", re.IGNORECASE)
-HALF_VALUE = re.compile(r"\b(fp|bf|f)16\b", re.IGNORECASE)
 
 
 class Check(NamedTuple):
@@ -68,7 +66,7 @@ class Side:
     @property
     def replays_graph(self) -> bool:
         """Whether it records the first run's kernels and buffers, and replays them. The shapes must then stay."""
-        return self.options.get(self.facts.graph_switch, "").lower() in TRUE
+        return self.is_on(self.facts.graph_switch)
 
     def settings(self) -> list[Setting]:
         """All that differs from the provider's defaults, as the grammar has it."""
@@ -126,18 +124,23 @@ class Side:
     def unoptimized(self) -> "Side":
         return replace(self, opt="none") if self.engine.optimizes else self
 
-    @property
-    def rounds_to_half(self) -> bool:
-        """Whether the side was told to compute a float32 model in 16 bits."""
-        return bool(self.half_precision_keys())
+    def option(self, key: str) -> str:
+        """A provider option's value, or that of the variable which stands in for it. Empty if neither counts."""
+        if self.options or not self.facts.variable_prefix:  # any option at all switches the variables off
+            return self.options.get(key, "")
+        return self.env.get(self._variable_for(key), "")
 
-    def half_precision_keys(self) -> list[str]:
-        settings = [(key, value) for key, value in self.settings() if key not in KEYS]
-        return [
-            key
-            for key, value in settings
-            if (HALF_SWITCH.search(key) and value.lower() in TRUE) or HALF_VALUE.search(value)
-        ]
+    def is_on(self, key: str) -> bool:
+        return self.option(key).lower() in TRUE
+
+    def spelled(self, key: str, value: str) -> Setting:
+        """A provider option as a variable, if the side relies on variables, which an option would switch off."""
+        if self.options or not self.provider_variables():
+            return key, value
+        return f"env.{self._variable_for(key)}", {"True": "1", "False": "0"}.get(value, value)
+
+    def _variable_for(self, key: str) -> str:
+        return self.facts.variable_prefix + key.partition("_")[2].upper()
 
     @property
     def tf32_off(self) -> Setting | None:

@@ -69,7 +69,7 @@ def test_one_unknown_session_among_passing_ones_is_no_pass(case):
 
 def test_wrong_outputs_and_then_no_memory_are_no_cure(case):
     def cures(*actual):
-        judge = RoundingJudge(oracle_with(*actual), Recorder([], Path(), None), half_side=False)
+        judge = RoundingJudge(oracle_with(*actual), Recorder([], Path(), None), lowered="")
         return workaround.tried_on_model(workaround.Workaround(), case, Outcome([RIGHT, RIGHT]), judge).cures_model
 
     assert cures(Outcome([WRONG, WRONG]), Outcome([], OUT_OF_MEMORY)) is False

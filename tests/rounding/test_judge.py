@@ -47,9 +47,9 @@ def cpu():
 def judged(cpu):
     def judged(text, feed, error, provider="cpu"):
         case, _ = support.as_case(parse(text), feed)
-        target, tolerance = Off(cpu, Side(provider), error), normal.normal_tolerance(case, half_side=False)
+        target, tolerance = Off(cpu, Side(provider), error), normal.normal_tolerance(case, lowered="")
         oracle = Oracle(cpu, target, tolerance, 60, excuses=discontinuities.is_flip)
-        return case, RoundingJudge(oracle, Recorder([cpu], Path(), 60), half_side=False)
+        return case, RoundingJudge(oracle, Recorder([cpu], Path(), 60), lowered="")
 
     return judged
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reducer.errors import UsageError
-from reducer.runtime import caches, sides
+from reducer.runtime import caches, precision, sides
 from reducer.runtime.sides import Side
 
 PROFILE = "trt_profile_min_shapes=a:1x3,b:1x4"
@@ -27,7 +27,6 @@ def test_tensorrt_gets_its_own_spelling_of_booleans_and_whole_profiles():
         "trt_profile_min_shapes": "a:1x3,b:1x4",
         "trt_dump_subgraphs": "False",
     }
-    assert side.rounds_to_half
 
 
 @given(st.sampled_from(["", "cpu,", "cuda,", "trt,env.", "cuda,ort="]), st.text() | st.text("abopt=,. 1"))
@@ -63,3 +62,23 @@ def test_the_timing_cache_never_switches_the_users_variables_off():
         caches.with_timing_cache(sides.parse("trt,device_id=0"), Path("work")).options["trt_timing_cache_path"]
         == "work"
     )
+
+
+@pytest.mark.parametrize(
+    ("side", "lowered"),
+    [
+        ("cuda,env.ORT_TENSORRT_FP16_ENABLE=1", ""),
+        ("trt,trt_engine_cache_path=/models/fp16/cache", ""),
+        ("trt,env.ORT_TENSORRT_FP16_ENABLE=1,device_id=0", ""),
+        ("trt,env.ORT_TENSORRT_FP16_ENABLE=1", "float16"),
+        ("trt,trt_fp16_enable=1,trt_bf16_enable=1", "bfloat16"),
+        ("trt,trt_fp16_enable=1,trt_int8_enable=1", "int8"),
+        ("openvino,precision=FP16", "float16"),
+        ("coreml", "float16"),
+        ("coreml,MLComputeUnits=CPUOnly", ""),
+        ("qnn", "float16"),
+    ],
+)
+def test_the_type_that_a_side_computes_in(side, lowered):
+    assert precision.lowered(sides.parse(side), dict) == lowered
+    assert precision.lowered(precision.in_float32(sides.parse(side)), dict) == ""

@@ -27,7 +27,7 @@ def dismiss(subject: Subject, triaged: Triaged, judge: RoundingJudge) -> Conclus
         return None if trial.failure else verdict.ends_well(side)
     if trial.failure is None:
         return verdict.small_difference(
-            judge.cause_of_small(case, trial), _share(triaged), side, triaged.oracle.tolerance
+            judge.cause_of_small(case, trial), _share(triaged), side, triaged.oracle.tolerance, judge.lowered
         )
     cache_off = caches.engine_cache_off(side)
     if cache_off and _passes_with(subject, triaged, [cache_off]):
@@ -60,7 +60,7 @@ def with_observed(
 def notes_if_healthy(subject: Subject, triaged: Triaged, judge: RoundingJudge) -> list[str]:
     notes = [*_on_inputs(subject), *_on_worst_sample(subject, triaged)]
     if triaged.side.gives_outputs:
-        notes += verdict.not_tried(triaged.side, bool(subject.generated), judge.in_16_bits(subject.case))
+        notes += verdict.not_tried(triaged.side, bool(subject.generated), judge.in_low_precision(subject.case))
     return notes
 
 

@@ -9,9 +9,10 @@ from ...oracle.recording import Recorder
 from ...oracle.triage import Triaged, first_runs
 from ...rounding import discontinuities, normal
 from ...rounding.judge import RoundingJudge
-from ...runtime import caches
+from ...runtime import caches, precision
 from ...runtime.defaults import Plan
 from ...runtime.pool import Pool
+from ...runtime.runner import Runner
 from ...runtime.runners import runner_for
 from ...runtime.sides import Side
 from ...standalone.compare import Tolerance
@@ -28,10 +29,12 @@ def triage(subject: Subject, oracle: Oracle, side: Side) -> Triaged:
 
 
 def oracle_for(case: Case, reference: Side | None, target: Side, options: Options, pool: Pool) -> Oracle:
+    reference_runner = runner_for(caches.for_any_model(reference), "reference", pool) if reference else None
+    target_runner = runner_for(caches.for_any_model(target), "target", pool)
     oracle = Oracle(
-        runner_for(caches.for_any_model(reference), "reference", pool) if reference else None,
-        runner_for(caches.for_any_model(target), "target", pool),
-        normal.normal_tolerance(case, _rounds_to_half(reference, target)),
+        reference_runner,
+        target_runner,
+        normal.normal_tolerance(case, _lowered(reference_runner, target_runner)),
         options.timeout,
         max(options.repeat, SESSIONS_FOR_A_RACE if target.threads > 1 else 1),
         excuses=discontinuities.is_flip,
@@ -48,12 +51,12 @@ def judge_for(oracle: Oracle, plan: Plan, pool: Pool) -> RoundingJudge:
     if oracle.reference is None and target.engine.records:
         recorders.append(oracle.target.on(target.unoptimized()))
     recorder = Recorder(recorders, pool.folder, oracle.timeout)
-    return RoundingJudge(oracle, recorder, _rounds_to_half(plan.reference, target))
+    return RoundingJudge(oracle, recorder, _lowered(oracle.reference, oracle.target))
 
 
 def in_fresh_processes(oracle: Oracle) -> Oracle:
     return replace(oracle, target=replace(oracle.target, fresh_process=True))
 
 
-def _rounds_to_half(reference: Side | None, target: Side) -> bool:
-    return target.rounds_to_half or bool(reference and reference.rounds_to_half)
+def _lowered(reference: Runner | None, target: Runner) -> str:
+    return precision.coarsest([target.lowered, reference.lowered if reference else ""])

@@ -1,0 +1,36 @@
+"""The type in which a side computes float32 tensors, where that is a coarser one."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .providers import ASK_ENGINE, BFLOAT16, FLOAT16, INT8
+from .sides import Side
+
+FINE_TO_COARSE = ("", FLOAT16, BFLOAT16, INT8)
+SPELLINGS = {"f16": FLOAT16, "fp16": FLOAT16, "bf16": BFLOAT16, "i8": INT8, "f32": "", "fp32": ""}
+
+
+def lowered(side: Side, about: Callable[[], Mapping[str, Any]]) -> str:
+    """Empty for float32. `about` asks the engine, which only some sides need."""
+    facts = side.facts.precision
+    if (named := side.option(facts.named_by).lower()) in SPELLINGS:
+        return SPELLINGS[named]
+    if any(side.option(key).lower() == value.lower() for key, value in facts.exact):
+        return ""
+    if facts.default == ASK_ENGINE:
+        by_device = about()["precision"]
+        return SPELLINGS.get(by_device.get(side.option("device").upper() or "CPU"), FLOAT16)
+    return coarsest([facts.default, *(kind for key, kind in facts.switches.items() if side.is_on(key))])
+
+
+def coarsest(types: Iterable[str]) -> str:
+    return max(types, key=FINE_TO_COARSE.index)
+
+
+def in_float32(side: Side) -> Side:
+    facts = side.facts.precision
+    if facts.exact:
+        return side.with_settings(facts.exact[:1])
+    if side.option(facts.named_by):
+        return side.with_settings([(facts.named_by, "FP32")])
+    return side.with_settings(side.spelled(key, "False") for key in facts.switches if side.is_on(key))
