@@ -4,6 +4,7 @@ An interpreter made by `support.standin` imports this as it starts. The fault si
 shows when a condition on that node's inputs holds. The providers "cuda" and "tensorrt" run on the CPU here.
 """
 
+import ctypes
 import hashlib
 import json
 import os
@@ -11,6 +12,7 @@ import random
 import signal
 import sys
 import time
+import types
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -72,6 +74,21 @@ def through_engine_cache(model, options):
     return onnx.load(engine)
 
 
+def open_inputs(model):
+    return {v.name for v in model.graph.input if not all(d.HasField("dim_value") for d in v.type.tensor_type.shape.dim)}
+
+
+def read_profile(model, options):
+    """Each input's largest shape. The provider refuses a profile that leaves out an input with open sizes."""
+    text = (
+        options.get("trt_profile_max_shapes", "") if options else os.environ.get("ORT_TENSORRT_PROFILE_MAX_SHAPES", "")
+    )
+    entries = [entry.rpartition(":") for entry in text.split(",") if entry]
+    profile = {name: [int(size) for size in shape.split("x")] for name, _, shape in entries}
+    assert not profile or profile.keys() == open_inputs(model), "no associated shape profiles provided"
+    return profile
+
+
 class Session:
     def __init__(self, source, settings, providers, **more):
         global sessions_made
@@ -90,10 +107,7 @@ class Session:
             onnx.load_external_data_for_model(model, folder)
         if self.provider == "TensorrtExecutionProvider":
             model = through_engine_cache(model, self.options)
-            for entry in filter(None, self.options.get("trt_profile_min_shapes", "").split(",")):
-                assert entry.partition(":")[0] in [value.name for value in model.graph.input], (
-                    "no such input in profile"
-                )
+            self.profile = read_profile(model, self.options)
 
         def session(of):
             return RealSession(of.SerializeToString(), settings, providers=["CPUExecutionProvider"], **more)
@@ -110,6 +124,18 @@ class Session:
             spied.graph.node.append(onnx.helper.make_node("Identity", [name], [f"spy{position}"]))
             spied.graph.output.add(name=f"spy{position}")
         self.spy = session(spied) if operands and "x" in compile(PLAN["when"], "", "eval").co_names else None
+        if self.provider == "TensorrtExecutionProvider" and (self.profile or not open_inputs(model)):
+            self.build(" for fused node: TensorrtExecutionProvider_TRTKernel_graph_1_0")
+
+    def build(self, where):
+        """As the provider does: with the session if it knows the shapes, and else in the first run."""
+        if self.nodes and PLAN["effect"] == "no engine" and eval(PLAN["when"], {"session": self}):
+            fused = "...".join(node.name for node in self.model.graph.node[:: max(len(self.model.graph.node) - 1, 1)])
+            cause = PLAN["message"].format(layer=f"{{ForeignNode[(Unnamed Layer* 3) [Shuffle] + {fused}]}}")
+            os.write(
+                2, f"\x1b[1;31m[E:onnxruntime:Default, log] [2026-01-01 10:00:00   ERROR] {cause}\x1b[m\n".encode()
+            )
+            raise RuntimeError(f"TensorRT EP failed to create engine from network{where}")
 
     def __getattr__(self, name):
         if name == "get_provider_graph_assignment_info" and self.provider != "CPUExecutionProvider":
@@ -144,6 +170,10 @@ class Session:
 
     def run(self, names, feed):
         self.runs += 1
+        if PLAN["effect"] == "no engine":
+            if self.provider == "TensorrtExecutionProvider":
+                self.build(".")
+            return self.right.run(names, feed)
         if self.nodes and PLAN["effect"] == "race":
             return self.through_shared_scratch(names, feed)
         results = self.right.run(names, feed)
@@ -181,3 +211,6 @@ available = ort.get_available_providers()
 ort.get_available_providers = lambda: sorted({*available, "CUDAExecutionProvider", "TensorrtExecutionProvider"})
 ort.preload_dlls = lambda: None
 ort.InferenceSession = Session
+real_library = ctypes.CDLL
+tensorrt = types.SimpleNamespace(getInferLibVersion=lambda: 101_403)
+ctypes.CDLL = lambda name, **more: tensorrt if "nvinfer" in str(name) else real_library(name, **more)

@@ -11,6 +11,8 @@ import numpy as np
 DOMINANCE = 50  # how many times the size of the values around an element its tensor's largest may count for
 SAMPLE = 1 << 16
 LEAST_ROWS = 8
+# TensorRT names a fused layer after all that went into it, which changes with each cut.
+LAYER_NAMES = re.compile(r"\{?ForeignNode\[.*\]\}?|PWN\(.*\)|\(Unnamed Layer\* \d+\)( \[[\w ]+\])?\S*|(?<=\d) \+ \S+")
 
 
 class Tolerance(NamedTuple):
@@ -78,6 +80,7 @@ def scales(sizes: np.ndarray) -> np.ndarray:
 
 def gist(message: str) -> str:
     """An error message without its names, numbers and paths."""
+    message = LAYER_NAMES.sub(" ", message)
     message = re.sub(r"""'[^'\s]*'|"[^"\n]*"|<\w+>|hostname=\S*|\S*([/\\]|\.(cc|cpp|cu|h)\b)\S*""", " ", message)
     return " ".join(word for word in re.findall(r"\w+", message) if not re.search(r"\d", word))
 

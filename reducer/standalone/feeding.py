@@ -20,6 +20,7 @@ class Feeder:
     def __init__(self, session: Session, side: dict[str, Any]) -> None:
         feeding = side["feeding"]
         threads = 0 if feeding.get("build_only") == "1" else int(feeding.get("threads", 1))
+        self.session = session
         self.callers = [session.caller() for _ in range(threads)]
         self.seconds = 0.0  # of the last run that had the session to itself
 
@@ -27,14 +28,15 @@ class Feeder:
         """The outputs of each feed. Of a feed's many results from threads, the one that strays furthest is given."""
         if not self.callers:
             return [[] for _ in feeds]
-        crowded = self.run_at_once(feeds) if len(self.callers) > 1 else [[] for _ in feeds]
-        runs = []
-        for feed, results in zip(feeds, crowded):
-            started = time.perf_counter()
-            alone = self.callers[0](feed)
-            self.seconds = time.perf_counter() - started
-            runs.append(max([alone, *results], key=lambda outputs: distance(alone, outputs)))
-        return runs
+        with self.session.watching():
+            crowded = self.run_at_once(feeds) if len(self.callers) > 1 else [[] for _ in feeds]
+            return [self.furthest_from_alone(feed, results) for feed, results in zip(feeds, crowded)]
+
+    def furthest_from_alone(self, feed: Feed, results: list[list[np.ndarray]]) -> list[np.ndarray]:
+        started = time.perf_counter()
+        alone = self.callers[0](feed)
+        self.seconds = time.perf_counter() - started
+        return max(results, key=lambda outputs: distance(alone, outputs), default=alone)
 
     def run_at_once(self, feeds: list[Feed]) -> list[list[list[np.ndarray]]]:
         """For each feed, its first result and the one that is furthest from that."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+import re
 
-PLUGIN_PREFIX = "onnxruntime_ep_"
+PLUGIN_PACKAGE = re.compile(r"onnxruntime_(?:ep_(\w+)|(qnn))")
 
 
 def short_name(provider: str) -> str:
@@ -13,6 +14,7 @@ def short_name(provider: str) -> str:
 
 
 @functools.lru_cache(None)
-def installed_plugins() -> list[str]:
-    packages = [module.name for module in pkgutil.iter_modules()]
-    return [package[len(PLUGIN_PREFIX) :] for package in packages if package.startswith(PLUGIN_PREFIX)]
+def installed_plugins() -> dict[str, str]:
+    """Each one's package, by the name that a side calls it."""
+    matches = [PLUGIN_PACKAGE.fullmatch(module.name) for module in pkgutil.iter_modules()]
+    return {match[1] or match[2]: match[0] for match in matches if match}

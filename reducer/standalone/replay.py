@@ -17,7 +17,7 @@ import numpy as np
 from .archive import read_feeds
 from .compare import Tolerance, alike, difference, show
 from .endings import crash_name, print_any_character
-from .engines.session import CannotStart, Session
+from .engines.session import CannotStart, CannotTell, Session, outline
 from .feeding import Feeder
 from .lifetime import die_with_parent
 from .settings import apply_setting
@@ -40,12 +40,12 @@ def run_side(engine: type[Session], side: dict[str, Any], sessions: int, folder:
         (folder / "started").touch()
         outputs = []
         for _ in range(sessions):
-            session = engine(str(Path(__file__).with_suffix(".onnx")), side)
+            session = engine(str(Path(__file__).with_suffix(".onnx")), {**side, "fed": outline(feeds)})
             for run in Feeder(session, side).run(feeds):
                 outputs += run
         np.savez(folder / "outputs.npz", *outputs)
     except Exception as error:
-        if isinstance(error, CannotStart):
+        if isinstance(error, (CannotStart, CannotTell)):
             (folder / "started").unlink()
         (folder / "error").write_text(str(error), "utf-8")
 

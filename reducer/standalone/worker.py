@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 from . import wire
-from .engines.session import CannotStart, Session
+from .engines.session import BuildError, CannotStart, CannotTell, Session
 from .feeding import Feeder
 from .lifetime import die_with_parent
 
@@ -27,6 +27,8 @@ class Worker:
             return {"seconds": self.feeder.seconds}, [array for outputs in runs for array in outputs]
         if request["do"] == "schemas":
             return {"schemas": self.engine.schemas(request["operators"])}, []
+        if request["do"] == "libraries":
+            return {"libraries": self.engine.libraries(request["side"])}, []
         self.feeder = None
         if request["do"] == "release":
             return {}, []
@@ -62,6 +64,8 @@ def serve(module: str, session_class: str) -> None:
         try:
             wire.send(channel, *worker.answer(*requests.get()))
         except CannotStart as error:
-            wire.send(channel, {"cannot_start": str(error)})
+            wire.send(channel, {"cannot_start": error.cause, "advice": error.advice})
+        except CannotTell as error:
+            wire.send(channel, {"cannot_tell": str(error)})
         except Exception as error:
-            wire.send(channel, {"error": str(error) or type(error).__name__})
+            wire.send(channel, {"error": str(error) or type(error).__name__, "in_build": isinstance(error, BuildError)})

@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from typing import Any
+from typing import Any, ContextManager
 
 import numpy as np
 
 from ..packed_types import PACKED_TYPES, from_ort_value, to_ort_value
-from ..plugins import PLUGIN_PREFIX, installed_plugins, short_name
+from ..plugins import installed_plugins, short_name
 from ..settings import LEVELS
 from .binding import Binding
+from .ort_tensorrt import apply_profile_variables, load_tensorrt, telling_build_errors
 from .session import Caller, CannotStart, Feed, Session, as_array
 
 ON_NVIDIA = ("cuda", "tensorrt", "nvtensorrtrtx")
@@ -22,7 +23,7 @@ class OnnxRuntime(Session):
     """It never falls back to another provider as a whole."""
 
     def __init__(self, model: str | bytes, side: dict[str, Any], log_level: int = 3) -> None:
-        ort = import_runtime()
+        ort, self.side = import_runtime(), side
         options = ort.SessionOptions()
         options.log_severity_level = log_level
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_" + LEVELS[side["opt"]])
@@ -36,13 +37,17 @@ class OnnxRuntime(Session):
         else:
             name = add_plugin(ort, options, side)
             providers = None
-        self.session = ort.InferenceSession(
-            model, options, providers=providers, disabled_optimizers=set(side["disable"]), enable_fallback=0
-        )
+        if side["provider"] == "tensorrt":
+            load_tensorrt(ort)
+            apply_profile_variables(side)
+        with self.watching():
+            self.session = ort.InferenceSession(
+                model, options, providers=providers, disabled_optimizers=set(side["disable"]), enable_fallback=0
+            )
         self.session.disable_fallback()
         if name not in self.session.get_providers():
             raise CannotStart(f"{name} did not load")
-        self.side, self.provider = side, short_name(name)
+        self.provider = short_name(name)
 
     @staticmethod
     def about() -> dict[str, Any]:
@@ -52,6 +57,13 @@ class OnnxRuntime(Session):
             "cuda": getattr(ort, "cuda_version", None) or "",
             "providers": [*built_in_providers(), *installed_plugins()],
         }
+
+    @staticmethod
+    def libraries(side: dict[str, Any]) -> dict[str, str]:
+        return {"TensorRT": load_tensorrt(import_runtime())} if side["provider"] == "tensorrt" else {}
+
+    def watching(self) -> ContextManager[None]:
+        return telling_build_errors() if self.side["provider"] == "tensorrt" else super().watching()
 
     def run(self, feed: Feed) -> list[np.ndarray]:
         session = self.session
@@ -78,7 +90,9 @@ class OnnxRuntime(Session):
         if not hasattr(self.session, "get_provider_graph_assignment_info"):
             return None
         parts = self.session.get_provider_graph_assignment_info()
-        return [(node.name, short_name(part.ep_name)) for part in parts for node in part.get_nodes()]
+        placed = [(node.name, short_name(part.ep_name)) for part in parts for node in part.get_nodes()]
+        # A plugin's package need not be named like its provider, and a side may use either name.
+        return [(node, self.side["provider"] if place == self.provider else place) for node, place in placed]
 
     @staticmethod
     def schemas(operators: list[str]) -> dict[str, Any]:
@@ -128,7 +142,7 @@ def add_plugin(ort: Any, options: Any, side: dict[str, Any]) -> str:
     """A plugin is chosen by device: named in `providers=`, it silently gives the CPU."""
     wanted = side["provider"]
     for package in [wanted] if wanted in installed_plugins() else installed_plugins():
-        plugin = importlib.import_module(PLUGIN_PREFIX + package)
+        plugin = importlib.import_module(installed_plugins()[package])
         name = plugin.get_ep_name()
         if wanted in (package, short_name(name)):
             if not any(device.ep_name == name for device in ort.get_ep_devices()):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Dict, List
+import contextlib
+from typing import Any, Callable, ContextManager, Dict, List, Mapping, Sequence
 
 import numpy as np
 
@@ -13,6 +14,18 @@ Caller = Callable[[Feed], List[np.ndarray]]
 class CannotStart(Exception):
     """The side does not work, whatever the model."""
 
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause}; {advice}" if advice else cause)
+        self.cause, self.advice = cause, advice
+
+
+class CannotTell(Exception):
+    """We cannot feed this model to the engine, which says nothing against either."""
+
+
+class BuildError(Exception):
+    """No engine came of the model, whether that was tried as it was opened or in a run."""
+
 
 class Session:
     """One model, open on one engine. Any exception but CannotStart counts as an error on that model.
@@ -21,18 +34,30 @@ class Session:
     """
 
     def __init__(self, model: str | bytes, side: dict[str, Any], log_level: int = 3) -> None:
-        """`model` is a path or a file's content. `side` is what `Side.for_session` gives."""
+        """`model` is a path or a file's content. `side` is what `Side.for_session` gives.
+
+        For an engine that builds for its feeds, `side["fed"]` is their `outline`.
+        """
 
     @staticmethod
     def about() -> dict[str, Any]:
         """Import the engine, and give at least its "version"."""
         raise NotImplementedError
 
+    @staticmethod
+    def libraries(side: dict[str, Any]) -> dict[str, str]:
+        """The versions of the libraries that the side loads, by name."""
+        return {}
+
+    def watching(self) -> ContextManager[None]:
+        """Entered around all runs, from one thread. It may replace their error by a more telling one."""
+        return contextlib.nullcontext()
+
     def run(self, feed: Feed) -> list[np.ndarray]:
         raise NotImplementedError
 
     def caller(self) -> Caller:
-        """What one thread calls in place of `run`. It holds whatever threads must not share."""
+        """What one thread calls. An engine that has something for each thread overrides this, and not `run`."""
         return self.run
 
     def declared(self) -> list[tuple[str, str, list[Any]]]:
@@ -47,6 +72,16 @@ class Session:
     def schemas(operators: list[str]) -> dict[str, Any]:
         """The operands and attributes of those operators that the engine adds to ONNX."""
         return {}
+
+
+def outline(feeds: Sequence[Mapping[str, np.ndarray]]) -> list[dict[str, Any]]:
+    """Each input's shape, and its values if they could be sizes."""
+
+    def of(array: np.ndarray) -> dict[str, Any]:
+        could_be_sizes = array.dtype.kind in "iub" and array.size <= 64
+        return {"shape": array.shape, "values": array.ravel().astype(int).tolist() if could_be_sizes else []}
+
+    return [{name: of(array) for name, array in feed.items()} for feed in feeds]
 
 
 def as_array(result: Any) -> np.ndarray:

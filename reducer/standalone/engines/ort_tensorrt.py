@@ -1,0 +1,76 @@
+"""What ONNX Runtime's TensorRT provider needs around it: its libraries, and an ear on standard error."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any, Iterator
+
+from ..endings import printed_text
+from .session import BuildError, CannotStart
+from .tensorrt_log import logged_cause
+
+LINKED_LIBRARY = re.compile(rb"libnvinfer\.so\.(\d+)|nvinfer(?:_(\d+))?\.dll")
+LOGGED_ERROR = re.compile(r"\[[\d: -]+ (?:ERROR|BUG)\] ([^\n\x1b]*)")
+NO_ENGINE = re.compile(r"failed to create engine|could not build engine", re.IGNORECASE)
+
+
+@functools.lru_cache(None)
+def load_tensorrt(ort: Any) -> str:
+    """Load the library that this release links, from pip's package if need be, and give its version."""
+    providers = Path(ort.__file__).parent.glob("capi/*onnxruntime_providers_tensorrt.*")
+    linked = LINKED_LIBRARY.search(b"".join(path.read_bytes() for path in providers))
+    if linked is None:
+        return ""
+    name, major = linked[0].decode(), int(linked[1] or linked[2] or 8)
+    with contextlib.suppress(OSError):
+        return version_of(name)
+    with contextlib.suppress(ImportError, OSError):
+        importlib.import_module("tensorrt_libs")  # which loads the libraries in its folder
+        return version_of(name)
+    cuda = (getattr(ort, "cuda_version", None) or "12").partition(".")[0]
+    raise CannotStart(
+        f"ONNX Runtime {ort.__version__} needs TensorRT {major}, and {name} was not found",
+        f'pip install "tensorrt-cu{cuda}=={major}.*", or put its folder on the library path',
+    )
+
+
+def version_of(library: str) -> str:
+    number = ctypes.CDLL(library, winmode=0).getInferLibVersion()
+    # From TensorRT 10 on, the minor version has two digits.
+    major, rest = divmod(number, 10_000 if number >= 10_000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100}"
+
+
+def apply_profile_variables(side: dict[str, Any]) -> None:
+    """They differ from one model to the next, so the process cannot have been started with them."""
+    for name, value in side["env"].items():
+        if name.startswith("ORT_TENSORRT_PROFILE_"):
+            os.environ[name] = value
+
+
+@contextlib.contextmanager
+def telling_build_errors() -> Iterator[None]:
+    """The provider raises the same words for every failed build, even for want of memory, and prints the cause."""
+    with tempfile.TemporaryFile() as log:
+        standard_error = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        except Exception as error:
+            log.seek(0)
+            cause = logged_cause(LOGGED_ERROR.findall(printed_text(log.read())))
+            if NO_ENGINE.search(str(error)):
+                raise BuildError(cause or "TensorRT EP failed to create engine from network") from None
+            raise
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)
+            log.seek(0)
+            os.write(2, log.read())
