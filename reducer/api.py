@@ -55,7 +55,9 @@ def reduce(
             control.show("install")
         if plan.reference:
             pool.process("reference", caches.for_any_model(plan.reference))
-        if plan.targets[0].engine.has_sessions:
+        if plan.targets[0].engine.builds_for_feeds:
+            pool.process("target", plan.targets[0])
+        elif plan.targets[0].engine.has_sessions:
             pool.load_early("target", plan.targets[0], options.model)
         from .pipeline.reduce import Reduction
 

@@ -83,7 +83,7 @@ class Test3AForgottenEngineCache:
         assert "the failure stays without them" in result.summary
         issue = Path("repro.md").read_text()
         assert "CUDA does not show the failure" in issue
-        assert "trtexec --onnx=repro.onnx --loadInputs=x0:x0.bin" in issue
+        assert "trtexec --onnx=repro.onnx --stronglyTyped --loadInputs=x0:x0.bin" in issue
         assert str(cache) not in issue
 
 

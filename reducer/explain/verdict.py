@@ -82,11 +82,10 @@ def tf32(rounding: Rounding, side: Side, size: str) -> Conclusion:
 
 def stale_cache(side: Side, cache_off: Setting) -> Conclusion:
     key, _ = cache_off
-    switches = key if side.options else ", ".join(side.provider_variables())
     return Conclusion(
         Verdict.STALE_CACHE,
         f"A stale {side.facts.label} engine, not a bug: with the engine cache off, the sides agree.",
-        f"Empty the cache folder whenever the model changes, or unset {switches}.",
+        f"Empty the cache folder whenever the model changes, or unset {key.removeprefix('env.')}.",
     )
 
 

@@ -58,7 +58,7 @@ def _accepted(
         for guess in generate.guesses(missing, shapes, options.seed):
             feeds: list[Feed] = [{**sample, **guess} for sample in samples]
             outcome = runner.run(original.case(feeds[:1]), reference_timeout(options.timeout))
-            if outcome.fault and outcome.fault.stage == "load":
+            if outcome.fault and outcome.fault.stage != "run":
                 break
             if outcome.fault and outcome.fault.kind == "error":
                 complaint = complaint or outcome.fault.text

@@ -85,7 +85,7 @@ class Oracle:
         if worst := self._worst(case, compared):
             return Trial(Status.FAILED, _as_failure(worst, on_provider), expected, actual)
         if fault:
-            remark = "out of memory or disk" if fault.out_of_resources else "the command cannot tell"
+            remark = "out of memory or disk" if fault.out_of_resources else "the target cannot tell"
             return Trial(Status.UNKNOWN, None, expected, actual, remark)
         return Trial(Status.PASSED, None, expected, actual)
 

@@ -9,6 +9,7 @@ from ..model.case import Case, Feed
 from ..model.io import generate, inputs
 from ..model.io.load import Original
 from ..model.names import Names
+from ..runtime import profiles
 from ..runtime.outcome import Fault, Outcome
 from ..runtime.runner import Runner
 from ..runtime.sides import Side
@@ -86,9 +87,11 @@ def _refuse_if_not_a_failure(fault: Fault, runner: Runner, timeout: float | None
             f"the {runner.role} ran out of memory or disk, or was killed ({names.quote(fault.text)}); "
             "free some, or use smaller inputs"
         )
+    if fault.kind == "unknown" and runner.side.engine.has_sessions:
+        raise UsageError(f"'{runner.side}' cannot be fed this model: {fault.text}")
     if fault.kind == "unknown":
         raise UsageError("the --check command exits 125 on the model, or fails without matching --match; check both")
-    if fault.stage == "load" or fault.kind == "check":
+    if fault.stage != "run" or fault.kind == "check":
         runner.prove_alive(timeout)
 
 
@@ -120,7 +123,7 @@ def _with_more_runs(original: Original, feeds: list[Feed], passed: Triaged) -> T
     oracle, expected, actual = passed.oracle, passed.trial.expected, passed.trial.actual
     assert oracle.reference and expected and actual
     more, runs = [feeds[-1]], [*expected.runs, expected.runs[-1]]
-    for variation in _variations(feeds[-1], original, passed.side):
+    for variation in _variations(feeds[-1], original, passed.side, oracle.reference):
         outcome = oracle.reference.resume(Outcome(), original.case([variation]).feeds, oracle.timeout)
         if not outcome.fault:  # else the model does not take it, or was too large to keep a session on each side
             more.append(variation)
@@ -134,11 +137,14 @@ def _with_more_runs(original: Original, feeds: list[Feed], passed: Triaged) -> T
     return replace(passed, case=shortened, trial=trial, varied=len(shortened.feeds) > len(feeds) + 1)
 
 
-def _variations(feed: Feed, original: Original, side: Side) -> Iterator[Feed]:
-    """So many that each thread has other values."""
-    for places in range(1, max(side.threads, 2)):
-        yield generate.moved(feed, places)
-    if not side.replays_graph:
+def _variations(feed: Feed, original: Original, target: Side, reference: Runner) -> Iterator[Feed]:
+    """So many that each thread has other values. A side that was built for some shapes is asked for no others."""
+    keeps_shapes = any(side.replays_graph or side.engine.builds_for_feeds for side in (target, reference.side))
+    keeps_shapes = keeps_shapes or profiles.is_given(target) or reference.profile is not None
+    whole_numbers = {name: array for name, array in feed.items() if array.dtype.kind == "i" and array.ndim == 1}
+    for places in range(1, max(target.threads, 2)):
+        yield generate.moved(feed, places) | (whole_numbers if keeps_shapes else {})  # these may be shapes
+    if not keeps_shapes:
         yield from generate.reshaped(feed, inputs.ports(original.as_written.graph.input))
 
 

@@ -50,7 +50,7 @@ def _anonymize(
     work = whole_model.compare_work(before, rebuilt.case, subject, runner)
     survived = None
     if plan.targets:
-        oracle = oracle_for(subject.case, plan.reference, plan.targets[0], options, pool)
+        oracle = oracle_for(subject, plan.reference, plan.targets[0], options, pool)
         judge = judge_for(replace(oracle, timeout=SECONDS_FOR_A_RUN), plan, pool)
         survived = whole_model.failure_survives(subject.case, rebuilt.case, judge, runner)
 

@@ -45,8 +45,9 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
     if not side.engine.optimizes:
         raise UsageError(f"'{side}' is no side of ONNX Runtime, so it has no releases to try; name another --target")
     control.show("load")
-    case = load(options, plan, pool).case
-    oracle = oracle_for(case, plan.reference, side, options, pool)
+    subject = load(options, plan, pool)
+    case = subject.case
+    oracle = oracle_for(subject, plan.reference, side, options, pool)
     oracle = replace(oracle, timeout=options.timeout or side.facts.patience.seconds)
     if settings:
         oracle = replace(oracle, tolerance=Tolerance(**settings["tolerance"]), repeat=settings["sessions"])

@@ -60,7 +60,7 @@ class Reduction:
         for side in plan.targets:
             self.control.show("triage", subject.case.node_count)
             try:
-                triaged = triage(subject, oracle_for(subject.case, plan.reference, side, self.options, self.pool), side)
+                triaged = triage(subject, oracle_for(subject, plan.reference, side, self.options, self.pool), side)
             except SideCannotStart:
                 if side not in plan.optional:
                     raise

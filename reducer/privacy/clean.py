@@ -14,13 +14,15 @@ from .runtime_text import in_runtime, stands_in
 
 PUBLIC_KEY = re.compile(
     r"env\.(ORT|CUDA|CUDNN|CUBLAS|NVIDIA|TRT|OMP|MKL)_[A-Z0-9_]+|config\.(session|optimization|ep|mlas)\.[\w.]+"
-    r"|[a-z][A-Za-z0-9_]*"
+    r"|[A-Za-z][A-Za-z0-9_]*"
 )
 PUBLIC_VALUE = re.compile(
     r"|-?\d{1,12}(\.\d{1,4})?|true|false|none|basic|extended|default|exhaustive|heuristic|kSameAsRequested"
-    r"|kNextPowerOfTwo|nchw|nhwc|cpu|gpu|npu|fp16|fp32|accuracy|disabled|lazy|eager|binding|run",
+    r"|kNextPowerOfTwo|nchw|nhwc|cpu|gpu|npu|fp16|fp32|accuracy|disabled|lazy|eager|binding|run"
+    r"|f16|f32|bf16|latency|throughput|performance|CPUOnly",
     re.IGNORECASE,
 )
+PROFILE_OF_A_REPRO = re.compile(r"(x\d+:[\dx-]+,?)+")
 OPTIMIZER_NAME = re.compile(r"[A-Z][\w:]*")
 PATH = re.compile(r"""(?:(?<![\w./])(?:/|~/)|\b[A-Za-z]:[\\/]|\\\\)[^\s'"(),;]*[\w]""")
 SOURCE_FILE = re.compile(r"[\w-]+\.(cc|cpp|cu|cuh|h|hpp)(:\d+)?$")
@@ -39,7 +41,7 @@ def public_side(side: Side) -> PublicSide:
     for key, value in side.settings():
         if key in ("python", "ort"):
             continue
-        if _is_public(key, value):
+        if _is_public(key, value) or (key.lower().endswith("_shapes") and PROFILE_OF_A_REPRO.fullmatch(value)):
             kept.append((key, value))
         else:
             withheld.append((key, value))

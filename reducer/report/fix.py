@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ..explain.findings import Fix, Measured
+from ..runtime.native_tool import opening_lines
 from . import wording
 
 NODES_NAMED = 8
@@ -11,9 +12,10 @@ NODES_NAMED = 8
 
 def rows(fix: Fix) -> list[tuple[str, str]]:
     """For a table; a row without a label goes on from the one before."""
-    found = [
-        ("Fixed", f"{fix.files[0]} (private) is right on {fix.side}, checked in a new process on all your samples")
-    ]
+    claim = f"is right on {fix.side}, checked in a new process on all your samples"
+    if fix.side.build_only:
+        claim = f"builds on {fix.side}; its outputs were checked on the reference only"
+    found = [("Fixed", f"{fix.files[0]} (private) {claim}")]
     for nodes, what in (
         (fix.in_float32, "in float32"),
         (fix.on_cpu, "on the CPU"),
@@ -33,6 +35,8 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
 
 def python_lines(fix: Fix) -> list[str]:
     """They use the `providers` of the user's own program."""
+    if native := opening_lines(fix.side, str(fix.files[0])):
+        return native
     lines = ["options = onnxruntime.SessionOptions()", *wording.setting_lines(fix.change)]
     arguments = [repr(str(fix.files[0])), "options", "providers"]
     if fix.side.disable:

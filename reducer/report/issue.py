@@ -1,4 +1,4 @@
-"""repro.md: a title, then the fields of ONNX Runtime's issue form."""
+"""repro.md: a title, then the fields of the engine's issue form."""
 
 import math
 import re
@@ -10,33 +10,20 @@ from ..explain.findings import PublicSetup, Repro
 from ..model import graph
 from ..model.case import Case
 from ..model.io.save import MARKER
+from ..runtime import trackers
 from ..runtime.native_tool import native_command
 from ..standalone.compare import show
 from ..version import __version__
 from . import wording
 
-ARCHITECTURES = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64"}
-NO_ANSWER = "_No response_"
 PRINTED_VALUES = 64
 PRINTED_INPUTS = 8
 PRINTED_CHARACTERS = 16_000  # an issue holds 65,536
 
 
 def issue(repro: Repro) -> str:
-    target, machine = repro.target, repro.machine
-    fields = {
-        "Describe the issue": _description(repro),
-        "To reproduce": _steps(repro),
-        "Urgency": NO_ANSWER,
-        "Platform": "Mac" if machine.system == "Darwin" else machine.system,
-        "OS Version": machine.os,
-        "ONNX Runtime Installation": "Released Package" if target else NO_ANSWER,
-        "ONNX Runtime Version or Commit ID": target.release if target else NO_ANSWER,
-        "ONNX Runtime API": "Python" if target else NO_ANSWER,
-        "Architecture": ARCHITECTURES.get(machine.cpu.lower(), "Other / Unknown"),
-        "Execution Provider": target.side.facts.label if target else NO_ANSWER,
-        "Execution Provider Library Version": ", ".join(machine.libraries) or NO_ANSWER,
-    }
+    side, release = (repro.target.side, repro.target.release) if repro.target else (None, "")
+    fields = trackers.fields(trackers.Answers(_description(repro), _steps(repro), side, release, repro.machine))
     warnings = [f"> **{line}**" for line in wording.warnings(repro.disclosure)]
     blocks = [
         f"<!-- {MARKER} -->",
@@ -125,8 +112,8 @@ def _steps(repro: Repro) -> str:
         f"It ends with `REPRODUCED` or `NOT REPRODUCED`. ortreduce {__version__} cut the model from a larger one, "
         f"with neutral names and {values}.",
     ]
-    if repro.target and (native := native_command(repro.target.side, repro.case)):
-        blocks += [f"With {repro.target.side.facts.label} alone:", _fenced(native)]
+    if repro.target and (native := native_command(repro.target.side, repro.case, repro.machine)):
+        blocks += [f"With {repro.target.side.facts.label}'s own tool:", _fenced(native)]
     return "\n\n".join(blocks)
 
 

@@ -33,7 +33,8 @@ def needs(engines: Iterable[Engine]) -> str:
 def failure(found: Failure, with_size: bool = True) -> str:
     """What the target does, to follow its name."""
     in_later_run = f" in run {found.run + 1} of a session" if found.run else ""
-    when = " while the session is created" if found.stage == "load" else in_later_run or " while running"
+    before_runs = {"load": " while the session is created", "build": " while the engine is built"}
+    when = before_runs.get(found.stage) or in_later_run or " while running"
     size = f" (off by {found.share:.2g} of the output's scale)" if with_size and math.isfinite(found.share) else ""
     return {
         "values": f"gives wrong values{in_later_run}{size}",

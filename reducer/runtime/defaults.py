@@ -67,7 +67,7 @@ def _reference(text: str | None, targets: list[Side]) -> Side | None:
     side = sides.parse(text)
     if side.build_only:
         raise UsageError("a reference has to run the model; leave build_only=1 to the --target")
-    return side
+    return side.inheriting()
 
 
 def _with_custom_operators(side: Side, others: list[Side]) -> Side:

@@ -16,7 +16,7 @@ class Machine(NamedTuple):
     system: str
     os: str
     cpu: str
-    libraries: list[str]
+    libraries: dict[str, str]  # each one's version; also the "driver" and the "GPU"
 
 
 class Gpu(NamedTuple):
@@ -24,31 +24,29 @@ class Gpu(NamedTuple):
     driver: str
 
 
-def describe(provider: Provider, about: Mapping[str, Any]) -> Machine:
-    """`about` is what the engine says of itself."""
+def describe(provider: Provider, about: Mapping[str, Any], loaded: Mapping[str, str]) -> Machine:
+    """`about` is what the engine says of itself, and `loaded` of its libraries."""
     os = f"{platform.system()} {platform.release()}"
     with contextlib.suppress(OSError):  # a kernel's release may carry its builder's name
         os = platform.freedesktop_os_release()["PRETTY_NAME"]
-    libraries = []
-    if provider.on_nvidia and about.get("cuda"):
-        libraries.append(f"CUDA {about['cuda']}")
-    for label, packages in provider.libraries.items():
-        libraries += _installed(label, packages)
+    libraries = {"CUDA": about.get("cuda", "") if provider.on_nvidia else "", **loaded}
+    libraries |= {label: _installed(packages) for label, packages in provider.libraries.items()}
     if provider.plugin:
-        libraries += _installed("plugin", (provider.plugin,))
+        libraries["plugin"] = _installed((provider.plugin,))
     if provider.on_nvidia and (gpu := nvidia_gpu()):
-        libraries += [f"driver {gpu.driver}", f"on {gpu.name}"]
-    return Machine(platform.system(), os, platform.machine(), libraries)
+        libraries |= {"driver": gpu.driver, "GPU": gpu.name}
+    known = {label: version for label, version in libraries.items() if version}
+    return Machine(platform.system(), os, platform.machine(), known)
 
 
-def _installed(label: str, packages: tuple[str, ...]) -> list[str]:
-    """The label with the version of the first of these that is installed."""
+def _installed(packages: tuple[str, ...]) -> str:
+    """The version of the first of these that is installed."""
     from importlib import metadata  # slow to import, and this module is on the way to starting the workers
 
     for package in packages:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            return [f"{label} {metadata.version(package)}"]
-    return []
+            return metadata.version(package)
+    return ""
 
 
 @cache

@@ -1,20 +1,71 @@
-"""The command that runs a repro on a provider's own tool, without ONNX Runtime."""
+"""How an engine's own tool runs a repro, and how a program opens a model on that engine."""
 
 from ..model import tensors
 from ..model.case import Case
-from .caches import TENSORRT
+from . import profiles
+from .machine import Machine
+from .providers import NATIVE_OPENVINO, NATIVE_TENSORRT, NO_TF32_ANYWHERE, TENSORRT
+from .releases import version_key
 from .sides import Side
 
 UNPACK = "[a.tofile(n + '.bin') for n, a in numpy.load('repro.npz').items() if '/' not in n]"
+# trtexec's flags, each with the provider's option and Polygraphy's.
+PRECISION_FLAGS = {f"--{kind}": (f"trt_{kind}_enable", kind) for kind in ("fp16", "bf16", "int8")}
+NUMBER_FLAGS = {
+    "--builderOptimizationLevel": ("trt_builder_optimization_level", "builder_optimization_level"),
+    "--maxAuxStreams": ("trt_auxiliary_streams", "max_aux_streams"),
+}
+FIRST_STRONGLY_TYPED, FIRST_ALWAYS_TYPED, FIRST_TO_SKIP_INFERENCE = (10,), (11,), (8, 6)
 
 
-def native_command(side: Side, case: Case) -> str | None:
-    if side.provider != TENSORRT:
+def native_command(side: Side, case: Case, machine: Machine) -> str | None:
+    if side.provider != TENSORRT and side.engine is not NATIVE_TENSORRT:
         return None
-    feed = case.feeds[0]
-    words = ["trtexec", "--onnx=repro.onnx", "--loadInputs=" + ",".join(f"{name}:{name}.bin" for name in feed)]
-    declared = {value.name: tensors.declared_dims(value) or [] for value in case.model.graph.input}
-    if open_inputs := [name for name in feed if not all(isinstance(dim, int) for dim in declared[name])]:
-        words.append("--shapes=" + ",".join(f"{name}:{'x'.join(map(str, feed[name].shape))}" for name in open_inputs))
-    words += [f"--{kind}" for kind in ("fp16", "bf16") if side.is_on(f"trt_{kind}_enable")]
+    is_rtx = "TensorRT-RTX" in machine.libraries
+    version = FIRST_ALWAYS_TYPED if is_rtx else version_key(machine.libraries.get("TensorRT", "10"))
+    words = ["tensorrt_rtx" if is_rtx else "trtexec", "--onnx=repro.onnx"]
+    words += [*_shape_flags(side, case), *_builder_flags(side, version)]
+    if side.build_only:
+        return " ".join([*words, "--skipInference" if version >= FIRST_TO_SKIP_INFERENCE else "--buildOnly"])
+    if case.feeds[0]:
+        words.append("--loadInputs=" + ",".join(f"{name}:{name}.bin" for name in case.feeds[0]))
     return f'python -c "import numpy; {UNPACK}"\n{" ".join(words)} --dumpOutput'
+
+
+def opening_lines(side: Side, path: str) -> list[str] | None:
+    """Python that opens the model; None for ONNX Runtime."""
+    options = {key: value for key, value in side.options.items() if key != "device"}
+    if side.engine is NATIVE_OPENVINO:
+        device = side.option("device").upper() or "CPU"
+        return [f"compiled = openvino.Core().compile_model({path!r}, {device!r}, {options!r})"]
+    if side.engine is NATIVE_TENSORRT:
+        settings = "".join(f", with {key}={value}" for key, value in options.items())
+        return [f"# build {path!r} as you built your model{settings}"]
+    return None
+
+
+def _shape_flags(side: Side, case: Case) -> list[str]:
+    declared = {value.name: tensors.declared_dims(value) or [] for value in case.model.graph.input}
+    is_open = any(not isinstance(dim, int) for name in case.feeds[0] for dim in declared[name])
+    with_ranges = profiles.applied(side, profiles.Profile(), case) if is_open else side
+    texts = [with_ranges.option(key) for key in side.facts.profile_keys]
+    flags = [f"--{end}Shapes={text}" for end, text in zip(("min", "opt", "max"), texts) if text]
+    if is_open and not side.build_only:
+        fed = {name: array.shape for name, array in case.feeds[0].items() if array.ndim}
+        flags.append("--shapes=" + ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in fed.items()))
+    return flags
+
+
+def _builder_flags(side: Side, version: tuple[int, ...]) -> list[str]:
+    flags = [flag for flag, keys in PRECISION_FLAGS.items() if any(map(side.is_on, keys))]
+    if version >= FIRST_ALWAYS_TYPED:
+        flags = []
+    elif side.is_on("strongly_typed") or (side.provider == TENSORRT and not flags and version >= FIRST_STRONGLY_TYPED):
+        flags.append("--stronglyTyped")  # as the provider builds
+    if NO_TF32_ANYWHERE in side.settings() or side.option("tf32").lower() in ("0", "false"):
+        flags.append("--noTF32")
+    if side.is_on("trt_sparsity_enable") or side.is_on("sparse_weights"):
+        flags.append("--sparsity=enable")
+    for flag, keys in NUMBER_FLAGS.items():
+        flags += [f"{flag}={side.option(key)}" for key in keys if side.option(key).isdigit()]
+    return flags

@@ -9,7 +9,7 @@ import numpy as np
 Runs = Sequence[Sequence[np.ndarray]]  # for each run, its outputs
 # The machine's trouble, which says nothing about the model.
 _OUT_OF_RESOURCES = re.compile(
-    r"bad[_ ]alloc|MemoryError|out of (device )?memory|failed to allocate|unable to allocate|ALLOC_FAILED"
+    r"bad[_ ]alloc|MemoryError|out ?of ?(device )?memory|failed to allocate|unable to allocate|ALLOC_FAILED"
     r"|ALLOCATION_FAILED|is smaller than requested bytes|no space left|^(signal 9|SIGKILL|exit status 137)$",
     re.IGNORECASE,
 )
@@ -17,8 +17,8 @@ _OUT_OF_RESOURCES = re.compile(
 
 @dataclass(frozen=True)
 class Fault:
-    kind: str  # "error", "crash" or "hang"; from the user's command, "check" or "unknown"
-    stage: str  # "load" or "run"
+    kind: str  # "error", "crash" or "hang"; "check" from the user's command; "unknown" if it cannot tell
+    stage: str  # "load" or "run"; "build" for a compiler's error in either
     text: str
 
     @property

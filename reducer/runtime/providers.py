@@ -16,6 +16,7 @@ class Engine:
     optimizes: bool = False  # it takes opt=, disable=, config. and ops=, and has releases for ort=
     records: bool = False  # it tells the types of computed values, so it can record them
     has_sessions: bool = True  # else it is a program, which judges each model itself
+    builds_for_feeds: bool = False  # it must know the shapes of the feeds, and the outputs' types, to open a model
     worker_config: Mapping[str, str] = field(default_factory=dict)  # for our workers, and not for repro.py
     unloadable: Mapping[str, str] = field(default_factory=dict)  # errors that are no failure, each with its fix
 
@@ -43,6 +44,10 @@ ONNX_REFERENCE = Engine(
     ("onnx",),
     unloadable={r"No implementation for operator|Unknown domain": "its evaluator lacks an operator; use another side"},
 )
+NATIVE_TENSORRT = Engine(
+    "TensorRT", "tensorrt_native", "TensorRt", ("polygraphy", "tensorrt (or tensorrt-rtx)"), builds_for_feeds=True
+)
+NATIVE_OPENVINO = Engine("OpenVINO", "openvino_native", "OpenVino", ("openvino",))
 COMMAND = Engine("your command", "command", "", (), has_sessions=False)
 
 
@@ -87,6 +92,11 @@ class Provider:
     precision: Precision = field(default_factory=Precision)
     tf32_off: Setting | None = None
     switches: tuple[Setting, ...] = ()  # worth trying as a workaround
+    profile_keys: tuple[str, ...] = ()  # the options for the least, the usual and the largest shapes
+    for_one_model: str = ""  # a pattern for the settings that candidates must not get
+    cache_off: Setting | None = None  # for its cache of built engines
+    timing_cache: tuple[Setting, ...] = ()  # an empty value stands for the folder
+    timing_cache_variables: tuple[Setting, ...] = ()
     graph_switch: str = ""  # the option that replays a run's kernels
     keep_device: Setting | None = None  # spares a worker's sessions the device's start
 
@@ -94,7 +104,7 @@ class Provider:
 CUDNN = {"cuDNN": ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12")}
 NO_TF32_ANYWHERE = ("env.NVIDIA_TF32_OVERRIDE", "0")
 ON_CPU_KEY = "config.session.name_based_layer_assignment"  # old releases ignore it
-CPU, SPECIFICATION, CHECK = "cpu", "onnx-reference", "--check"
+CPU, TENSORRT, SPECIFICATION, CHECK = "cpu", "tensorrt", "onnx-reference", "--check"
 PROVIDERS = {
     CPU: Provider(
         "Default CPU",
@@ -117,12 +127,12 @@ PROVIDERS = {
         graph_switch="enable_cuda_graph",
         switches=(("prefer_nhwc", "1"), ("cudnn_conv_algo_search", "HEURISTIC"), ("sdpa_kernel", "16")),
     ),
-    "tensorrt": Provider(
+    TENSORRT: Provider(
         "TensorRT",
         distribution="onnxruntime-gpu",
         on_nvidia=True,
-        libraries={**CUDNN, "TensorRT": ("tensorrt",)},
-        start_advice="put the libraries of TensorRT 10 and CUDA on the library path",
+        libraries=CUDNN,
+        start_advice="check CUDA's libraries, and the driver with nvidia-smi",
         patience=Patience(600, 1000),
         builds=True,
         behind="cuda",
@@ -131,6 +141,17 @@ PROVIDERS = {
             switches={"trt_fp16_enable": FLOAT16, "trt_bf16_enable": BFLOAT16, "trt_int8_enable": INT8}
         ),
         tf32_off=NO_TF32_ANYWHERE,
+        profile_keys=("trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes"),
+        # The engine cache is keyed by names alone, so it would serve one candidate's engine to the next. Dumps would
+        # leave private models in the current folder. A least size would send small candidates to CUDA.
+        for_one_model=r"(trt_|env\.ORT_TENSORRT_)(engine_(cache|decryption)_\w+|cache_(path|prefix)|weight_stripped_\w+"
+        r"|onnx_model_folder_path|dump_\w+|ep_context_\w+|profile_\w+_shapes|min_subgraph_size)",
+        cache_off=("trt_engine_cache_enable", "False"),
+        timing_cache=(("trt_timing_cache_enable", "True"), ("trt_timing_cache_path", "")),
+        timing_cache_variables=(
+            ("env.ORT_TENSORRT_TIMING_CACHE_ENABLE", "1"),
+            ("env.ORT_TENSORRT_GLOBAL_CACHE_PATH", ""),
+        ),
         graph_switch="trt_cuda_graph_enable",
         switches=(("trt_builder_optimization_level", "0"),),
     ),
@@ -141,23 +162,71 @@ PROVIDERS = {
         switches=(("preferredLayout", "NCHW"),),
         keep_device=("preserveDevice", "1"),
     ),
-    "openvino": Provider("OpenVINO", plugin="onnxruntime-ep-openvino", precision=Precision(named_by="precision")),
-    "coreml": Provider("CoreML", precision=Precision(FLOAT16, exact=(("MLComputeUnits", "CPUOnly"),))),
+    "openvino": Provider(
+        "OpenVINO",
+        plugin="onnxruntime-ep-openvino",
+        precision=Precision(named_by="precision"),
+        for_one_model="cache_dir",
+    ),
+    "nv_tensorrt_rtx": Provider(
+        "TensorRT-RTX",
+        plugin="onnxruntime-ep-nv-tensorrt-rtx-cu13",
+        on_nvidia=True,
+        patience=Patience(600, 1000),
+        builds=True,
+        profile_keys=("nv_profile_min_shapes", "nv_profile_opt_shapes", "nv_profile_max_shapes"),
+        for_one_model=r"nv_(profile_\w+_shapes|runtime_cache_path)",
+    ),
+    "coreml": Provider(
+        "CoreML",
+        precision=Precision(FLOAT16, exact=(("MLComputeUnits", "CPUOnly"),)),
+        for_one_model="ModelCacheDirectory",
+        cache_off=("ModelCacheDirectory", ""),
+    ),
     "qnn": Provider(
         "QNN",
         plugin="onnxruntime-qnn",
         precision=Precision(FLOAT16, exact=(("enable_htp_fp16_precision", "0"), ("backend_type", "cpu"))),
+    ),
+    "tensorrt-native": Provider(
+        "TensorRT",
+        NATIVE_TENSORRT,
+        on_nvidia=True,
+        libraries=CUDNN,
+        start_advice="without a GPU that it supports, add build_only=1",
+        patience=Patience(600, 1000),
+        builds=True,
+        precision=Precision(switches={"fp16": FLOAT16, "bf16": BFLOAT16, "int8": INT8}),
+        tf32_off=("tf32", "0"),
+        switches=(("builder_optimization_level", "0"),),
+        profile_keys=("min_shapes", "opt_shapes", "max_shapes"),
+        for_one_model=r"(min|opt|max)_shapes",
+        timing_cache=(("timing_cache", ""),),
+    ),
+    "openvino-native": Provider(
+        "OpenVINO",
+        NATIVE_OPENVINO,
+        start_advice="check device= and its drivers",
+        survives_errors=True,
+        precision=Precision(
+            ASK_ENGINE,
+            named_by="INFERENCE_PRECISION_HINT",
+            exact=(("INFERENCE_PRECISION_HINT", "f32"), ("EXECUTION_MODE_HINT", "ACCURACY")),
+        ),
+        for_one_model="CACHE_DIR",  # it would fill with parts of the private model
+        cache_off=("CACHE_DIR", ""),
     ),
     SPECIFICATION: Provider(
         "onnx.reference", ONNX_REFERENCE, takes_options=False, patience=Patience(60, 10_000), survives_errors=True
     ),
     CHECK: Provider("your command", COMMAND),
 }
-ALIASES = {"trt": "tensorrt"}
+ALIASES = {"trt": "tensorrt", "nvtensorrtrtx": "nv_tensorrt_rtx"}
 NAMES = [name for name in PROVIDERS if name != CHECK]  # those that a user can type
 GRAMMAR = f"""\
 A SIDE is PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0 or cpu,opt=basic,ort=1.20.1.
-  providers  {", ".join(NAMES)}, or any other that is installed
+  providers  {", ".join(name for name in NAMES if PROVIDERS[name].engine is ONNX_RUNTIME)}, or any other
+  engines    {", ".join(name for name in NAMES if PROVIDERS[name].engine is not ONNX_RUNTIME)}
   keys       opt=none|basic|extended|all, python=PATH, ort=VERSION, env.NAME=VALUE,
              config.KEY=VALUE, disable=OPTIMIZER, ops=LIBRARY, io=binding, threads=N,
              build_only=1, or a provider option

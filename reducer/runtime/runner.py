@@ -12,9 +12,10 @@ from onnx import TensorProto, helper
 
 from ..model.case import Case, Feed
 from ..model.schemas import Schema
-from . import precision
+from . import precision, profiles
 from .outcome import Outcome
 from .pool import ERRORS_ONLY, Pool
+from .profiles import Profile
 from .providers import Setting
 from .sides import Side
 
@@ -30,6 +31,7 @@ class Runner(ABC):
     pool: Pool
     log_level: int = ERRORS_ONLY
     fresh_process: bool = False  # for each session, since some failures depend on what a process did before
+    profile: Profile | None = None  # the user's shape profile, which the side itself has lost
     _tally: Counter[str] = field(default_factory=Counter)  # shared with the runner's variants
 
     @property
@@ -45,6 +47,9 @@ class Runner(ABC):
     def on(self, side: Side) -> "Runner":
         """A variant for another side of the same engine."""
         return replace(self, side=side)
+
+    def side_for(self, case: Case) -> Side:
+        return profiles.applied(self.side, self.profile, case) if self.profile else self.side
 
     def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
         """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model."""
@@ -73,6 +78,10 @@ class Runner(ABC):
 
     def about(self) -> dict[str, Any]:
         """What the engine says of itself, such as its "version"."""
+        return {}
+
+    def libraries(self) -> dict[str, str]:
+        """The versions of the libraries that the side has loaded."""
         return {}
 
     def schemas(self, operators: Iterable[str]) -> dict[str, Schema]:

@@ -18,6 +18,10 @@ KEYS = (*SINGLE_KEYS, *REPEATED_KEYS, *FEEDING_KEYS)
 MOST_THREADS = 256
 # Variables that change what ONNX Runtime computes, and that people forget they have set.
 RUNTIME_VARIABLES = re.compile(r"ORT_(?!DISABLE_TELEMETRY$)\w+|NVIDIA_TF32_OVERRIDE")
+TENSORRT_SWITCH = re.compile(
+    r"trt_(\w+_enable|(dump|force)_\w+|int8_use_native_calibration_table|layer_norm_fp32_fallback|detailed_build_log"
+    r"|engine_hw_compatible|load_user_initializer)"
+)
 TRUE = ("1", "true")
 
 
@@ -115,7 +119,15 @@ class Side:
 
     def inheriting(self) -> "Side":
         """The same side, with the variables that it would inherit spelled out."""
-        return replace(self, env={**runtime_variables(), **self.env})
+        relevant = {name: value for name, value in runtime_variables().items() if self._heeds(name)}
+        return replace(self, env={**relevant, **self.env})
+
+    def _heeds(self, variable: str) -> bool:
+        if variable.startswith("NVIDIA_"):
+            return self.facts.on_nvidia
+        owner = variable.split("_")[1].lower()  # as in ORT_WEBGPU_...
+        is_for_another = owner in providers.NAMES and owner not in (self.provider, self.facts.behind, providers.CPU)
+        return self.engine.optimizes and not is_for_another
 
     def own_settings(self) -> "Side":
         """The side as the user would type it: without the variables that it merely inherits."""
@@ -135,7 +147,8 @@ class Side:
 
     def spelled(self, key: str, value: str) -> Setting:
         """A provider option as a variable, if the side relies on variables, which an option would switch off."""
-        if self.options or not self.provider_variables():
+        prefix = self.facts.variable_prefix
+        if self.options or not prefix or not any(name.startswith(prefix) for name in self.env):
             return key, value
         return f"env.{self._variable_for(key)}", {"True": "1", "False": "0"}.get(value, value)
 
@@ -237,7 +250,7 @@ def _checked_value(key: str, value: str) -> str:
         return _checked_feeding(key, value.lower())
     if key in KEYS and not value:
         raise UsageError(f"{key}= needs a value")
-    if key.startswith("trt_") and (key.endswith("_enable") or value.lower() in ("true", "false")):
+    if TENSORRT_SWITCH.fullmatch(key) or (key.startswith("trt_") and value.lower() in ("true", "false")):
         return {"1": "True", "0": "False"}.get(value, value.capitalize())  # it takes no other spelling
     return os.path.expanduser(value) if key in ("python", "ops") else value
 

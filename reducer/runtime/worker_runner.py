@@ -14,8 +14,10 @@ import numpy as np
 
 from ..errors import SideCannotStart
 from ..model.case import Case, Feed
+from ..model.edit import cut
 from ..model.schemas import Schema
 from ..standalone.endings import crash_name
+from ..standalone.engines.session import outline
 from . import caches, providers
 from .outcome import Fault, Outcome
 from .pool import ERRORS_ONLY
@@ -29,6 +31,7 @@ FIRST_TO_MAP_WEIGHTS = (1, 21)
 WEIGHTS_FOLDER = "config.session.model_external_initializers_file_folder_path"
 PROBE_SECONDS = 300
 MISSING_LIBRARY = re.compile(r"[\w.+-]+: cannot open shared object file|\"[\w.-]+\.dll\" which is missing")
+NAMES_AN_OPTION = re.compile(r"\b(options?|property)\b", re.IGNORECASE)  # not "SessionOptions"
 
 
 class Reply(NamedTuple):
@@ -83,6 +86,10 @@ class WorkerRunner(Runner):
     def about(self) -> dict[str, Any]:
         return self._process.about
 
+    def libraries(self) -> dict[str, str]:
+        reply = self._ask({"do": "libraries", "side": self.side.for_session()}, [], None)
+        return {name: version for name, version in reply.fields.get("libraries", {}).items() if version}
+
     def schemas(self, operators: Iterable[str]) -> dict[str, Schema]:
         reply = self._ask({"do": "schemas", "operators": list(operators)}, [], None)
         return {key: Schema(**found) for key, found in reply.fields.get("schemas", {}).items()}
@@ -100,7 +107,9 @@ class WorkerRunner(Runner):
             reply = self._receive("load", timeout)
             if early == self.pool.load_request(self.side, path):
                 return reply
-        side = self.side
+        side = self.side_for(case)
+        if side.engine.builds_for_feeds:
+            case = cut.with_typed_outputs(case)
         if not path and case.weight_files:
             if self._maps_weights():
                 side = side.with_settings([(WEIGHTS_FOLDER, str(case.folder))])
@@ -108,7 +117,10 @@ class WorkerRunner(Runner):
                 path = self._beside_weights(case)
         self._verbose_log()  # drop what earlier sessions printed
         content = [] if path else [np.frombuffer(case.serialized, np.uint8)]
-        return self._ask(self.pool.load_request(side, path, self.log_level), content, timeout)
+        request = self.pool.load_request(side, path, self.log_level)
+        if side.engine.builds_for_feeds:
+            request["side"]["fed"] = outline(case.feeds)
+        return self._ask(request, content, timeout)
 
     def _feed(self, feeds: Sequence[Feed], timeout: float | None) -> Reply:
         arrays = [array for feed in feeds for array in feed.values()]
@@ -141,9 +153,11 @@ class WorkerRunner(Runner):
                 return Reply(Fault("hang", stage, f"no result after {timeout:g} s"), {}, [])
             return Reply(Fault("crash", stage, crash_name(ended.status)), {}, [])
         if "cannot_start" in fields:
-            raise self._cannot_start(fields["cannot_start"])
+            raise self._cannot_start(fields["cannot_start"], fields["advice"])
+        if "cannot_tell" in fields:
+            return Reply(Fault("unknown", stage, fields["cannot_tell"]), {}, [])
         if "error" in fields:
-            return Reply(Fault("error", stage, fields["error"]), {}, [])
+            return Reply(Fault("error", "build" if fields["in_build"] else stage, fields["error"]), {}, [])
         return Reply(None, fields, arrays)
 
     def _is_poisoned(self) -> bool:
@@ -155,11 +169,13 @@ class WorkerRunner(Runner):
         probe = trivial_case()
         return bool(self._load(probe, PROBE_SECONDS, None).fault or self._feed(probe.feeds, PROBE_SECONDS).fault)
 
-    def _cannot_start(self, cause: str) -> SideCannotStart:
+    def _cannot_start(self, cause: str, advice: str = "") -> SideCannotStart:
         name, facts = self.side.provider, self.side.facts
         installed = self.about().get("providers", [name])
-        if name in installed:
-            fix = "check its options" if "option" in cause.lower() else facts.start_advice
+        if advice:
+            fix = advice
+        elif name in installed:
+            fix = "check its options" if NAMES_AN_OPTION.search(cause) else facts.start_advice
         elif name in providers.NAMES:
             fix = f"install {facts.plugin or facts.distribution}"
         else:

@@ -50,29 +50,6 @@ def test_a_command_that_tells_nothing_is_refused(body, cause):
         reducer.reduce(**hidden(), check=program(body) if body else "nowhere {model}")
 
 
-# It takes trtexec's flags and writes its output format, and gets Softsign wrong.
-FAKE_TRTEXEC = """
-import json, sys, numpy as np, onnxruntime as ort
-flags = dict(word.split("=", 1) for word in sys.argv[1:])
-session = ort.InferenceSession(flags["--onnx"], providers=["CPUExecutionProvider"])
-files, shapes = ({k.strip("'"): v for k, v in (p.rsplit(":", 1) for p in flags.get(f, "").split(",") if p)} for f in ("--loadInputs", "--shapes"))
-feed = {i.name: np.fromfile(files[i.name], np.float32).reshape([*map(int, shapes[i.name].split("x"))] if i.name in shapes else i.shape) for i in session.get_inputs()}
-gain = 1 + (b"Softsign" in open(flags["--onnx"], "rb").read())
-outputs = [{"name": o.name, "values": (gain * a).ravel().tolist()} for o, a in zip(session.get_outputs(), session.run(None, feed))]
-json.dump(outputs, open(flags["--exportOutput"], "w"))
-"""
-
-
-@support.posix_only
-def test_the_recipe_for_tensorrt_alone(monkeypatch, tmp_path):
-    (tmp_path / "trtexec").write_text(f"#!{sys.executable}{FAKE_TRTEXEC}")
-    (tmp_path / "trtexec").chmod(0o700)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    check = shlex.join([sys.executable, str(support.ROOT / "docs/check_with_tensorrt.py")]) + " {model} {inputs} {raw}"
-    model = parse("g (float[N,4] x) => (float[N,4] y) { e = Exp (x) y = Softsign (e) }")
-    assert_clean_repro(reducer.reduce(**support.write(model), check=check), ["Softsign"])
-
-
 @pytest.mark.parametrize(
     ("command", "words"),
     [

@@ -45,7 +45,8 @@ def test_any_text_is_a_side_that_prints_as_itself_or_is_refused(start, text):
             f"trt,trt_fp16_enable=1,trt_engine_cache_enable=1,trt_engine_cache_path=c,{PROFILE}",
             "tensorrt,trt_fp16_enable=True",
         ),
-        ("trt,trt_engine_cache_enable=1", "tensorrt,device_id=0"),
+        ("trt,trt_engine_cache_enable=1,trt_min_subgraph_size=5", "tensorrt,device_id=0"),
+        ("coreml,ModelCacheDirectory=c,ModelFormat=MLProgram", "coreml,ModelFormat=MLProgram"),
         (
             "trt,env.ORT_TENSORRT_ENGINE_CACHE_ENABLE=1,env.ORT_TENSORRT_FP16_ENABLE=1",
             "tensorrt,env.ORT_TENSORRT_FP16_ENABLE=1,env.ORT_TENSORRT_ENGINE_CACHE_ENABLE=",

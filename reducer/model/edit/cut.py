@@ -135,7 +135,7 @@ def keep(case: Case, nodes: Iterable[int], fetch: Fetch, style: Style) -> Case:
         if len(values) == len(needed):
             break
         kept |= {case.producers[name] for name in needed if name not in values}
-    constants = set() if style.symbolic else as_constants(case, values)
+    constants = values.keys() - case.varying if style.symbolic else as_constants(case, values)
     if style.flipped:
         constants = set(values) - constants
     return extract(case, results(case, kept, style.expose_shared), values, constants, style.symbolic)
@@ -185,6 +185,17 @@ def declare_edges(case: Case, fetch: Fetch) -> Case:
         if lacking(value):  # ONNX cannot tell either. Any rank will do, since a runtime takes it for a hint
             element_type = value.type.tensor_type.elem_type or TensorProto.FLOAT
             value.CopyFrom(helper.make_tensor_value_info(value.name, element_type, [None]))
+    return case.edited(model, same_values=True)
+
+
+def with_typed_outputs(case: Case) -> Case:
+    """By inference alone, which needs no run. What a plugin computes is taken for float32."""
+    if all(value.HasField("type") for value in case.model.graph.output):
+        return case
+    model, inferred = graph.copy_of(case.model), shape_inference.infer_shapes(case.model)
+    for value, found in zip(model.graph.output, inferred.graph.output):
+        if not value.HasField("type"):
+            value.type.tensor_type.elem_type = found.type.tensor_type.elem_type or TensorProto.FLOAT
     return case.edited(model, same_values=True)
 
 

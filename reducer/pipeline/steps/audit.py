@@ -74,9 +74,9 @@ class Auditor:
     def _public_texts(self, shared: Case) -> list[str]:
         texts = [f"{key} {schema}" for key, schema in shared.runtime_schemas.items()]
         for side in self.sides:
-            here = machine.describe(side.facts, {})
+            here = machine.describe(side.facts, {}, {})
             texts += [side.provider, side.facts.label, side.engine.label, here.system, here.os, here.cpu]
-            texts += here.libraries
+            texts += [*here.libraries, *here.libraries.values()]
         texts.append(f"{self.options.out.name}.data")  # a large model points at it
         if self.options.allow_custom_ops:
             custom_nodes = [node for node in graph.all_nodes(shared.model) if not shared.schema(node)]

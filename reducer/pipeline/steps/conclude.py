@@ -17,7 +17,7 @@ from .progress import Progress
 
 def findings(conclusion: Conclusion, triaged: Triaged, notes: Sequence[str]) -> Findings:
     oracle, side = triaged.oracle, triaged.side
-    reference = str(oracle.reference.side) if oracle.reference and side.engine.has_sessions else None
+    reference = str(oracle.reference.side.own_settings()) if oracle.reference and side.engine.has_sessions else None
     return Findings(
         conclusion,
         reference,

@@ -40,6 +40,8 @@ def with_fix(
     longest = max(subject.case, triaged.case, key=lambda case: len(case.feeds))
     trials = CureTrials(longest, triaged.trial.expected, judge, should_stop)
     known = _known_change(found, triaged)
+    if triaged.trial.passed and triaged.side.build_only:
+        return _without_fix(found, "the model already builds")
     if triaged.trial.passed and known is None:
         return _without_fix(found, "the model is already within the bar on the target; --atol and --rtol set your own")
     # Where no setting cures the repro, none can cure the model.
@@ -83,6 +85,9 @@ def _write(cure: Cure, trials: CureTrials, subject: Subject, triaged: Triaged, p
         runner = replace(oracle.target, fresh_process=True).on(caches.for_any_model(side))
         after = runner.run(Case(model, tuple(feeds)), oracle.timeout, draft)
         runner.release()
+        if side.build_only and oracle.reference and not after.fault:
+            after = oracle.reference.run(Case(model, tuple(feeds)), oracle.timeout, draft)
+            oracle.reference.release()
         expected = trials.expected and replace(trials.expected, runs=trials.expected.runs[: len(subject.feeds)])
         trial = oracle.judge(subject.case, expected, after)
         if not _is_right(trial, trials):

@@ -20,6 +20,7 @@ from ...privacy.clean import public_side
 from ...privacy.rebuild import Rebuilt
 from ...report import script
 from ...runtime import machine
+from ...runtime.profiles import Profile
 from ...runtime.runner import Runner
 from ...runtime.sides import runtime_variables
 from ...search.state import Found
@@ -47,6 +48,7 @@ def rebuild(found: Found, oracle: Oracle, fetch: Fetch, clean: Callable[[str], s
     rebuilt = builder.rebuild(declared, options.allow_real_values, options.allow_custom_ops)
     files = {".onnx": rebuilt.case.serialized, ".npz": save.npz_bytes(rebuilt.case.feeds)}
     case = receipt.read_back(rebuilt.case, files[".onnx"], files[".npz"])
+    oracle = _without_needless_profile(oracle, case, found.failure)
     trial = _still_failing(oracle, case, found.failure)
     repro = _describe(case, trial, oracle, clean, options.timeout)
     return Draft(rebuilt, repro, trial, {**files, ".py": script.script(repro).encode()})
@@ -57,6 +59,15 @@ def script_runners(oracle: Oracle) -> list[Runner]:
     if not oracle.target.side.engine.has_sessions:
         return []
     return [oracle.reference, oracle.target] if oracle.reference else [oracle.target]
+
+
+def _without_needless_profile(oracle: Oracle, case: Case, failure: Failure) -> Oracle:
+    """The ranges of the user's shape profile are published only if the failure needs them."""
+    narrow = replace(oracle, target=replace(oracle.target, profile=Profile()))
+    if oracle.target.profile is None or narrow.target.side_for(case) == oracle.target.side_for(case):
+        return oracle
+    found = narrow.observe(case).failure
+    return narrow if found and found.same_as(failure) else oracle
 
 
 def _still_failing(oracle: Oracle, case: Case, failure: Failure) -> Trial:
@@ -71,7 +82,7 @@ def _describe(case: Case, trial: Trial, oracle: Oracle, clean: Callable[[str], s
     assert trial.failure and trial.actual
     failure, provider = trial.failure, oracle.target.side.facts
     needs_withheld = _needs_withheld(oracle, case, failure)
-    setups = {runner.role: _setup(runner, needs_withheld) for runner in script_runners(oracle)}
+    setups = {runner.role: _setup(runner, case, needs_withheld) for runner in script_runners(oracle)}
     rate, sessions = _failure_rate(oracle, case), 1
     if rate:
         sessions = max(oracle.repeat, math.ceil(EXPECTED_FAILURES * rate.sessions / max(rate.failed, 1)))
@@ -85,7 +96,7 @@ def _describe(case: Case, trial: Trial, oracle: Oracle, clean: Callable[[str], s
         timeout=timeout or provider.patience.seconds,
         sessions=sessions,
         disclosure=disclosure.disclose(case, receipt.items(case)),
-        machine=machine.describe(provider, oracle.target.about()),
+        machine=machine.describe(provider, oracle.target.about(), oracle.target.libraries()),
         explanation=Explanation(rate=rate),
     )
 
@@ -98,8 +109,10 @@ def _failure_rate(oracle: Oracle, case: Case) -> Rate | None:
     return Rate(sessions - failures.count(None), sessions)
 
 
-def _setup(runner: Runner, needs_withheld: bool) -> PublicSetup:
-    public = public_side(runner.side)
+def _setup(runner: Runner, case: Case, needs_withheld: bool) -> PublicSetup:
+    if runner.role == "reference" and runner.profile:
+        runner = replace(runner, profile=Profile())
+    public = public_side(runner.side_for(case))
     needs = ["ops=LIBRARY" if key == "ops" else "KEY=VALUE" for key, _ in public.withheld]
     return PublicSetup(public.side, runner.about()["version"], needs if needs_withheld else [])
 

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from ...model.case import Case
 from ...options import Options
 from ...oracle.oracle import Oracle
 from ...oracle.recording import Recorder
 from ...oracle.triage import Triaged, first_runs
 from ...rounding import discontinuities, normal
 from ...rounding.judge import RoundingJudge
-from ...runtime import caches, precision
+from ...runtime import caches, precision, profiles
 from ...runtime.defaults import Plan
 from ...runtime.pool import Pool
 from ...runtime.runner import Runner
@@ -28,13 +27,17 @@ def triage(subject: Subject, oracle: Oracle, side: Side) -> Triaged:
     return triaged
 
 
-def oracle_for(case: Case, reference: Side | None, target: Side, options: Options, pool: Pool) -> Oracle:
-    reference_runner = runner_for(caches.for_any_model(reference), "reference", pool) if reference else None
-    target_runner = runner_for(caches.for_any_model(target), "target", pool)
+def oracle_for(subject: Subject, reference: Side | None, target: Side, options: Options, pool: Pool) -> Oracle:
+    def runner(side: Side, role: str) -> Runner:
+        profile = profiles.read(side, subject.case, subject.names)
+        return replace(runner_for(caches.for_any_model(side), role, pool), profile=profile)
+
+    reference_runner = runner(reference, "reference") if reference else None
+    target_runner = runner(target, "target")
     oracle = Oracle(
         reference_runner,
         target_runner,
-        normal.normal_tolerance(case, _lowered(reference_runner, target_runner)),
+        normal.normal_tolerance(subject.case, _lowered(reference_runner, target_runner)),
         options.timeout,
         max(options.repeat, SESSIONS_FOR_A_RACE if target.threads > 1 else 1),
         excuses=discontinuities.is_flip,
