@@ -18,10 +18,12 @@ REDUCE_EPILOG = f"""{GRAMMAR}
 other commands, each with its own --help:
   ortreduce anonymize MODEL --out PUBLIC.onnx   share a whole model without its weights and names
   ortreduce bisect repro.onnx                   find the first release that fails
+  ortreduce capture -- python app.py            save a program's real inputs and settings
 
 exit status: 0 repro written, 1 nothing to reduce, 2 bad input, 3 no shareable repro,
 4 bug in ortreduce, 130 interrupted
 """
+JSON_HELP = "print the findings as JSON, and all else to stderr"
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
 FLAGS: dict[str, dict[str, Any]] = {
@@ -108,12 +110,37 @@ def _parser(command: str) -> _Parser:
         parser.add_argument("--out", required=True, metavar="PUBLIC.onnx", help="where to write the model")
     for flag in flags:
         parser.add_argument(flag, **FLAGS[flag])
-    parser.add_argument("--json", action="store_true", help="print the findings as JSON, and all else to stderr")
+    parser.add_argument("--json", action="store_true", help=JSON_HELP)
     parser.add_argument("--version", action="version", version=f"ortreduce {__version__}")
     return parser
 
 
+def _capture(words: Sequence[str]) -> Result:
+    parser = _Parser(
+        "ortreduce capture",
+        "ortreduce capture [options] -- COMMAND ...",
+        "Run a Python program, save the settings and inputs of each ONNX Runtime session that it makes, and print the "
+        "command that reduces each.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("program", nargs="*", metavar="COMMAND", help="as you would type it, such as: python app.py")
+    parser.add_argument("--out", default="private-capture", metavar="FOLDER", help="default: %(default)s")
+    parser.add_argument("--max-runs", type=int, default=16, metavar="N", help="for each session; default: %(default)s")
+    parser.add_argument("--json", action="store_true", help=JSON_HELP)
+    ours = _before_program(words)
+    given = parser.parse_args(ours)
+    from .pipeline import capture
+
+    return capture.run([*given.program, *words[len(ours) + 1 :]], given.out, given.max_runs, quiet=given.json)
+
+
+def _before_program(words: Sequence[str]) -> Sequence[str]:
+    return words[: words.index("--")] if "--" in words else words
+
+
 def _run(words: Sequence[str]) -> Result:
+    if words and words[0] == "capture":
+        return _capture(words[1:])
     command = "reduce"
     if words and words[0] in ("anonymize", "bisect"):
         command, *words = words
@@ -137,7 +164,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:
         text = f"{traceback.format_exc()}ortreduce: this is a bug in ortreduce. The lines above may hold private names."
         result = result_of(Verdict.INTERNAL_ERROR, text)
-    as_json = "--json" in words
+    as_json = "--json" in _before_program(words)
     is_complaint = result.verdict in (Verdict.BAD_USAGE.key, Verdict.INTERRUPTED.key, Verdict.INTERNAL_ERROR.key)
     try:
         print(result.summary, file=sys.stderr if as_json or is_complaint else sys.stdout)

@@ -20,6 +20,7 @@ class Verdict(enum.Enum):
     COMMAND_FAILS = "command_fails", WRITTEN
     ANONYMIZED = "anonymized", WRITTEN
     BISECTED = "bisected", WRITTEN
+    CAPTURED = "captured", WRITTEN
 
     AGREE = "agree", NOTHING_TO_REDUCE
     TF32 = "tf32", NOTHING_TO_REDUCE
@@ -30,6 +31,7 @@ class Verdict(enum.Enum):
     JITTER = "jitter", NOTHING_TO_REDUCE
     STALE_CACHE = "stale_cache", NOTHING_TO_REDUCE
     YOUR_PROGRAM = "your_program", NOTHING_TO_REDUCE
+    NOTHING_CAPTURED = "nothing_captured", NOTHING_TO_REDUCE
 
     BAD_USAGE = "bad_usage", 2
     NOT_SHAREABLE = "not_shareable", 3

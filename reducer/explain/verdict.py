@@ -9,9 +9,9 @@ from ..result import Verdict
 from ..rounding.causes import Cause, Rounding
 from ..runtime import precision
 from ..runtime.providers import INT8, SPECIFICATION, Setting
-from ..runtime.sides import Side, runtime_variables
+from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
-from ..standalone.settings import split_key
+from ..standalone.settings import runtime_variables, split_key
 from .findings import Conclusion
 from .observed import Match
 
@@ -163,7 +163,7 @@ def observed_differs(conclusion: Conclusion, match: Match, evaluator_agrees_with
             f"Reduce that with --reference {SPECIFICATION}.",
         )
     causes = [
-        "your program feeds other inputs, which reducer.capture() would show",
+        "your program feeds other inputs, which `ortreduce capture` would show",
         "it runs another model, as from before an export, a conversion or quantizing",
         "it uses other settings or another release",
     ]

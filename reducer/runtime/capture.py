@@ -2,53 +2,34 @@
 
 import contextlib
 import os
+import subprocess
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
-import numpy as np
-
+from .. import standalone
 from ..errors import UsageError
-from ..model import tensors
-from ..model.io import save
-from ..standalone.plugins import short_name
-from ..standalone.settings import LEVELS
-from .providers import CPU
-from .sides import Side, command_line
+from ..standalone.capture.hooks import Capture
+from ..standalone.capture.record import COMMAND_FILE, DROPPED_FILE
 
-# Session options cannot be listed, so these are the entries that are looked up.
-CONFIG_KEYS = (
-    *("session.disable_prepacking", "session.set_denormal_as_zero", "session.disable_quant_qdq"),
-    *("session.qdqisint8allowed", "session.x64quantprecision", "session.qdq_matmulnbits_accuracy_level"),
-    *("optimization.enable_gelu_approximation", "optimization.disable_specified_optimizers"),
-)
-ADDRESS_OPTIONS = ("user_compute_stream", "has_user_compute_stream", "gpu_external_")  # meaningless in another process
+# Python runs this as it starts. It loads our package under a name of its own, and then any module that it has hidden.
+SITECUSTOMIZE = """
+import importlib, importlib.util, os, sys
+spec = importlib.util.spec_from_file_location("_ortreduce_standalone", {package!a})
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+importlib.import_module(spec.name + ".capture.startup").install({root!a}, {max_runs}, {prefix!a})
+sys.path.remove(os.path.dirname(__file__))
+del sys.modules["sitecustomize"]
+import sitecustomize
+"""
 
 
-@dataclass
-class _Session:
-    folder: Path
-    model: Path
-    side: Side
-    feeds: list[Path] = field(default_factory=list)
-
-    @property
-    def command(self) -> str:
-        words = ["ortreduce", str(self.model), "--target", str(self.side)]
-        words += ["--inputs", *map(str, self.feeds)] if self.feeds else []
-        return command_line(words)
-
-    def write_command(self) -> None:
-        (self.folder / "command.txt").write_text(self.command + "\n", "utf-8")
-
-    def add(self, feed: Mapping[str, Any]) -> None:
-        arrays = {n: tensors.portable(np.asarray(v.numpy() if hasattr(v, "numpy") else v)) for n, v in feed.items()}
-        self.feeds.append(self.folder / f"run{len(self.feeds)}.npz")
-        self.feeds[-1].write_bytes(save.npz_bytes([arrays], compress=False))
-        self.write_command()
+class Captured(NamedTuple):
+    command: str
+    kept: int  # runs
+    dropped: int
 
 
 @contextlib.contextmanager
@@ -58,77 +39,65 @@ def capture(folder: str | os.PathLike[str] = "private-capture", max_runs: int = 
     Yields a list that, after the block, holds one command line for each session. Everything is on disk before the
     runtime is called, so it survives a crash.
     """
-    import onnxruntime as ort
+    import onnxruntime
 
-    root = Path(folder).resolve()
-    if root.exists() and any(root.iterdir()):
-        raise UsageError(f"{root} is not empty; remove it or name another folder")
-    root.mkdir(0o700, parents=True, exist_ok=True)
-    made: list[_Session] = []
-    live: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
-
-    class Capturing(ort.InferenceSession):
-        """Lends its methods to the real class, so that programs which imported that by name are captured too."""
-
-        def __init__(
-            self,
-            path_or_bytes: Any,
-            sess_options: Any = None,
-            providers: Any = None,
-            provider_options: Any = None,
-            **more: Any,
-        ) -> None:
-            place = root / f"session{len(made)}"
-            place.mkdir()
-            model = place / "model.onnx" if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).resolve()
-            if isinstance(path_or_bytes, bytes):
-                model.write_bytes(path_or_bytes)
-            side = _side(
-                sess_options or ort.SessionOptions(), providers, provider_options, more.get("disabled_optimizers")
-            )
-            made.append(live.setdefault(self, _Session(place, model, side)))
-            live[self].write_command()
-            real["__init__"](self, path_or_bytes, sess_options, providers, provider_options, **more)
-            if not providers:  # a plugin, or the runtime's own choice
-                live[self].side = Side(short_name(self.get_providers()[0])).with_settings(side.settings())
-
-        def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
-            note(self, input_feed)
-            return real["run"](self, output_names, input_feed, run_options)
-
-        def run_with_ort_values(self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None) -> Any:
-            note(self, input_dict_ort_values)
-            return real["run_with_ort_values"](self, output_names, input_dict_ort_values, run_options)
-
-    def note(session: Any, feed: Mapping[str, Any]) -> None:
-        if session in live and len(live[session].feeds) < max_runs:
-            live[session].add(feed)
-
-    real = {name: getattr(ort.InferenceSession, name) for name in ("__init__", "run", "run_with_ort_values")}
+    root = _empty_folder(folder)
+    hooks = Capture(onnxruntime, root, max_runs)
     commands: list[str] = []
-    for name in real:
-        setattr(ort.InferenceSession, name, getattr(Capturing, name))
+    hooks.start()
     try:
         yield commands
     finally:
-        for name, method in real.items():
-            setattr(ort.InferenceSession, name, method)
-        commands += [session.command for session in made]
-        print(*commands, sep="\n", file=sys.stderr)
+        hooks.stop()
+        commands += [session.command for session in sessions_in(root)]
+        print(report(sessions_in(root), "max_runs={}"), file=sys.stderr)
 
 
-def _side(settings: Any, providers: Any, provider_options: Any, disabled: Any) -> Side:
-    """From the arguments of InferenceSession, where a provider is a name, or a name with its options."""
-    first = providers[0] if providers else CPU
-    if isinstance(first, tuple):
-        name, options = first
-    else:
-        name, options = first, provider_options[0] if provider_options else {}
-    level = next((k for k, v in LEVELS.items() if str(settings.graph_optimization_level).endswith(v)), "all")
-    side = Side(short_name(name), level, disable=tuple(sorted(disabled or ())))
-    if side.facts.takes_options:
-        side = side.with_settings((key, str(options[key])) for key in options if not key.startswith(ADDRESS_OPTIONS))
-    for key in CONFIG_KEYS:
-        with contextlib.suppress(RuntimeError):  # not set
-            side = side.with_settings([(f"config.{key}", settings.get_session_config_entry(key))])
-    return side.inheriting()
+def run_program(words: Sequence[str], folder: str | os.PathLike[str], max_runs: int, quiet: bool) -> int:
+    """Capture a program and the Python processes that it starts. `quiet` keeps it off standard output."""
+    root = _empty_folder(folder)
+    with tempfile.TemporaryDirectory(prefix="ortreduce-") as site:
+        text = SITECUSTOMIZE.format(package=standalone.__file__, root=str(root), max_runs=max_runs, prefix=sys.prefix)
+        Path(site, "sitecustomize.py").write_text(text)
+        path = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
+        try:
+            program = subprocess.Popen(words, env={**os.environ, "PYTHONPATH": path}, stdout=2 if quiet else None)
+        except OSError as error:
+            raise UsageError(f"cannot start '{words[0]}' ({error.strerror}); no shell reads the command") from None
+        while program.poll() is None:
+            with contextlib.suppress(KeyboardInterrupt):  # it reaches the program too, and is how a server is ended
+                program.wait()
+    return program.returncode
+
+
+def sessions_in(root: Path) -> list[Captured]:
+    found = []
+    for path in sorted(root.glob(f"session*/{COMMAND_FILE}"), key=lambda path: (len(path.parent.name), path)):
+        counted = path.with_name(DROPPED_FILE)
+        dropped = int(counted.read_text() or 1) if counted.exists() else 0  # a crash may have left it empty
+        found.append(Captured(path.read_text("utf-8").strip(), len(list(path.parent.glob("run*.npz"))), dropped))
+    return found
+
+
+def report(sessions: Sequence[Captured], keep_more: str) -> str:
+    """`keep_more` is how the user asks for `{}` runs."""
+    lines = []
+    for command, kept, dropped in sessions:
+        lines.append(command)
+        if dropped:
+            lines.append(
+                f"# That session ran {kept + dropped} times. The first {kept} were kept and {dropped} dropped; "
+                f"{keep_more.format(kept + dropped)} keeps them all."
+            )
+    return "\n".join(lines)
+
+
+def _empty_folder(folder: str | os.PathLike[str]) -> Path:
+    root = Path(folder).resolve()
+    try:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {root} ({error.strerror}); name another") from None
+    if any(root.iterdir()):
+        raise UsageError(f"{root} is not empty; remove it or name another folder")
+    return root

@@ -3,21 +3,26 @@
 import difflib
 import os
 import re
-import shlex
-import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..errors import UsageError
-from ..standalone.settings import FEEDING_KEYS, LEVELS, PREFIXES, REPEATED_KEYS, SINGLE_KEYS, apply_setting, split_key
+from ..standalone.settings import (
+    FEEDING_KEYS,
+    LEVELS,
+    PREFIXES,
+    REPEATED_KEYS,
+    SINGLE_KEYS,
+    apply_setting,
+    runtime_variables,
+    split_key,
+)
 from . import providers
 from .providers import Engine, Provider, Setting
 
 KEYS = (*SINGLE_KEYS, *REPEATED_KEYS, *FEEDING_KEYS)
 MOST_THREADS = 256
-# Variables that change what ONNX Runtime computes, and that people forget they have set.
-RUNTIME_VARIABLES = re.compile(r"ORT_(?!DISABLE_TELEMETRY$)\w+|NVIDIA_TF32_OVERRIDE")
 TENSORRT_SWITCH = re.compile(
     r"trt_(\w+_enable|(dump|force)_\w+|int8_use_native_calibration_table|layer_norm_fp32_fallback|detailed_build_log"
     r"|engine_hw_compatible|load_user_initializer)"
@@ -186,15 +191,6 @@ def from_session(parts: Mapping[str, Any]) -> Side:
         ops=tuple(parts["ops"]),
         feeding=parts.get("feeding", {}),  # the first release wrote none
     )
-
-
-def runtime_variables() -> dict[str, str]:
-    return {name: value for name, value in sorted(os.environ.items()) if RUNTIME_VARIABLES.fullmatch(name) and value}
-
-
-def command_line(words: Sequence[str]) -> str:
-    """A command to paste into this system's shell."""
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Any
 
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -9,6 +11,12 @@ SINGLE_KEYS = ("opt", "python", "ort")
 REPEATED_KEYS = ("disable", "ops")
 FEEDING_KEYS = ("build_only", "io", "threads")
 PREFIXES = ("env", "config")
+# Variables that change what ONNX Runtime computes, and that people forget they have set.
+RUNTIME_VARIABLES = re.compile(r"ORT_(?!DISABLE_TELEMETRY$)\w+|NVIDIA_TF32_OVERRIDE")
+
+
+def runtime_variables() -> dict[str, str]:
+    return {name: value for name, value in sorted(os.environ.items()) if RUNTIME_VARIABLES.fullmatch(name) and value}
 
 
 def split_key(key: str) -> tuple[str, str]:

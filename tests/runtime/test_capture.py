@@ -1,4 +1,8 @@
+import json
+import os
 import shlex
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -7,10 +11,11 @@ import pytest
 from onnxruntime import InferenceSession
 
 import reducer
+from tests import support
 from tests.support import SOFTSIGN, noise
 
 
-def test_saves_a_model_from_memory_its_settings_and_its_first_feeds():
+def test_saves_a_model_from_memory_its_settings_and_its_first_feeds(capsys):
     options, real_run = onnxruntime.SessionOptions(), InferenceSession.run
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.add_session_config_entry("session.disable_prepacking", "1")
@@ -21,9 +26,77 @@ def test_saves_a_model_from_memory_its_settings_and_its_first_feeds():
         for seed in range(3):
             session.run(None, {"x": noise(4, 6, seed=seed)})
     assert InferenceSession.run is real_run
+    assert "ran 3 times. The first 2 were kept and 1 dropped; max_runs=3 keeps" in capsys.readouterr().err
     _, model, _, side, _, *feeds = shlex.split(commands[0])
     assert onnx.load(model) == SOFTSIGN
     assert side.startswith("cpu,opt=basic,") and side.endswith("config.session.disable_prepacking=1,disable=A")
     np.testing.assert_array_equal([np.load(feed)["x"] for feed in feeds], [noise(4, 6), noise(4, 6, seed=1)])
     with pytest.raises(reducer.UsageError, match="not empty"), reducer.capture():
         pass
+
+
+BOUND = """
+import os, sys, numpy as np
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime as ort
+device = sys.argv[1]
+options = ort.SessionOptions()
+options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+session = ort.InferenceSession("model.onnx", options, [device.upper() + "ExecutionProvider"])
+value = ort.OrtValue.ortvalue_from_numpy(np.zeros((4, 6), np.float32), device, 0)
+binding = session.io_binding()
+binding.bind_output("y")
+binding.bind_ortvalue_input("x", value)
+for step in range(4):
+    if step == 2:
+        binding.bind_input("x", device, 0, np.float32, [4, 6], value.data_ptr())
+    value.update_inplace(np.full((4, 6), step, np.float32))
+    session.run_with_iobinding(binding)
+print("the program's own output", sys.argv[2], getattr(sys, "customized", False), flush=True)
+os._exit(7)
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=support.needs_gpu)])
+def test_an_unchanged_program_that_refills_bound_buffers_and_dies(device, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.customized = True")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    support.write(SOFTSIGN)
+    Path("app.py").write_text(BOUND)
+    done = support.cli("capture", "--max-runs", 3, "--", sys.executable, "app.py", device, "--json")
+    assert done.returncode == 0, done.stderr
+    for words in ("own output --json True", "exit status 7", "1 dropped; --max-runs 4"):
+        assert words in done.stdout
+    _, *words = shlex.split(Path("private-capture/session0/command.txt").read_text())
+    assert words[2].startswith(device) and words[2].endswith("config.session.intra_op.allow_spinning=0,io=binding")
+    assert [np.load(feed)["x"].mean() for feed in words[4:]] == [0, 1, 2]
+    assert support.cli(*words).returncode == 1
+
+
+def test_custom_operators_and_threads_reach_the_command():
+    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
+    support.write(support.parse("g (float[N,N] x) => (float[N,N] y) { y = MatMul (x, x) }"))
+    Path("app.py").write_text(f"""
+import threading, numpy as np, onnxruntime as ort
+from pathlib import Path
+options = ort.SessionOptions()
+options.register_custom_ops_library({library!r})
+session = ort.InferenceSession("model.onnx", options, ["CPUExecutionProvider"])
+def work():
+    while "threads=2" not in Path("private-capture/session0/command.txt").read_text():
+        session.run(None, {{"x": np.ones((300, 300), np.float32)}})
+threading.Thread(target=work).start()
+work()
+""")
+    found = json.loads(support.cli("capture", "--json", "--max-runs", 1, "--", sys.executable, "app.py").stdout)
+    assert f"ops={Path(library).resolve()},threads=2" in found["sessions"][0]["command"]
+
+
+@pytest.mark.parametrize(
+    ("program", "status", "words"),
+    [([], 2, "name the program"), (["nowhere"], 2, "cannot start"), ([sys.executable, "-c", "1"], 1, "no session")],
+)
+def test_nothing_to_capture(program, status, words):
+    done = support.cli("capture", "--", *program)
+    assert done.returncode == status and words in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr and "sitecustomize" not in done.stderr

@@ -11,7 +11,7 @@ from ...oracle.failure import LARGE_SHARES
 from ...oracle.triage import Triaged
 from ...report.files import OutputSet
 from ...result import Verdict
-from ...runtime.sides import command_line
+from ...standalone.shell import command_line
 from .progress import Progress
 
 

@@ -17,7 +17,8 @@ from ...oracle.specification import Specification
 from ...oracle.triage import Triaged
 from ...oracle.trial import Status, Trial
 from ...rounding.judge import RoundingJudge
-from ...runtime.sides import Side, command_line
+from ...runtime.sides import Side
+from ...standalone.shell import command_line
 
 TWIN_SESSIONS = 20
 COSTLY_TWIN_SESSIONS = {"crash": 6, "hang": 2, "check": 6}  # each takes a restart, a timeout, or the user's program

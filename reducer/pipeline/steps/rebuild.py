@@ -22,9 +22,9 @@ from ...report import script
 from ...runtime import machine
 from ...runtime.profiles import Profile
 from ...runtime.runner import Runner
-from ...runtime.sides import runtime_variables
 from ...search.state import Found
 from ...standalone.compare import Tolerance, gist
+from ...standalone.settings import runtime_variables
 
 EXPECTED_FAILURES = 10  # repro.py tries a flaky failure often enough to expect so many
 LEAST_SESSIONS_FOR_RATE = 20
