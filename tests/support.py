@@ -1,5 +1,6 @@
 """Helpers for the tests."""
 
+import importlib.util
 import io
 import json
 import os
@@ -43,6 +44,11 @@ def openvino_has_a_device():
 needs_gpu = pytest.mark.skipif(not machine.nvidia_gpu(), reason="needs an NVIDIA GPU")
 needs_openvino = pytest.mark.skipif(
     not openvino_has_a_device(), reason="needs the OpenVINO plugin and a device for it, which an AMD processor is not"
+)
+needs_openvino_native = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="needs openvino")
+needs_tensorrt_native = pytest.mark.skipif(
+    not (importlib.util.find_spec("polygraphy") and any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx")))),
+    reason="needs Polygraphy, and TensorRT or TensorRT-RTX",
 )
 posix_only = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals or permissions")
 

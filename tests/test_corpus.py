@@ -1,14 +1,23 @@
 """Each real bug, hidden in a network, reduces to exactly its recorded minimum."""
 
+from importlib import metadata
+
 import pytest
 
 import reducer
 from corpus import bugs
 from tests import support
 
+NEEDS = {
+    "cuda": [support.needs_gpu],
+    "tensorrt-native": [support.needs_tensorrt_native],
+    "openvino-native": [support.needs_openvino_native],
+}
+PACKAGES = {"tensorrt-native": "tensorrt-rtx-cu13", "openvino-native": "openvino"}
+
 
 def on_its_hardware(name):
-    return pytest.param(name, marks=[support.needs_gpu] * (bugs.load(name).provider == "cuda"))
+    return pytest.param(name, marks=NEEDS.get(bugs.load(name).provider, []))
 
 
 @pytest.mark.parametrize("name", [on_its_hardware(name) for name in bugs.names()])
@@ -25,6 +34,10 @@ def test_reduces_to_its_minimum(name):
         pytest.skip(f"{bug.last_release} was not built for this Python")
     if bug.provider == "cuda" and result.exit_code == 1 and support.installed_release() != bug.last_release:
         result = reducer.reduce(**given, reference=bug.reference, target=f"{target},ort={bug.last_release}")
+    if bug.provider in PACKAGES and result.exit_code == 1:
+        installed = [found.version for found in metadata.distributions(name=PACKAGES[bug.provider])]
+        if installed != [bug.last_release]:
+            pytest.skip(f"the installed engine is without this bug of {bug.last_release}")
 
     support.assert_clean_repro(result, bug.repro)
     assert result.findings["failure"]["kind"] == bug.failure

@@ -145,8 +145,12 @@ def _starting_point(case: Case, failure: Failure, judge: RoundingJudge, still_wh
     """
     fetch = judge.recorder.fetch
     edges = [] if judge.oracle.user_set_bar else discontinuities.step_edges(case, fetch)
-    if not edges:
-        return Start(case, failure if still_whole else judge.test(case).failure)
+    last = case.nodes[case.producers[failure.output]] if failure.output in case.producers else None
+    if not edges and still_whole and not (last and discontinuities.is_step(last)):
+        return Start(case, failure)
+    if not edges:  # a step function that reads inputs alone may still round inside
+        trial = judge.test(case)
+        return Start(case, trial.failure, None if trial.failure else _first_flip(case, case.outputs, trial, judge))
     least_share = min(*LARGE_SHARES, failure.share / 4)  # a smaller difference is not what the user has seen
     pinned = discontinuities.pin_before(case, edges, fetch)
     if (found := judge.test(pinned).failure) and found.share > least_share:

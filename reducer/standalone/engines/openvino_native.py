@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .session import BuildError, Caller, Feed, Session
+from .session import BuildError, Caller, CannotTell, Feed, Session
 
 # As they travel, since numpy lacks them.
 WIDER_TYPES = {"bf16": "f32", "f8e4m3": "f32", "f8e5m2": "f32", "i4": "i8", "u4": "i8"}
@@ -35,16 +35,23 @@ class OpenVino(Session):
 
     def caller(self) -> Caller:
         request = self.compiled.create_infer_request()
-        known = {name for given in self.compiled.inputs for name in given.get_names()}
 
         def run(feed: Feed) -> list[np.ndarray]:
-            request.infer({name: array for name, array in feed.items() if name in known}, share_outputs=True)
+            request.infer(self.by_position(feed), share_outputs=True)
             tensors = request.output_tensors
             return [
                 np.array(one.str_data if one.element_type.get_type_name() == "string" else one.data) for one in tensors
             ]
 
         return run
+
+    def by_position(self, feed: Feed) -> list[np.ndarray]:
+        """An input that OpenVINO hands straight to an output has lost its name to that output."""
+        names = [given.get_names() & feed.keys() for given in self.compiled.inputs]
+        renamed = [name for name in feed if not any(name in known for known in names)]
+        if len(renamed) != names.count(set()):
+            raise CannotTell("it takes a weight for a constant, even if that is also an input; do not feed it")
+        return [feed[known.pop() if known else renamed.pop(0)] for known in names]
 
 
 def import_openvino() -> Any:
@@ -54,7 +61,9 @@ def import_openvino() -> Any:
 
 @functools.lru_cache(None)
 def openvino_core() -> Any:
-    return import_openvino().Core()
+    ov = import_openvino()
+    ov.Tensor(ov.Type.f32, [1]).data.fill(0)  # threads that are all the first to read a tensor deadlock in its bindings
+    return ov.Core()
 
 
 def with_numpy_edges(model: Any) -> Any:
