@@ -10,12 +10,14 @@ from .errors import UsageError
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .api import anonymize, reduce
+    from .api import anonymize, bisect, compare, reduce
     from .result import Result
     from .runtime.capture import capture
 
-__all__ = ["Result", "UsageError", "__version__", "anonymize", "capture", "reduce"]
-_HOMES = {"reduce": ".api", "anonymize": ".api", "Result": ".result", "capture": ".runtime.capture"}
+__all__ = ["Result", "UsageError", "__version__", "anonymize", "bisect", "capture", "compare", "reduce"]
+_HOMES = {"Result": ".result", "capture": ".runtime.capture"} | dict.fromkeys(
+    ["anonymize", "bisect", "compare", "reduce"], ".api"
+)
 
 
 def __getattr__(name: str) -> Any:

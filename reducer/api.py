@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 Model: TypeAlias = "str | os.PathLike[str] | ModelProto"
-Inputs: TypeAlias = InputSpec | Sequence[InputSpec]
+Inputs: TypeAlias = "InputSpec | Sequence[InputSpec]"
 
 
 def reduce(
@@ -43,26 +43,46 @@ def reduce(
     allow_real_values: bool = False,
     allow_custom_ops: bool = False,
     fix: str | os.PathLike[str] | None = None,
+    original: "Model | None" = None,
+    state: Sequence[str] = (),
     verbose: bool = False,
 ) -> Result:
     """Reduce a failing model to a repro that is safe to post. The arguments are the command line's options.
 
-    `inputs` also takes a dict of arrays, or a list of them. Raises UsageError where the command would exit 2.
+    `inputs` also takes a dict of arrays, an array for a model with one input, or a list of those. Raises UsageError
+    where the command would exit 2.
     """
     with _command(**locals()) as (options, pool, control):
-        plan = defaults.plan(options)
-        if any(side.release for side in plan.sides):
-            control.show("install")
-        if plan.reference:
-            pool.process("reference", caches.for_any_model(plan.reference))
-        if plan.targets[0].engine.builds_for_feeds:
-            pool.process("target", plan.targets[0])
-        elif plan.targets[0].engine.has_sessions:
-            pool.load_early("target", plan.targets[0], options.model)
+        plan = _start_workers(options, pool, control)
         from .pipeline.reduce import Reduction
 
         result = Reduction(options, plan, pool, control).run()
         return replace(result, exit_code=Verdict.INTERRUPTED.exit_code) if control.interrupted else result
+
+
+def compare(
+    model: Model,
+    *,
+    inputs: "Inputs | None" = None,
+    shapes: Sequence[str] = (),
+    reference: str | None = None,
+    target: str | None = None,
+    original: "Model | None" = None,
+    state: Sequence[str] = (),
+    atol: float | None = None,
+    rtol: float | None = None,
+    timeout: float | None = None,
+    seed: int = 0,
+    verbose: bool = False,
+) -> Result:
+    """Run every sample on both sides. The exit code is 0 if all are within the bar, and 1 if not."""
+    with _command(**locals(), out="") as (options, pool, control):
+        if inputs is not None and not options.inputs:
+            raise UsageError("the list of samples is empty; give at least one, or leave it out to have one generated")
+        plan = _start_workers(options, pool, control)
+        from .pipeline import compare as flow
+
+        return flow.run(options, plan, pool, control)
 
 
 def anonymize(
@@ -95,23 +115,38 @@ def bisect(
     timeout: float | None = None,
     verbose: bool = False,
 ) -> Result:
+    """Find the release of ONNX Runtime that brought a repro's failure, and the one that fixed it. It downloads them."""
     with _command(**locals(), out="") as (options, pool, control):
         from .pipeline import bisect as flow
 
         return flow.run(options, pool, control)
 
 
+def _start_workers(options: Options, pool: Pool, control: Control) -> defaults.Plan:
+    plan = defaults.plan(options)
+    if any(side.release for side in plan.sides):
+        control.show("install")
+    if plan.reference:
+        pool.process("reference", caches.for_any_model(plan.reference))
+    if plan.targets[0].engine.builds_for_feeds:
+        pool.process("target", plan.targets[0])
+    elif plan.targets[0].engine.has_sessions:
+        pool.load_early("target", plan.targets[0], options.model)
+    return plan
+
+
 @contextlib.contextmanager
 def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterator[tuple[Options, Pool, Control]]:
-    for name in given.keys() & {"inputs", "observed", "shapes", "forbid"}:
-        is_single = isinstance(given[name], str | os.PathLike | Mapping)
-        given[name] = [given[name]] if is_single else list(given[name] or ())
+    for name in given.keys() & {"inputs", "observed", "shapes", "forbid", "state"}:
+        given[name] = _as_list(given[name])
     if given.get("fix") is not None:
         given["fix"] = Path(given["fix"])
     control = Control(given.get("time_limit"), given.pop("verbose"))
     try:
         with control.watching(), Pool() as pool:
-            yield Options(_as_file(model, pool.folder), Path(out), **given), pool, control
+            if given.get("original") is not None:
+                given["original"] = _as_file(given["original"], pool.folder / "original.onnx")
+            yield Options(_as_file(model, pool.folder / "given.onnx"), Path(out), **given), pool, control
     except MemoryError:
         raise UsageError("this machine ran out of memory; free some, or use smaller inputs") from None
     except OSError as error:
@@ -122,7 +157,15 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
         raise UsageError(f"{error.filename or 'cannot write'}: {cause}") from None
 
 
-def _as_file(model: Model, folder: Path) -> Path:
+def _as_list(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    is_single = isinstance(given, str | os.PathLike | Mapping) or hasattr(given, "__array__")
+    return [given] if is_single else list(given)
+
+
+def _as_file(model: Model, place: Path) -> Path:
+    """`place` is for a model that is not a file yet."""
     if isinstance(model, str | os.PathLike):
         if not os.path.isfile(model):
             raise UsageError(f"{model} is not a file; pass the path of an .onnx model")
@@ -132,5 +175,5 @@ def _as_file(model: Model, folder: Path) -> Path:
 
     if any(map(tensors.is_external, graph.stored_tensors(model))):
         raise UsageError("this ModelProto was loaded without its external data; pass the file's path")
-    save.write_model(model, folder, folder / "given.onnx")
-    return folder / "given.onnx"
+    save.write_model(model, place.parent, place)
+    return place

@@ -16,8 +16,9 @@ from .version import __version__
 
 REDUCE_EPILOG = f"""{GRAMMAR}
 other commands, each with its own --help:
+  ortreduce compare MODEL --inputs FOLDER       check every sample, as a gate in CI
   ortreduce anonymize MODEL --out PUBLIC.onnx   share a whole model without its weights and names
-  ortreduce bisect repro.onnx                   find the first release that fails
+  ortreduce bisect repro.onnx                   find the releases that brought and fixed a bug
   ortreduce capture -- python app.py            save a program's real inputs and settings
 
 exit status: 0 repro written, 1 nothing to reduce, 2 bad input, 3 no shareable repro,
@@ -29,8 +30,9 @@ REPEATED: dict[str, Any] = {"action": "append", "default": []}
 FLAGS: dict[str, dict[str, Any]] = {
     "--inputs": {
         **MANY,
+        "default": None,
         "metavar": "SPEC",
-        "help": ".npz, .json, test data folder, NAME=FILE or NAME=[1,2]; default: generated",
+        "help": ".npz, .json, a folder of samples, NAME=FILE or NAME=[1,2]; default: generated",
     },
     "--shape": {**REPEATED, "dest": "shapes", "metavar": "NAME=1x3x512x256", "help": "the shape of a generated input"},
     "--observed": {**MANY, "metavar": "SPEC", "help": "the outputs that your program saved, to compare with each side"},
@@ -39,6 +41,8 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--check": {"metavar": "COMMAND", "help": "your own program as the target, with {model} and {inputs} or {raw}"},
     "--match": {"metavar": "REGEX", "help": "count a failure of --check only if its output matches"},
     "--fix": {"metavar": "FIXED.onnx", "help": "also write your model, changed so that it is right on the target"},
+    "--original": {"metavar": "MODEL", "help": "the model that this one was converted from"},
+    "--state": {**REPEATED, "metavar": "OUTPUT=INPUT", "help": "feed each side its own last OUTPUT; repeatable"},
     "--atol": {"type": float, "help": "your own absolute bar; any difference beyond it is reduced"},
     "--rtol": {"type": float, "help": "your own relative bar"},
     "--repeat": {"type": int, "default": 1, "metavar": "N", "help": "for a flaky failure: try each candidate N times"},
@@ -70,6 +74,14 @@ COMMANDS = {
         list(FLAGS),
         REDUCE_EPILOG,
     ),
+    "compare": Command(
+        "ortreduce compare MODEL [options]",
+        "Run every sample on both sides, and search for nothing. Exit 0 if all are within the limit, and 1 if not.",
+        [
+            *("--inputs", "--shape", "--reference", "--target", "--original", "--state", "--atol", "--rtol"),
+            *("--timeout", "--seed", "--verbose"),
+        ],
+    ),
     "anonymize": Command(
         "ortreduce anonymize MODEL --out PUBLIC.onnx [options]",
         "Replace every learned value and name in a whole model. Its architecture remains visible.\n"
@@ -81,7 +93,7 @@ COMMANDS = {
     ),
     "bisect": Command(
         "ortreduce bisect MODEL [options]",
-        "Find the first release of ONNX Runtime on which a repro fails. This downloads releases.\n"
+        "Find the release of ONNX Runtime that brought a failure, and the one that fixed it. This downloads releases.\n"
         "The sides and inputs come from the .py and .npz files beside the model.",
         ["--inputs", "--reference", "--target", "--timeout", "--verbose"],
     ),
@@ -142,7 +154,7 @@ def _run(words: Sequence[str]) -> Result:
     if words and words[0] == "capture":
         return _capture(words[1:])
     command = "reduce"
-    if words and words[0] in ("anonymize", "bisect"):
+    if words and words[0] in ("anonymize", "bisect", "compare"):
         command, *words = words
     arguments = vars(_parser(command).parse_args(words))
     del arguments["json"]

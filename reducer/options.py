@@ -5,11 +5,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .errors import UsageError
 
-InputSpec = str | os.PathLike[str] | Mapping[str, Any]
+if TYPE_CHECKING:
+    import numpy as np
+
+InputSpec: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | np.ndarray"
 NO_REFERENCE = "none"
 
 
@@ -34,6 +37,8 @@ class Options:
     allow_real_values: bool = False
     allow_custom_ops: bool = False
     fix: Path | None = None
+    state: Sequence[str] = ()
+    original: Path | None = None
 
     def __post_init__(self) -> None:
         for name in ("atol", "rtol", "seed", "time_limit"):
@@ -45,6 +50,8 @@ class Options:
             raise UsageError("--check replaces the target, so it goes with neither --target nor --observed")
         if self.check is not None and self.fix:
             raise UsageError("--fix compares outputs, which a --check command does not give; use --target")
+        if self.check is not None and (self.state or self.original):
+            raise UsageError("--state and --original need outputs, which a --check command does not give; use --target")
         if self.match is not None and self.check is None:
             raise UsageError("--match looks at the output of a --check command; give one")
         if any(len(word.strip()) < 2 for word in self.forbid):
@@ -53,5 +60,21 @@ class Options:
     @property
     def files_read(self) -> list[Path]:
         """The model, and whatever in the other arguments may be a path."""
-        specs = [str(spec).strip() for spec in (*self.inputs, *self.observed) if not isinstance(spec, Mapping)]
-        return [self.model, *(Path(text) for spec in specs for text in (spec, spec.partition("=")[2].strip()) if text)]
+        specs = [str(spec).strip() for spec in (*self.inputs, *self.observed) if isinstance(spec, str | os.PathLike)]
+        models = [self.model, self.original] if self.original else [self.model]
+        return [*models, *(Path(text) for spec in specs for text in (spec, spec.partition("=")[2].strip()) if text)]
+
+    def words_to_reduce(self, target: str) -> list[str]:
+        """The command that reduces this model with these options, but for --out."""
+        words = ["ortreduce", str(self.model), "--target", target]
+        defaults = Options(self.model, self.out)
+        for flag in ("reference", "original", "atol", "rtol", "timeout", "repeat", "seed"):
+            if getattr(self, flag) != getattr(defaults, flag):
+                words += [f"--{flag}", str(getattr(self, flag))]
+        for flag, values in (("--shape", self.shapes), ("--state", self.state), ("--forbid", self.forbid)):
+            for value in values:
+                words += [flag, value]
+        if self.inputs:
+            specs = (str(spec) if isinstance(spec, str | os.PathLike) else "INPUTS.npz" for spec in self.inputs)
+            words += ["--inputs", *specs]
+        return words

@@ -20,6 +20,7 @@ class Verdict(enum.Enum):
     COMMAND_FAILS = "command_fails", WRITTEN
     ANONYMIZED = "anonymized", WRITTEN
     BISECTED = "bisected", WRITTEN
+    WITHIN_BAR = "within_bar", 0
     CAPTURED = "captured", WRITTEN
 
     AGREE = "agree", NOTHING_TO_REDUCE
@@ -31,6 +32,8 @@ class Verdict(enum.Enum):
     JITTER = "jitter", NOTHING_TO_REDUCE
     STALE_CACHE = "stale_cache", NOTHING_TO_REDUCE
     YOUR_PROGRAM = "your_program", NOTHING_TO_REDUCE
+    CONVERSION = "conversion", NOTHING_TO_REDUCE
+    BEYOND_BAR = "beyond_bar", 1
     NOTHING_CAPTURED = "nothing_captured", NOTHING_TO_REDUCE
 
     BAD_USAGE = "bad_usage", 2

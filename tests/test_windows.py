@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import reducer
-from reducer.runtime.sides import command_line
+from reducer.standalone.shell import command_line
 from tests import support
 from tests.support import assert_clean_repro, parse
 

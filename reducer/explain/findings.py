@@ -14,6 +14,8 @@ from ..privacy.disclosure import Disclosure
 from ..privacy.receipt import Item
 from ..result import Verdict
 from ..runtime.machine import Machine
+from ..runtime.outcome import Fault
+from ..runtime.releases import version_key
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
 
@@ -101,6 +103,27 @@ class Repro:
         both = {"reference": self.reference, "target": self.target}
         return {role: setup for role, setup in both.items() if setup}
 
+    @property
+    def reference_is_wrong(self) -> bool:
+        opinion = self.explanation.opinion
+        return self.failure.is_mismatch and opinion is not None and opinion.agrees_with == "target"
+
+    @property
+    def wrong_side(self) -> PublicSetup | None:
+        return self.reference if self.reference_is_wrong else self.target
+
+    @property
+    def right_side(self) -> PublicSetup | None:
+        return self.target if self.reference_is_wrong else self.reference
+
+    @property
+    def fixed_in(self) -> str:
+        """The release of the side that is right, if it is a later one and the sides differ in nothing else."""
+        wrong, right = self.wrong_side, self.right_side
+        if wrong and right and wrong.side == right.side and version_key(right.release) > version_key(wrong.release):
+            return right.release
+        return ""
+
 
 @dataclass(frozen=True)
 class Point:
@@ -150,6 +173,28 @@ class Findings:
     target_sessions: int = 0  # before the explanation
     receipt: Sequence[Item] = ()
     fix: Fix | None = None
+
+
+class SampleResult(NamedTuple):
+    name: str
+    ok: bool
+    errors: Mapping[str, float]  # of each output, as a share
+    fault: Fault | None  # of the target
+    is_whole_file: bool
+
+    @property
+    def gravity(self) -> tuple[bool, bool, float]:
+        return not self.ok, self.fault is not None, max(self.errors.values(), default=0)
+
+
+@dataclass(frozen=True)
+class Compared:
+    reference: str
+    target: str
+    tolerance: Tolerance
+    samples: Sequence[SampleResult]
+    command: str  # reduces the worst
+    notes: Sequence[str]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Find the first release that fails, among some that cannot be tried."""
+"""Find the first release that fails and the first that is fixed, among some that cannot be tried."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ class History:
     last_good: str | None = None
     latest: str | None = None  # the newest release that could be tried
     latest_fails: bool | None = None
+    first_fixed: str | None = None
     tried: dict[str, bool] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
 
@@ -34,15 +35,25 @@ def search(releases: Sequence[str], known_bad: str, fails: Callable[[str], bool 
     ]
     if not anchors:
         return history
-    history.first_bad = min(anchors, key=releases.index)
-    open_range = list(releases[: releases.index(history.first_bad)])
-    while open_range:
-        middle = len(open_range) // 2
-        release = open_range[middle]
-        if verdict(release) is None:
-            del open_range[middle]
-        elif verdict(release):
-            history.first_bad, open_range = release, open_range[:middle]
-        else:
-            history.last_good, open_range = release, open_range[middle + 1 :]
+    bad = min(anchors, key=releases.index)
+    earlier = list(reversed(releases[: releases.index(bad)]))
+    history.first_bad, history.last_good = _boundary(bad, earlier, verdict)
+    if history.latest and history.latest_fails is False:
+        later = releases[releases.index(bad) + 1 : releases.index(history.latest) + 1]
+        _, history.first_fixed = _boundary(bad, list(later), verdict)
     return history
+
+
+def _boundary(bad: str, beyond: list[str], verdict: Callable[[str], bool | None]) -> tuple[str, str | None]:
+    """Going away from a failing release through `beyond`: the last that fails, and the first that passes."""
+    good = None
+    while beyond:
+        middle = len(beyond) // 2
+        release = beyond[middle]
+        if verdict(release) is None:
+            del beyond[middle]
+        elif verdict(release):
+            bad, beyond = release, beyond[middle + 1 :]
+        else:
+            good, beyond = release, beyond[:middle]
+    return bad, good

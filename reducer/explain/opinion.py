@@ -11,7 +11,7 @@ from .findings import Opinion
 
 TEXTS = {
     "reference": "onnx.reference agrees with the reference.",
-    "target": "onnx.reference agrees with the target, so the reference looks like the wrong side.",
+    "target": "onnx.reference agrees with the target, so the reference is the wrong side.",
     "both": "onnx.reference is within the tolerance of both sides.",
     "neither": "onnx.reference agrees with neither side.",
 }

@@ -1,6 +1,7 @@
 """Put into words why there is nothing to reduce. `rounding/` has measured it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..model.case import Case
@@ -16,6 +17,7 @@ from .findings import Conclusion
 from .observed import Match
 
 NODES_NAMED = 12
+STATES_NAMED = 2
 
 
 def measured(share: float) -> str:
@@ -190,3 +192,11 @@ def not_tried(side: Side, generated: bool, half: bool) -> list[str]:
         f"Not tried: {', '.join([*untried, 'the C API (see --check)'])}.",
         f"Set in the environment: {variables}." if variables else "No ORT_* variable is set.",
     ]
+
+
+def state_not_tried(likely: Sequence[str]) -> list[str]:
+    if not likely:
+        return []
+    flags = " ".join(f"--state {spec}" for spec in likely[:STATES_NAMED])
+    more = f", and so for {len(likely) - STATES_NAMED} more" if len(likely) > STATES_NAMED else ""
+    return [f"Not tried: feeding each side its own state, which can drift. An output looks like one: {flags}{more}."]

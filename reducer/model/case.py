@@ -29,12 +29,21 @@ class Case:
     fed: frozenset[str] = frozenset()
     # Cases of one lineage compute the same value under the same name, so they share one recording.
     lineage: object = field(default_factory=object)
+    # From the second run on, each of these inputs gets that output of the side's last run, whatever the feed holds.
+    state: Mapping[str, str] = field(default_factory=dict)
 
     def edited(self, model: ModelProto, feeds: Iterable[Feed] | None = None, same_values: bool = False) -> "Case":
         """This case with another model, and of the feeds what that model takes."""
         taken = [value.name for value in model.graph.input]
         fitted = tuple({name: feed[name] for name in taken if name in feed} for feed in feeds or self.feeds)
-        return replace(self, model=model, feeds=fitted, lineage=self.lineage if same_values else object())
+        given = graph.output_names(model.graph) if self.state and len(fitted) > 1 else []
+        state = {name: output for name, output in self.state.items() if name in taken and output in given}
+        return replace(self, model=model, feeds=fitted, state=state, lineage=self.lineage if same_values else object())
+
+    @property
+    def state_positions(self) -> dict[str, int]:
+        """The state as an engine takes it, since that knows outputs by their order."""
+        return {name: self.outputs.index(output) for name, output in self.state.items()}
 
     def schema(self, node: NodeProto) -> Schema | None:
         """None for a function or a custom operator."""

@@ -22,25 +22,35 @@ class Chosen(NamedTuple):
     sample_names: list[str]
 
 
-def choose(original: Original, options: Options, runners: Sequence[Runner]) -> Chosen:
+def input_ports(original: Original) -> dict[str, inputs.Port]:
     main = original.as_written.graph
     known = inputs.ports((v for v in main.input if v.name in original.inputs), {t.name for t in main.initializer})
-    needed = {name: port for name, port in known.items() if port.required}
-    for port in needed.values():
-        if not port.element_type:
+    for port in known.values():
+        if port.required and not port.element_type:
             raise UsageError(f"the input '{port.name}' is not a plain tensor; export the model with tensor inputs")
-    named = inputs.read_named_samples(options.inputs, known)
+    return known
+
+
+def choose(
+    original: Original, named: Sequence[inputs.NamedSample], options: Options, runners: Sequence[Runner]
+) -> Chosen:
+    needed = {name: port for name, port in input_ports(original).items() if port.required}
     samples, sample_names = [sample.arrays for sample in named], [sample.name for sample in named]
     shapes = generate.parse_shapes(options.shapes, needed)
     missing = [port for name, port in needed.items() if not samples or name not in samples[0]]
     if samples and (unsized := [port for port in missing if port.name not in shapes]):
         raise UsageError(f"the inputs lack '{unsized[0].name}'; add it to --inputs, or have it generated with --shape")
-    if any(sample.keys() != samples[0].keys() for sample in samples):
-        raise UsageError("the samples in --inputs do not all have the same names; give the same inputs in each")
+    for sample in named:
+        refuse_other_names(sample, samples[0])
     if not missing:
         return Chosen(list(samples or [{}]), [], sample_names)
     feeds = _accepted(original, samples or [{}], missing, shapes, runners, options)
     return Chosen(feeds, [port.name for port in missing], sample_names)
+
+
+def refuse_other_names(sample: inputs.NamedSample, first: Feed) -> None:
+    if not sample.arrays.keys() <= first.keys():
+        raise UsageError(f"{sample.name} has an input that the first sample lacks; give the same names in each")
 
 
 def _accepted(

@@ -20,7 +20,7 @@ from .validity import infers_strictly
 SMALL_NODES = 32
 
 # One thread that lives on, because Linux ties a worker's life to the thread that started it.
-_beside = ThreadPoolExecutor(1, "ortreduce-reference")
+beside = ThreadPoolExecutor(1, "ortreduce-reference")
 
 
 class Comparison(NamedTuple):
@@ -53,7 +53,7 @@ class Oracle:
         """A small case goes to the reference first, which spares the target the invalid ones."""
         expected = actual = None
         if self.reference and len(case.nodes) > SMALL_NODES and case.external_bytes <= LARGE_MODEL_BYTES:
-            pending = _beside.submit(self.reference.run, case, self.timeout)
+            pending = beside.submit(self.reference.run, case, self.timeout)
             actual = self.target.run(case, self.timeout)
             expected = pending.result()
         elif self.reference:
@@ -100,7 +100,7 @@ class Oracle:
 
         It spares the reference a run, but is only a hint.
         """
-        actual = self.target.run(case, self.timeout)
+        actual = self.target.run(replace(case, state={}), self.timeout)
         positions = {name: position for position, name in enumerate(case.outputs)}
         expected_runs = list(zip(*(value.arrays for value in recorded.values())))
         actual_runs = [[outputs[positions[name]] for name in recorded] for outputs in actual.runs]

@@ -30,27 +30,26 @@ class Triaged:
 
 
 def run_as_written(runner: Runner, original: Original, feeds: list[Feed], timeout: float | None) -> Outcome:
-    case = Case(original.as_written, tuple(feeds), original.folder)
-    return runner.run(case, timeout, original.path if original.loads_from_path else None)
+    return runner.run(original.as_written_case(feeds), timeout, original.loadable_path)
 
 
 def first_runs(original: Original, case: Case, feeds: list[Feed], oracle: Oracle, side: Side) -> Triaged:
     """`case` and `feeds` hold the same inputs, under neutral names and under the user's."""
-    _refuse_other_shapes(feeds, side)
+    refuse_other_shapes(feeds, side)
     expected = oracle.reference.run(case, reference_timeout(oracle.timeout)) if oracle.reference else None
     reference_fault = expected.fault if expected else None
     if oracle.reference and reference_fault:
-        _refuse_if_not_a_failure(reference_fault, oracle.reference, oracle.timeout, original.names)
+        refuse_if_not_a_failure(reference_fault, oracle.reference, oracle.timeout, original.names)
         oracle, expected = replace(oracle, reference=None), None
     given_timeout = oracle.timeout
-    oracle = replace(oracle, timeout=given_timeout or _timeout(side, expected))
+    oracle = replace(oracle, timeout=given_timeout or target_timeout(side, expected))
 
     target, strict = oracle.target.on(side), replace(oracle, excuses=None)
     for _ in range(oracle.repeat):
         actual = run_as_written(target, original, feeds, oracle.timeout)
         if actual.fault:
-            _refuse_if_not_a_failure(actual.fault, target, given_timeout, original.names)
-            _refuse_if_unloadable(actual.fault, side, original.names)
+            refuse_if_not_a_failure(actual.fault, target, given_timeout, original.names)
+            refuse_if_unloadable(actual.fault, side, original.names)
         trial = _without_placement(strict.judge(case, expected, actual))
         if trial.failure and trial.failure.is_mismatch:  # it may be rounding, and a later sample may hold a bug
             return Triaged(case, side, oracle, trial, reference_fault)
@@ -60,7 +59,9 @@ def first_runs(original: Original, case: Case, feeds: list[Feed], oracle: Oracle
         return Triaged(case, side, oracle, trial, reference_fault)
     if expected is None:
         raise UsageError(_nothing_to_compare(reference_fault, original.names))
-    _prove_placement(side, actual)
+    prove_placement(side, actual)
+    if case.state:  # a run of our own would not follow from the last
+        return Triaged(case, side, oracle, trial)
     return _with_more_runs(original, feeds, Triaged(case, side, oracle, trial))
 
 
@@ -69,7 +70,7 @@ def reference_timeout(given: float | None) -> float:
     return 10 * (given or HANG_AFTER_WITHOUT_REFERENCE)
 
 
-def _timeout(side: Side, expected: Outcome | None) -> float:
+def target_timeout(side: Side, expected: Outcome | None) -> float:
     patience = side.facts.patience
     if expected is None:
         return max(patience.seconds, HANG_AFTER_WITHOUT_REFERENCE)
@@ -81,7 +82,7 @@ def _without_placement(trial: Trial) -> Trial:
     return replace(trial, failure=replace(trial.failure, on_provider=None)) if trial.failure else trial
 
 
-def _refuse_if_not_a_failure(fault: Fault, runner: Runner, timeout: float | None, names: Names) -> None:
+def refuse_if_not_a_failure(fault: Fault, runner: Runner, timeout: float | None, names: Names) -> None:
     if fault.out_of_resources:
         raise UsageError(
             f"the {runner.role} ran out of memory or disk, or was killed ({names.quote(fault.text)}); "
@@ -95,7 +96,7 @@ def _refuse_if_not_a_failure(fault: Fault, runner: Runner, timeout: float | None
         runner.prove_alive(timeout)
 
 
-def _refuse_if_unloadable(fault: Fault, side: Side, names: Names) -> None:
+def refuse_if_unloadable(fault: Fault, side: Side, names: Names) -> None:
     for pattern, fix in side.engine.unloadable.items():
         if re.search(pattern, fault.text, re.IGNORECASE):
             raise UsageError(f"{side.engine.label} cannot load the model ({names.quote(fault.text)}); {fix}")
@@ -110,7 +111,7 @@ def _nothing_to_compare(fault: Fault | None, names: Names) -> str:
     )
 
 
-def _prove_placement(side: Side, actual: Outcome) -> None:
+def prove_placement(side: Side, actual: Outcome) -> None:
     if actual.providers and side.provider not in actual.providers:
         raise SideCannotStart(
             f"the target '{side}' took none of the model's nodes, which ran on {', '.join(actual.providers)}; "
@@ -148,7 +149,7 @@ def _variations(feed: Feed, original: Original, target: Side, reference: Runner)
         yield from generate.reshaped(feed, inputs.ports(original.as_written.graph.input))
 
 
-def _refuse_other_shapes(feeds: list[Feed], side: Side) -> None:
+def refuse_other_shapes(feeds: list[Feed], side: Side) -> None:
     if side.replays_graph and any(
         array.shape != feeds[0][name].shape for feed in feeds for name, array in feed.items()
     ):

@@ -1,4 +1,4 @@
-"""The `bisect` command: find the first release of ONNX Runtime on which a repro fails."""
+"""The `bisect` command: find the release of ONNX Runtime that brought a failure, and the one that fixed it."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 from ..control import Control
 from ..errors import SideCannotStart, UsageError
-from ..explain import first_release
+from ..explain import first_release, opinion
+from ..model import graph
 from ..model.case import Case
+from ..model.io import load as model_file
 from ..options import NO_REFERENCE, Options
 from ..oracle.failure import Failure
 from ..oracle.oracle import Oracle
+from ..oracle.specification import Specification
 from ..oracle.trial import Status
 from ..privacy.clean import public_side
 from ..report import script, summary
@@ -51,6 +54,12 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
     oracle = replace(oracle, timeout=options.timeout or side.facts.patience.seconds)
     if settings:
         oracle = replace(oracle, tolerance=Tolerance(**settings["tolerance"]), repeat=settings["sessions"])
+    note = ""
+    if swapped := _if_reference_is_wrong(case, oracle, pool):
+        note = f"The reference, {plan.reference}, is the wrong side by onnx.reference, so its releases were tried."
+        oracle, side = swapped, swapped.target.side
+        reported = Reported("mismatch", "", oracle.target.about()["version"])
+    elif settings:
         reported = Reported(settings["failure"], settings["message"], settings["target"]["seen_with"])
     elif found := oracle.observe(case).failure:
         reported = Reported(found.category, found.text, oracle.target.about()["version"])
@@ -68,7 +77,21 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
 
     history = first_release.search(releases.available(side.facts.distribution), reported.release, fails)
     verdict = Verdict.BISECTED if history.first_bad else Verdict.AGREE
-    return result_of(verdict, summary.history(history), findings=asdict(history))
+    return result_of(verdict, summary.history(history, note), findings=asdict(history))
+
+
+def _if_reference_is_wrong(case: Case, oracle: Oracle, pool: Pool) -> Oracle | None:
+    """The oracle with its sides swapped. Against a wrong reference, each release that is right would seem to fail."""
+    if oracle.reference is None or not oracle.reference.side.engine.optimizes:
+        return None
+    trial = oracle.observe(case)
+    if not (trial.failure and trial.failure.is_mismatch):
+        return None
+    if opinion.third_opinion(case, trial, oracle.tolerance, Specification(pool)).agrees_with != "target":
+        return None
+    return replace(
+        oracle, reference=oracle.reference.on(oracle.target.side), target=oracle.target.on(oracle.reference.side)
+    )
 
 
 def _fails(case: Case, oracle: Oracle, reported: Reported) -> bool | str:
@@ -96,7 +119,12 @@ def _completed(options: Options, settings: Mapping[str, Any], pool: Pool) -> Opt
     if not settings:
         return options
     reference = options.reference or _stored_reference(settings, pool)
-    return replace(options, reference=reference, target=str(_side(settings["target"])))
+    outputs = graph.output_names(model_file.load(options.model).as_written.graph)
+    stored_state = settings.get("state", {})  # the first release wrote none
+    state = [
+        f"{outputs[position]}={name}" for name, position in stored_state.items() if position in range(len(outputs))
+    ]
+    return replace(options, reference=reference, target=str(_side(settings["target"])), state=state)
 
 
 def _stored_reference(settings: Mapping[str, Any], pool: Pool) -> str:

@@ -140,7 +140,9 @@ class Reduction:
                 repro = replace(repro, explanation=explanation)
                 profile = error_profile(triaged, small.found.case, small.local_errors, judge, names)
                 command = next_command(repro.explanation.workaround, triaged.side, options)
-                found = replace(found, profile=profile, next_command=command)
+                found = replace(
+                    found, conclusion=conclude.on_repro(repro, triaged), profile=profile, next_command=command
+                )
             self.pool.stop_workers()
             self.control.show("verify")
             seen = witness()

@@ -58,7 +58,8 @@ def rebuild(case: Case, allow_real_values: bool, allow_custom_ops: bool) -> Rebu
     inputs = {builder.name(name): builder.values(name, builder.name(name)) for name in case.feeds[0]}
     feeds = tuple({name: arrays[run] for name, arrays in inputs.items()} for run in range(len(case.feeds)))
     fed = frozenset(new for old, new in builder.new_names.items() if old in case.fed)
-    rebuilt = Case(model, feeds, recipes=builder.recipes, runtime_schemas=case.runtime_schemas, fed=fed)
+    state = {builder.name(name): builder.name(output) for name, output in case.state.items()}
+    rebuilt = Case(model, feeds, recipes=builder.recipes, runtime_schemas=case.runtime_schemas, fed=fed, state=state)
     return Rebuilt(rebuilt, {new: old for old, new in builder.new_names.items()})
 
 

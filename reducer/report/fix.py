@@ -64,10 +64,4 @@ def _measured(run: Measured) -> str:
     if run.seconds is None:
         return "it does not run"
     speed = f"one run takes {run.seconds * 1000:,.1f} ms"
-    if run.share is None:
-        return speed
-    if not math.isfinite(run.share):
-        return f"a shape, a whole number, a NaN or an infinity differs; {speed}"
-    if not run.share:
-        return f"the outputs are the reference's; {speed}"
-    return f"the largest error is {run.share:.2g} of the largest value; {speed}"
+    return speed if run.share is None else f"{wording.error(run.share)}; {speed}"

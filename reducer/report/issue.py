@@ -22,7 +22,8 @@ PRINTED_CHARACTERS = 16_000  # an issue holds 65,536
 
 
 def issue(repro: Repro) -> str:
-    side, release = (repro.target.side, repro.target.release) if repro.target else (None, "")
+    wrong = repro.wrong_side
+    side, release = (wrong.side, wrong.release) if wrong else (None, "")
     fields = trackers.fields(trackers.Answers(_description(repro), _steps(repro), side, release, repro.machine))
     warnings = [f"> **{line}**" for line in wording.warnings(repro.disclosure)]
     blocks = [
@@ -37,9 +38,9 @@ def issue(repro: Repro) -> str:
 def title(repro: Repro) -> str:
     operators = wording.some([name.partition(" ")[0] for name in repro.disclosure.operators], 6)
     what = wording.failure(repro.failure, with_size=False)
-    if repro.target is None:
+    if repro.wrong_side is None:
         return f"{operators}: a program {what}"
-    return f"[{repro.target.side.facts.label}] {operators}: {what}"
+    return f"[{repro.wrong_side.side.facts.label}] {operators}: {what}"
 
 
 def model_text(case: Case) -> str:
@@ -73,10 +74,14 @@ def _side(setup: PublicSetup) -> str:
 
 
 def _description(repro: Repro) -> str:
-    subject = _side(repro.target) if repro.target else "Our own program"
+    subject = _side(repro.wrong_side) if repro.wrong_side else "Our own program"
     opening = f"{subject} {wording.failure(repro.failure)} on this model."
-    if repro.reference:
+    if repro.reference_is_wrong and repro.target:
+        opening += f" It is called the reference below. The target, which is right, is {_side(repro.target)}."
+    elif repro.reference:
         opening += f" The reference is {_side(repro.reference)}."
+    if repro.fixed_in:
+        opening = f"**Release {repro.fixed_in} does not have this bug, so it needs no report.** {opening}"
     blocks = [opening, _fenced(model_text(repro.case))]
     if inputs := [f"{name}: {show(array)}" for feed in repro.case.feeds for name, array in feed.items()]:
         blocks += ["Inputs:", _fenced("\n".join(inputs[:PRINTED_INPUTS]))]
@@ -105,6 +110,8 @@ def _steps(repro: Repro) -> str:
     opening = f"Unpack the attached `repro.zip` and run this; it needs only {packages}."
     if len(repro.case.feeds) > 1:
         opening += f" It feeds one session {len(repro.case.feeds)} times."
+    for name, output in repro.case.state.items():
+        opening += f" From the second run on, `{name}` is that side's own last `{output}`."
     values = "mostly synthetic values" if repro.disclosure.real_values else "synthetic values"
     blocks = [
         opening,

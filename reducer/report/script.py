@@ -70,4 +70,5 @@ def _settings(repro: Repro) -> dict[str, Any]:
         "tolerance": repro.tolerance._asdict(),
         "timeout": repro.timeout,
         "sessions": repro.sessions,
+        "state": repro.case.state_positions,
     }

@@ -25,7 +25,9 @@ def summary(found: Findings, shareable: Sequence[Path], private: Sequence[Path])
     if found.fix:
         rows += fix.rows(found.fix)
     rows += [("Note", note) for note in found.notes]
-    if shareable:
+    if found.repro and found.repro.fixed_in:
+        rows.append(("Next", f"There is nothing to report, since {found.repro.fixed_in} is right. Use that release."))
+    elif shareable:
         by_suffix = {path.suffix: path for path in shareable}
         rows.append(("Post", f"paste {by_suffix['.md']} into an issue and attach {by_suffix['.zip']}"))
     if private:
@@ -63,13 +65,15 @@ def _no_failure(found: Findings) -> Rows:
 def _failure(found: Findings, failure: Failure) -> Rows:
     against = f"; the reference is {found.reference}" if found.reference else ""
     rows = [("Failure", f"{found.target} {wording.failure(failure)}{against}")]
+    if found.repro and found.repro.reference_is_wrong:
+        rows = [("Failure", f"{found.reference} {wording.failure(failure)}; {found.target} is right")]
     if failure.kind == "error":
-        rows.append(("", _brief(failure.text)))
+        rows.append(("", brief(failure.text)))
     rows += [("Verdict", found.conclusion.text), ("Next", found.conclusion.cure)]
     return [*rows, *_reduction(found), *_explanation(found)]
 
 
-def _brief(message: str) -> str:
+def brief(message: str) -> str:
     return textwrap.shorten(re.sub(r"^\[ONNXRuntimeError\] : \d+ : ", "", message), 300, placeholder=" ...")
 
 
@@ -150,7 +154,7 @@ def _workaround_as_json(change: Workaround) -> dict[str, Any]:
     }
 
 
-def history(found: History) -> str:
+def history(found: History, note: str) -> str:
     if found.first_bad is None:
         first = "no release that was tried fails"
     elif found.last_good:
@@ -161,5 +165,7 @@ def history(found: History) -> str:
         latest = "none could be tried"
     else:
         latest = f"{found.latest} {'still fails' if found.latest_fails else 'passes'}"
+    if found.first_fixed:
+        latest += f"; {found.first_fixed} is the first with the fix"
     skipped = [("Skipped", f"{release}: {why}") for release, why in found.skipped.items()]
-    return table([("First failing", first), ("Latest", latest), *skipped])
+    return table([("Note", note), ("First failing", first), ("Latest", latest), *skipped])

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from ..cure.workaround import Workaround
 from ..explain.findings import Explanation
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
 from ..runtime.providers import Engine
+from ..standalone.compare import Tolerance
 from ..standalone.settings import LEVELS, split_key
 
 ITEMS_IN_A_ROW = 16
@@ -22,6 +25,22 @@ def count(number: int, noun: str) -> str:
 def some(items: Sequence[str], most: int = ITEMS_IN_A_ROW) -> str:
     named = ", ".join(items[:most])
     return f"{named}, and {len(items) - most} more" if len(items) > most else named
+
+
+def percent(share: float) -> str:
+    return np.format_float_positional(100 * share, precision=2, fractional=False, trim="-") + "%"
+
+
+def error(share: float) -> str:
+    if not math.isfinite(share):
+        return "a shape, a whole number, a NaN or an infinity differs"
+    return f"the largest error is {percent(share)} of the largest value" if share else "there is no difference"
+
+
+def bar(tolerance: Tolerance) -> str:
+    if tolerance.share:
+        return f"An error of up to {percent(tolerance.share)} of an output's largest value is normal here."
+    return f"The limit is your --atol {tolerance.atol:g} and --rtol {tolerance.rtol:g}."
 
 
 def needs(engines: Iterable[Engine]) -> str:
@@ -86,11 +105,7 @@ def what_it_cures(change: Workaround, whose: str) -> str:
 
 def error_left(change: Workaround) -> str:
     """It is a figure of the user's model, so it is for the private reports alone."""
-    if change.share_left is None:
-        return ""
-    if not math.isfinite(change.share_left):
-        return "With it, a shape, a whole number, a NaN or an infinity still differs."
-    return f"With it, the largest error is {change.share_left:.2g} of the largest value."
+    return "" if change.share_left is None else f"With it, {error(change.share_left)}."
 
 
 def evidence(found: Explanation) -> list[str]:

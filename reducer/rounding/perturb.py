@@ -47,9 +47,14 @@ def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recor
     assert trial.failure and trial.expected and trial.actual
     run, position = trial.failure.run, case.outputs.index(trial.failure.output)
     wanted, got = trial.expected.runs[run][position], trial.actual.runs[run][position]
-    noisy = perturbed(case, recorder.types(case), lowered)
-    count = RUNS if len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT else RUNS_IF_LARGE
-    results = [outputs[position] for outputs in recorder.run(replace(noisy, feeds=(noisy.feeds[run],) * count)).runs]
+    count = RUNS if len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state else RUNS_IF_LARGE
+    types = recorder.types(case)
+    if case.state:  # the noise has to go round with the state, so each result takes a session
+        sessions = [recorder.run(perturbed(case, types, lowered, draw)).runs for draw in range(count)]
+        results = [runs[run][position] for runs in sessions if runs]
+    else:
+        noisy = perturbed(case, types, lowered)
+        results = [runs[position] for runs in recorder.run(replace(noisy, feeds=(noisy.feeds[run],) * count)).runs]
     if len({result.shape for result in results}) > 1:
         return True
     if not results or not wanted.shape == got.shape == results[0].shape:
@@ -57,10 +62,12 @@ def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recor
     wrong = difference(wanted, got, tolerance).wrong
     if _within_reach(wanted, got, np.stack(results))[wrong].mean() < 0.5:
         return False
-    return not _moves_without_noise(replace(case, feeds=(case.feeds[run],) * count), position, tolerance, recorder)
+    return not _moves_without_noise(
+        replace(case, feeds=(case.feeds[run],) * count, state={}), position, tolerance, recorder
+    )
 
 
-def perturbed(case: Case, types: dict[str, int], lowered: str) -> Case:
+def perturbed(case: Case, types: dict[str, int], lowered: str, draw: int = 0) -> Case:
     """The case in float32, where each inexact value gets fresh noise in every run. `types` are those of its values."""
     noise, wide = _relative_noise(case, types, lowered), widened(case)
     model = graph.copy_of(wide.model)
@@ -71,6 +78,9 @@ def perturbed(case: Case, types: dict[str, int], lowered: str) -> Case:
         rewire.redirect(node, renamed)
         nodes += _dithered(node) if dithers else [node]
         nodes += [extra for name in node.output if name in noise for extra in _scaled(name, noise[name])]
+    for node in nodes:
+        if draw and node.op_type == "RandomUniformLike" and (seed := graph.attribute(node, "seed")):
+            seed.f += draw
     graph.assign(model.graph.node, nodes)
     return wide.edited(model)
 
@@ -103,6 +113,9 @@ def _relative_noise(case: Case, types: dict[str, int], lowered: str) -> dict[str
         is_signal = slot.place == "input" and slot.element_type in NOISE and not slot.looks_like_size
         if is_signal and (lowered or not _is_read_exactly(slot)):
             noise[slot.key] = max(NOISE[TensorProto.FLOAT], NOISE_IF_LOWERED[lowered])
+    for name, output in case.state.items():  # it was rounded as the last run's output
+        if types.get(output) in NOISE:
+            noise[name] = max(NOISE[types[output]], NOISE_IF_LOWERED[lowered])
     for node in case.nodes:
         if discontinuities.may_quantize_operand(case, node) and node.input[0] in case.varying:
             noise[node.input[0]] = INT8_NOISE

@@ -41,7 +41,12 @@ def plan(options: Options) -> Plan:
         chosen = Plan(None, [sides.parse(options.target).inheriting()])
     else:
         chosen = _whatever_this_machine_has()
-    return replace(chosen, reference=_reference(options.reference, chosen.targets))
+    chosen = replace(chosen, reference=_reference(options.reference, chosen.targets))
+    if options.state and any(side.threads > 1 for side in chosen.sides):
+        raise UsageError("--state runs the samples one after the other, so it does not go with threads=")
+    if options.original and chosen.reference is None:
+        raise UsageError("--original is run on the reference, so there has to be one")
+    return chosen
 
 
 def plan_without_search(options: Options) -> Plan:

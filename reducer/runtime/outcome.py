@@ -1,7 +1,7 @@
 """What running a case gives."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,6 +40,7 @@ class Outcome:
     placement: Sequence[tuple[str, str]] | None = None  # each node's provider, where the release tells
     log: str = ""
     last_run_seconds: float = 0.0
+    state: Mapping[str, int] = field(default_factory=dict)  # of the session's case, for runs that follow
 
     @property
     def providers(self) -> list[str]:

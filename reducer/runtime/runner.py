@@ -69,6 +69,10 @@ class Runner(ABC):
 
     # The rest needs a session that stays open, which a command lacks.
 
+    def open(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
+        """A new session for the case, in which nothing has run yet."""
+        return Outcome()
+
     def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
         """Go on in the session that gave `before`."""
         return before

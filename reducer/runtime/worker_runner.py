@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,22 +43,28 @@ class Reply(NamedTuple):
 @dataclass(frozen=True)
 class WorkerRunner(Runner):
     def _run(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
-        if self.fresh_process:
-            self.pool.replace(self.role, self.side)
         started = time.perf_counter()
-        reply = self._load(case, timeout, path)
-        if reply.fault:
-            return Outcome(fault=reply.fault, log=self._verbose_log())
-        loaded = Outcome(declared=reply.fields["outputs"], placement=reply.fields["placement"], log=self._verbose_log())
+        loaded = self.open(case, timeout, path)
+        if loaded.fault:
+            return loaded
         outcome = self.resume(loaded, case.feeds, timeout)
         if path is None and case.external_bytes > LARGE_MODEL_BYTES:
             self.release()
         return replace(outcome, seconds=time.perf_counter() - started)
 
+    def open(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
+        if self.fresh_process:
+            self.pool.replace(self.role, self.side)
+        reply = self._load(case, timeout, path)
+        if reply.fault:
+            return Outcome(fault=reply.fault, log=self._verbose_log())
+        declared, placement = reply.fields["outputs"], reply.fields["placement"]
+        return Outcome(declared=declared, placement=placement, log=self._verbose_log(), state=case.state_positions)
+
     def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
         feeds, outcome = list(feeds), before
         for together in [feeds] if feeds and self.side.threads > 1 else [[feed] for feed in feeds]:
-            reply = self._feed(together, timeout)
+            reply = self._feed(together, before.state, timeout)
             if reply.fault:
                 if reply.fault.kind == "error" and self._is_poisoned():
                     self.pool.replace(self.role, self.side)
@@ -122,9 +128,9 @@ class WorkerRunner(Runner):
             request["side"]["fed"] = outline(case.feeds)
         return self._ask(request, content, timeout)
 
-    def _feed(self, feeds: Sequence[Feed], timeout: float | None) -> Reply:
+    def _feed(self, feeds: Sequence[Feed], state: Mapping[str, int], timeout: float | None) -> Reply:
         arrays = [array for feed in feeds for array in feed.values()]
-        return self._ask({"do": "run", "feeds": [list(feed) for feed in feeds]}, arrays, timeout)
+        return self._ask({"do": "run", "feeds": [list(feed) for feed in feeds], "state": state}, arrays, timeout)
 
     def _maps_weights(self) -> bool:
         return self.side.facts.maps_weights and version_key(self.about()["version"]) >= FIRST_TO_MAP_WEIGHTS
@@ -167,7 +173,7 @@ class WorkerRunner(Runner):
         if self.side.facts.builds:
             return True  # a new process costs less than the build that would tell
         probe = trivial_case()
-        return bool(self._load(probe, PROBE_SECONDS, None).fault or self._feed(probe.feeds, PROBE_SECONDS).fault)
+        return bool(self._load(probe, PROBE_SECONDS, None).fault or self._feed(probe.feeds, {}, PROBE_SECONDS).fault)
 
     def _cannot_start(self, cause: str, advice: str = "") -> SideCannotStart:
         name, facts = self.side.provider, self.side.facts

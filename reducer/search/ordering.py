@@ -26,6 +26,7 @@ def _measures(case: Case) -> Iterator[int]:
     """The weightiest first. They are computed one by one, since the first mostly decides."""
     yield _expanded_nodes(case)
     yield len(case.feeds)
+    yield len(case.state)
     yield len(case.outputs)
     yield data_left(case)
     yield sum(len(policy.untried(slot)) for slot in slots.slots(case) if slot.looks_like_size)

@@ -183,7 +183,7 @@ class Search:
 
 
 def _fingerprint(case: Case) -> bytes:
-    digest = hashlib.sha256(case.serialized)
+    digest = hashlib.sha256(case.serialized + repr(case.state).encode())
     for feed in case.feeds:
         for array in feed.values():
             digest.update(str(array.shape).encode())

@@ -20,7 +20,7 @@ from .passes import (
 from .state import Pass
 
 # These look at every stretch of the model at once.
-LOCATE: Sequence[Pass] = (runs.drop_runs, hoist.inline_functions, hints.locate)
+LOCATE: Sequence[Pass] = (runs.drop_state, runs.drop_runs, hoist.inline_functions, hints.locate)
 # These find the neighbourhood of the fault in a few sessions.
 NARROW: Sequence[Pass] = (*LOCATE, hints.blamed, window.window, window.confirm)
 # These leave each value as it was in the user's run, so what still fails after them is the user's failure.
@@ -41,6 +41,7 @@ REWRITE: Sequence[Pass] = (
     bypass.bypass_nodes,
     optional.drop_optional,
     synthesize.synthesize,
+    runs.drop_state,
     runs.drop_runs,
     hoist.hoist_bodies,
     nodes.drop_nodes,

@@ -22,21 +22,27 @@ class Feeder:
         threads = 0 if feeding.get("build_only") == "1" else int(feeding.get("threads", 1))
         self.session = session
         self.callers = [session.caller() for _ in range(threads)]
+        self.last: list[np.ndarray] = []
         self.seconds = 0.0  # of the last run that had the session to itself
 
-    def run(self, feeds: list[Feed]) -> list[list[np.ndarray]]:
-        """The outputs of each feed. Of a feed's many results from threads, the one that strays furthest is given."""
+    def run(self, feeds: list[Feed], state: dict[str, int]) -> list[list[np.ndarray]]:
+        """The outputs of each feed. Of a feed's many results from threads, the one that strays furthest is given.
+
+        `state` names the inputs that get an output of the last run, each with that output's position.
+        """
         if not self.callers:
             return [[] for _ in feeds]
         with self.session.watching():
             crowded = self.run_at_once(feeds) if len(self.callers) > 1 else [[] for _ in feeds]
-            return [self.furthest_from_alone(feed, results) for feed, results in zip(feeds, crowded)]
+            return [self.run_alone(feed, state, results) for feed, results in zip(feeds, crowded)]
 
-    def furthest_from_alone(self, feed: Feed, results: list[list[np.ndarray]]) -> list[np.ndarray]:
+    def run_alone(self, feed: Feed, state: dict[str, int], crowded: list[list[np.ndarray]]) -> list[np.ndarray]:
+        carried = {name: self.last[position] for name, position in state.items() if self.last}
         started = time.perf_counter()
-        alone = self.callers[0](feed)
+        alone = self.callers[0]({**feed, **carried})
         self.seconds = time.perf_counter() - started
-        return max(results, key=lambda outputs: distance(alone, outputs), default=alone)
+        self.last = alone if state else []
+        return max(crowded, key=lambda outputs: distance(alone, outputs), default=alone)
 
     def run_at_once(self, feeds: list[Feed]) -> list[list[list[np.ndarray]]]:
         """For each feed, its first result and the one that is furthest from that."""

@@ -31,7 +31,7 @@ class Ending(NamedTuple):
     outputs: list[np.ndarray]
 
 
-def run_side(engine: type[Session], side: dict[str, Any], sessions: int, folder: Path) -> None:
+def run_side(engine: type[Session], side: dict[str, Any], sessions: int, state: dict[str, int], folder: Path) -> None:
     """The child's part: leave the outputs, or the reason why there are none, in `folder`."""
     die_with_parent()
     try:
@@ -41,7 +41,7 @@ def run_side(engine: type[Session], side: dict[str, Any], sessions: int, folder:
         outputs = []
         for _ in range(sessions):
             session = engine(str(Path(__file__).with_suffix(".onnx")), {**side, "fed": outline(feeds)})
-            for run in Feeder(session, side).run(feeds):
+            for run in Feeder(session, side).run(feeds, state):
                 outputs += run
         np.savez(folder / "outputs.npz", *outputs)
     except Exception as error:
@@ -139,7 +139,7 @@ def replay(settings: dict[str, Any], engines: dict[str, type[Session]]) -> int:
     print_any_character()
     if args.child:
         job = args.child
-        run_side(engines[job["role"]], job["side"], job["sessions"], Path(job["folder"]))
+        run_side(engines[job["role"]], job["side"], job["sessions"], settings["state"], Path(job["folder"]))
         return 0
     try:
         Path(__file__).with_suffix(".onnx").stat()

@@ -23,7 +23,9 @@ class Worker:
     def answer(self, request: dict[str, Any], arrays: list[Any]) -> tuple[dict[str, Any], list[Any]]:
         if request["do"] == "run":
             given = iter(arrays)
-            runs = self.feeder.run([{name: next(given) for name in names} for names in request["feeds"]])
+            runs = self.feeder.run(
+                [{name: next(given) for name in names} for names in request["feeds"]], request["state"]
+            )
             return {"seconds": self.feeder.seconds}, [array for outputs in runs for array in outputs]
         if request["do"] == "schemas":
             return {"schemas": self.engine.schemas(request["operators"])}, []

@@ -15,4 +15,5 @@ def test_skipped_releases_are_named_and_never_counted(data):
     assert history.first_bad == min(release for release in usable if release >= first)
     assert history.last_good == max((release for release in usable if release < first), default=None)
     assert history.latest_fails == (usable[-1] <= last)
+    assert history.first_fixed == min((release for release in usable if release > last), default=None)
     assert history.skipped.keys() <= broken and broken.isdisjoint(history.tried)

@@ -3,9 +3,9 @@
 import base64
 import difflib
 import io
-import itertools
 import json
 import math
+import os
 import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +22,7 @@ from .. import tensors
 from ..edit import normalize
 
 Sample = dict[str, np.ndarray]
+ARRAY_SUFFIXES = (".npy", ".bin", ".raw")
 RAW_FILE = re.compile(r"(.+\.(?:bin|raw))\s*(?::([^:/\\]+))?", re.IGNORECASE)
 
 
@@ -39,6 +40,12 @@ class Port:
         if self.dims is not None:
             dims = f"[{', '.join('?' if dim is None else str(dim) for dim in self.dims)}]"
         return f"'{self.name}' is {tensors.type_name(self.element_type)} {dims}"
+
+    def may_have_shape_of(self, other: "Port") -> bool:
+        if self.dims is None or other.dims is None:
+            return True
+        fixed = [(a, b) for a, b in zip(self.dims, other.dims) if isinstance(a, int) and isinstance(b, int)]
+        return len(self.dims) == len(other.dims) and all(a == b for a, b in fixed)
 
     def accepts(self, shape: Sequence[int]) -> bool:
         if self.dims is None:
@@ -83,33 +90,89 @@ def parse_shape(text: str) -> list[int]:
 class NamedSample(NamedTuple):
     name: str  # of the file that it begins in
     arrays: Sample
+    is_whole_file: bool = False  # so that `name` alone would give this sample
 
 
 def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> list[Sample]:
-    return [sample.arrays for sample in read_named_samples(specs, known, kind)]
+    return [sample.arrays for sample in named_samples(specs, known, kind)]
 
 
-def read_named_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> list[NamedSample]:
-    """Each spec adds to the current sample. A name that comes again starts the next, which inherits the rest."""
-    samples: list[NamedSample] = []
-    for spec in specs:
-        try:
-            parts = [_fitted(part, known, kind) for part in _read(spec, known, kind)]
-        except UsageError:
-            raise
-        except Exception as error:  # numpy, zipfile, json and protobuf each have many ways to refuse a file
-            cause = f"it is not valid JSON ({error})" if isinstance(error, json.JSONDecodeError) else str(error)
-            if "pickle" in cause.lower():
-                cause = "it holds pickled objects, which are never loaded; save plain arrays"
-            raise UsageError(f"cannot read {spec if isinstance(spec, str | Path) else 'the arrays'}: {cause}") from None
+def named_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> Iterator[NamedSample]:
+    """Each spec adds to the current sample. A name that comes again starts the next, which inherits the rest.
+
+    Files are read as their turn comes.
+    """
+    current: NamedSample | None = None
+    own: set[str] = set()  # the names that the current sample has not inherited
+    count = 0
+    for spec in (inner for given in specs for inner in _in_folder(given, known, kind)):
+        parts = _parts(spec, known, kind)
         for number, part in enumerate(parts, 1):
-            if not samples or not samples[-1].arrays.keys().isdisjoint(part):
-                name = f"sample {len(samples) + 1}" if isinstance(spec, Mapping) else str(spec)
-                samples.append(NamedSample(f"sample {number} of {name}" if len(parts) > 1 else name, {}))
-            samples[-1].arrays.update(part)
-    for earlier, later in itertools.pairwise(samples):
-        later.arrays.update({**earlier.arrays, **later.arrays})
-    return samples
+            if current and own.isdisjoint(part):
+                current = NamedSample(current.name, current.arrays | part)
+                own.update(part)
+                continue
+            if current:
+                yield current
+            count += 1
+            is_file = isinstance(spec, str | os.PathLike)
+            name = str(spec) if is_file else f"sample {count}"
+            arrays = {**(current.arrays if current else {}), **part}
+            is_whole_file = is_file and len(parts) == 1 and len(arrays) == len(part)
+            current = NamedSample(f"sample {number} of {name}" if len(parts) > 1 else name, arrays, is_whole_file)
+            own = set(part)
+    if current:
+        yield current
+
+
+def _parts(spec: Any, known: Ports, kind: str) -> list[Sample]:
+    source = spec if isinstance(spec, str | os.PathLike) else "the arrays"
+    try:
+        parts = [_fitted(part, known, kind) for part in _read(spec, known, kind)]
+    except UsageError as error:
+        is_one_of_many = isinstance(spec, Path) and str(spec) not in str(error)
+        raise UsageError(f"{spec}: {error}") if is_one_of_many else error from None
+    except Exception as error:  # numpy, zipfile, json and protobuf each have many ways to refuse a file
+        cause = f"it is not valid JSON ({error})" if isinstance(error, json.JSONDecodeError) else str(error)
+        if "pickle" in cause.lower():
+            cause = "it holds pickled objects, which are never loaded; save plain arrays"
+        raise UsageError(f"cannot read {source}: {cause}") from None
+    if not parts:
+        raise UsageError(f"{source} holds an empty list of samples; give at least one")
+    return parts
+
+
+def _in_folder(spec: Any, known: Ports, kind: str) -> Iterator[Any]:
+    """The samples in a folder, at any depth and in natural order; any other spec as it is."""
+    folder = Path(str(spec).strip()) if isinstance(spec, str | os.PathLike) else None
+    if folder is None or not os.path.isdir(folder) or _test_data_files(folder, kind):
+        yield spec
+        return
+    found = list(_sample_files(folder, known, kind))
+    if not found:
+        raise UsageError(f"the folder {folder} holds no samples; they are .npz, .npy, .json, .bin or {kind}_0.pb files")
+    yield from found
+
+
+def _sample_files(folder: Path, known: Ports, kind: str) -> Iterator[Path | str]:
+    if _test_data_files(folder, kind):
+        yield folder
+        return
+    data_sets = list(folder.glob("test_data_set_*"))  # the files beside those are the model's
+    for entry in sorted(data_sets or folder.iterdir(), key=lambda path: _natural_order(path.name)):
+        if entry.name.startswith((".", "__")):  # what file managers and archivers leave behind
+            continue
+        if entry.is_dir():
+            yield from _sample_files(entry, known, kind)
+        elif entry.suffix.lower() in ARRAY_SUFFIXES and entry.stem in known:
+            yield f"{entry.stem}={entry}"
+        elif entry.suffix.lower() in (".npz", ".json", *ARRAY_SUFFIXES):
+            yield entry
+
+
+def _natural_order(name: str) -> list[str | int]:
+    """So that step2 comes before step10."""
+    return [int(part) if position % 2 else part.lower() for position, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def read_outputs(specs: Iterable[Any], main: GraphProto) -> list[Sample]:
@@ -120,13 +183,18 @@ def _read(spec: Any, known: Ports, kind: str) -> Iterator[Mapping[str, Any]]:
     if isinstance(spec, Mapping):
         yield spec
         return
+    if not isinstance(spec, str | os.PathLike):
+        if len(required := _required(known)) != 1:
+            raise UsageError(f"the model has {len(required)} {kind}s, so each sample must be a dict of arrays by name")
+        yield {required[0]: spec}
+        return
     text = str(spec).strip()
     name, equals, source = text.partition("=")
     if equals and (name.strip() in known or not Path(text).exists()):
         port = find_port(name.strip(), known)
         yield {port.name: _read_array(source.strip(), port)}
     elif Path(text).is_dir():
-        yield from _read_test_data(Path(text), known, kind)
+        yield _read_test_data(Path(text), known, kind)
     elif text.lower().endswith(".npz"):
         yield from _read_npz(Path(text), known)
     elif text.lower().endswith(".json"):
@@ -165,21 +233,19 @@ def _read_npy(file: Any) -> np.ndarray:
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _read_test_data(folder: Path, known: Ports, kind: str) -> Iterator[Sample]:
-    for inner in sorted(folder.glob("test_data_set_*")) or [folder]:
-        numbered = {}
-        for file in inner.iterdir():
-            if match := re.fullmatch(rf"{kind}_(\d+)\.pb", file.name.lower()):
-                numbered[int(match[1])] = file
-        sample = {}
-        for index, file in sorted(numbered.items()):
-            name, array = _read_pb(file)
-            if name not in known and index < len(known):  # such files often go by position alone
-                name = list(known)[index]
-            sample[name] = array
-        if not sample:
-            raise ValueError(f"it holds no {kind}_0.pb")
-        yield sample
+def _test_data_files(folder: Path, kind: str) -> dict[int, Path]:
+    matches = ((re.fullmatch(rf"{kind}_(\d+)\.pb", file.name.lower()), file) for file in folder.iterdir())
+    return {int(match[1]): file for match, file in matches if match}
+
+
+def _read_test_data(folder: Path, known: Ports, kind: str) -> Sample:
+    sample = {}
+    for index, file in sorted(_test_data_files(folder, kind).items()):
+        name, array = _read_pb(file)
+        if name not in known and index < len(known):  # such files often go by position alone
+            name = list(known)[index]
+        sample[name] = array
+    return sample
 
 
 def _read_pb(path: Path) -> tuple[str, np.ndarray]:

@@ -3,7 +3,8 @@
 import graphlib
 import mmap
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ class Original:
     folder: Path
     # False if ONNX Runtime would refuse the file's layout: data behind symbolic links, or external shape operands.
     loads_from_path: bool
+    state: Mapping[str, str] = field(default_factory=dict)  # see Case; by the user's names
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -63,7 +65,17 @@ class Original:
         renamed = tuple({inputs[name]: array for name, array in feed.items()} for feed in feeds)
         graph.retain(model.graph.initializer, [tensor.name not in renamed[0] for tensor in model.graph.initializer])
         marked = [tensor.name for tensor in graph.initializers(model) if tensor.doc_string == FED_MARK]
-        return Case(model, renamed, self.folder, fed=frozenset([*renamed[0], *marked]))
+        outputs = dict(zip(graph.output_names(self.as_written.graph), graph.output_names(model.graph)))
+        state = {inputs[name]: outputs[output] for name, output in self.state.items()}
+        return Case(model, renamed, self.folder, fed=frozenset([*renamed[0], *marked]), state=state)
+
+    def as_written_case(self, feeds: Sequence[Feed]) -> Case:
+        """Only to be run, since its names need not be unique."""
+        return Case(self.as_written, tuple(feeds), self.folder, state=self.state)
+
+    @property
+    def loadable_path(self) -> Path | None:
+        return self.path if self.loads_from_path else None
 
 
 def load(path: Path) -> Original:

@@ -48,6 +48,11 @@ def with_nodes(found: Findings, triaged: Triaged, progress: Progress, names: Nam
 
 def on_repro(repro: Repro, triaged: Triaged) -> Conclusion:
     failure = repro.failure
+    if repro.reference_is_wrong:
+        text = "The reference is the wrong side: on these nodes, onnx.reference gives the target's results."
+        if repro.fixed_in:
+            text += f" So release {repro.fixed_in} has fixed a bug, and your outputs have changed for the better."
+        return Conclusion(Verdict.BEYOND_TOLERANCE if triaged.oracle.user_set_bar else Verdict.BUG, text)
     if triaged.oracle.user_set_bar and failure.is_mismatch:
         text = "The difference is beyond your --atol and --rtol"
         if failure.share < min(LARGE_SHARES):

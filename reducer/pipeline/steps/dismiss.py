@@ -3,6 +3,7 @@
 from ...explain import observed as observing
 from ...explain import verdict
 from ...explain.findings import Conclusion
+from ...model.io import state
 from ...model.io.inputs import Sample
 from ...oracle import triage
 from ...oracle.specification import Specification
@@ -61,6 +62,7 @@ def notes_if_healthy(subject: Subject, triaged: Triaged, judge: RoundingJudge) -
     notes = [*_on_inputs(subject), *_on_worst_sample(subject, triaged)]
     if triaged.side.gives_outputs:
         notes += verdict.not_tried(triaged.side, bool(subject.generated), judge.in_low_precision(subject.case))
+        notes += verdict.state_not_tried([] if subject.case.state else state.likely(subject.original.as_written.graph))
     return notes
 
 

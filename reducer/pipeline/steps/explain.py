@@ -36,8 +36,10 @@ def explain(
     """`trial` is the repro's. `known` is what cured the same nodes with the user's values."""
     oracle = replace(judge.oracle, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
     side = oracle.target.side
-    change = known.change
-    if not known.settings_tried and side.engine.has_sessions:
+    third = opinion.third_opinion(repro.case, trial, oracle.tolerance, specification)
+    target_is_right = repro.failure.is_mismatch and third.agrees_with == "target"
+    change = None if target_is_right else known.change  # it would only make the target as wrong as the reference
+    if not known.settings_tried and side.engine.has_sessions and not target_is_right:
         change = workaround.find(repro.case, oracle)
     if change:
         change = workaround.tried_on_model(change, triaged.case, triaged.trial.expected, judge)
@@ -48,8 +50,8 @@ def explain(
         repro.explanation,
         workaround=change,
         twins=twins.twins(repro.case, repro.failure, oracle, specification, sessions),
-        opinion=opinion.third_opinion(repro.case, trial, oracle.tolerance, specification),
-        behind=_on_provider_behind(repro.case, judge),
+        opinion=third,
+        behind=None if target_is_right else _on_provider_behind(repro.case, judge),
         needs=_feeding_needed(repro.case, oracle),
     )
 
@@ -68,19 +70,8 @@ def next_command(change: Workaround | None, side: Side, options: Options) -> str
     """What reduces the bug that is left after a workaround which cures only the repro."""
     if change is None or change.cures_model is not False:
         return ""
-    words = ["ortreduce", str(options.model), "--target", str(change.applied_to(side).own_settings())]
-    words += ["--out", str(options.out.with_name(f"{options.out.stem}-2.onnx"))]
-    defaults = Options(options.model, options.out)
-    for flag in ("reference", "atol", "rtol", "timeout", "repeat", "seed"):
-        if getattr(options, flag) != getattr(defaults, flag):
-            words += [f"--{flag}", str(getattr(options, flag))]
-    for shape in options.shapes:
-        words += ["--shape", shape]
-    for word in options.forbid:
-        words += ["--forbid", word]
-    if options.inputs:
-        words += ["--inputs", *("INPUTS.npz" if isinstance(spec, Mapping) else str(spec) for spec in options.inputs)]
-    return command_line(words)
+    words = options.words_to_reduce(str(change.applied_to(side).own_settings()))
+    return command_line([*words, "--out", str(options.out.with_name(f"{options.out.stem}-2.onnx"))])
 
 
 def _feeding_needed(case: Case, oracle: Oracle) -> dict[str, bool]:

@@ -37,6 +37,8 @@ def with_fix(
     should_stop: Callable[[], bool],
 ) -> Findings:
     """`suspects` are the indices of the nodes to start from."""
+    if found.repro and found.repro.reference_is_wrong:
+        return _without_fix(found, "the target is the side that is right")
     longest = max(subject.case, triaged.case, key=lambda case: len(case.feeds))
     trials = CureTrials(longest, triaged.trial.expected, judge, should_stop)
     known = _known_change(found, triaged)
@@ -77,16 +79,16 @@ def _write(cure: Cure, trials: CureTrials, subject: Subject, triaged: Triaged, p
     model, change = cure.applied_to(as_written, original.folder, half_types, subject.names.restore)
     side = change.applied_to(triaged.side)
     # The first feed comes again at the end, since a session's first run says little about its speed.
-    feeds = [*subject.feeds, subject.feeds[0]]
+    feeds = subject.feeds if original.state else [*subject.feeds, subject.feeds[0]]
     before = run_as_written(oracle.target.on(triaged.side), original, feeds, oracle.timeout)
     with fixed_file.drafting(path) as draft:
         fixed_file.write(model, original.folder, draft)
         # The user's engine cache would take the fixed model for the old one, whose names it has.
         runner = replace(oracle.target, fresh_process=True).on(caches.for_any_model(side))
-        after = runner.run(Case(model, tuple(feeds)), oracle.timeout, draft)
+        after = runner.run(Case(model, tuple(feeds), state=original.state), oracle.timeout, draft)
         runner.release()
         if side.build_only and oracle.reference and not after.fault:
-            after = oracle.reference.run(Case(model, tuple(feeds)), oracle.timeout, draft)
+            after = oracle.reference.run(Case(model, tuple(feeds), state=original.state), oracle.timeout, draft)
             oracle.reference.release()
         expected = trials.expected and replace(trials.expected, runs=trials.expected.runs[: len(subject.feeds)])
         trial = oracle.judge(subject.case, expected, after)

@@ -1,0 +1,43 @@
+"""How far a converted model may be from its original."""
+
+import re
+from dataclasses import replace
+
+from onnx import TensorProto
+
+from ..model import graph, tensors
+from ..model.case import Case
+from ..model.edit import retype
+from ..oracle.oracle import Oracle
+from ..rounding.discontinuities import FEW_ELEMENTS
+from ..rounding.normal import NORMAL_SHARE, SHARE_IF_LOWERED, has_half_types
+from ..runtime.providers import INT8
+from ..standalone.compare import Difference, Tolerance
+
+QUANTIZED = re.compile(r"Quantiz|quantizeLinear|QLinear|Integer|^Q[A-Z]|NBits|Bnb4")
+FOUR_BIT_SHARE = 0.25
+
+
+def is_quantized(case: Case) -> bool:
+    return any(QUANTIZED.search(node.op_type) for node in graph.all_nodes(case.model))
+
+
+def for_conversion(oracle: Oracle, converted: Case) -> Oracle:
+    if oracle.user_set_bar:
+        return oracle
+    share = max(oracle.tolerance.share, _normal_share(converted))
+    is_coarse = is_quantized(converted) or has_half_types(converted)
+    return replace(oracle, tolerance=Tolerance(share=share), excuses=_few_labels_differ if is_coarse else None)
+
+
+def _normal_share(case: Case) -> float:
+    has_few_bits = any(node.op_type in ("MatMulNBits", "MatMulBnb4") for node in graph.all_nodes(case.model))
+    if has_few_bits or retype.element_types(case) & {TensorProto.INT4, TensorProto.UINT4}:
+        return FOUR_BIT_SHARE
+    return SHARE_IF_LOWERED[INT8] if is_quantized(case) else NORMAL_SHARE[TensorProto.FLOAT]
+
+
+def _few_labels_differ(case: Case, output: str, found: Difference) -> bool:
+    """Whole numbers have no size of error. Where they are chosen by scores, coarser scores will change a few."""
+    declared = case.model.graph.output[case.outputs.index(output)].type.tensor_type.elem_type
+    return found.kind == "values" and not tensors.is_float(declared) and found.wrong.mean() <= FEW_ELEMENTS

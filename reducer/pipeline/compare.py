@@ -1,0 +1,134 @@
+"""The `compare` command: run every sample on both sides, and search for nothing."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ..control import Control
+from ..conversion import bar, ports
+from ..errors import SideCannotStart, UsageError
+from ..explain import verdict
+from ..explain.findings import Compared, SampleResult
+from ..model import graph
+from ..model.io import inputs, state
+from ..model.io import load as model_file
+from ..model.io.inputs import NamedSample
+from ..options import Options
+from ..oracle import feeds as feeding
+from ..oracle import triage
+from ..oracle.oracle import Oracle, beside
+from ..oracle.stream import Stream
+from ..report import compared
+from ..result import Result, Verdict, result_of
+from ..runtime.defaults import Plan
+from ..runtime.outcome import Outcome
+from ..runtime.pool import Pool
+from ..runtime.sides import Side
+from ..standalone.shell import command_line
+from .steps.load import Subject, load_model, with_samples
+from .steps.triage import oracle_for
+
+
+def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
+    if plan.reference is None:
+        raise UsageError("compare needs a reference; name one with --reference, or leave that out")
+    control.show("load")
+    model = load_model(options, pool)
+    known = feeding.input_ports(model)
+    first = list(itertools.islice(inputs.named_samples(options.inputs, known), 1))
+    subject = with_samples(model, first, options, plan, pool)
+    for side in plan.targets:
+        try:
+            found = _compare(subject, side, options, plan, pool, control)
+            break
+        except SideCannotStart:
+            if side not in plan.optional:
+                raise
+    ending = Verdict.WITHIN_BAR if all(sample.ok for sample in found.samples) else Verdict.BEYOND_BAR
+    return result_of(ending, compared.summary(found), findings=compared.as_json(found))
+
+
+def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: Pool, control: Control) -> Compared:
+    oracle = replace(oracle_for(subject, plan.reference, side, options, pool), excuses=None)
+    truth, link = subject.original, None
+    if options.original:
+        truth = model_file.load(options.original)
+        link = ports.link(truth, subject.original)
+        truth = replace(truth, state=link.state_of_original(subject.original.state))
+        oracle = bar.for_conversion(oracle, subject.case)
+    assert oracle.reference and plan.reference
+    reference, target = Stream(oracle.reference, truth), Stream(oracle.target.on(side), subject.original)
+    results: list[SampleResult] = []
+    samples = _samples(subject, options)
+    while batch := list(itertools.islice(samples, side.threads)):
+        control.show("compare")
+        feeds = [sample.arrays for sample in batch]
+        triage.refuse_other_shapes([subject.feeds[0], *feeds], side)
+        patience = triage.reference_timeout(options.timeout)
+        pending = beside.submit(reference.run, [link.feed(feed) for feed in feeds] if link else feeds, patience)
+        actual = target.run(feeds, options.timeout or triage.target_timeout(side, None))
+        expected = pending.result()
+        _refuse_if_not_comparable(batch[0].name, expected, actual, oracle.aimed_at(side), subject)
+        if link:
+            expected = replace(expected, runs=[link.in_converted_order(outputs) for outputs in expected.runs])
+        results += _judged(batch, expected, actual, oracle, subject)
+        if actual.fault and subject.original.state:
+            break  # the target's state is lost
+    return Compared(
+        str(plan.reference.own_settings()) + (f" with {options.original}" if link else ""),
+        str(side.own_settings()),
+        oracle.tolerance,
+        results,
+        _command(results, side, options),
+        [*plan.notes, *_notes(subject)],
+    )
+
+
+def _samples(subject: Subject, options: Options) -> Iterator[NamedSample]:
+    generated = {name: subject.feeds[0][name] for name in subject.generated}
+    if not options.inputs:
+        yield NamedSample("generated inputs", dict(generated))
+    for sample in inputs.named_samples(options.inputs, feeding.input_ports(subject.original)):
+        feeding.refuse_other_names(sample, subject.feeds[0])
+        yield sample._replace(arrays={**generated, **sample.arrays})
+
+
+def _refuse_if_not_comparable(name: str, expected: Outcome, actual: Outcome, oracle: Oracle, subject: Subject) -> None:
+    assert oracle.reference
+    for outcome, runner in ((expected, oracle.reference), (actual, oracle.target)):
+        if outcome.fault and (outcome.fault.stage != "run" or outcome.fault.tells_nothing):
+            triage.refuse_if_not_a_failure(outcome.fault, runner, oracle.timeout, subject.names)
+            triage.refuse_if_unloadable(outcome.fault, runner.side, subject.names)
+    if expected.fault:
+        said = " ".join(expected.fault.text.split())[-240:]
+        raise UsageError(f"the reference cannot run {name} ({said}); leave that out, or choose another --reference")
+    triage.prove_placement(oracle.target.side, actual)
+
+
+def _judged(
+    batch: Sequence[NamedSample], expected: Outcome, actual: Outcome, oracle: Oracle, subject: Subject
+) -> Iterator[SampleResult]:
+    outputs = graph.output_names(subject.original.as_written.graph)
+    for run, sample in enumerate(batch):
+        if actual.fault:
+            yield SampleResult(sample.name, False, {}, actual.fault, sample.is_whole_file)
+            continue
+        wanted, got = Outcome(expected.runs[run : run + 1]), Outcome(actual.runs[run : run + 1])
+        errors = {one.output: one.difference.share for one in oracle.compare(outputs, wanted.runs, got.runs)}
+        yield SampleResult(
+            sample.name, oracle.judge(subject.case, wanted, got).passed, errors, None, sample.is_whole_file
+        )
+
+
+def _command(results: Sequence[SampleResult], side: Side, options: Options) -> str:
+    """A sample that depends on others, as through a state, needs them all."""
+    worst = max(results, key=lambda sample: sample.gravity)
+    if worst.ok:
+        return ""
+    if worst.is_whole_file and not options.state:
+        options = replace(options, inputs=[worst.name])
+    return command_line(options.words_to_reduce(str(side.own_settings())))
+
+
+def _notes(subject: Subject) -> list[str]:
+    return verdict.state_not_tried([] if subject.original.state else state.likely(subject.original.as_written.graph))

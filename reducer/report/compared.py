@@ -1,0 +1,54 @@
+"""What `compare` tells its user, in the terminal and as JSON."""
+
+from typing import Any
+
+from ..explain.findings import Compared, SampleResult
+from . import wording
+from .fix import finite
+from .summary import Rows, brief, table
+
+SAMPLES_NAMED = 5
+OUTPUTS_NAMED = 3
+
+
+def summary(found: Compared) -> str:
+    wrong = [sample for sample in found.samples if not sample.ok]
+    total, bar = wording.count(len(found.samples), "sample"), wording.bar(found.tolerance)
+    result = f"{len(wrong):,} of {total} failed. {bar}" if wrong else f"{total} passed. {bar}"
+    rows: Rows = [("Compared", f"{found.target} against {found.reference}"), ("Result", result)]
+    worst_first = sorted(wrong or found.samples, key=lambda sample: sample.gravity, reverse=True)
+    for position, sample in enumerate(worst_first[: SAMPLES_NAMED if wrong else 1]):
+        rows.append(("" if position else "Worst", f"{sample.name}: {_described(sample)}"))
+    rows += [("Note", note) for note in found.notes]
+    if found.command:
+        rows.append(("Next", f"Find the cause: {found.command}"))
+    return table(rows)
+
+
+def as_json(found: Compared) -> dict[str, Any]:
+    """An error is null where it has no size, as for a wrong shape or a NaN."""
+    samples = [
+        {
+            "name": sample.name,
+            "ok": sample.ok,
+            "outputs": {name: finite(share) for name, share in sample.errors.items()},
+            "error": sample.fault.text if sample.fault else None,
+        }
+        for sample in found.samples
+    ]
+    return {
+        "reference": found.reference,
+        "target": found.target,
+        "tolerance": found.tolerance._asdict(),
+        "samples": samples,
+        "next_command": found.command or None,
+        "notes": list(found.notes),
+    }
+
+
+def _described(sample: SampleResult) -> str:
+    if sample.fault:
+        return f"the target fails ({brief(sample.fault.text)})"
+    worst_first = sorted(sample.errors, key=sample.errors.__getitem__, reverse=True)
+    differing = [f"in '{name}', {wording.error(sample.errors[name])}" for name in worst_first if sample.errors[name]]
+    return "; ".join(differing[:OUTPUTS_NAMED]) or "no output differs"
