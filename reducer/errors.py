@@ -5,6 +5,10 @@ class UsageError(Exception):
     """Bad input, or a side that cannot start. The message names the cause and the fix."""
 
 
+class InvalidGraph(UsageError):
+    """The file is an ONNX model, but its nodes do not make a graph."""
+
+
 class SideCannotStart(UsageError):
     """A side's interpreter, provider or options do not work, or its provider takes nothing of the model."""
 

@@ -10,7 +10,7 @@ from ..model.case import Case
 from ..model.edit import retype
 from ..oracle.oracle import Oracle
 from ..rounding.discontinuities import FEW_ELEMENTS
-from ..rounding.normal import NORMAL_SHARE, SHARE_IF_LOWERED, has_half_types
+from ..rounding.normal import has_half_types, normal_tolerance
 from ..runtime.providers import INT8
 from ..standalone.compare import Difference, Tolerance
 
@@ -25,16 +25,16 @@ def is_quantized(case: Case) -> bool:
 def for_conversion(oracle: Oracle, converted: Case) -> Oracle:
     if oracle.user_set_bar:
         return oracle
-    share = max(oracle.tolerance.share, _normal_share(converted))
+    share = max(oracle.tolerance.share, normal_share(converted))
     is_coarse = is_quantized(converted) or has_half_types(converted)
     return replace(oracle, tolerance=Tolerance(share=share), excuses=_few_labels_differ if is_coarse else None)
 
 
-def _normal_share(case: Case) -> float:
+def normal_share(case: Case) -> float:
     has_few_bits = any(node.op_type in ("MatMulNBits", "MatMulBnb4") for node in graph.all_nodes(case.model))
     if has_few_bits or retype.element_types(case) & {TensorProto.INT4, TensorProto.UINT4}:
         return FOUR_BIT_SHARE
-    return SHARE_IF_LOWERED[INT8] if is_quantized(case) else NORMAL_SHARE[TensorProto.FLOAT]
+    return normal_tolerance(case, INT8 if is_quantized(case) else "").share
 
 
 def _few_labels_differ(case: Case, output: str, found: Difference) -> bool:

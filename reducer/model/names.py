@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
 
-from ..errors import UsageError
+from ..errors import InvalidGraph
 from . import graph
 
 FUNCTION_DOMAIN = "local"
@@ -129,7 +129,7 @@ class _Renamer:
             if not named:
                 self.names.unnamed[node.name] = next(filter(None, node.output), node.op_type)
             if any(name in values.maps[0] for name in node.output):
-                raise UsageError(f"the model defines the value '{node.output[0]}' twice; export it again")
+                raise InvalidGraph(f"the model defines the value '{node.output[0]}' twice; export it again")
             node.output[:] = [self._define(name, values) for name in node.output]
         for node in scope.node:
             node.input[:] = [self._look_up(name, values) for name in node.input]
@@ -170,4 +170,4 @@ class _Renamer:
         try:
             return name and values[name]
         except KeyError:
-            raise UsageError(f"the model reads '{name}', which nothing in it defines; export it again") from None
+            raise InvalidGraph(f"the model reads '{name}', which nothing in it defines; export it again") from None

@@ -6,7 +6,7 @@ import string
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
-from ...errors import UsageError
+from ...errors import InvalidGraph, UsageError
 from .. import graph, tensors
 
 MAX_TENSOR_BYTES = 64 << 30
@@ -66,7 +66,7 @@ def sort_nodes(scope: graph.Scope) -> None:
             if not parents[child]:
                 heapq.heappush(ready, child)
     if len(order) < len(nodes):
-        raise UsageError("the model's graph has a cycle; export it again")
+        raise InvalidGraph("the model's graph has a cycle; export it again")
     graph.assign(scope.node, [nodes[index] for index in order])
 
 

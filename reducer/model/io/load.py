@@ -79,7 +79,7 @@ class Original:
 
 
 def load(path: Path) -> Original:
-    written = _parse(path)
+    written = parse(path)
     _check_nesting(written)
     try:
         folder, linked = _resolve_weights(written, path)
@@ -101,7 +101,7 @@ def load(path: Path) -> Original:
     return Original(path, written, model, names, folder, loads_from_path=not linked and not has_external_shapes)
 
 
-def _parse(path: Path) -> ModelProto:
+def parse(path: Path) -> ModelProto:
     if not path.is_file():
         raise UsageError(f"{path} is not a file; pass the path of an .onnx model")
     if not path.stat().st_size:

@@ -1,0 +1,125 @@
+"""Put regions of the original into the converted model. A region is known by the matched tensor that it computes."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper
+
+from ..model import graph
+from ..model.case import Case
+from ..model.edit import normalize, rewire
+from .match import Matches, regions
+from .pair import Pair
+from .taps import Tap
+
+
+class Regions:
+    def __init__(self, pair: Pair, matches: Matches) -> None:
+        self.pair, self.matches = pair, matches
+        taps = matches.taps
+        self.in_original = regions(pair.original, {name: name for name in taps}, set(taps))
+        stops = {value for tap in taps.values() for value in (tap.written, *tap.carried)}
+        self.in_converted = regions(pair.converted, {name: taps[name].written for name in self.in_original}, stops)
+
+    def restored(self, chosen: Collection[str]) -> Case:
+        """Raises InvalidGraph if false matches have made a cycle."""
+        original, converted = self.pair.original, self.pair.converted
+        model = graph.copy_of(converted.model)
+        indices = sorted(set().union(*(self.in_original[name] for name in chosen)))
+        nodes = [NodeProto.FromString(original.nodes[index].SerializeToString()) for index in indices]
+        read = dict.fromkeys(name for index in indices for name in original.reads[index])
+        bridges = self._bridges_in([name for name in read if name in self.matches.taps], chosen, nodes)
+        for name in sorted(chosen):
+            bridges += self._bridges_out(name, model)
+        model.graph.node.extend([*nodes, *bridges])
+        model.graph.initializer.extend(tensor for tensor in original.model.graph.initializer if tensor.name in read)
+        _add_definitions(model, original.model)
+        normalize.sort_nodes(model.graph)
+        graph.prune(model, keep_inputs=converted.feeds[0])
+        return converted.edited(model)
+
+    @cached_property
+    def _readers(self) -> dict[str, set[str]]:
+        """For each matched tensor, the regions that read it."""
+        found: dict[str, set[str]] = {name: set() for name in self.matches.taps}
+        for region, indices in self.in_original.items():
+            for name in (name for index in indices for name in self.pair.original.reads[index] if name in found):
+                found[name].add(region)
+        return found
+
+    def _bridges_in(self, names: list[str], chosen: Collection[str], nodes: list[NodeProto]) -> list[NodeProto]:
+        """What hands these tensors to the restored `nodes`, which are made to read that.
+
+        As in a quantizer, a pair of Q and DQ stays for all readers as long as any node around it is quantized.
+        """
+        bridges, new_names = [], {}
+        for name in names:
+            tap = self.matches.taps[name]
+            is_exact = name in chosen or name in self.pair.inputs
+            stays_quantized = tap.read != tap.written and not (is_exact and self._readers[name] <= set(chosen))
+            if name in chosen and not stays_quantized:
+                continue
+            new_names[name] = f"{name}_read"
+            source, element_type = (tap.read, tap.read_type) if stays_quantized else (tap.written, tap.element_type)
+            bridges += _chain(source, new_names[name], _from_tap(tap, element_type, self.matches.types.get(name, 0)))
+        for node in nodes:
+            rewire.redirect(node, new_names)
+        return bridges
+
+    def _bridges_out(self, name: str, model: ModelProto) -> list[NodeProto]:
+        """What writes a restored tensor to its tap, and to the outputs that it is. Their old nodes are left dead."""
+        tap, own_type = self.matches.taps[name], self.matches.types.get(name, 0)
+        places = {tap.written: _to_tap(tap, own_type)}
+        for output, declared in zip(self.pair.original.outputs, self.pair.converted.model.graph.output):
+            if output == name:
+                places[declared.name] = _cast(own_type, declared.type.tensor_type.elem_type)
+        bridges = []
+        for place, steps in places.items():
+            if place in self.pair.converted.producers:
+                node = model.graph.node[self.pair.converted.producers[place]]
+                node.output[:] = [f"{made}_replaced" if made == place else made for made in node.output]
+                bridges += _chain(name, place, steps)
+        return bridges
+
+
+def _from_tap(tap: Tap, element_type: int, wanted_type: int) -> list[NodeProto]:
+    steps = []
+    if tap.grid and tap.is_whole:
+        steps.append(helper.make_node("DequantizeLinear", tap.grid.operands, []))
+        element_type = tap.grid.scale_type
+    if tap.axes:
+        steps.append(helper.make_node("Transpose", [], [], perm=np.argsort(tap.axes).tolist()))
+    return [*steps, *_cast(element_type, wanted_type)]
+
+
+def _to_tap(tap: Tap, element_type: int) -> list[NodeProto]:
+    steps = [helper.make_node("Transpose", [], [], perm=tap.axes)] if tap.axes else []
+    if tap.grid and tap.is_whole:
+        quantize = helper.make_node("QuantizeLinear", tap.grid.operands, [])
+        return [*steps, *_cast(element_type, tap.grid.scale_type), quantize]
+    return [*steps, *_cast(element_type, tap.element_type)]
+
+
+def _cast(element_type: int, wanted_type: int) -> list[NodeProto]:
+    """A type of 0 is not known."""
+    differs = element_type and wanted_type and element_type != wanted_type
+    return [helper.make_node("Cast", [], [], to=wanted_type)] if differs else []
+
+
+def _chain(source: str, result: str, steps: list[NodeProto]) -> list[NodeProto]:
+    """Wire up nodes that still lack their first operand and their output."""
+    steps = steps or [helper.make_node("Identity", [], [])]
+    for position, node in enumerate(steps, 1):
+        made = result if position == len(steps) else f"{result}_step{position}"
+        node.input.insert(0, source)
+        node.output.append(made)
+        node.name, source = f"{made}_bridge", made
+    return steps
+
+
+def _add_definitions(model: ModelProto, original: ModelProto) -> None:
+    domains = {opset.domain for opset in model.opset_import}
+    model.opset_import.extend(opset for opset in original.opset_import if opset.domain not in domains)
+    known = {(function.domain, function.name) for function in model.functions}
+    model.functions.extend(function for function in original.functions if (function.domain, function.name) not in known)
