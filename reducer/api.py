@@ -54,9 +54,9 @@ def reduce(
     """
     with _command(**locals()) as (options, pool, control):
         plan = _start_workers(options, pool, control)
-        from .pipeline.reduce import Reduction
+        from .pipeline import reduce as flow
 
-        result = Reduction(options, plan, pool, control).run()
+        result = flow.run(options, plan, pool, control)
         return replace(result, exit_code=Verdict.INTERRUPTED.exit_code) if control.interrupted else result
 
 

@@ -145,13 +145,35 @@ class Measured(NamedTuple):
 class Fix:
     files: Sequence[Path]
     side: Side  # what to run it on
-    change: Workaround  # how that differs from the target
-    in_float32: Sequence[str]  # the user's nodes
-    on_cpu: Sequence[str]
-    expanded: Sequence[str]
     before: Measured
     after: Measured
     within_bar: bool  # else only once its step functions and random operators are pinned
+    change: Workaround = field(default_factory=Workaround)  # how `side` differs from the target
+    in_float32: Sequence[str] = ()  # the user's nodes
+    on_cpu: Sequence[str] = ()
+    expanded: Sequence[str] = ()
+    restored: Sequence[str] = ()
+
+
+class Region(NamedTuple):
+    converted: Sequence[str]  # its nodes in each model
+    original: Sequence[str]
+    share_left: float | None  # with it and those before it restored; None if that was not measured, or does not run
+
+
+@dataclass(frozen=True)
+class Conversion:
+    share: float | None  # the converted model's error; None if it does not run
+    tolerance: Tolerance
+    regions: Sequence[Region] = ()  # the fewest that make it right
+    option: str = ""  # of the user's tool, which takes a list of nodes to leave alone; empty if there is none
+    errors: Sequence[Point] = ()
+    local_errors: Sequence[Point] = ()
+    region_ways: Sequence[float] = ()
+
+    @property
+    def original_nodes(self) -> list[str]:
+        return list(dict.fromkeys(node for region in self.regions for node in region.original))
 
 
 @dataclass(frozen=True)
@@ -173,6 +195,7 @@ class Findings:
     target_sessions: int = 0  # before the explanation
     receipt: Sequence[Item] = ()
     fix: Fix | None = None
+    conversion: Conversion | None = None
 
 
 class SampleResult(NamedTuple):

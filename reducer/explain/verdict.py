@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..model.case import Case
 from ..model.names import Names
+from ..oracle.checker import Complaint
 from ..result import Verdict
 from ..rounding.causes import Cause, Rounding
 from ..runtime import precision
@@ -13,7 +14,7 @@ from ..runtime.providers import INT8, SPECIFICATION, Setting
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
 from ..standalone.settings import runtime_variables, split_key
-from .findings import Conclusion
+from .findings import Conclusion, Conversion
 from .observed import Match
 
 NODES_NAMED = 12
@@ -148,6 +149,35 @@ def large_difference(rounding: Rounding, case: Case, share: float, names: Names,
 
 def _untried(cure: str) -> str:
     return f"Untried: {cure} --fix FIXED.onnx looks for a cure that works."
+
+
+def broken_conversion(found: Conversion, error_text: str) -> Conclusion:
+    symptom = f"fails to run ({error_text[-240:].strip()})" if found.share is None else "is wrong"
+    text = f"The conversion is at fault, not the runtime: the model {symptom} where its original is right."
+    if not found.regions:
+        return Conclusion(Verdict.CONVERSION, f"{text} No parts of the original were found that make it right.")
+    nodes = dict.fromkeys(node for region in found.regions for node in region.converted)
+    cure = (
+        f"Convert again with {found.option} as below."
+        if found.option
+        else "Tell the converter's authors of these nodes."
+    )
+    return Conclusion(
+        Verdict.CONVERSION, text, f"{cure} --fix FIXED.onnx writes the model with them restored.", list(nodes)
+    )
+
+
+def invalid_conversion(found: Complaint, by_checker: bool) -> Conclusion:
+    where = f" at the node '{found.nodes[0]}'" if found.nodes else ""
+    judge = "ONNX's checker" if by_checker else "ONNX's checker accepts it, but the runtime"
+    return Conclusion(
+        Verdict.CONVERSION,
+        f"The converted model is {'invalid' if by_checker else 'refused'}{where}. {judge} says: {found.reason[:400]}",
+        "Tell the converter's authors."
+        if by_checker
+        else "Choose other settings for the converter, or tell its authors.",
+        found.nodes,
+    )
 
 
 def observed_matches(conclusion: Conclusion, match: Match) -> Conclusion:

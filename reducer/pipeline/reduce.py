@@ -5,10 +5,11 @@ from dataclasses import replace
 from ..control import Control
 from ..cure import remedies
 from ..cure.remedies import Remedies
-from ..errors import Lost, NotShareable, SideCannotStart
+from ..errors import InvalidGraph, Lost, NotShareable, SideCannotStart
 from ..explain import locate, verdict
-from ..explain.findings import Conclusion, Findings
+from ..explain.findings import Conclusion, Conversion, Findings
 from ..model.io import inputs
+from ..model.io import load as model_file
 from ..options import Options
 from ..oracle.specification import Specification
 from ..oracle.triage import Triaged
@@ -20,7 +21,7 @@ from ..rounding.judge import RoundingJudge
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
 from ..search.log import PassLog
-from .steps import conclude
+from .steps import conclude, conversion
 from .steps.audit import Auditor, prepare_in_background
 from .steps.cut import cut
 from .steps.dismiss import dismiss, notes_if_failing, notes_if_healthy, with_observed
@@ -29,11 +30,22 @@ from .steps.fix import with_fix
 from .steps.lab import kept_to_one_bug, kept_valid, lab_for
 from .steps.load import load
 from .steps.progress import Progress
-from .steps.publish import keep_private, nothing_to_reduce, publish, with_issue_and_zip
+from .steps.publish import blame_conversion, keep_private, nothing_to_reduce, publish, with_issue_and_zip
 from .steps.rebuild import rebuild
 from .steps.rewrite import private_values, refuse_real_values, rewrite
-from .steps.triage import in_fresh_processes, judge_for, oracle_for, triage
+from .steps.triage import in_fresh_processes, judge_for, oracle_for, recorder_for, triage
 from .steps.verify import as_witnessed, verify
+
+
+def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
+    try:
+        reduction = Reduction(options, plan, pool, control)
+    except InvalidGraph as error:
+        if options.original is None:
+            raise
+        found = conversion.invalid(options.model, str(error), str(plan.reference), str(plan.targets[0]))
+        return blame_conversion(found, OutputSet(options.out))
+    return reduction.run()
 
 
 class Reduction:
@@ -42,6 +54,7 @@ class Reduction:
     def __init__(self, options: Options, plan: Plan, pool: Pool, control: Control) -> None:
         self.options, self.plan, self.pool, self.control = options, plan, pool, control
         self.log = PassLog()
+        self.healthy_conversion: Conversion | None = None
         self.outputs = OutputSet(options.out)
         self.outputs.check(REPRO_SUFFIXES, PRIVATE_SUFFIXES, options.files_read)
         if options.fix:
@@ -49,7 +62,8 @@ class Reduction:
         control.show("load")
         self.subject = load(options, plan, pool)
         if options.fix:
-            fixed_file.check(options.fix, self.subject.original.weight_paths)
+            others = [self.subject.original, *([model_file.load(options.original)] if options.original else [])]
+            fixed_file.check(options.fix, [path for model in others for path in model.weight_paths])
         self.observed = inputs.read_outputs(options.observed, self.subject.original.as_written.graph)
 
     def run(self) -> Result:
@@ -57,6 +71,13 @@ class Reduction:
         subject, plan = self.subject, self.plan
         healthy: list[Findings] = []
         notes = list(plan.notes)
+        if self.options.original:
+            self.control.show("original")
+            oracle = oracle_for(subject, plan.reference, plan.targets[0], self.options, self.pool)
+            judged = conversion.judge(subject, self.options.original, oracle)
+            if judged.trial.failure:
+                return self._blame_conversion(judged)
+            self.healthy_conversion = Conversion(judged.share, judged.judging.tolerance)
         for side in plan.targets:
             self.control.show("triage", subject.case.node_count)
             try:
@@ -74,9 +95,18 @@ class Reduction:
             conclusion = with_observed(outcome, subject, triaged, self.observed, self.pool)
             found = conclude.findings(conclusion, triaged, notes_if_healthy(subject, triaged, judge))
             if not healthy:  # the report is about the first target
-                found = self._fix(found, triaged, judge, locate.named(triaged.case, outcome.nodes, subject.names))
+                found = self._completed(found, triaged, judge, locate.named(triaged.case, outcome.nodes, subject.names))
             healthy.append(found)
         return nothing_to_reduce(conclude.on_all_targets(healthy, notes), self.outputs)
+
+    def _blame_conversion(self, judged: conversion.Judged) -> Result:
+        self.control.show("restore")
+        self.control.wrap_up_on_interrupt()
+        recorder = recorder_for(
+            judged.on_target, self.plan, self.pool, target_records=judged.judging is judged.on_target
+        )
+        found = conversion.blamed(judged, self.subject, recorder, self.options.fix, self.control.should_stop)
+        return blame_conversion(found, self.outputs)
 
     def _investigate(self, triaged: Triaged, judge: RoundingJudge, notes: list[str]) -> Result | Conclusion:
         """A failure that is lost may depend on what its process did before, so it gets a second try in new ones."""
@@ -97,7 +127,7 @@ class Reduction:
             judge = judge_for(in_fresh_processes(judge.oracle), self.plan, self.pool)
         found = conclude.findings(conclude.not_shareable(reason, self.outputs), triaged, notes)
         found = conclude.with_nodes(found, triaged, progress, names)
-        found = self._fix(found, triaged, judge, _blamed(triaged, progress))
+        found = self._completed(found, triaged, judge, _blamed(triaged, progress))
         return keep_private(progress.best_with_edges(), found, names, self.outputs)
 
     def _reduce(
@@ -153,12 +183,15 @@ class Reduction:
         named = {self.outputs.public(suffix).name: content for suffix, content in files.items()}
         receipt = auditor.audit(named, draft.rebuilt, repro.case, secrets, [*seen.expected, *seen.actual])
 
-        found = self._fix(replace(found, repro=repro, receipt=receipt), triaged, judge, _blamed(triaged, progress))
+        found = self._completed(
+            replace(found, repro=repro, receipt=receipt), triaged, judge, _blamed(triaged, progress)
+        )
 
         self.control.show("publish")
         return publish(files, found, self.outputs)
 
-    def _fix(self, found: Findings, triaged: Triaged, judge: RoundingJudge, suspects: list[int]) -> Findings:
+    def _completed(self, found: Findings, triaged: Triaged, judge: RoundingJudge, suspects: list[int]) -> Findings:
+        found = replace(found, conversion=self.healthy_conversion)
         if self.options.fix is None:
             return found
         self.control.show("fix")

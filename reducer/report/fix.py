@@ -20,6 +20,7 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
         (fix.in_float32, "in float32"),
         (fix.on_cpu, "on the CPU"),
         (fix.expanded, "replaced by ONNX's definition of their operator"),
+        (fix.restored, "replaced by the original's"),
     ):
         if nodes:
             found.append(("", f"{wording.count(len(nodes), 'node')} {what}: {wording.some(nodes, NODES_NAMED)}"))
@@ -47,7 +48,7 @@ def python_lines(fix: Fix) -> list[str]:
 def as_json(fix: Fix) -> dict[str, Any]:
     return {
         "side": str(fix.side),
-        "nodes": [*fix.in_float32, *fix.on_cpu, *fix.expanded],
+        "nodes": [*fix.in_float32, *fix.on_cpu, *fix.expanded, *fix.restored],
         "share": finite(fix.after.share),
         "share_before": finite(fix.before.share),
         "seconds": fix.after.seconds,

@@ -7,9 +7,9 @@ from ..model.io.save import MARKER
 
 STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #5d6878; --line: #d9dee6; --card: #f5f7fa; --paper: #fff;
-  --plot: #2563c9; --fault: #c92a2a }
+  --plot: #2563c9; --other: #a15c00; --fault: #c92a2a }
 @media (prefers-color-scheme: dark) { :root { --ink: #e6e9ef; --soft: #9aa5b5; --line: #38414f; --card: #1d232d;
-  --paper: #14181f; --plot: #74a7ff; --fault: #ff8787 } }
+  --paper: #14181f; --plot: #74a7ff; --other: #f0b252; --fault: #ff8787 } }
 body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--paper); max-width: 60rem;
   margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 h1 { font-size: 1.45rem; line-height: 1.25; margin: .5rem 0 } h2 { font-size: 1.05rem; margin: 1.5rem 0 .4rem }
@@ -23,6 +23,8 @@ th { text-align: left; font-size: .85rem; padding-right: .8rem }
 td:first-child { color: var(--soft); width: 9rem }
 svg { width: 100% } svg text { fill: var(--soft); font-size: 12px } svg .grid { stroke: var(--line) }
 svg polyline { fill: none; stroke: var(--plot); stroke-width: 2 } svg circle { fill: var(--plot) }
+svg .first text { fill: var(--plot) } svg .second polyline { stroke: none }
+svg .second circle, svg .second text { fill: var(--other) }
 svg line.fault { stroke: var(--fault); stroke-width: 2; stroke-dasharray: 5 3 } svg text.fault { fill: var(--fault) }
 """
 

@@ -1,13 +1,9 @@
 """private-repro.html: one page on a failure, for the user alone."""
 
-import math
 from html import escape
 
-from ..explain.findings import Findings, Point
-from . import fix, issue, markup, receipt, wording
-
-LEFT, RIGHT, TOP, BOTTOM = 70, 940, 22, 172
-LOWEST, HIGHEST = -8, 2  # powers of ten
+from ..explain.findings import Findings
+from . import fix, issue, markup, plot, receipt, wording
 
 
 def page(found: Findings) -> str:
@@ -46,37 +42,7 @@ def _repro(found: Findings) -> list[str]:
 
 
 def _plot(found: Findings) -> str:
-    def x(share_of_way: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * share_of_way, 1)
-
-    def y(share: float) -> float:
-        power = min(max(math.log10(share) if share else LOWEST, LOWEST), HIGHEST)
-        return round(BOTTOM - (BOTTOM - TOP) * (power - LOWEST) / (HIGHEST - LOWEST), 1)
-
-    def dot(point: Point) -> str:
-        tip = escape(f"{point.node}: {point.share:.2g}")
-        return f'<circle cx="{x(point.way)}" cy="{y(point.share)}" r="3"><title>{tip}</title></circle>'
-
-    marks = []
-    for power, label in ((LOWEST, "≤ 1e-8"), (-6, "1e-6"), (-4, "1e-4"), (-2, "1%"), (0, "100%")):
-        level = y(10.0**power)
-        marks.append(f'<line class="grid" x1="{LEFT}" x2="{RIGHT}" y1="{level}" y2="{level}"/>')
-        marks.append(f'<text x="{LEFT - 8}" y="{level + 4}" text-anchor="end">{label}</text>')
-    if found.fault_ways:
-        way = found.fault_ways[-1]
-        marks.append(f'<line class="fault" x1="{x(way)}" x2="{x(way)}" y1="{TOP - 4}" y2="{BOTTOM}"/>')
-        marks.append(f'<text class="fault" x="{x(way)}" y="{TOP - 9}" text-anchor="middle">the fault</text>')
-    marks.append(f'<polyline points="{" ".join(f"{x(p.way)},{y(p.share)}" for p in found.profile)}"/>')
-    marks += map(dot, found.profile)
-    caption = (
-        "the error that arises in each stretch, as a share of its scale"
-        if found.profile
-        else "no values were compared in this run"
+    caption = "the error that arises in each part, when it is fed the reference's values"
+    return plot.errors(
+        {caption if found.profile else "no values were compared": found.profile}, found.fault_ways[-1:], "the fault"
     )
-    for place, anchor, text in (
-        (LEFT, "start", "first node"),
-        (x(0.5), "middle", caption),
-        (RIGHT, "end", "last node"),
-    ):
-        marks.append(f'<text x="{place}" y="{BOTTOM + 20}" text-anchor="{anchor}">{text}</text>')
-    return f'<svg viewBox="0 0 960 200" role="img" aria-label="Error along the model">{"".join(marks)}</svg>'

@@ -12,7 +12,8 @@ from ..explain.findings import Explanation, Findings
 from ..explain.first_release import History
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
-from . import fix, receipt, wording
+from ..result import Verdict
+from . import conversion, fix, receipt, wording
 
 Rows = list[tuple[str, str]]
 
@@ -22,6 +23,8 @@ def summary(found: Findings, shareable: Sequence[Path], private: Sequence[Path])
     if found.repro:
         rows += [("Warning", line) for line in wording.warnings(found.repro.disclosure)]
     rows += _failure(found, found.failure) if found.failure else _no_failure(found)
+    if found.conversion:
+        rows += conversion.rows(found.conversion)
     if found.fix:
         rows += fix.rows(found.fix)
     rows += [("Note", note) for note in found.notes]
@@ -55,6 +58,8 @@ def _printable(character: str) -> str:
 
 def _no_failure(found: Findings) -> Rows:
     sides = f"{found.target} against {found.reference}" if found.reference else found.target
+    if found.conclusion.verdict is Verdict.CONVERSION:
+        sides = "the model against its original"
     return [
         ("Compared", sides),
         ("Verdict", found.conclusion.text),
@@ -129,6 +134,7 @@ def as_json(found: Findings) -> dict[str, Any]:
         "needs": dict(explained.needs),
         "disclosure": receipt.as_json(repro.disclosure, found.receipt) if repro else None,
         "fix": fix.as_json(found.fix) if found.fix else None,
+        "conversion": conversion.as_json(found.conversion) if found.conversion else None,
         "notes": list(found.notes),
         "target_sessions": found.target_sessions,
     }

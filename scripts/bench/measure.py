@@ -45,6 +45,15 @@ def floor(folder: Path, bug: Bug) -> float:
     return seconds_of(*runs, folder=folder)
 
 
+def findings(folder: Path, flags: list[str]) -> tuple[float, dict]:
+    """The seconds that a run on model.onnx takes, and its JSON."""
+    started = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-m", "reducer", "model.onnx", *flags, "--json"], cwd=folder, capture_output=True
+    )
+    return time.perf_counter() - started, json.loads(done.stdout)
+
+
 def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False, fix: bool = False) -> Reduction:
     command = [
         sys.executable,

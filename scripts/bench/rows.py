@@ -97,6 +97,29 @@ def decoder(folder: Path) -> None:
     row("SmolLM2-135M with its cache: times the floor", f"{ours.seconds / floor:.1f} ({ours.seconds:.1f} s)")
 
 
+def conversion(folder: Path) -> None:
+    from . import minilm  # this part needs a download too
+
+    minilm.write(folder)
+    floor = measure.seconds_of(
+        *(
+            [*measure.RUN_SIDE, "once", model, "samples/0.npz", side]
+            for model, side in (("original.onnx", "cpu,opt=none"), ("model.onnx", "cpu,opt=all"))
+        ),
+        folder=folder,
+    )
+    flags = ["--original", "original.onnx", "--inputs", "samples", "--target", "cpu", "--fix", "fixed.onnx"]
+    seconds, found = measure.findings(folder, flags)
+    if not found["fix"]:
+        sys.exit(f"MiniLM was not cured:\n{found['summary']}")
+    products = {node.name for node in onnx.load(folder / "original.onnx").graph.node if node.op_type == "MatMul"}
+    quantized = products - set(found["conversion"]["original_nodes"])
+    row("statically quantized MiniLM: times the floor", f"{seconds / floor:.0f} ({seconds:.0f} s)")
+    row("  sessions", str(found["target_sessions"]))
+    row("  error before and after", f"{found['conversion']['share']:.2g} and {found['fix']['share']:.2g}")
+    row("  MatMuls that stay quantized", f"{len(quantized)} of {len(products)}")
+
+
 def start_up(_: Path) -> None:
     row(
         "ortreduce --help",

@@ -13,14 +13,15 @@ from ...model import graph
 from ...model.case import Case
 from ...model.edit import normalize
 from ...model.io.load import inline_attributes
+from ...oracle.oracle import Oracle
 from ...oracle.triage import Triaged, run_as_written
-from ...oracle.trial import Trial
 from ...report import fixed_file
 from ...result import Verdict
 from ...rounding.judge import RoundingJudge
 from ...rounding.normal import largest_share
 from ...runtime import caches
 from ...runtime.outcome import Outcome
+from ...runtime.sides import Side
 from .load import Subject
 
 NO_CURE = "no setting, and no nodes in float32, on the CPU or in another form, made the model right on the target"
@@ -78,40 +79,59 @@ def _write(cure: Cure, trials: CureTrials, subject: Subject, triaged: Triaged, p
     half_types = trials.half_types if cure.in_float32 else {}
     model, change = cure.applied_to(as_written, original.folder, half_types, subject.names.restore)
     side = change.applied_to(triaged.side)
-    # The first feed comes again at the end, since a session's first run says little about its speed.
-    feeds = subject.feeds if original.state else [*subject.feeds, subject.feeds[0]]
-    before = run_as_written(oracle.target.on(triaged.side), original, feeds, oracle.timeout)
-    with fixed_file.drafting(path) as draft:
-        fixed_file.write(model, original.folder, draft)
-        # The user's engine cache would take the fixed model for the old one, whose names it has.
-        runner = replace(oracle.target, fresh_process=True).on(caches.for_any_model(side))
-        after = runner.run(Case(model, tuple(feeds), state=original.state), oracle.timeout, draft)
-        runner.release()
-        if side.build_only and oracle.reference and not after.fault:
-            after = oracle.reference.run(Case(model, tuple(feeds), state=original.state), oracle.timeout, draft)
-            oracle.reference.release()
-        expected = trials.expected and replace(trials.expected, runs=trials.expected.runs[: len(subject.feeds)])
-        trial = oracle.judge(subject.case, expected, after)
-        if not _is_right(trial, trials):
-            return None
-        files = fixed_file.publish(draft, path)
+    case = Case(model, tuple(subject.feeds), original.folder, state=original.state)
+    written = _checked(case, side, triaged.side, trials.expected, oracle, subject, path, lambda: bool(trials.steadied))
+    if written is None:
+        return None
     expanded = [edits.key_of(node) for node in subject.case.nodes if node.op_type in cure.expanded]
-    return Fix(
-        files,
-        side.own_settings(),
-        change,
+    return replace(
+        written,
+        change=change,
         in_float32=_users_nodes(cure.in_float32, subject),
         on_cpu=_users_nodes(cure.on_cpu, subject),
         expanded=_users_nodes(expanded, subject),
-        before=_measured(expected, before),
-        after=_measured(expected, after),
-        within_bar=trial.passed,
     )
 
 
-def _is_right(trial: Trial, trials: CureTrials) -> bool:
-    """Step functions and random operators may leave a difference, which the report then gives."""
-    return trial.passed or bool(trial.failure and trial.failure.is_mismatch and trials.steadied)
+def with_restored(
+    case: Case, nodes: Sequence[str], truth: Outcome, oracle: Oracle, subject: Subject, path: Path
+) -> Fix | None:
+    """`case` has parts of the original model in the place of these `nodes`."""
+    side = oracle.target.side
+    written = _checked(case, side, side, truth, oracle, subject, path, lambda: False)
+    return written and replace(written, restored=nodes)
+
+
+def _checked(
+    fixed: Case,
+    side: Side,
+    side_before: Side,
+    expected: Outcome | None,
+    oracle: Oracle,
+    subject: Subject,
+    path: Path,
+    amplifies_rounding: Callable[[], bool],
+) -> Fix | None:
+    """Write the file, and keep it if it is right. Step functions and random operators may leave a difference."""
+    # The first feed comes again at the end, since a session's first run says little about its speed.
+    feeds = subject.feeds if fixed.state else [*subject.feeds, subject.feeds[0]]
+    fixed = replace(fixed, feeds=tuple(feeds))
+    expected = expected and replace(expected, runs=expected.runs[: len(subject.feeds)])
+    with fixed_file.drafting(path) as draft:
+        fixed_file.write(graph.copy_of(fixed.model), fixed.folder, draft)
+        # The user's engine cache would take the fixed model for the old one, whose names it has.
+        runner = replace(oracle.target, fresh_process=True).on(caches.for_any_model(side))
+        after = runner.run(fixed, oracle.timeout, draft)
+        runner.release()
+        if side.build_only and oracle.reference and not after.fault:
+            after = oracle.reference.run(fixed, oracle.timeout, draft)
+            oracle.reference.release()
+        trial = oracle.judge(subject.case, expected, after)
+        if not trial.passed and not (trial.failure and trial.failure.is_mismatch and amplifies_rounding()):
+            return None
+        before = run_as_written(oracle.target.on(side_before), subject.original, feeds, oracle.timeout)
+        files = fixed_file.publish(draft, path)
+    return Fix(files, side.own_settings(), _measured(expected, before), _measured(expected, after), trial.passed)
 
 
 def _users_nodes(keys: Collection[str], subject: Subject) -> list[str]:

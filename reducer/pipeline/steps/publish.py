@@ -7,7 +7,7 @@ from ...explain.findings import Findings, Repro
 from ...model.case import Case
 from ...model.io import save
 from ...model.names import Names
-from ...report import issue, page, summary
+from ...report import conversion, issue, page, summary
 from ...report.files import OutputSet
 from ...result import NO_FILES, Result, Written, result_of
 
@@ -34,6 +34,14 @@ def keep_private(best: Case, found: Findings, names: Names, outputs: OutputSet) 
     with outputs.staging() as staged:
         staged.write_private_case(best, names)
         staged.private(".html").write_bytes(page.page(found).encode())
+        return _result(found, outputs.publish(staged))
+
+
+def blame_conversion(found: Findings, outputs: OutputSet) -> Result:
+    if found.conversion is None:
+        return _result(found, NO_FILES)
+    with outputs.staging() as staged:
+        staged.private(".html").write_bytes(conversion.page(found).encode())
         return _result(found, outputs.publish(staged))
 
 

@@ -48,13 +48,17 @@ def oracle_for(subject: Subject, reference: Side | None, target: Side, options: 
 
 
 def judge_for(oracle: Oracle, plan: Plan, pool: Pool) -> RoundingJudge:
-    """With a recording of its own. Where nothing else runs the model, the target records too."""
+    recorder = recorder_for(oracle, plan, pool, target_records=oracle.reference is None)
+    return RoundingJudge(oracle, recorder, _lowered(oracle.reference, oracle.target))
+
+
+def recorder_for(oracle: Oracle, plan: Plan, pool: Pool, target_records: bool) -> Recorder:
+    """A new recording. The target has to record too where nothing else runs the model."""
     recorders = [runner_for(side.with_settings([NO_PACKING]), "reference", pool) for side in plan.recording]
     target = oracle.target.side
-    if oracle.reference is None and target.engine.records:
+    if target_records and target.engine.records:
         recorders.append(oracle.target.on(target.unoptimized()))
-    recorder = Recorder(recorders, pool.folder, oracle.timeout)
-    return RoundingJudge(oracle, recorder, _lowered(oracle.reference, oracle.target))
+    return Recorder(recorders, pool.folder, oracle.timeout)
 
 
 def in_fresh_processes(oracle: Oracle) -> Oracle:

@@ -1,0 +1,72 @@
+"""What the summary, the private page and JSON say of a conversion."""
+
+from html import escape
+from typing import Any
+
+from ..explain.findings import Conversion, Findings, Region
+from ..standalone.compare import Tolerance
+from . import fix, markup, plot, wording
+
+REGIONS_NAMED = 8
+NODES_NAMED = 4
+
+
+def size(share: float | None, tolerance: Tolerance) -> str:
+    return "" if share is None else f"Against the original, {wording.error(share)}. {wording.bar(tolerance)}"
+
+
+def rows(found: Conversion) -> list[tuple[str, str]]:
+    listed = [("Conversion", size(found.share, found.tolerance))]
+    if not found.regions:
+        return listed
+    listed.append(
+        ("Restore", f"With {wording.count(len(found.regions), 'part')} of the original, it is right. In turn:")
+    )
+    shown = found.regions if len(found.regions) <= REGIONS_NAMED else found.regions[: REGIONS_NAMED - 1]
+    for region in shown:
+        ours, theirs = wording.some(region.converted, NODES_NAMED), wording.some(region.original, NODES_NAMED)
+        nodes = ours if region.converted == region.original else f"{ours} (the original's {theirs})"
+        listed.append(("", f"  {nodes}: {_left(region)}"))
+    if len(shown) < len(found.regions):
+        listed.append(("", f"  {len(found.regions) - len(shown)} more: {_left(found.regions[-1])}"))
+    if found.option:
+        listed.append(("Converter", f"{found.option}={found.original_nodes!r}"))
+    return listed
+
+
+def page(findings: Findings) -> str:
+    found = findings.conversion
+    assert found
+    lines = {
+        "the converted model against its original": found.errors,
+        "the error that arises in each part, when it is fed the original's values": found.local_errors,
+    }
+    cells = [(", ".join(one.converted), ", ".join(one.original), _left(one)) for one in found.regions]
+    parts = [
+        f"<p>{escape(findings.conclusion.text)} {escape(size(found.share, found.tolerance))}</p>",
+        f"<h2>Error along your model</h2>{plot.errors(lines, found.region_ways, 'restored')}",
+        "<h2>The parts that make it right</h2>",
+        markup.table(cells, ("In the converted model", "In the original", "With it and those above")),
+    ]
+    if found.option and found.regions:
+        parts.append(f"<h2>For your converter</h2><pre>{escape(f'{found.option}={found.original_nodes!r}')}</pre>")
+    if findings.fix:
+        parts += ["<h2>Your fixed model</h2>", markup.table(fix.rows(findings.fix))]
+    return markup.document("The conversion broke the model", [*parts, markup.bullets(findings.notes)])
+
+
+def as_json(found: Conversion) -> dict[str, Any]:
+    regions = [
+        {"converted": list(one.converted), "original": list(one.original), "share": fix.finite(one.share_left)}
+        for one in found.regions
+    ]
+    return {
+        "share": fix.finite(found.share),
+        "regions": regions,
+        "original_nodes": found.original_nodes,
+        "option": found.option or None,
+    }
+
+
+def _left(region: Region) -> str:
+    return "not measured" if region.share_left is None else f"then {wording.error(region.share_left)}"
