@@ -11,11 +11,10 @@ from ..model.edit import retype
 from ..oracle.oracle import Oracle
 from ..rounding.discontinuities import FEW_ELEMENTS
 from ..rounding.normal import has_half_types, normal_tolerance
-from ..runtime.providers import INT8
 from ..standalone.compare import Difference, Tolerance
 
 QUANTIZED = re.compile(r"Quantiz|quantizeLinear|QLinear|Integer|^Q[A-Z]|NBits|Bnb4")
-FOUR_BIT_SHARE = 0.25
+EIGHT_BIT_SHARE, FOUR_BIT_SHARE = 0.15, 0.5  # see docs/conversions.md
 
 
 def is_quantized(case: Case) -> bool:
@@ -34,7 +33,7 @@ def normal_share(case: Case) -> float:
     has_few_bits = any(node.op_type in ("MatMulNBits", "MatMulBnb4") for node in graph.all_nodes(case.model))
     if has_few_bits or retype.element_types(case) & {TensorProto.INT4, TensorProto.UINT4}:
         return FOUR_BIT_SHARE
-    return normal_tolerance(case, INT8 if is_quantized(case) else "").share
+    return EIGHT_BIT_SHARE if is_quantized(case) else normal_tolerance(case, "").share
 
 
 def _few_labels_differ(case: Case, output: str, found: Difference) -> bool:

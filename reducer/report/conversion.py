@@ -24,8 +24,9 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
     )
     shown = found.regions if len(found.regions) <= REGIONS_NAMED else found.regions[: REGIONS_NAMED - 1]
     for region in shown:
-        ours, theirs = wording.some(region.converted, NODES_NAMED), wording.some(region.original, NODES_NAMED)
-        nodes = ours if region.converted == region.original else f"{ours} (the original's {theirs})"
+        nodes = wording.some(region.original, NODES_NAMED)
+        if region.converted != region.original:
+            nodes += f" (now {wording.some(region.converted[::-1], 1)})"
         listed.append(("", f"  {nodes}: {_left(region)}"))
     if len(shown) < len(found.regions):
         listed.append(("", f"  {len(found.regions) - len(shown)} more: {_left(found.regions[-1])}"))

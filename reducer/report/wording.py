@@ -34,6 +34,8 @@ def percent(share: float) -> str:
 def error(share: float) -> str:
     if not math.isfinite(share):
         return "a shape, a whole number, a NaN or an infinity differs"
+    if share >= 10:
+        return f"the largest error is {share:.2g} times the largest value"
     return f"the largest error is {percent(share)} of the largest value" if share else "there is no difference"
 
 

@@ -11,6 +11,7 @@ import numpy as np
 DOMINANCE = 50  # how many times the size of the values around an element its tensor's largest may count for
 SAMPLE = 1 << 16
 LEAST_ROWS = 8
+DEAD_COLUMN = 1e-5  # of the other values. Training leaves features of 1e-33, which are zero in all but name
 # TensorRT names a fused layer after all that went into it, which changes with each cut.
 LAYER_NAMES = re.compile(r"\{?ForeignNode\[.*\]\}?|PWN\(.*\)|\(Unnamed Layer\* \d+\)( \[[\w ]+\])?\S*|(?<=\d) \+ \S+")
 
@@ -71,7 +72,7 @@ def scales(sizes: np.ndarray) -> np.ndarray:
     typical = nonzero[nonzero.size // 4]
     if sizes.ndim > 1 and sizes.size >= LEAST_ROWS * sizes.shape[-1]:
         columns = sizes.reshape(-1, sizes.shape[-1]).max(axis=0)
-        typical = np.where(columns > 0, np.minimum(columns, typical), typical)
+        typical = np.where(columns > typical * DEAD_COLUMN, np.minimum(columns, typical), typical)
     if DOMINANCE * float(np.min(typical)) >= largest:
         return np.asarray(largest)
     with np.errstate(over="ignore"):

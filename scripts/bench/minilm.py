@@ -30,7 +30,7 @@ def write(folder: Path) -> None:
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(samples, None)
 
-    quantization.quantize_static(folder / "original.onnx", folder / "model.onnx", Reader(), per_channel=True)
+    quantization.quantize_static(folder / "original.onnx", folder / "model.onnx", Reader())
 
 
 def _feed(sentences: tuple[str, ...], vocabulary: dict[str, int]) -> dict[str, np.ndarray]:

@@ -116,10 +116,10 @@ def error_of(path):
 QDQ, QOPERATOR = static(quantization.QuantFormat.QDQ), static(quantization.QuantFormat.QOperator)
 # Each tool, a part that it breaks, its option for nodes to leave alone, and the error that is normal.
 TOOLS = {
-    "dynamic": (dynamic, outlier, "nodes_to_exclude", 0.1),
-    "qdq": (QDQ, outlier, "nodes_to_exclude", 0.1),
-    "qoperator": (QOPERATOR, outlier, "nodes_to_exclude", 0.1),
-    "four_bits": (four_bits, huge_row, "nodes_to_exclude", 0.25),
+    "dynamic": (dynamic, outlier, "nodes_to_exclude", 0.15),
+    "qdq": (QDQ, outlier, "nodes_to_exclude", 0.15),
+    "qoperator": (QOPERATOR, outlier, "nodes_to_exclude", 0.15),
+    "four_bits": (four_bits, huge_row, "nodes_to_exclude", 0.5),
     "float16": (float16, huge_constant, "node_block_list", 0.01),
     "transformer_optimizer": (transformer_optimizer, layer_norm(1), None, 0.001),
 }

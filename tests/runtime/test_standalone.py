@@ -50,3 +50,9 @@ def test_an_errors_gist_has_no_names_numbers_or_paths():
     first = "Non-zero status in Gather node. Name:'n12' /src/gather.cc:57 idx=31 must be within [-9,8] ; hostname=abc"
     second = "Non-zero status in Gather node. Name:'' C:\\a\\gather.cc:61 idx=4 must be within [-2,1] ; hostname=xyz"
     assert compare.gist(first) == compare.gist(second) != compare.gist(first.replace("Gather", "Scatter"))
+
+
+def test_a_feature_that_is_zero_in_all_but_name_has_no_scale_of_its_own():
+    expected = np.random.default_rng(0).normal(size=(16, 8)).astype(np.float32)
+    expected[:, 3] *= 1e-33
+    assert not compare.difference(expected, expected + np.float32(6e-8), Tolerance(share=1e-3)).kind
