@@ -1,11 +1,13 @@
 """One worker process. This module imports nothing heavy, so workers start while the reducer is still importing."""
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
@@ -21,6 +23,7 @@ BOOTSTRAP = (
     "from standalone import worker; worker.serve(*sys.argv[2:])"
 )
 SECONDS_TO_START = 120
+WATCH_SECONDS = 0.1
 LOG_TAIL_BYTES = 1 << 20
 
 
@@ -52,6 +55,8 @@ class Process:
             self._log.close()
             raise SideCannotStart(f"cannot start {self.python} ({error.strerror}); check python=") from None
         self._requests, self._replies = cast(IO[bytes], self._child.stdin), cast(IO[bytes], self._child.stdout)
+        self._deadline, self._was_late, self._closed = math.inf, False, threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
 
     @property
     def about(self) -> dict[str, Any]:
@@ -89,6 +94,7 @@ class Process:
         self._child.kill()
 
     def close(self) -> None:
+        self._closed.set()
         self.kill()
         self._child.wait()
         for stream in (self._requests, self._replies, self._log):
@@ -97,20 +103,19 @@ class Process:
 
     @contextlib.contextmanager
     def _watched(self, timeout: float | None) -> Iterator[None]:
-        """Pipes have no portable timeout, so a timer kills the worker, which ends the read."""
-        late = threading.Event()
-
-        def give_up() -> None:
-            late.set()
-            self.kill()
-
-        timer = threading.Timer(min(timeout or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX), give_up)
-        timer.daemon = True
-        timer.start()
+        """Pipes have no portable timeout, so a watchdog kills the worker, which ends the read."""
+        self._deadline = time.monotonic() + timeout if timeout else math.inf
         try:
             yield
         except EOFError:
             status = self._child.wait()
-            raise Ended(None if late.is_set() else status) from None
+            raise Ended(None if self._was_late else status) from None
         finally:
-            timer.cancel()
+            self._deadline = math.inf
+
+    def _watch(self) -> None:
+        """One thread for the worker's life, since a search waits for thousands of replies."""
+        while not self._closed.wait(WATCH_SECONDS):
+            if time.monotonic() > self._deadline:
+                self._was_late = True
+                self.kill()

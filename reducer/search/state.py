@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -68,6 +68,7 @@ class Search:
         self._stopped = False
         self._pass_name = ""
         self._seen: dict[bytes, Trial] = {}
+        self.known_invalid: set[Hashable] = set()  # for passes to note what the reference has refused
 
     @property
     def lab(self) -> Lab:

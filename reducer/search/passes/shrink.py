@@ -6,9 +6,10 @@ reference accepts that guess, and only then is the target asked whether [70, 2] 
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 
+from ...model import graph
 from ...model.case import Case
 from ...values import sizes, slots
 from ...values.couplings import Change, Coupling, couplings
@@ -133,21 +134,37 @@ class _Shrinker:
     def _valid(self, case: Case, change: Change, strict: bool = True) -> Iterator[Case]:
         """The case with these sizes, cropped from its start and then from its end, as far as the reference takes it."""
         self._search.stop_if_asked()
+        key = self._key(case, change)
+        if key in self._search.known_invalid:
+            return
+        has_data, follows_indices = data_left(case), sizes.has_indices(case)
+        if follows_indices and not has_data and not self._runs(sizes.resize(case, change, other_end=True)):
+            self._search.known_invalid.add(key)  # it does not run even with its indices inside the new sizes
+            return
         from_start = sizes.resize(case, change)
-        accepted = self._accepted(from_start, strict)
+        runs = self._runs(from_start)
+        accepted = runs and (not strict or self._fits(from_start))
         if accepted:
             yield from_start
-        if data_left(case) or (not accepted and sizes.has_indices(case)):
+        if has_data or (not accepted and follows_indices):
             from_end = sizes.resize(case, change, other_end=True)
-            if self._accepted(from_end, strict):
+            if self._runs(from_end) and (not strict or self._fits(from_end)):
                 yield from_end
+        elif not runs:
+            self._search.known_invalid.add(key)
 
-    def _accepted(self, case: Case, strict: bool) -> bool:
-        if self._empty_at_start is not None:  # else the reference cannot run the case at any size
-            empty = self._search.lab.empty_outputs(case)
-            if empty is None or empty > self._empty_at_start:
-                return False
-        return not strict or self._fits(case)
+    @staticmethod
+    def _key(case: Case, change: Change) -> Hashable:
+        """The nodes, and the sizes that they would have. Many couplings, and many pivots, lead to the same."""
+        nodes = tuple((node.name, len(node.attribute), *node.input) for node in graph.all_nodes(case.model))
+        after = tuple((size.key, size.run, size.position, change.get(size, size.value)) for size in sizes.sizes(case))
+        return nodes, after
+
+    def _runs(self, case: Case) -> bool:
+        if self._empty_at_start is None:  # the reference cannot run the case at any size
+            return True
+        empty = self._search.lab.empty_outputs(case)
+        return empty is not None and empty <= self._empty_at_start
 
     def _fits(self, case: Case) -> bool:
         return not self._search.lab.shapes_clash(case) or self._clashed_from_the_start

@@ -24,7 +24,7 @@ class OnnxReference(Session):
 
     @staticmethod
     def about() -> dict[str, Any]:
-        import onnx.reference
+        import onnx.reference.ops  # now, while nobody waits, and not for the first model
 
         return {"version": onnx.__version__}
 
