@@ -163,8 +163,16 @@ def _run(words: Sequence[str]) -> Result:
     return getattr(api, command)(**arguments)
 
 
+def _replace_closed_streams() -> None:
+    """In this order, each gets its own descriptor back, which a file or a worker's pipe would otherwise take."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    _replace_closed_streams()
     print_any_character()
     try:
         result = _run(words)

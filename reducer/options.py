@@ -61,8 +61,9 @@ class Options:
     def files_read(self) -> list[Path]:
         """The model, and whatever in the other arguments may be a path."""
         specs = [str(spec).strip() for spec in (*self.inputs, *self.observed) if isinstance(spec, str | os.PathLike)]
+        texts = [text for spec in specs for text in (spec, spec.partition("=")[2], spec.rpartition("=")[2])]
         models = [self.model, self.original] if self.original else [self.model]
-        return [*models, *(Path(text) for spec in specs for text in (spec, spec.partition("=")[2].strip()) if text)]
+        return [*models, *(Path(os.path.expanduser(text.strip())) for text in texts if text.strip())]
 
     def words_to_reduce(self, target: str) -> list[str]:
         """The command that reduces this model with these options, but for --out."""

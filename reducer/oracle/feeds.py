@@ -11,7 +11,7 @@ from ..model.io import generate, inputs
 from ..model.io.load import Original
 from ..options import Options
 from ..runtime.runner import Runner
-from .triage import reference_timeout
+from .triage import reference_timeout, refuse_if_not_a_failure
 
 TRIES_FOR_FINITE = 3
 
@@ -68,6 +68,8 @@ def _accepted(
         for guess in generate.guesses(missing, shapes, options.seed):
             feeds: list[Feed] = [{**sample, **guess} for sample in samples]
             outcome = runner.run(original.case(feeds[:1]), reference_timeout(options.timeout))
+            if outcome.fault and outcome.fault.out_of_resources and not (ran or complaint):
+                refuse_if_not_a_failure(outcome.fault, runner, options.timeout, original.names)
             if outcome.fault and outcome.fault.stage != "run":
                 break
             if outcome.fault and outcome.fault.kind == "error":

@@ -65,6 +65,19 @@ def first_runs(original: Original, case: Case, feeds: list[Feed], oracle: Oracle
     return _with_more_runs(original, feeds, Triaged(case, side, oracle, trial))
 
 
+def refuse_if_file_is_at_fault(original: Original, feeds: list[Feed], triaged: Triaged) -> None:
+    """For an error at load that the same graph has not shown under neutral names."""
+    oracle, failure = triaged.oracle, triaged.trial.failure
+    if failure is None or failure.kind != "error" or failure.stage == "run" or oracle.reference is None:
+        return
+    case, said = original.as_written_case(feeds), " ".join(failure.text.split())[-240:]
+    if not oracle.reference.open(case, oracle.timeout, original.loadable_path).fault:
+        return
+    if oracle.reference.open(case, oracle.timeout, None).fault:
+        raise UsageError(f"no side loads {original.path} ({said}); export it again, or tell its converter's authors")
+    raise UsageError(f"the runtime cannot open the path {original.path} ({said}); copy the model to a plainer one")
+
+
 def reference_timeout(given: float | None) -> float:
     """For the reference's first run, which has nothing to be scaled from and may be far slower than the target's."""
     return 10 * (given or HANG_AFTER_WITHOUT_REFERENCE)

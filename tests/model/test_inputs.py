@@ -75,7 +75,7 @@ def test_a_name_that_comes_again_starts_the_next_sample():
         ("speech=SPEECH.BIN:1x7x4", "do not make"),
         ("speech=SPEECH.BIN:?x?x4", "does not give its shape"),
         ("speech=photo.jpg", "neither numbers"),
-        ("speech.npy", "say which input"),
+        ("speech.npy", "names no input"),
         ('length=["5"]', "holds text"),
     ],
 )

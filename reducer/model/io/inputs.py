@@ -189,11 +189,10 @@ def _read(spec: Any, known: Ports, kind: str) -> Iterator[Mapping[str, Any]]:
         yield {required[0]: spec}
         return
     text = str(spec).strip()
-    name, equals, source = text.partition("=")
-    if equals and (name.strip() in known or not Path(text).exists()):
-        port = find_port(name.strip(), known)
-        yield {port.name: _read_array(source.strip(), port)}
-    elif Path(text).is_dir():
+    if named := _name_and_source(text, known):
+        port = find_port(named[0], known)
+        yield {port.name: _read_array(named[1], port)}
+    elif os.path.isdir(text):
         yield _read_test_data(Path(text), known, kind)
     elif text.lower().endswith(".npz"):
         yield from _read_npz(Path(text), known)
@@ -206,7 +205,17 @@ def _read(spec: Any, known: Ports, kind: str) -> Iterator[Mapping[str, Any]]:
     elif len(required := _required(known)) == 1:
         yield {required[0]: _read_array(text, known[required[0]])}
     else:
-        raise UsageError(f"say which {kind} '{text}' is, as in {next(iter(known), 'NAME')}={text}")
+        names = ", ".join(list(known)[:8])
+        raise UsageError(f"'{text}' names no {kind}; give each of {names} as NAME=FILE or as numbers, NAME=[1,2]")
+
+
+def _name_and_source(text: str, known: Ports) -> tuple[str, str] | None:
+    """For NAME=SOURCE, where both parts may hold an = of their own."""
+    splits = [(text[:at].strip(), text[at + 1 :].strip()) for at in range(len(text)) if text[at] == "="]
+    with_known_name = [split for split in splits if split[0] in known]
+    if with_known_name:
+        return with_known_name[-1]
+    return splits[0] if splits and not os.path.exists(text) else None
 
 
 def _required(known: Ports) -> list[str]:
@@ -264,6 +273,13 @@ def _polygraphy_array(entry: dict[str, Any]) -> Any:
 
 
 def _read_array(source: str, port: Port) -> Any:
+    if port.element_type != TensorProto.STRING or source.lower().endswith((".npy", ".npz", ".pb")):
+        source = os.path.expanduser(source)  # sh and zsh leave a ~ behind an = as it is
+    if source.lower().endswith(".npz"):
+        return _one_of(next(_read_npz(Path(source), {port.name: port})), port)
+    if source.lower().endswith(".json"):
+        content = json.loads(Path(source).read_bytes(), object_hook=_polygraphy_array)
+        return _one_of(content, port) if isinstance(content, dict) else content
     if source.lower().endswith(".npy"):
         with open(source, "rb") as file:
             return _read_npy(file)
@@ -279,6 +295,12 @@ def _read_array(source: str, port: Port) -> Any:
         return json.loads(f"[{spelled}]" if "," in spelled and not spelled.startswith("[") else spelled)
     except json.JSONDecodeError:
         raise ValueError("it is neither numbers, such as [515], nor an .npz, .npy, .pb, .json or .bin file") from None
+
+
+def _one_of(arrays: Mapping[str, Any], port: Port) -> Any:
+    if port.name not in arrays and len(arrays) != 1:
+        raise ValueError(f"it holds {len(arrays)} arrays, and none is called '{port.name}'; save that one alone")
+    return arrays[port.name] if port.name in arrays else next(iter(arrays.values()))
 
 
 def _read_raw(path: Path, port: Port, shape: list[int] | None) -> np.ndarray:

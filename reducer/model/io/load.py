@@ -3,6 +3,7 @@
 import graphlib
 import mmap
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -19,6 +20,9 @@ from ..names import Names, neutralize
 from . import skeleton
 
 MAX_NESTING = 24
+LFS_POINTER = b"version https://git-lfs"
+# ONNX's text syntax, protobuf's, and JSON. A binary model starts with a field's number.
+TEXT_MODEL = re.compile(rb"(\xef\xbb\xbf)?\s*(#.*\s+)*(<\s*)?(\{\s*\")?(ir_?[vV]ersion|producer|graph)")
 
 
 class OtherFormat(NamedTuple):
@@ -30,7 +34,7 @@ class OtherFormat(NamedTuple):
 
 
 OTHER_FORMATS = [
-    OtherFormat(0, b"version https://git-lfs", "is a Git LFS pointer, not the model; run `git lfs pull`"),
+    OtherFormat(0, LFS_POINTER, "is a Git LFS pointer, not the model; run `git lfs pull`"),
     OtherFormat(0, b"PK\x03\x04", "is a zip archive, such as a PyTorch .pt file; export it with torch.onnx.export"),
     OtherFormat(0, b"\x80", "is a pickle, such as a PyTorch .pt file; export it with torch.onnx.export"),
     OtherFormat(4, b"ORTM", "is in the .ort format; pass the .onnx file that it was converted from"),
@@ -110,6 +114,10 @@ def parse(path: Path) -> ModelProto:
         for offset, magic, complaint in OTHER_FORMATS:
             if data[offset : offset + len(magic)] == magic:
                 raise UsageError(f"{path} {complaint}")
+        if TEXT_MODEL.match(data[:4096]):
+            raise UsageError(
+                f"{path} is a model as text; make a binary one with onnx.save(onnx.load(...), 'model.onnx')"
+            )
         try:
             model = skeleton.parse(data, path.name)
         except DecodeError as error:
@@ -162,6 +170,9 @@ def _weight_file(model: Path, location: str) -> Path:
         raise UsageError(f"the model's external data '{location}' lies outside its folder; save it beside the model")
     if not (model.parent / location).is_file():
         raise UsageError(f"the model's external data '{location}' is missing; put it in {model.parent.resolve()}")
+    with (model.parent / location).open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise UsageError(f"the model's external data '{location}' is a Git LFS pointer; run `git lfs pull`")
     return (model.parent / location).resolve()
 
 
