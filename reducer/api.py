@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from .control import Control
 from .errors import UsageError
 from .options import InputSpec, Options
+from .report.claim import claimed
 from .result import Result, Verdict
 from .runtime import caches, defaults
 from .runtime.pool import Pool
@@ -52,7 +53,7 @@ def reduce(
     `inputs` also takes a dict of arrays, an array for a model with one input, or a list of those. Raises UsageError
     where the command would exit 2.
     """
-    with _command(**locals()) as (options, pool, control):
+    with _command(**locals()) as (options, pool, control), claimed(options.out):
         plan = _start_workers(options, pool, control)
         from .pipeline import reduce as flow
 
@@ -100,7 +101,7 @@ def anonymize(
     verbose: bool = False,
 ) -> Result:
     """Replace every learned value and name in a whole model. Its architecture remains visible."""
-    with _command(**locals()) as (options, pool, control):
+    with _command(**locals()) as (options, pool, control), claimed(options.out):
         from .pipeline import anonymize as flow
 
         return flow.run(options, defaults.plan_without_search(options), pool, control)
@@ -143,7 +144,7 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
         given["fix"] = Path(given["fix"])
     control = Control(given.get("time_limit"), given.pop("verbose"))
     try:
-        with control.watching(), Pool() as pool:
+        with Pool() as pool, control.watching(pool.meter):
             if given.get("original") is not None:
                 given["original"] = _as_file(given["original"], pool.folder / "original.onnx")
             yield Options(_as_file(model, pool.folder / "given.onnx"), Path(out), **given), pool, control

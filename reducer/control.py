@@ -7,10 +7,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+
+from .runtime.meter import Meter
 
 logger = logging.getLogger("ortreduce")
 SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # each system has some of them
+BAR_SECONDS, LINE_SECONDS = 0.2, 30  # on a terminal, and off one
 
 
 class Control:
@@ -21,8 +23,9 @@ class Control:
         self._interrupted = False
         self._has_work_to_save = False
         self._shows_bar = not verbose and sys.stderr is not None and sys.stderr.isatty()
-        self._bar: Any = None
         self._stage = ""
+        self._nodes_left: int | None = None
+        self._meter = Meter()
 
     @property
     def interrupted(self) -> bool:
@@ -33,7 +36,10 @@ class Control:
         return time.monotonic() - self._started
 
     def should_stop(self) -> bool:
-        return self._interrupted or (self._time_limit is not None and self.seconds > self._time_limit)
+        return self.interrupted or self.seconds_late() > 0
+
+    def seconds_late(self) -> float:
+        return 0 if self._time_limit is None else max(self.seconds - self._time_limit, 0)
 
     def wrap_up_on_interrupt(self) -> None:
         """Until a failure is found, Ctrl-C just stops."""
@@ -43,33 +49,52 @@ class Control:
         if stage != self._stage:
             self._stage = stage
             logger.info("%s, at %.2f s", stage, self.seconds)
-        if not self._shows_bar:
-            return
-        if self._bar is None:
-            from tqdm import tqdm
-
-            self._bar = tqdm(leave=False, bar_format="{desc:<12} {bar:24} {elapsed}{postfix}", total=1)
         if nodes_left is not None:
-            self._bar.total = max(self._bar.total, nodes_left)
-            self._bar.n = self._bar.total - nodes_left
-            self._bar.set_postfix_str(f"{nodes_left} nodes left", refresh=False)
-        self._bar.set_description_str(stage)
+            self._nodes_left = nodes_left
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, meter: Meter) -> Iterator[None]:
         """Ctrl-C and SIGTERM ask the search to wrap up. A second one stops at once."""
         before = {number: signal.signal(number, self._on_signal) for number in _signals_to_heed()}
+        self._meter, done = meter, threading.Event()
+        # A thread, since one session can take minutes.
+        teller = threading.Thread(
+            target=self._draw_bar if self._shows_bar else self._print_lines, args=[done], daemon=True
+        )
+        teller.start()
         try:
             with _logging_to_stderr() if self._verbose else contextlib.nullcontext():
                 yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
-            if self._bar is not None:
-                self._bar.close()
+            done.set()
+            teller.join()
+
+    def _state(self) -> str:
+        parts = [self._stage]
+        if self._nodes_left is not None:
+            parts.append(f"{self._nodes_left:,} nodes left")
+        if self._meter.target_sessions:
+            parts.append(f"{self._meter.target_sessions} sessions, the last of {self._meter.last_seconds:.2f} s")
+        return ", ".join(parts)
+
+    def _draw_bar(self, done: threading.Event) -> None:
+        if done.wait(BAR_SECONDS):
+            return
+        from tqdm import tqdm
+
+        with tqdm(desc=self._state(), leave=False, bar_format="{elapsed} {desc}") as bar:
+            while not done.wait(BAR_SECONDS):
+                bar.set_description_str(self._state())
+
+    def _print_lines(self, done: threading.Event) -> None:
+        while not done.wait(LINE_SECONDS):
+            with contextlib.suppress(OSError):
+                print(f"ortreduce, after {self.seconds:.0f} s: {self._state()}", file=sys.stderr, flush=True)
 
     def _on_signal(self, *_: object) -> None:
-        if self._interrupted or not self._has_work_to_save:
+        if self.interrupted or not self._has_work_to_save:
             raise KeyboardInterrupt
         self._interrupted = True
         with contextlib.suppress(OSError, RuntimeError):

@@ -13,6 +13,10 @@ class SideCannotStart(UsageError):
     """A side's interpreter, provider or options do not work, or its provider takes nothing of the model."""
 
 
+class OutOfTime(Exception):
+    """The time limit has passed, and no more sessions are made."""
+
+
 class NotShareable(Exception):
     """There is a failure, but no repro that is safe to publish. The message says why."""
 

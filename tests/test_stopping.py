@@ -1,6 +1,7 @@
 """However a run ends, no work, no worker and no secret is left behind."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -132,14 +133,16 @@ def test_a_full_disk_is_reported_as_that(monkeypatch):
 def test_a_terminal_gets_a_bar():
     import pty
 
-    given = support.real_bug()
+    hidden(SOFTSIGN, blocks=1)
     ours, theirs = pty.openpty()
     subprocess.run(["stty", "cols", "100", "rows", "30"], stdin=theirs, check=True)
     process = subprocess.Popen(
-        support.command("model.onnx", "--target", given["target"]), stdout=subprocess.DEVNULL, stderr=theirs
+        support.command("model.onnx", "--target", standin(when=SLOW.format(0.3))),
+        stdout=subprocess.DEVNULL,
+        stderr=theirs,
     )
     shown = b""
-    while b"verify" not in shown:
+    while not re.search(rb"\d+ nodes left, \d+ sessions, the last of", shown):
         shown += os.read(ours, 4096)
-    assert process.wait() == 0
-    assert b"2 nodes left" in shown
+    process.terminate()
+    process.wait()

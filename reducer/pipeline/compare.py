@@ -61,7 +61,7 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
     results: list[SampleResult] = []
     samples = _samples(subject, options)
     while batch := list(itertools.islice(samples, side.threads)):
-        control.show("compare")
+        control.show(f"sample {len(results) + 1}")
         feeds = [sample.arrays for sample in batch]
         triage.refuse_other_shapes([subject.feeds[0], *feeds], side)
         patience = triage.reference_timeout(options.timeout)

@@ -1,18 +1,19 @@
 """The `reduce` command: its steps, in order. docs/architecture.md says what each does."""
 
+import contextlib
 from dataclasses import replace
 
 from ..control import Control
 from ..cure import remedies
 from ..cure.remedies import Remedies
-from ..errors import InvalidGraph, Lost, NotShareable, SideCannotStart
+from ..errors import InvalidGraph, Lost, NotShareable, OutOfTime, SideCannotStart
 from ..explain import locate, verdict
 from ..explain.findings import Conclusion, Conversion, Findings
 from ..model.io import inputs
 from ..model.io import load as model_file
 from ..options import Options
 from ..oracle.specification import Specification
-from ..oracle.triage import Triaged
+from ..oracle.triage import Triaged, refuse_if_file_is_at_fault
 from ..report import fixed_file
 from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, OutputSet
 from ..result import Result
@@ -35,6 +36,8 @@ from .steps.rebuild import rebuild
 from .steps.rewrite import private_values, refuse_real_values, rewrite
 from .steps.triage import in_fresh_processes, judge_for, oracle_for, recorder_for, triage
 from .steps.verify import as_witnessed, verify
+
+STOPPED_EARLY = "it was stopped before a repro could be verified"
 
 
 def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
@@ -79,6 +82,9 @@ class Reduction:
                 return self._blame_conversion(judged)
             self.healthy_conversion = Conversion(judged.share, judged.judging.tolerance)
         for side in plan.targets:
+            if healthy and self.control.should_stop():
+                notes.append(f"{side.provider} was not tried, since the time was up.")
+                continue
             self.control.show("triage", subject.case.node_count)
             try:
                 triaged = triage(subject, oracle_for(subject, plan.reference, side, self.options, self.pool), side)
@@ -88,7 +94,7 @@ class Reduction:
                 notes.append(f"{side.provider} was not tried: it does not load here, or takes none of the nodes.")
                 continue
             judge = judge_for(triaged.oracle, plan, self.pool)
-            outcome = dismiss(subject, triaged, judge) or self._investigate(triaged, judge, notes)
+            outcome = self._judged(triaged, judge, notes)
             self.log.summarize(triaged.oracle.target.sessions)
             if isinstance(outcome, Result):
                 return outcome
@@ -98,6 +104,15 @@ class Reduction:
                 found = self._completed(found, triaged, judge, locate.named(triaged.case, outcome.nodes, subject.names))
             healthy.append(found)
         return nothing_to_reduce(conclude.on_all_targets(healthy, notes), self.outputs)
+
+    def _judged(self, triaged: Triaged, judge: RoundingJudge, notes: list[str]) -> Result | Conclusion:
+        self.pool.meter.enforce(self.control.seconds_late)
+        try:
+            return dismiss(self.subject, triaged, judge) or self._investigate(triaged, judge, notes)
+        except OutOfTime:
+            return conclude.out_of_time(triaged, None)
+        finally:
+            self.pool.meter.relax()
 
     def _blame_conversion(self, judged: conversion.Judged) -> Result:
         self.control.show("restore")
@@ -110,6 +125,8 @@ class Reduction:
 
     def _investigate(self, triaged: Triaged, judge: RoundingJudge, notes: list[str]) -> Result | Conclusion:
         """A failure that is lost may depend on what its process did before, so it gets a second try in new ones."""
+        failure = triaged.trial.failure
+        assert failure
         self.control.wrap_up_on_interrupt()
         names, notes = self.subject.names, [*notes, *notes_if_failing(self.subject, triaged, self.observed)]
         while True:
@@ -117,16 +134,25 @@ class Reduction:
             try:
                 return self._reduce(triaged, judge, progress, notes)
             except Lost as lost:
+                refuse_if_file_is_at_fault(self.subject.original, self.subject.feeds, triaged)
                 stopped = self.control.should_stop()
-                reason = "it was stopped before a repro could be verified" if stopped else str(lost)
+                reason = STOPPED_EARLY if stopped else str(lost)
                 if stopped or judge.oracle.target.fresh_process:
                     break
             except NotShareable as refusal:
                 reason = str(refusal)
                 break
+            except OutOfTime:
+                reason = STOPPED_EARLY
+                break
             judge = judge_for(in_fresh_processes(judge.oracle), self.plan, self.pool)
-        found = conclude.findings(conclude.not_shareable(reason, self.outputs), triaged, notes)
-        found = conclude.with_nodes(found, triaged, progress, names)
+        self.pool.meter.relax()
+        if progress.is_bug or not (self.control.should_stop() and failure.is_mismatch):
+            found = conclude.findings(conclude.not_shareable(reason, self.outputs), triaged, notes)
+            found = conclude.with_nodes(found, triaged, progress, names)
+        else:
+            found = conclude.findings(conclude.out_of_time(triaged, self.outputs), triaged, notes)
+            found = replace(found, failure=failure)
         found = self._completed(found, triaged, judge, _blamed(triaged, progress))
         return keep_private(progress.best_with_edges(), found, names, self.outputs)
 
@@ -142,6 +168,7 @@ class Reduction:
         small = cut(whole, failure, names, judge, lab, progress)
         if isinstance(small, Rounding):
             return verdict.large_difference(small, whole, failure.share, names, judge.in_low_precision(whole))
+        progress.is_bug = True
         secrets = auditor.secrets(self.subject.feeds, private_values(small.found.case, judge.recorder))
 
         lab = lab_for(judge.test_other_values, judge, specification, options.seed, self.log)
@@ -160,19 +187,21 @@ class Reduction:
         found = conclude.findings(conclude.on_repro(draft.repro, triaged), triaged, notes)
         found = replace(conclude.with_nodes(found, triaged, progress, names), target_sessions=search_sessions)
 
+        self.pool.meter.refuse_if_late()
         # The script does not depend on the explanation, so it is verified meanwhile.
         with verify(draft.files, draft.repro, judge.oracle, self.pool.folder) as witness:
             self.control.show("explain")
             prepare_in_background(secrets)
             repro = draft.repro
-            if not self.control.should_stop():
-                explanation = explain(repro, draft.trial, known, triaged, judge, specification)
-                repro = replace(repro, explanation=explanation)
-                profile = error_profile(triaged, small.found.case, small.local_errors, judge, names)
-                command = next_command(repro.explanation.workaround, triaged.side, options)
-                found = replace(
-                    found, conclusion=conclude.on_repro(repro, triaged), profile=profile, next_command=command
-                )
+            with contextlib.suppress(OutOfTime):
+                if not self.control.should_stop():
+                    explanation = explain(repro, draft.trial, known, triaged, judge, specification)
+                    repro = replace(repro, explanation=explanation)
+                    profile = error_profile(triaged, small.found.case, small.local_errors, judge, names)
+                    command = next_command(repro.explanation.workaround, triaged.side, options)
+                    found = replace(
+                        found, conclusion=conclude.on_repro(repro, triaged), profile=profile, next_command=command
+                    )
             self.pool.stop_workers()
             self.control.show("verify")
             seen = witness()
@@ -195,6 +224,7 @@ class Reduction:
         if self.options.fix is None:
             return found
         self.control.show("fix")
+        self.pool.meter.relax()  # cures heed the stop themselves, and one that was found is still written
         return with_fix(found, self.options.fix, self.subject, triaged, judge, suspects, self.control.should_stop)
 
 

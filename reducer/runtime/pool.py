@@ -5,7 +5,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..errors import UsageError
 from . import caches, releases
+from .meter import Meter
 from .process import Process
 from .providers import Setting
 from .sides import Side
@@ -25,7 +27,13 @@ class Launch(NamedTuple):
 
 class Pool:
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="ortreduce-"))  # readable by the user alone
+        self.meter = Meter()
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="ortreduce-"))  # readable by the user alone
+        except OSError:
+            raise UsageError(
+                "no temporary folder can be written, as when the disk is full; free some space, or set TMPDIR"
+            ) from None
         self._current: dict[Launch, Process] = {}
         self._spare: dict[Launch, Process] = {}
         self._early: dict[Process, dict[str, Any]] = {}

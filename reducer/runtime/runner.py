@@ -54,7 +54,8 @@ class Runner(ABC):
     def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
         """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model."""
         self._tally["sessions"] += 1
-        return self._run(case, timeout, path)
+        with self.pool.meter.session(is_target=self.role == "target"):
+            return self._run(case, timeout, path)
 
     @abstractmethod
     def _run(self, case: Case, timeout: float | None, path: Path | None) -> Outcome: ...

@@ -71,10 +71,24 @@ def on_repro(repro: Repro, triaged: Triaged) -> Conclusion:
 
 
 def not_shareable(reason: str, outputs: OutputSet) -> Conclusion:
+    return Conclusion(Verdict.NOT_SHAREABLE, f"No shareable repro was written: {reason}.", _go_on(outputs))
+
+
+def out_of_time(triaged: Triaged, outputs: OutputSet | None) -> Conclusion:
+    """`outputs` hold the best case so far, if there is one."""
+    cure = _go_on(outputs) if outputs else "Run it again with a larger --time-limit."
+    if triaged.trial.passed:
+        return Conclusion(
+            Verdict.AGREE, "The difference is within the limit. The time was up before its cause was found.", cure
+        )
+    text = "The outputs differ. It was stopped before it could tell rounding from a bug, so no node is blamed."
+    return Conclusion(Verdict.UNEXPLAINED, text, cure)
+
+
+def _go_on(outputs: OutputSet) -> str:
     again = ["ortreduce", str(outputs.private(".onnx")), "--inputs", str(outputs.private(".npz"))]
     again += ["--out", str(outputs.out.with_name(f"{outputs.out.stem}-2.onnx"))]
-    cure = f"To go on from the best case so far, add your other options to: {command_line(again)}"
-    return Conclusion(Verdict.NOT_SHAREABLE, f"No shareable repro was written: {reason}.", cure)
+    return f"To go on from the best case so far, add your other options to: {command_line(again)}"
 
 
 def on_all_targets(healthy: Sequence[Findings], notes: Sequence[str]) -> Findings:

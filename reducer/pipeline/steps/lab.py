@@ -6,6 +6,7 @@ from dataclasses import replace
 from ...cure.remedies import Remedies
 from ...model.case import Case
 from ...model.edit import cut
+from ...oracle.growth import Growth
 from ...oracle.oracle import Oracle
 from ...oracle.specification import Specification
 from ...oracle.trial import Status, Trial
@@ -42,25 +43,29 @@ def lab_for(
 
 
 def kept_valid(lab: Lab, start: Case, oracle: Oracle, pool: Pool) -> Lab:
-    """For candidates with values of our own, which could break rules that `start` obeys."""
+    """For candidates with values of our own, which could break rules that `start` obeys, or need far more memory."""
     reference = oracle.reference.side if oracle.reference else None
     is_other_release = reference is not None and bool(reference.release or reference.python)
     newest = runner_for(sides.parse(DEFAULT_REFERENCE), "newest", pool) if is_other_release else None
     validity = Validity(start, newest)
     repair = operator_terms.obeyed if operator_terms.obeyed(start) is start else lab.repair
 
+    growth = Growth(start, lab.fetch)
+
     def test(case: Case) -> Trial:
+        if not growth.is_affordable(case):
+            return Trial(Status.UNKNOWN, remark="too large")
         if not validity.holds(case):
             return Trial(Status.UNKNOWN, remark="invalid")
         return lab.test(case)
 
-    return replace(
-        lab,
-        test=test,
-        repair=repair,
-        empty_outputs=lambda case: lab.empty_outputs(repair(case)),
-        shapes_clash=lambda case: not validity.holds(repair(case)) or lab.shapes_clash(case),
-    )
+    def empty_outputs(case: Case) -> int | None:
+        return lab.empty_outputs(repair(case)) if growth.is_affordable(case) else None
+
+    def shapes_clash(case: Case) -> bool:
+        return not growth.is_affordable(case) or not validity.holds(repair(case)) or lab.shapes_clash(case)
+
+    return replace(lab, test=test, repair=repair, empty_outputs=empty_outputs, shapes_clash=shapes_clash)
 
 
 def kept_to_one_bug(lab: Lab, remedies: Remedies, oracle: Oracle) -> Lab:

@@ -5,6 +5,7 @@ from ...model.case import Case
 from ...model.edit import cut
 from ...model.edit.cut import Fetch
 from ...model.names import Names
+from ...oracle.oracle import SMALL_NODES
 from ...report.files import OutputSet
 from ...search.ordering import data_left
 from ...search.state import Found
@@ -17,6 +18,8 @@ class Progress:
 
     def __init__(self, start: Case, control: Control, outputs: OutputSet, names: Names, fetch: Fetch) -> None:
         self._control, self._outputs, self._names, self._fetch = control, outputs, names, fetch
+        self.is_bug = False  # set once rounding has been ruled out
+        self._start = start
         self._best = start
         self._with_own_values = start
         self._stopped = False
@@ -57,8 +60,17 @@ class Progress:
         self._best = found.case
         self._control.show(stage, found.case.node_count)
         started = self._control.seconds
-        if started > self._next_save and found.case is not self._saved and found.confirmed:
+        if (
+            started > self._next_save
+            and found.case is not self._saved
+            and found.confirmed
+            and self._is_worth_saving(found.case)
+        ):
             self._outputs.checkpoint(self.best_with_edges(), self._names)
             self._saved = found.case
             finished = self._control.seconds
             self._next_save = finished + max(CHECKPOINT_SECONDS, 10 * (finished - started))
+
+    def _is_worth_saving(self, case: Case) -> bool:
+        """A copy of nearly the whole model would spare a later run nothing."""
+        return len(case.nodes) <= max(len(self._start.nodes) * 0.9, SMALL_NODES)
