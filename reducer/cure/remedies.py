@@ -31,14 +31,24 @@ class Remedies:
         return True
 
 
-def find(case: Case, oracle: Oracle) -> Remedies:
-    """For a mismatch. An error has its text to keep it the same one."""
+def find(case: Case, repro: Case, oracle: Oracle) -> Remedies:
+    """For a mismatch. An error has its text to keep it the same one.
+
+    Only attributes that the repro has lost are tried. The search has shown that it needs those that it has.
+    """
     if len(case.nodes) > SMALL_NODES or oracle.repeat > 1 or oracle.user_set_bar:
         return Remedies()
     if change := workaround.find(case, oracle):
         return Remedies(change, settings_tried=True)
-    given = [(node.name, a.name) for node in case.nodes for a in node.attribute if not graph.has_bodies(node)]
-    curing = [pair for pair in given[:ATTRIBUTES_TO_TRY] if oracle.observe(_without(case, *pair)).passed]
+    kept = {node.name: {given.name for given in node.attribute} for node in graph.all_nodes(repro.model)}
+    lost = [
+        (node.name, a.name)
+        for node in case.nodes
+        if node.name in kept
+        for a in node.attribute
+        if a.name not in kept[node.name]
+    ]
+    curing = [pair for pair in lost[:ATTRIBUTES_TO_TRY] if oracle.observe(_without(case, *pair)).passed]
     return Remedies(attributes=tuple(curing[:ATTRIBUTES_TO_KEEP]), settings_tried=True)
 
 

@@ -19,6 +19,7 @@ from .spill import Spill
 
 MEMORY_BYTES = 128 << 20  # beyond this, values lie on disk; also about what one run is asked to return
 FIRST_BATCH = 8
+HUGE_BYTES = MEMORY_BYTES // FIRST_BATCH
 SMALL_NODES = 48  # of so few nodes, everything is recorded at once
 
 
@@ -36,6 +37,10 @@ class Recorder:
 
     def fetch(self, case: Case, names: Iterable[str]) -> dict[str, Value]:
         known, wanted = self._known.setdefault(case.lineage, {}), list(dict.fromkeys(names))
+        if not self._largest:  # until a value has been seen, a huge input is the best hint at their sizes
+            self._largest = max(
+                (array.nbytes for array in case.feeds[0].values() if array.nbytes > HUGE_BYTES), default=0
+            )
         missing = sorted((n for n in wanted if n not in known and n in case.producers), key=case.producers.__getitem__)
         while missing := [name for name in missing if name not in known]:
             self._record(case, missing[: self._batch_size()], known)

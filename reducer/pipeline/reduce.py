@@ -14,6 +14,7 @@ from ..model.io import load as model_file
 from ..options import Options
 from ..oracle.specification import Specification
 from ..oracle.triage import Triaged, refuse_if_file_is_at_fault
+from ..oracle.trial import Trial
 from ..report import fixed_file
 from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, OutputSet
 from ..result import Result
@@ -108,7 +109,8 @@ class Reduction:
     def _judged(self, triaged: Triaged, judge: RoundingJudge, notes: list[str]) -> Result | Conclusion:
         self.pool.meter.enforce(self.control.seconds_late)
         try:
-            return dismiss(self.subject, triaged, judge) or self._investigate(triaged, judge, notes)
+            exact = judge.test_without_tf32(triaged.case, triaged.trial)
+            return dismiss(self.subject, triaged, judge, exact) or self._investigate(triaged, judge, exact, notes)
         except OutOfTime:
             return conclude.out_of_time(triaged, None)
         finally:
@@ -123,7 +125,9 @@ class Reduction:
         found = conversion.blamed(judged, self.subject, recorder, self.options.fix, self.control.should_stop)
         return blame_conversion(found, self.outputs)
 
-    def _investigate(self, triaged: Triaged, judge: RoundingJudge, notes: list[str]) -> Result | Conclusion:
+    def _investigate(
+        self, triaged: Triaged, judge: RoundingJudge, exact: Trial | None, notes: list[str]
+    ) -> Result | Conclusion:
         """A failure that is lost may depend on what its process did before, so it gets a second try in new ones."""
         failure = triaged.trial.failure
         assert failure
@@ -132,7 +136,7 @@ class Reduction:
         while True:
             progress = Progress(triaged.case, self.control, self.outputs, names, judge.recorder.fetch)
             try:
-                return self._reduce(triaged, judge, progress, notes)
+                return self._reduce(triaged, judge, judge.for_search(failure, exact), progress, notes)
             except Lost as lost:
                 refuse_if_file_is_at_fault(self.subject.original, self.subject.feeds, triaged)
                 stopped = self.control.should_stop()
@@ -145,7 +149,7 @@ class Reduction:
             except OutOfTime:
                 reason = STOPPED_EARLY
                 break
-            judge = judge_for(in_fresh_processes(judge.oracle), self.plan, self.pool)
+            judge, exact = judge_for(in_fresh_processes(judge.oracle), self.plan, self.pool), None
         self.pool.meter.relax()
         if progress.is_bug or not (self.control.should_stop() and failure.is_mismatch):
             found = conclude.findings(conclude.not_shareable(reason, self.outputs), triaged, notes)
@@ -157,32 +161,33 @@ class Reduction:
         return keep_private(progress.best_with_edges(), found, names, self.outputs)
 
     def _reduce(
-        self, triaged: Triaged, judge: RoundingJudge, progress: Progress, notes: list[str]
+        self, triaged: Triaged, judge: RoundingJudge, searching: RoundingJudge, progress: Progress, notes: list[str]
     ) -> Result | Conclusion:
         options, names, whole, failure = self.options, self.subject.names, triaged.case, triaged.trial.failure
         assert failure
         auditor = Auditor(self.subject.original, self.plan.sides, options, self.pool.folder)
         specification = Specification(self.pool)
 
-        lab = lab_for(judge.test, judge, specification, options.seed, self.log)
-        small = cut(whole, failure, names, judge, lab, progress)
+        lab = lab_for(searching.test, searching, specification, options.seed, self.log)
+        small = cut(whole, failure, names, searching, lab, progress)
         if isinstance(small, Rounding):
             return verdict.large_difference(small, whole, failure.share, names, judge.in_low_precision(whole))
         progress.is_bug = True
         secrets = auditor.secrets(self.subject.feeds, private_values(small.found.case, judge.recorder))
 
-        lab = lab_for(judge.test_other_values, judge, specification, options.seed, self.log)
-        known = Remedies()
-        if small.found.failure.is_mismatch and not progress.stopped:
-            known = remedies.find(small.found.case, judge.oracle)
+        lab = lab_for(searching.test_other_values, searching, specification, options.seed, self.log)
         lab = kept_valid(lab, small.found.case, judge.oracle, self.pool)
         rewritten = rewrite(small.found, lab, judge.recorder, progress)
+        search_sessions = judge.oracle.target.sessions
+        known = Remedies()
+        if small.found.failure.is_mismatch and not progress.stopped:
+            known = remedies.find(small.found.case, rewritten.case, judge.oracle)
         if not known.cure(rewritten.case, judge.oracle):  # it has slipped to another bug, which is rare
             rewritten = rewrite(small.found, kept_to_one_bug(lab, known, judge.oracle), judge.recorder, progress)
+            search_sessions = judge.oracle.target.sessions
         refuse_real_values(rewritten, names, progress.stopped, options.allow_real_values)
 
         self.control.show("rebuild", rewritten.case.node_count)
-        search_sessions = judge.oracle.target.sessions
         draft = rebuild(rewritten, judge.oracle, judge.recorder.fetch, auditor.clean, options)
         found = conclude.findings(conclude.on_repro(draft.repro, triaged), triaged, notes)
         found = replace(conclude.with_nodes(found, triaged, progress, names), target_sessions=search_sessions)

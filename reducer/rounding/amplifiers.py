@@ -160,7 +160,9 @@ def _starting_point(case: Case, failure: Failure, judge: RoundingJudge, still_wh
     flip = _first_flip(case, pinned.outputs, trial, judge)
     if trial.failure and trial.failure.share > least_share:
         return Start(pinned, trial.failure, flip)
-    if flip and not BEYOND_FLIPS < failure.share < np.inf:
+    # A flipped quantizer moves a model by little. Any other step, such as an order of boxes, can move it by any amount.
+    quantizes = any(map(discontinuities.quantizes, case.nodes))
+    if flip and not (quantizes and BEYOND_FLIPS < failure.share < np.inf):
         return Start(case, None, flip)
     return Start(case, judge.test(case).failure, flip)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ..model.case import Case
 from ..model.edit.cut import PINNED
+from ..oracle.failure import Failure
 from ..oracle.oracle import Oracle
 from ..oracle.recording import Recorder
 from ..oracle.trial import Trial
@@ -53,7 +54,7 @@ class RoundingJudge:
         count = len(case.feeds)
         expected, actual = trial.expected.runs[:count], trial.actual.runs[:count]
         share = normal.largest_share(expected, actual)
-        if share > FLOAT32_NOISE and (found := tf32.measure(self.oracle, case, trial)):
+        if share > FLOAT32_NOISE and (found := tf32.as_cause(trial, tf32.exact_trial(self.oracle, case, trial))):
             return found
         jitter = normal.largest_share(actual[-1:], trial.actual.runs[count : count + 1])
         if jitter and jitter >= share / 4:
@@ -78,9 +79,16 @@ class RoundingJudge:
         left = normal.largest_share(wanted, got)
         return Rounding(Cause.LOWERED, left=left) if wanted and got and left < share / tf32.LEAST_FALL else None
 
-    def cause_of_whole(self, case: Case, trial: Trial) -> Rounding | None:
-        """Of a difference beyond the tolerance, where that shows without any cut."""
-        return tf32.measure(self.oracle, case, trial) if trial.failure and trial.failure.is_mismatch else None
+    def test_without_tf32(self, case: Case, trial: Trial) -> Trial | None:
+        """For a difference beyond the tolerance in the whole model."""
+        return tf32.exact_trial(self.oracle, case, trial) if trial.failure and trial.failure.is_mismatch else None
+
+    def for_search(self, failure: Failure, exact: Trial | None) -> "RoundingJudge":
+        """`exact` is what `test_without_tf32` gave."""
+        side = self.oracle.target.side
+        if side.tf32_off and tf32.has_no_part(failure, exact):
+            return self.aimed_at(side.with_settings([side.tf32_off]))
+        return self
 
     def cause_of_part(self, part: Case, whole: Case) -> Rounding | None:
         """Of the difference in a part that was cut from the user's model."""

@@ -2,6 +2,7 @@
 
 from ..model import graph
 from ..model.case import Case
+from ..oracle.failure import Failure
 from ..oracle.oracle import Oracle
 from ..oracle.trial import Trial
 from ..runtime.outcome import Outcome
@@ -17,7 +18,7 @@ def excusing(oracle: Oracle, case: Case, trial: Trial) -> Trial:
     """The trial, but passed if it shows a modest difference that goes away with TF32 off."""
     exact, failure = _without_tf32(oracle), trial.failure
     is_modest = failure is not None and failure.kind == "values" and failure.share < MODEST_SHARE
-    if exact and is_modest and exact.against(case, trial.expected).passed:
+    if exact and is_modest and _multiplies(case) and exact.against(case, trial.expected).passed:
         return trial.excused("TF32")
     return trial
 
@@ -25,22 +26,35 @@ def excusing(oracle: Oracle, case: Case, trial: Trial) -> Trial:
 def explains(oracle: Oracle, case: Case, trial: Trial) -> bool:
     """Whether a difference of any size goes away. A failure that comes and goes could do so by chance."""
     exact = _without_tf32(oracle)
-    if exact is None or oracle.repeat > 1 or not any(map(discontinuities.multiplies, graph.all_nodes(case.model))):
+    if exact is None or oracle.repeat > 1 or not _multiplies(case):
         return False
     return exact.against(case, trial.expected).passed
 
 
-def measure(oracle: Oracle, case: Case, trial: Trial) -> Rounding | None:
-    """TF32 as the cause of the difference in the user's whole model, if it is."""
+def exact_trial(oracle: Oracle, case: Case, trial: Trial) -> Trial | None:
+    """The trial of the user's whole model once more, with TF32 off. None where that is not in play."""
     exact = _without_tf32(oracle)
-    if not (exact and trial.expected and trial.actual):
+    if not (exact and trial.expected and trial.actual and _multiplies(case)):
         return None
-    expected = Outcome(trial.expected.runs[: len(case.feeds)])
-    outcome = exact.target.run(case, oracle.timeout)
-    before, after = largest_share(expected.runs, trial.actual.runs), largest_share(expected.runs, outcome.runs)
-    if oracle.judge(case, expected, outcome).passed and after < before / LEAST_FALL:
-        return Rounding(Cause.TF32, left=after)
-    return None
+    return exact.judge(case, Outcome(trial.expected.runs[: len(case.feeds)]), exact.target.run(case, oracle.timeout))
+
+
+def as_cause(trial: Trial, exact: Trial | None) -> Rounding | None:
+    if not (exact and exact.passed and exact.expected and exact.actual and trial.actual):
+        return None
+    before, after = (largest_share(exact.expected.runs, actual.runs) for actual in (trial.actual, exact.actual))
+    return Rounding(Cause.TF32, left=after) if after < before / LEAST_FALL else None
+
+
+def has_no_part(failure: Failure, exact: Trial | None) -> bool:
+    """Whether the model fails just so with TF32 off. A search can then do without it, and without its noise."""
+    found = exact.failure if exact else None
+    return found is not None and found.kind == failure.kind and found.share >= failure.share / 2
+
+
+def _multiplies(case: Case) -> bool:
+    """An operator outside ONNX's own may do anything."""
+    return any(discontinuities.multiplies(node) or node.domain for node in graph.all_nodes(case.model))
 
 
 def _without_tf32(oracle: Oracle) -> Oracle | None:

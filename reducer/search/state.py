@@ -68,7 +68,7 @@ class Search:
         self._stopped = False
         self._pass_name = ""
         self._seen: dict[bytes, Trial] = {}
-        self.known_invalid: set[Hashable] = set()  # for passes to note what the reference has refused
+        self.noted: set[Hashable] = set()  # by passes, of what is not worth trying again
 
     @property
     def lab(self) -> Lab:

@@ -44,17 +44,20 @@ def difference(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -
         wide = np.float64 if exact else np.promote_types(expected.dtype, np.float32)
         wanted, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
         finite = np.isfinite(wanted)
-        broken = unequal & ~(finite & np.isfinite(got)) & ~(np.isnan(wanted) & np.isnan(got))
-        if broken.any():
-            return Difference("nonfinite", np.inf, np.inf, broken)
-        sizes, gaps = np.where(finite, np.abs(wanted), 0), np.where(finite, np.abs(wanted - got), 0)
-        gap = float(gaps.max())
-    if exact and not tolerance.atol and not tolerance.rtol:
-        return Difference("values", max(gap, 1.0), np.inf, unequal)
-    scale = scales(sizes)
-    wrong = np.asarray(gaps > tolerance.share * scale + tolerance.atol + tolerance.rtol * sizes)
-    with np.errstate(all="ignore"):
-        share = float(np.where(gaps > 0, gaps / scale, 0).max())
+        if not (finite.all() and np.isfinite(got).all()):
+            broken = unequal & ~(finite & np.isfinite(got)) & ~(np.isnan(wanted) & np.isnan(got))
+            if broken.any():
+                return Difference("nonfinite", np.inf, np.inf, broken)
+            wanted, got = np.where(finite, wanted, 0), np.where(finite, got, 0)
+        # In place where it can be, since an output may be a large image.
+        sizes, gaps = np.asarray(np.abs(wanted)), np.asarray(wanted - got)
+        gap = float(np.abs(gaps, out=gaps).max())
+        if exact and not tolerance.atol and not tolerance.rtol:
+            return Difference("values", max(gap, 1.0), np.inf, unequal)
+        scale = scales(sizes)
+        limit = tolerance.share * scale + tolerance.atol
+        wrong = np.asarray(gaps > (limit + tolerance.rtol * sizes if tolerance.rtol else limit))
+        share = float(np.divide(gaps, scale, out=gaps, where=gaps > 0).max())
     return Difference("values" if wrong.any() else "", gap, share, wrong)
 
 

@@ -340,6 +340,8 @@ def _converted(array: np.ndarray, port: Port) -> np.ndarray:
     array = tensors.portable(array)
     if (array.dtype.kind in "SU") != (port.element_type == TensorProto.STRING) or array.dtype.kind not in "SUbiuf":
         raise UsageError(f"{port}, but the array given holds {'text' if array.dtype.kind in 'SU' else array.dtype}")
+    if array.dtype == tensors.numpy_type(port.element_type):
+        return array
     converted = tensors.convert(array, port.element_type)
     if not _is_lossless(array, converted, port.element_type):
         raise UsageError(f"{port}, which cannot hold the {array.dtype} values given; convert them yourself")

@@ -98,6 +98,12 @@ def _cut_down(start: Found, whole: Case, judge: RoundingJudge, lab: Lab, progres
     search.run(table.LOCATE)
     if stretches.all_right and (built_up := judge.cause_of_build_up(search.best, whole)):
         return Cut(search.found, {}, built_up)
+    # A corner has other values than the whole, so it is checked for rounding as synthetic ones are.
+    cropping = Search(search.found, replace(lab, test=judge.test_other_values), progress.should_stop)
+    if judge.oracle.reference and judge.oracle.target.side.engine.has_sessions:
+        cropping.run(table.CROP)
+    if cropping.best is not search.best:
+        search = Search(cropping.found, search.lab, progress.should_stop, progress.cutting)
     search.run(table.NARROW)
     may_build_up = start.failure.is_mismatch and len(search.best.nodes) > SMALL_NODES
     if not (may_build_up and judge.cause_of_part(search.best, whole)):

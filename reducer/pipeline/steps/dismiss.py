@@ -9,6 +9,7 @@ from ...oracle import triage
 from ...oracle.specification import Specification
 from ...oracle.triage import Triaged
 from ...oracle.trial import Status, Trial
+from ...rounding import tf32
 from ...rounding.judge import RoundingJudge
 from ...rounding.normal import largest_share
 from ...runtime import caches
@@ -21,8 +22,8 @@ from .load import Subject
 INPUTS_NAMED = 6
 
 
-def dismiss(subject: Subject, triaged: Triaged, judge: RoundingJudge) -> Conclusion | None:
-    """None if there is a failure to reduce."""
+def dismiss(subject: Subject, triaged: Triaged, judge: RoundingJudge, exact: Trial | None) -> Conclusion | None:
+    """None if there is a failure to reduce. `exact` is the trial with TF32 off."""
     case, trial, side = triaged.case, triaged.trial, triaged.side
     if not side.gives_outputs:
         return None if trial.failure else verdict.ends_well(side)
@@ -33,7 +34,7 @@ def dismiss(subject: Subject, triaged: Triaged, judge: RoundingJudge) -> Conclus
     cache_off = caches.engine_cache_off(side)
     if cache_off and _passes_with(subject, triaged, [cache_off]):
         return verdict.stale_cache(side, cache_off)
-    if rounding := judge.cause_of_whole(case, trial):
+    if rounding := tf32.as_cause(trial, exact):
         return verdict.tf32(rounding, side, f"{verdict.measured(_share(triaged))}.")
     return None
 

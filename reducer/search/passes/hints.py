@@ -5,6 +5,7 @@ from ..state import Search
 
 SEGMENTS = 48
 LEAST_SEGMENT = 12  # with two offsets, any run of six nodes lies whole in one segment
+FEW_NODES = 3
 MAX_PINNED_BYTES = 384 << 20
 
 
@@ -18,6 +19,14 @@ def locate(search: Search) -> None:
         size = max(LEAST_SEGMENT, len(search.best.nodes) // SEGMENTS)
         if not _try_segments(search, size, offset=0) and not _try_segments(search, size, offset=size // 2):
             return
+
+
+def single_node(search: Search) -> None:
+    """The same with each node as a segment. That finds a faulty kernel in two sessions, and no faulty fusion."""
+    is_worth_it = search.failure.is_mismatch and FEW_NODES < len(search.best.nodes) <= 2 * LEAST_SEGMENT
+    if is_worth_it and single_node not in search.noted:
+        search.noted.add(single_node)
+        _try_segments(search, size=1, offset=0)
 
 
 def _try_segments(search: Search, size: int, offset: int) -> bool:

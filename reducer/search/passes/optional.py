@@ -13,15 +13,29 @@ from ..minimize import remove_chunks
 from ..state import Search
 
 Part = tuple[str, str | int]  # a node, and an attribute's name or an operand's position
+MANY_PARTS = 32
 Option = defs.OpSchema.FormalParameterOption
 
 
 def drop_optional(search: Search) -> None:
+    search.attempt(_without(search.best, _all_that_can_go(search)))
     remove_chunks(lambda: _parts(search.best), lambda chunk: search.attempt(_without(search.best, chunk)))
     # Some operands come only together, such as a sine and a cosine table.
     for first, second in itertools.pairwise(_parts(search.best)):
         if _are_neighbouring_operands(first, second) and {first, second} <= set(_parts(search.best)):
             search.attempt(_without(search.best, [first, second]))
+
+
+def _all_that_can_go(search: Search) -> list[Part]:
+    """As far as the reference can tell, so that one session of the target may settle them all."""
+    parts = _parts(search.best)
+    gone: list[Part] = []
+    empty_before = search.lab.empty_outputs(search.best) if 1 < len(parts) <= MANY_PARTS else None
+    for part in parts if empty_before is not None else ():
+        search.stop_if_asked()
+        if search.lab.empty_outputs(_without(search.best, [*gone, part])) == empty_before:
+            gone.append(part)
+    return gone
 
 
 def _are_neighbouring_operands(first: Part, second: Part) -> bool:

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from ...model import graph
 from ...model.case import Case
+from ...oracle.oracle import SMALL_NODES
 from ...values import sizes, slots
 from ...values.couplings import Change, Coupling, couplings
 from ...values.sizes import Size
@@ -18,15 +19,18 @@ from ..ordering import data_left
 from ..state import Search
 
 SMALL = 4  # such a size tells nothing, and is not worth sessions of its own
-LIKELY_SIZES = (2, 3, 4, 8, 16, 32)  # failures are not monotonic in size: kernels switch at multiples of 8
+# Failures are not monotonic in size: kernels switch at multiples of 8. One that is at neither 3 nor 32 is taken to
+# need more than 32.
+ODD_SIZE, LARGEST_LIKELY, LIKELY_SIZES = 3, 32, (2, 4, 8, 16)
+CROP_ABOVE = 1 << 22  # values
 COUPLINGS_TO_TRY = 3
 
 
 def shrink(search: Search) -> None:
-    shrinker = _Shrinker(search)
-    if not data_left(search.best):
+    shrinker = _Shrinker(search, search.lab.empty_outputs(search.best))
+    done = {size.whatever_its_value() for size in sizes.sizes(search.best) if size in search.noted}
+    if not data_left(search.best) and not done:
         shrinker.all_at_once()
-    done: set[Size] = set()
     floor = 1 if data_left(search.best) else SMALL  # each real value that goes is worth a session
     while pivots := [size for size in _pivots(search.best, floor) if size.whatever_its_value() not in done]:
         done.add(pivots[0].whatever_its_value())
@@ -36,17 +40,36 @@ def shrink(search: Search) -> None:
         search.attempt(shrinker.all_at_most(2, leave_above=SMALL))
 
 
+def crop(search: Search) -> None:
+    """Take a corner of huge tensors before anything else is done with them."""
+    case = search.best
+    if (
+        len(case.nodes) <= SMALL_NODES
+        and sum(slot.size for slot in slots.slots(case) if slot.place == "input") > CROP_ABOVE
+    ):
+        search.attempt(_Shrinker(search, empty_at_start=0).all_at_most(2 * LARGEST_LIKELY))
+
+
 def _pivots(case: Case, above: int) -> list[Size]:
     """The sizes to lower, the largest first. An attribute only ever follows one of them."""
     found = [size for size in sizes.sizes(case) if size.value > above and size.place != "attribute"]
     return sorted(found, key=lambda size: (-size.value, -size.rank))
 
 
+def _next_size(passing: int, failing: int, tried_one_below: bool) -> int:
+    powers_between = [1 << bit for bit in range(passing.bit_length(), (failing - 1).bit_length())]
+    if passing == LARGEST_LIKELY or (not powers_between and passing.bit_count() == 1):
+        return passing + 1
+    if powers_between:
+        return powers_between[len(powers_between) // 2]
+    return (passing + failing) // 2 if tried_one_below else failing - 1
+
+
 class _Shrinker:
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, empty_at_start: int | None) -> None:
         self._search = search
         self._start = search.best
-        self._empty_at_start = search.lab.empty_outputs(search.best)
+        self._empty_at_start = empty_at_start
 
     def all_at_once(self) -> None:
         search = self._search
@@ -77,7 +100,7 @@ class _Shrinker:
             if data_left(case):  # one half or the other holds the values that matter
                 self._search.attempt_in_turn(self._valid(case, coupling(half)))
             else:
-                self._find_boundary(case, pivot.value, coupling)
+                self._find_boundary(case, pivot, coupling)
             if self._search.best is not case:
                 return
 
@@ -101,45 +124,44 @@ class _Shrinker:
                     return candidate
         return None
 
-    def _find_boundary(self, case: Case, failing: int, coupling: Coupling) -> None:
-        """The likely sizes, then bisection among the powers of two, then one below the power, then plain bisection.
+    def _find_boundary(self, case: Case, pivot: Size, coupling: Coupling) -> None:
+        """The likely sizes, then bisection among the powers of two, then next to those, then plain bisection.
 
-        A failure from 65536 on, in a size of 70000, takes 2 ... 32, then 2048, 16384, 65536, 32768 and 65535.
+        A failure from 65536 on, in a size of 70000, takes 3, 32, 33, then 2048, 16384, 65536, 32768, 32769 and 65535.
         """
 
         def fails_at(size: int) -> bool:
-            return self._search.attempt_in_turn(self._valid(case, coupling(size)))
+            return size < pivot.value and self._search.attempt_in_turn(self._valid(case, coupling(size)))
 
-        passing = 1
-        for size in LIKELY_SIZES:
-            if size >= failing:
-                break
-            if fails_at(size):
+        is_large = pivot.value > LARGEST_LIKELY
+        if is_large and fails_at(ODD_SIZE):
+            fails_at(2)
+            return
+        if not is_large or fails_at(LARGEST_LIKELY):
+            found = next(filter(fails_at, sorted([ODD_SIZE, *LIKELY_SIZES])), None)
+            if found or is_large:
                 return
-            passing = size
-        tried_one_below = False
+        passing = max(size for size in (1, ODD_SIZE, LARGEST_LIKELY, *LIKELY_SIZES) if size < pivot.value)
+        failing, tried_one_below = pivot.value, False
         while failing - passing > 1:
-            powers_between = [1 << bit for bit in range(passing.bit_length(), (failing - 1).bit_length())]
-            if powers_between:
-                size = powers_between[len(powers_between) // 2]
-            elif not tried_one_below:
-                size, tried_one_below = failing - 1, True
-            else:
-                size = (passing + failing) // 2
+            size = _next_size(passing, failing, tried_one_below)
+            tried_one_below = tried_one_below or size == failing - 1
             if fails_at(size):
                 failing = size
             else:
                 passing = size
+        if next(self._valid(case, coupling(failing - 1)), None):  # so it has passed, and no later pass will change that
+            self._search.noted.update(size._replace(value=new) for size, new in coupling(failing).items())
 
     def _valid(self, case: Case, change: Change, strict: bool = True) -> Iterator[Case]:
         """The case with these sizes, cropped from its start and then from its end, as far as the reference takes it."""
         self._search.stop_if_asked()
         key = self._key(case, change)
-        if key in self._search.known_invalid:
+        if key in self._search.noted:
             return
         has_data, follows_indices = data_left(case), sizes.has_indices(case)
         if follows_indices and not has_data and not self._runs(sizes.resize(case, change, other_end=True)):
-            self._search.known_invalid.add(key)  # it does not run even with its indices inside the new sizes
+            self._search.noted.add(key)  # it does not run even with its indices inside the new sizes
             return
         from_start = sizes.resize(case, change)
         runs = self._runs(from_start)
@@ -151,7 +173,7 @@ class _Shrinker:
             if self._runs(from_end) and (not strict or self._fits(from_end)):
                 yield from_end
         elif not runs:
-            self._search.known_invalid.add(key)
+            self._search.noted.add(key)
 
     @staticmethod
     def _key(case: Case, change: Change) -> Hashable:
