@@ -1,6 +1,7 @@
 """Flags in, text out."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -193,4 +194,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except OSError:  # nobody reads any more, but the exit status still counts
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # or Python would spend a tenth of a short run on collecting garbage as it exits
     return result.exit_code

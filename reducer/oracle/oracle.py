@@ -122,7 +122,7 @@ class Oracle:
     def empty_outputs(self, case: Case) -> int | None:
         """How many of the case's outputs have no elements; None if it is invalid. The target is not asked."""
         if self.reference:
-            outcome = self.reference.run(case, self.timeout)
+            outcome = replace(self.reference, single_thread=True).run(case, self.timeout)
             return None if outcome.fault else sum(not array.size for run in outcome.runs for array in run)
         return 0 if infers_strictly(case) else None
 

@@ -4,6 +4,7 @@ import re
 
 from ..model import graph, tensors
 from ..model.case import Case
+from ..model.schemas import operator_key
 from ..runtime.outcome import Outcome
 from ..runtime.pool import Pool
 from ..runtime.providers import SPECIFICATION
@@ -42,5 +43,7 @@ class Specification:
 
     def shapes_clash(self, case: Case) -> bool:
         """Whether operands do not fit each other. Some kernels never check that, and read past the end of a weight."""
+        if any(operator_key(node) in case.runtime_schemas for node in graph.all_nodes(case.model)):
+            return False  # the evaluator does not know the runtime's own operators
         outcome = self.evaluate(case, known_to_end=False)
         return bool(outcome and outcome.fault and outcome.fault.text.startswith(MISFIT))

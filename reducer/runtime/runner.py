@@ -31,6 +31,7 @@ class Runner(ABC):
     pool: Pool
     log_level: int = ERRORS_ONLY
     fresh_process: bool = False  # for each session, since some failures depend on what a process did before
+    single_thread: bool = False  # a thread pool takes longer to start than a tiny model does to run
     profile: Profile | None = None  # the user's shape profile, which the side itself has lost
     _tally: Counter[str] = field(default_factory=Counter)  # shared with the runner's variants
 

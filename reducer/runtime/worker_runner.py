@@ -124,6 +124,7 @@ class WorkerRunner(Runner):
         self._verbose_log()  # drop what earlier sessions printed
         content = [] if path else [np.frombuffer(case.serialized, np.uint8)]
         request = self.pool.load_request(side, path, self.log_level)
+        request["side"]["single_thread"] = self.single_thread
         if side.engine.builds_for_feeds:
             request["side"]["fed"] = outline(case.feeds)
         return self._ask(request, content, timeout)

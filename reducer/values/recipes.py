@@ -1,5 +1,6 @@
 """Draw synthetic values. A draw sees the recipe, a type and a shape, and never an original value."""
 
+import functools
 import math
 import zlib
 from collections.abc import Sequence
@@ -30,7 +31,16 @@ def draw_runs(recipe: Recipe, element_type: int, shapes: Sequence[Shape]) -> lis
         return split_runs(np.resize(numbers, sum(map(math.prod, shapes))), shapes)
     if recipe.forest:
         return [tensors.convert(grow(recipe.forest)[recipe.forest_list], element_type)]
-    return [draw(recipe, element_type, shape, salt) for shape, salt in zip(shapes, recipe.salts, strict=True)]
+    drawing = _remembered if all(math.prod(shape) <= PERIOD for shape in shapes) else draw
+    return [drawing(recipe, element_type, shape, salt) for shape, salt in zip(shapes, recipe.salts, strict=True)]
+
+
+@functools.lru_cache(256)
+def _remembered(recipe: Recipe, element_type: int, shape: Shape, salt: str) -> np.ndarray:
+    """The search for sizes that belong together draws the same few arrays thousands of times."""
+    array = draw(recipe, element_type, shape, salt)
+    array.flags.writeable = False
+    return array
 
 
 def split_runs(flat: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:

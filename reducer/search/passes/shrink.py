@@ -13,7 +13,7 @@ from ...model import graph
 from ...model.case import Case
 from ...oracle.oracle import SMALL_NODES
 from ...values import sizes, slots
-from ...values.couplings import Change, Coupling, couplings
+from ...values.couplings import Change, Coupling, arbitrary, plausible
 from ...values.sizes import Size
 from ..ordering import data_left
 from ..state import Search
@@ -90,12 +90,15 @@ class _Shrinker:
 
     def lower(self, pivot: Size) -> None:
         case, half = self._search.best, (pivot.value + 1) // 2
-        trial_sizes = dict.fromkeys((half, pivot.value - 1, min(8, half)))
+        everything = list(sizes.sizes(case))
 
-        def is_usable(coupling: Coupling) -> bool:
+        def is_usable(coupling: Coupling, *trial_sizes: int) -> bool:
             return any(next(self._valid(case, coupling(new)), None) for new in trial_sizes)
 
-        usable = filter(is_usable, couplings(pivot, list(sizes.sizes(case))))
+        usable = itertools.chain(
+            (one for one in plausible(pivot, everything) if is_usable(one, half, pivot.value - 1, min(8, half))),
+            (one for one in arbitrary(pivot, everything) if is_usable(one, half)),
+        )
         for coupling in itertools.islice(usable, COUPLINGS_TO_TRY):
             if data_left(case):  # one half or the other holds the values that matter
                 self._search.attempt_in_turn(self._valid(case, coupling(half)))
@@ -116,10 +119,13 @@ class _Shrinker:
 
     def _first_smaller(self, case: Case, pivot: Size, limit: int, strict: bool) -> Case | None:
         everything = list(sizes.sizes(case))
-        for new in (limit, 2 * limit, 4 * limit):
-            if new >= pivot.value:
-                break
-            for coupling in couplings(pivot, everything):
+        smaller = [new for new in (limit, 2 * limit, 4 * limit) if new < pivot.value]
+        # The many arbitrary couplings are sieved at the one size that is likeliest to be valid.
+        fitting = (
+            one for one in arbitrary(pivot, everything) if next(self._valid(case, one(smaller[-1]), strict), None)
+        )
+        for guesses in (list(plausible(pivot, everything)), itertools.islice(fitting, 1)):
+            for new, coupling in itertools.product(smaller, guesses):
                 if candidate := next(self._valid(case, coupling(new), strict), None):
                     return candidate
         return None
@@ -150,7 +156,8 @@ class _Shrinker:
                 failing = size
             else:
                 passing = size
-        if next(self._valid(case, coupling(failing - 1)), None):  # so it has passed, and no later pass will change that
+        # To find so large a boundary again, after each change by another pass, would cost many sessions.
+        if failing > LARGEST_LIKELY and next(self._valid(case, coupling(failing - 1)), None):
             self._search.noted.update(size._replace(value=new) for size, new in coupling(failing).items())
 
     def _valid(self, case: Case, change: Change, strict: bool = True) -> Iterator[Case]:

@@ -26,6 +26,8 @@ class OnnxRuntime(Session):
         ort, self.side = import_runtime(), side
         options = ort.SessionOptions()
         options.log_severity_level = log_level
+        if side.get("single_thread"):
+            options.intra_op_num_threads = 1
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_" + LEVELS[side["opt"]])
         for key, value in side["config"].items():
             options.add_session_config_entry(key, value)
