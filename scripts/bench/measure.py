@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -29,6 +30,12 @@ class Reduction:
     private_bytes: int = 0
 
 
+class Ran(NamedTuple):
+    seconds: float
+    found: dict[str, Any]  # the JSON
+    private_bytes: int
+
+
 def seconds_of(*commands: list[str], tries: int = 2, folder: Path | None = None) -> float:
     """The best of some tries, since the first also fills the file cache."""
     times = []
@@ -40,34 +47,14 @@ def seconds_of(*commands: list[str], tries: int = 2, folder: Path | None = None)
     return min(times)
 
 
-def floor(folder: Path, bug: Bug) -> float:
-    runs = ([*RUN_SIDE, "once", "model.onnx", "inputs.npz", side] for side in (bug.reference, bug.target))
+def floor(folder: Path, reference: str, target: str) -> float:
+    runs = ([*RUN_SIDE, "once", "model.onnx", "inputs.npz", side] for side in (reference, target))
     return seconds_of(*runs, folder=folder)
 
 
-def findings(folder: Path, flags: list[str]) -> tuple[float, dict]:
-    """The seconds that a run on model.onnx takes, and its JSON."""
-    started = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-m", "reducer", "model.onnx", *flags, "--json"], cwd=folder, capture_output=True
-    )
-    return time.perf_counter() - started, json.loads(done.stdout)
-
-
-def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False, fix: bool = False) -> Reduction:
-    command = [
-        sys.executable,
-        "-m",
-        "reducer",
-        "model.onnx",
-        "--inputs",
-        "inputs.npz",
-        "--target",
-        bug.target,
-        "--json",
-    ]
-    if fix:
-        command += ["--fix", "fixed.onnx"]
+def run(folder: Path, flags: list[str], watch_memory: bool = False) -> Ran:
+    """ortreduce on model.onnx."""
+    command = [sys.executable, "-m", "reducer", "model.onnx", *flags, "--json"]
     started, peak = time.perf_counter(), 0
     with (folder / "findings.json").open("wb") as findings:
         process = psutil.Popen(command, cwd=folder, stdout=findings, stderr=subprocess.DEVNULL)
@@ -77,7 +64,12 @@ def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False, fix: bool = Fa
                 peak = max(peak, sum(getattr(one, "private", one.rss - getattr(one, "shared", 0)) for one in usage))
             time.sleep(0.05)
         process.wait()
-    seconds, found = time.perf_counter() - started, json.loads((folder / "findings.json").read_bytes())
+    return Ran(time.perf_counter() - started, json.loads((folder / "findings.json").read_bytes()), peak)
+
+
+def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False, fix: bool = False) -> Reduction:
+    flags = ["--inputs", "inputs.npz", "--target", bug.target, *(["--fix", "fixed.onnx"] if fix else [])]
+    seconds, found, peak = run(folder, flags, watch_memory)
     if found["exit_code"] or found["nodes_after"] != len(bug.repro):
         sys.exit(f"{bug.name} did not reduce to its minimum:\n{found['summary']}")
     if fix and not found["fix"]:

@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,12 @@ PLANTED = bugs.load("transposed_times_vector")
 
 
 def row(name: str, value: str, goal: str = "") -> None:
-    print(f"{name:52}{value:46}{goal and 'goal: ' + goal}", flush=True)
+    print(f"{name:60}{value:46}{goal and 'goal: ' + goal}", flush=True)
+
+
+def spread(values: list[float], worst: Callable[[list[float]], float] = max) -> str:
+    mean = statistics.geometric_mean(values)
+    return f"median {statistics.median(values):.1f}, worst {worst(values):.1f}, geometric mean {mean:.1f}"
 
 
 def save(folder: Path, model: onnx.ModelProto, feed: dict[str, np.ndarray], external: bool = False) -> None:
@@ -31,7 +37,7 @@ def corpus(folder: Path, provider: str, with_polygraphy: bool) -> None:
         if bug.provider != provider or "ort=" in bugs.target_with_bug(bug):
             continue
         save(folder, *network.hide([bug.model], blocks=120, width=384, rows=64))
-        floor, ours = measure.floor(folder, bug), measure.ortreduce(folder, bug)
+        floor, ours = measure.floor(folder, bug.reference, bug.target), measure.ortreduce(folder, bug)
         multiples.append(ours.seconds / floor)
         multiples_with_fix.append(measure.ortreduce(folder, bug, fix=True).seconds / floor)
         sessions.append(ours.sessions)
@@ -43,25 +49,20 @@ def corpus(folder: Path, provider: str, with_polygraphy: bool) -> None:
                 speedups.append(theirs.seconds / ours.seconds)
         row(f"  {bug.name}", line)
     on_cpu = provider == "cpu"
-    row(
-        "times the floor, geometric mean",
-        f"{statistics.geometric_mean(multiples):.1f}",
-        f"at most {4 if on_cpu else 3}",
-    )
-    row("  with --fix", f"{statistics.geometric_mean(multiples_with_fix):.1f}", "at most 6")
+    row("times the floor", spread(multiples), f"a mean of at most {2.5 if on_cpu else 3}")
+    row("  with --fix", spread(multiples_with_fix), "at most 6")
     if speedups:
-        row(
-            "times faster than Polygraphy",
-            f"{statistics.geometric_mean(speedups):.1f}",
-            f"at least {10 if on_cpu else 6}",
-        )
-    row("target sessions before the explanation", f"{min(sessions)} to {max(sessions)}", "at most 50")
+        row("times faster than Polygraphy", spread(speedups, worst=min), f"at least {10 if on_cpu else 6}")
+    row("target sessions before the explanation", spread(sessions), "median 16, worst 40")
 
 
 def large(folder: Path) -> None:
     save(folder, *network.hide([PLANTED.model], blocks=40, width=4096), external=True)
     size = (folder / "weights.bin").stat().st_size
-    floor, ours = measure.floor(folder, PLANTED), measure.ortreduce(folder, PLANTED, watch_memory=True)
+    floor, ours = (
+        measure.floor(folder, PLANTED.reference, PLANTED.target),
+        measure.ortreduce(folder, PLANTED, watch_memory=True),
+    )
     row(
         f"a {size / 1e9:.1f} GB model: times the floor",
         f"{ours.seconds / floor:.1f} ({ours.seconds:.1f} s)",
@@ -84,7 +85,10 @@ def deep(folder: Path) -> None:
 def activations(folder: Path) -> None:
     rows, width, blocks = 1 << 20, 32, 60
     save(folder, *network.hide([PLANTED.model], blocks=blocks, width=width, rows=rows))
-    floor, ours = measure.floor(folder, PLANTED), measure.ortreduce(folder, PLANTED, watch_memory=True)
+    floor, ours = (
+        measure.floor(folder, PLANTED.reference, PLANTED.target),
+        measure.ortreduce(folder, PLANTED, watch_memory=True),
+    )
     value = f"{ours.seconds / floor:.1f}x floor ({ours.seconds:.0f} s), {ours.private_bytes / 1e9:.1f} GB private"
     row(f"{5 * blocks * rows * width * 4 / 1e9:.0f} GB of intermediate values", value)
 
@@ -93,7 +97,7 @@ def decoder(folder: Path) -> None:
     from . import smollm  # only this part needs a download
 
     save(folder, *smollm.with_part(PLANTED.model))
-    floor, ours = measure.floor(folder, PLANTED), measure.ortreduce(folder, PLANTED)
+    floor, ours = measure.floor(folder, PLANTED.reference, PLANTED.target), measure.ortreduce(folder, PLANTED)
     row("SmolLM2-135M with its cache: times the floor", f"{ours.seconds / floor:.1f} ({ours.seconds:.1f} s)")
 
 
@@ -109,7 +113,7 @@ def conversion(folder: Path) -> None:
         folder=folder,
     )
     flags = ["--original", "original.onnx", "--inputs", "samples", "--target", "cpu", "--fix", "fixed.onnx"]
-    seconds, found = measure.findings(folder, flags)
+    seconds, found, _ = measure.run(folder, flags)
     if not found["fix"]:
         sys.exit(f"MiniLM was not cured:\n{found['summary']}")
     products = {node.name for node in onnx.load(folder / "original.onnx").graph.node if node.op_type == "MatMul"}
