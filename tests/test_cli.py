@@ -243,5 +243,5 @@ def test_verbose_accounts_for_every_session():
     counts = re.findall(r"^  (\w+) +(\d+) +(\d+) +(\d+) +[\d.]+$", done.stderr, re.MULTILINE)
     for name, candidates, _, _ in counts:
         assert len(re.findall(rf"^  {name} +nodes", done.stderr, re.MULTILINE)) == int(candidates)
-    outside = 7  # the triage, the look for rounding, and a setting that cures both the cut case and the repro
+    outside = 3  # the triage, the look for rounding, and the proof that these nodes spoil the output
     assert sum(int(sessions) for *_, sessions in counts) + outside == json.loads(done.stdout)["target_sessions"]

@@ -156,7 +156,7 @@ def _starting_point(case: Case, failure: Failure, judge: RoundingJudge, still_wh
     if (found := judge.test(pinned).failure) and found.share > least_share:
         return Start(pinned, found)
     pinned = discontinuities.pin_after(case, edges, fetch)
-    trial = judge.oracle.observe(pinned)
+    trial = replace(judge.oracle, excuses=discontinuities.is_flip_or_selection).observe(pinned)
     flip = _first_flip(case, pinned.outputs, trial, judge)
     if trial.failure and trial.failure.share > least_share:
         return Start(pinned, trial.failure, flip)
@@ -174,6 +174,6 @@ def _first_flip(case: Case, outputs: list[str], trial: Trial, judge: RoundingJud
     compared = judge.oracle.compare(outputs, trial.expected.runs, trial.actual.runs)
     differing = [one.output for one in compared if one.difference.gap and one.output in case.producers]
     for index in sorted(case.producers[name] for name in differing):
-        if discontinuities.is_step(case.nodes[index]):
+        if discontinuities.holds_step(case.nodes[index]):
             return Rounding(Cause.FLIP, (case.nodes[index].name,))
     return None

@@ -47,6 +47,11 @@ def is_step(node: NodeProto) -> bool:
     return orders(node) or quantizes(node) or node.op_type in COMPARING | ROUNDING | HIDDEN_STEPS
 
 
+def holds_step(node: NodeProto) -> bool:
+    """A detector's NonMaxSuppression often lies in an If."""
+    return is_step(node) or any(holds_step(inner) for body in graph.bodies(node) for inner in body.node)
+
+
 def is_random(node: NodeProto) -> bool:
     trains = node.op_type == "Dropout" and any(node.input[2:])
     return trains or node.op_type in RANDOM or any(is_random(n) for body in graph.bodies(node) for n in body.node)
@@ -64,7 +69,7 @@ def step_edges(case: Case, fetch: Fetch) -> list[Edge]:
     edges = [
         Edge(index, name)
         for index, node in enumerate(case.nodes)
-        if is_step(node)
+        if holds_step(node)
         for name in case.reads[index]
         if name in case.producers and name in inexact
     ]
@@ -108,3 +113,15 @@ def is_flip(case: Case, output: str, found: Difference) -> bool:
     one_step = found.gap <= 1 or orders(node) or node.op_type in COMPARING
     visible = is_step(node) and node.op_type not in HIDDEN_STEPS
     return visible and computed and one_step and found.wrong.mean() <= FEW_ELEMENTS
+
+
+def is_flip_or_selection(case: Case, output: str, found: Difference) -> bool:
+    """For steps that have been right on recorded inputs. One tie can change all that is selected, and how much.
+
+    No runtime fuses such a node with the one before it, so that cannot be what is wrong.
+    """
+    node = case.nodes[case.producers[output]] if output in case.producers else None
+    selects = (
+        node is not None and holds_step(node) and (orders(node) or node.op_type == "NonZero" or graph.has_bodies(node))
+    )
+    return selects or is_flip(case, output, found)

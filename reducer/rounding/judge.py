@@ -120,7 +120,7 @@ class RoundingJudge:
         if self.lowered and self.test_in_float32(case).failure:
             return None  # such coarse noise would excuse much, and the difference has just shown without it
         behind = [case.nodes[index] for index in sorted(case.ancestors([failure.output]))]
-        if steps := [node for node in behind if discontinuities.is_step(node)]:
+        if steps := [node for node in behind if discontinuities.holds_step(node)]:
             return Rounding(Cause.FLIP, (steps[-1].name,))
         if quantizing := [node for node in behind if discontinuities.may_quantize_operand(case, node)]:
             return Rounding(Cause.QUANTIZED, (quantizing[-1].name,))

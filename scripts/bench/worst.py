@@ -15,8 +15,9 @@ from .rows import row, save
 HEADER = '<ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]>\n'
 IMAGE = """g (float[6480,3840] image) => (float[3840] y) {
     a = Abs (image) b = Sqrt (a) c = Transpose <perm = [1, 0]> (b) d = MatMul (c, v) y = Neg (d) }"""
-RANGE = "g (int64 since, int64 until) => (float[?] y) <int64 one = {1}> { r = Range (since, until, one) y = Cast <to = 1> (r) }"
-# Up to release 1.22, the window is one position too wide. Its many sizes hang together in ways that must be searched for.
+RANGE = """g (int64 since, int64 until) => (float[?] y) <int64 one = {1}> {
+    r = Range (since, until, one) y = Cast <to = 1> (r) }"""
+# Release 1.22 gets the window wrong. The many sizes hang together in ways that must be searched for.
 WINDOW = """part (float[1,1,96] q, float[1,1,32] k, float[1,1,32] v, float[1,2,13,16] keys, float[1,2,13,16] values)
     => (float[1,1,96] y) <int32[1] last = {13}, int32 total = {14}> {
     y, new_keys, new_values = com.microsoft.GroupQueryAttention <num_heads = 6, kv_num_heads = 2, local_window_size = 4>

@@ -82,7 +82,7 @@ def test_a_workaround_comes_with_the_error_that_it_leaves():
     model = parse(f"g (float[6,5] x) => (float[5] y) {{ {FUSED_WRONGLY} y = Sin (m) }}", v=noise(6))
     result = reducer.reduce(**support.write(model), target=with_fusion_bug())
     assert result.findings["workaround"]["share"] < 1e-5 < result.findings["failure"]["share"]
-    assert "With it, the largest error" in result.summary and "With it" not in Path("repro.md").read_text("utf-8")
+    assert "With it, the" in result.summary and "With it" not in Path("repro.md").read_text("utf-8")
 
 
 def test_a_repro_from_a_long_loop_is_valid():

@@ -204,3 +204,13 @@ def test_the_lines_to_paste_work():
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     right = onnxruntime.InferenceSession("model.onnx", options, scope["providers"]).run(None, feed)
     np.testing.assert_allclose(cured, right, atol=1e-3)
+
+
+def test_a_step_inside_a_body_is_a_flip_too():
+    text = """g (float[64] x, bool c) => (int64[1,?] y) { s = Softsign (x) t = Sub (s, limit)
+        y = If (c) <then_branch = a () => (int64[1,?] u) { r = Relu (t) u = NonZero (r) }, else_branch = b () => (int64[1,?] v) { v = NonZero (t) }> }"""
+    x = noise(64)
+    x[5] = 1
+    given = support.write(parse(text, limit=np.float32(0.5)), {"x": x, "c": np.array(True)})
+    result = reducer.reduce(**given, target=standin(gain=1 + 3e-7))
+    assert (result.verdict, result.findings["target_sessions"] <= 4) == ("flip", True), result.summary

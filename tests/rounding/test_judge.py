@@ -137,5 +137,5 @@ def test_a_candidate_that_fails_only_with_tf32_counts_if_it_is_far_off(judged, s
     def error(y, side):
         return y if side.options else y * (1 + share)
 
-    case, judge = judged("g (float[9] x) => (float[9] y) { y = Neg (x) }", {"x": noise(9)}, error, "cuda")
+    case, judge = judged("g (float[9,9] x) => (float[9,9] y) { y = MatMul (x, x) }", {"x": noise(9, 9)}, error, "cuda")
     assert judge.test(case).status is status
