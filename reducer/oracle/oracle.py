@@ -82,7 +82,7 @@ class Oracle:
         if fault and fault.out_of_resources:
             self.shortages.append(fault)
         compared = self.compare(case.outputs, expected.runs if expected else [], actual.runs)
-        if worst := self._worst(case, compared):
+        if worst := max(self._wrong(case, compared), key=_gravity, default=None):
             return Trial(Status.FAILED, _as_failure(worst, on_provider), expected, actual)
         if fault:
             remark = "out of memory or disk" if fault.out_of_resources else "the target cannot tell"
@@ -95,8 +95,8 @@ class Oracle:
             return case
         return replace(case, feeds=case.feeds[: failure.run + 1], lineage=object())
 
-    def against_recording(self, case: Case, recorded: Mapping[str, Value]) -> tuple[str | None, dict[str, float]]:
-        """Which of these outputs the target gets most wrong, and by what share each is off.
+    def against_recording(self, case: Case, recorded: Mapping[str, Value]) -> tuple[list[str], dict[str, float]]:
+        """Which of these outputs the target gets wrong, the worst first, and by what share each is off.
 
         It spares the reference a run, but is only a hint.
         """
@@ -105,19 +105,17 @@ class Oracle:
         expected_runs = list(zip(*(value.arrays for value in recorded.values())))
         actual_runs = [[outputs[positions[name]] for name in recorded] for outputs in actual.runs]
         compared = list(self.compare(list(recorded), expected_runs, actual_runs))
-        worst = self._worst(case, compared)
-        return worst.output if worst else None, {one.output: one.difference.share for one in compared}
+        wrong = sorted(self._wrong(case, compared), key=_gravity, reverse=True)
+        return list(dict.fromkeys(one.output for one in wrong)), {one.output: one.difference.share for one in compared}
 
     def compare(self, outputs: Sequence[str], expected: Runs, actual: Runs) -> Iterator[Comparison]:
         for run, (expected_run, actual_run) in enumerate(zip(expected, actual)):
             for name, wanted, got in zip(outputs, expected_run, actual_run):
                 yield Comparison(run, name, wanted, difference(wanted, got, self.tolerance))
 
-    def _worst(self, case: Case, compared: Iterable[Comparison]) -> Comparison | None:
+    def _wrong(self, case: Case, compared: Iterable[Comparison]) -> list[Comparison]:
         wrong = [one for one in compared if one.difference.kind]
-        if self.excuses:
-            wrong = [one for one in wrong if not self.excuses(case, one.output, one.difference)]
-        return max(wrong, key=_gravity, default=None)
+        return [one for one in wrong if not (self.excuses and self.excuses(case, one.output, one.difference))]
 
     def empty_outputs(self, case: Case) -> int | None:
         """How many of the case's outputs have no elements; None if it is invalid. The target is not asked."""

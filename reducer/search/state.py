@@ -37,13 +37,14 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class Lab:
-    """All that a search may ask of the world. Only `test` and `suspect` cost the target a session."""
+    """All that a search may ask of the world. Only `test` and `suspects` cost the target a session."""
 
     test: Callable[[Case], Trial]
     fetch: Fetch
     empty_outputs: Callable[[Case], int | None]  # None for an invalid case
     shapes_clash: Callable[[Case], bool] = lambda case: False
-    suspect: Callable[[Case, list[str]], str | None] = lambda case, names: None  # which of these is furthest off
+    # Which of these values are off, the worst first; None if the target did not run the case.
+    suspects: Callable[[Case, list[str]], list[str] | None] = lambda case, names: None
     repair: Callable[[Case], Case] = lambda case: case  # done to each candidate first
     sessions: Callable[[], int] = lambda: 0
     keeps_size: bool = True  # whether a large difference has to stay large
@@ -143,6 +144,11 @@ class Search:
     def attempt_in_turn(self, candidates: Iterable[Case | None], upstream: bool = False, moved: bool = False) -> bool:
         """Stop at the first that is accepted. Given a generator, the later ones are never built."""
         return any(self.attempt(candidate, upstream, moved) for candidate in candidates)
+
+    def has_passed(self, candidate: Case | None) -> bool:
+        """Whether it was attempted and was right, which is more than being rejected."""
+        trial = self._seen.get(_fingerprint(self._lab.repair(candidate))) if candidate else None
+        return trial is not None and trial.passed
 
     def confirm(self) -> None:
         """Run the best case itself, which no accepted candidate has yet vouched for."""

@@ -16,6 +16,7 @@ from ...rounding.amplifiers import Part
 from ...rounding.causes import Rounding
 from ...rounding.judge import RoundingJudge
 from ...search import table
+from ...search.passes import hints
 from ...search.state import NOT_UNDER_NEUTRAL_NAMES, Found, Lab, Search
 from ...standalone.compare import alike
 from .progress import Progress
@@ -44,7 +45,9 @@ def cut(
 
     def cut_down(start: Case, seen: Failure) -> Part:
         shortened = judge.oracle.up_to_failure(start, seen)
-        small = _cut_down(Found(shortened, seen, confirmed=seen is not failure), whole, judge, lab, progress)
+        small = _cut_down(
+            Found(shortened, seen, confirmed=seen is not failure), whole, judge, lab, progress, bool(cuts)
+        )
         cuts[small.found.case] = small
         return Part(small.found.case, small.built_up)
 
@@ -72,38 +75,43 @@ class _Stretches:
 
     def __init__(self, oracle: Oracle, fetch: Fetch) -> None:
         self._oracle, self._fetch = oracle, fetch
-        self._worst: dict[bytes, str | None] = {}
+        self._wrong: dict[bytes, list[str]] = {}
         self.errors: dict[str, float] = {}  # from the first run that found a wrong one
 
-    def suspect(self, pinned: Case, names: list[str]) -> str | None:
+    def suspects(self, pinned: Case, names: list[str]) -> list[str] | None:
         key = hashlib.sha256(pinned.serialized).digest()
-        if key not in self._worst:
-            self._worst[key], errors = self._oracle.against_recording(pinned, self._fetch(pinned, names))
-            if self._worst[key] and not self.errors:
+        if key not in self._wrong:
+            wrong, errors = self._oracle.against_recording(pinned, self._fetch(pinned, names))
+            if not errors:
+                return None
+            self._wrong[key] = wrong
+            if wrong and not self.errors:
                 self.errors = errors
-            if not errors:  # the target did not run it, so that has shown nothing
-                return self._worst.pop(key)
-        return self._worst[key]
-
-    @property
-    def all_right(self) -> bool:
-        """In two ways of cutting, which overlap, so that no fusion slips between the stretches."""
-        return len(self._worst) >= 2 and not any(self._worst.values())
+        return self._wrong[key]
 
 
-def _cut_down(start: Found, whole: Case, judge: RoundingJudge, lab: Lab, progress: Progress) -> Cut:
+def _cut_down(
+    start: Found, whole: Case, judge: RoundingJudge, lab: Lab, progress: Progress, past_rounding: bool = False
+) -> Cut:
+    """With `past_rounding`, one amplifier has been named already, and stretches that only amplify are passed over."""
     stretches = _Stretches(judge.oracle, lab.fetch)
-    search = Search(start, replace(lab, suspect=stretches.suspect), progress.should_stop, progress.cutting)
+    lab = replace(lab, suspects=stretches.suspects)
+    but_for_rounding = replace(lab, test=judge.test_other_values)
+
+    def search_from(found: Found, with_lab: Lab) -> Search:
+        return Search(found, with_lab, progress.should_stop, progress.cutting)
+
     # Rounding that builds up over many nodes cannot be cut down, and trying would take a session for each of them.
+    search = search_from(start, but_for_rounding if past_rounding else lab)
     search.run(table.LOCATE)
-    if stretches.all_right and (built_up := judge.cause_of_build_up(search.best, whole)):
+    if hints.all_are_right(search) and (built_up := judge.cause_of_build_up(search.best, whole)):
         return Cut(search.found, {}, built_up)
     # A corner has other values than the whole, so it is checked for rounding as synthetic ones are.
-    cropping = Search(search.found, replace(lab, test=judge.test_other_values), progress.should_stop)
+    cropping = search_from(search.found, but_for_rounding)
     if judge.oracle.reference and judge.oracle.target.side.engine.has_sessions:
         cropping.run(table.CROP)
-    if cropping.best is not search.best:
-        search = Search(cropping.found, search.lab, progress.should_stop, progress.cutting)
+    if past_rounding or cropping.best is not search.best:
+        search = search_from(cropping.found, lab)
     search.run(table.NARROW)
     may_build_up = start.failure.is_mismatch and len(search.best.nodes) > SMALL_NODES
     if not (may_build_up and judge.cause_of_part(search.best, whole)):

@@ -5,6 +5,7 @@ from ..state import Search
 
 SEGMENTS = 48
 LEAST_SEGMENT = 12  # with two offsets, any run of six nodes lies whole in one segment
+SUSPECTS = 16  # each takes a small session, where looking again would take one of the whole model
 FEW_NODES = 3
 MAX_PINNED_BYTES = 384 << 20
 
@@ -48,12 +49,29 @@ def _try_segments(search: Search, size: int, offset: int) -> bool:
         size_of_sample = sum(array.nbytes for value in values.values() for array in value.arrays)
         if size_of_sample * len(names) > MAX_PINNED_BYTES * len(sample):
             return False
-    suspect = search.lab.suspect(cut.pin(case, [edge for edge in edges if edge.value in values], values), list(values))
-    if suspect is None:
+    suspects = search.lab.suspects(
+        cut.pin(case, [edge for edge in edges if edge.value in values], values), list(values)
+    )
+    if suspects is None:
         return False
-    outside = [name for name in values if segment[case.producers[name]] != segment[case.producers[suspect]]]
-    nodes = case.ancestors([suspect], [name for name in outside if name in case.varying])
-    return search.attempt(search.cut(case, nodes), upstream=True)
+    worst_of_each: dict[int, str] = {}
+    for name in suspects:
+        worst_of_each.setdefault(segment[case.producers[name]], name)
+    right = 0
+    for number, name in list(worst_of_each.items())[: SUSPECTS if size > 1 else 1]:
+        outside = [other for other in values if segment[case.producers[other]] != number and other in case.varying]
+        candidate = search.cut(case, case.ancestors([name], outside))
+        if search.attempt(candidate, upstream=True):
+            return True
+        right += search.has_passed(candidate)
+    if right == len(worst_of_each) and size > 1:
+        search.noted.add((case, offset > 0))
+    return False
+
+
+def all_are_right(search: Search) -> bool:
+    """Whether no segment is wrong on its own, in two ways of cutting that overlap, so that no fusion slips between."""
+    return {(search.best, False), (search.best, True)} <= search.noted
 
 
 def blamed(search: Search) -> None:
