@@ -108,6 +108,13 @@ def large_difference(rounding: Rounding, case: Case, share: float, names: Names,
             "target is right.",
             "--fix FIXED.onnx looks for the fewest nodes to keep in float32.",
         )
+    if not rounding.nodes:
+        return Conclusion(
+            Verdict.FP16_ROUNDING if half else Verdict.AMPLIFIED,
+            f"Rounding that builds up over many nodes, not a bug. {measured(share)}. No part of the model was found "
+            "wrong on its own, and noise of the size of rounding moves the reference as far.",
+            "--fix FIXED.onnx looks for a model without the difference.",
+        )
     nodes = [names.restore(name) for name in rounding.nodes]
     operator = next((node.op_type for node in case.nodes if node.name == rounding.nodes[0]), None)
     node = f"'{nodes[0]}' ({operator})" if operator else f"'{nodes[0]}'"

@@ -104,10 +104,12 @@ class RoundingJudge:
     def cause_of_build_up(self, part: Case, whole: Case) -> Rounding | None:
         """Of a difference in a part of which no stretch is wrong on its own."""
         if found := self.cause_of_part(part, whole):
-            return found
+            return replace(found, nodes=()) if found.cause is Cause.AMPLIFIED else found  # no single node does it
         if self.in_low_precision(part) and not self.oracle.user_set_bar and self.test_in_float32(part).passed:
             return Rounding(Cause.HALF_PRECISION)
-        return None
+        # With its steps pinned, a detector may not run under noise, or differ in one box of no area. Ask the whole.
+        found = self.cause(whole, self.oracle.observe(whole))
+        return found if found and found.cause is Cause.FLIP else None
 
     def cause(self, case: Case, trial: Trial) -> Rounding | None:
         """The rounding that explains the trial's mismatch, or None for a bug."""

@@ -107,6 +107,8 @@ def _within_reach(wanted: np.ndarray, got: np.ndarray, noisy_runs: np.ndarray) -
 def _relative_noise(case: Case, types: dict[str, int], lowered: str) -> dict[str, float]:
     noise = {}
     for name in case.readers:
+        if name in case.from_shapes:  # a size of 3.0 that became 2.999999 would keep the model from running
+            continue
         if types.get(name) in NOISE and case.nodes[case.producers[name]].op_type not in EXACT:
             noise[name] = max(NOISE[types[name]], NOISE_IF_LOWERED[lowered])
     for slot in slots.slots(case):
@@ -127,7 +129,7 @@ def _is_read_exactly(fed: Slot) -> bool:
     with np.errstate(invalid="ignore"):
         is_whole = not (fed.flat % 1 > 0).any()
     readers = [use.node for use in fed.uses]
-    return is_whole or any(discontinuities.is_step(node) and not discontinuities.quantizes(node) for node in readers)
+    return is_whole or any(discontinuities.holds_step(node) and not discontinuities.quantizes(node) for node in readers)
 
 
 def _is_fusible_quantizer(case: Case, node: NodeProto) -> bool:

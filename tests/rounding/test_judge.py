@@ -113,6 +113,21 @@ def test_rounding_has_built_up_only_if_float32_is_right(judged, in_float32, caus
     assert (found and found.cause) is cause
 
 
+def test_noise_spares_the_sizes_that_a_model_computes(judged):
+    text = """g (float[N] x) => (float[N] y) <float big = {1e6}> {
+        shape = Shape (x) real = Cast <to = 1> (shape) size = Cast <to = 7> (real) same = Reshape (x, size)
+        high = Add (same, big) y = Sub (high, big) }"""
+    case, judge = judged(text, {"x": noise(9)}, lambda y, _: y + 0.1)
+    assert judge.cause(case, judge.test(case)) is not None
+
+
+def test_rounding_that_builds_up_is_blamed_on_no_node(judged):
+    text = "g (float[9] x) => (float[9] y) <float big = {1e6}> { high = Add (x, big) y = Sub (high, big) }"
+    case, judge = judged(text, {"x": noise(9)}, lambda y, _: y + 0.1)
+    found = judge.cause_of_build_up(case, case)
+    assert (found.cause, found.nodes) == (Cause.AMPLIFIED, ())
+
+
 def test_a_race_on_the_cpu_is_not_taken_for_the_effect_of_noise(judged, cpu):
     random = np.random.default_rng(0)
     racing = Off(cpu, cpu.side, lambda y, _: y * random.uniform(0.5, 1))
