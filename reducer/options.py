@@ -65,16 +65,24 @@ class Options:
         models = [self.model, self.original] if self.original else [self.model]
         return [*models, *(Path(os.path.expanduser(text.strip())) for text in texts if text.strip())]
 
+    @property
+    def second_out(self) -> Path:
+        """For a command that goes on from this one, and must not replace its files."""
+        return self.out.with_name(f"{self.out.stem}-2.onnx")
+
     def words_to_reduce(self, target: str) -> list[str]:
         """The command that reduces this model with these options, but for --out."""
-        words = ["ortreduce", str(self.model), "--target", target]
+        words = ["ortreduce", str(self.model), *([] if self.check else ["--target", target])]
         defaults = Options(self.model, self.out)
-        for flag in ("reference", "original", "atol", "rtol", "timeout", "repeat", "seed"):
+        for flag in ("reference", "check", "match", "original", "atol", "rtol", "timeout", "repeat", "seed"):
             if getattr(self, flag) != getattr(defaults, flag):
                 words += [f"--{flag}", str(getattr(self, flag))]
         for flag, values in (("--shape", self.shapes), ("--state", self.state), ("--forbid", self.forbid)):
             for value in values:
                 words += [flag, value]
+        for flag in ("allow_real_values", "allow_custom_ops"):
+            if getattr(self, flag):
+                words.append(f"--{flag.replace('_', '-')}")
         if self.inputs:
             specs = (str(spec) if isinstance(spec, str | os.PathLike) else "INPUTS.npz" for spec in self.inputs)
             words += ["--inputs", *specs]

@@ -96,6 +96,12 @@ class Repro:
     # The failing output on each side, as repro.py saw it.
     expected: np.ndarray | None = None
     actual: np.ndarray | None = None
+    model_is_invalid: bool = False  # ONNX's checker refuses both the repro and the user's model
+
+    @property
+    def operators(self) -> list[str]:
+        """Each once."""
+        return [name.partition(" ")[0] for name in self.disclosure.operators]
 
     @property
     def setups(self) -> dict[str, PublicSetup]:

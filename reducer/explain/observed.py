@@ -18,7 +18,7 @@ class Match(NamedTuple):
 
     @property
     def in_words(self) -> str:
-        return " and ".join(f"the {role}" for role in self.roles) or "neither side"
+        return " and ".join(f"the {role}" for role in self.roles) or "neither the reference nor the target"
 
 
 def matching_sides(observed: Observed, outputs: Sequence[str], trial: Trial, tolerance: Tolerance) -> Match:

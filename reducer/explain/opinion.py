@@ -11,9 +11,9 @@ from .findings import Opinion
 
 TEXTS = {
     "reference": "onnx.reference agrees with the reference.",
-    "target": "onnx.reference agrees with the target, so the reference is the wrong side.",
-    "both": "onnx.reference is within the tolerance of both sides.",
-    "neither": "onnx.reference agrees with neither side.",
+    "target": "onnx.reference agrees with the target, so it is the reference that is wrong.",
+    "both": "onnx.reference is within the tolerance of both results.",
+    "neither": "onnx.reference agrees with neither result.",
 }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnx import AttributeProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 
 from ..model import graph, tensors
 from ..model.case import Case
@@ -115,7 +115,7 @@ def _other_values(case: Case, node: NodeProto) -> Iterator[tuple[str, str | int 
         given = graph.attribute(node, name)
         current = given or described.default_value
         if current.type == AttributeProto.STRING:
-            words = _alternatives(described.description, current.s.decode(errors="replace"))
+            words = _alternatives(schema, name, current.s.decode(errors="replace"))
             yield from ((name, word) for word in words[:WORDS_TO_TRY])
         elif current.type == AttributeProto.INT and current.i in (0, 1) and "type" not in name and name != "to":
             yield name, 1 - current.i
@@ -123,10 +123,16 @@ def _other_values(case: Case, node: NodeProto) -> Iterator[tuple[str, str | int 
             yield name, None
 
 
-def _alternatives(description: str, current: str) -> list[str]:
-    """Schemas list an attribute's choices in prose only, quoted or in capitals. The reference refuses wrong guesses."""
-    quoted = re.findall(r"""["'`](\w+)["'`]|\b([A-Z]{3,}(?:_[A-Z]+)*)\b""", description)
-    return [word for word in dict.fromkeys(map("".join, quoted)) if word != current]
+def _alternatives(schema: defs.OpSchema, name: str, current: str) -> list[str]:
+    """Schemas list an attribute's choices in prose only, quoted or in capitals.
+
+    That prose also quotes the other attributes and operands. The reference refuses only a guess that it reads.
+    """
+    quoted = re.findall(r"""["'`](\w+)["'`]|\b([A-Z]{3,}(?:_[A-Z]+)*)\b""", schema.attributes[name].description)
+    own_default = schema.attributes[name].default_value.s.decode()
+    defaults = {other.default_value.s.decode() for other in schema.attributes.values()} - {own_default}
+    no_choices = {current, *defaults, *schema.attributes, *(operand.name for operand in schema.inputs)}
+    return [word for word in dict.fromkeys(map("".join, quoted)) if word not in no_choices]
 
 
 def _operands(case: Case) -> Iterator[Variant]:

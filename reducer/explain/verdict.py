@@ -1,6 +1,5 @@
 """Put into words why there is nothing to reduce. `rounding/` has measured it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,15 +15,15 @@ from ..standalone.compare import Tolerance
 from ..standalone.settings import runtime_variables, split_key
 from .findings import Conclusion, Conversion
 from .observed import Match
+from .shares import error, percent
 
 NODES_NAMED = 12
 STATES_NAMED = 2
 
 
 def measured(share: float) -> str:
-    if not share:
-        return "The outputs are identical"
-    return f"The outputs differ by {share:.2g} of their scale" if math.isfinite(share) else "The outputs differ"
+    words = error(share) if share else "the outputs are identical"
+    return words[0].upper() + words[1:]
 
 
 def ends_well(side: Side) -> Conclusion:
@@ -41,32 +40,33 @@ def small_difference(
     if not share:
         size = f"{measured(share)}."
     elif tolerance.share:
-        size = f"{measured(share)}, and up to {tolerance.share:g} is normal for these sides."
+        size = f"{measured(share)}, and up to {percent(tolerance.share)} is normal here."
     else:
         size = f"{measured(share)}, within your --atol and --rtol."
     if rounding is None:
-        cure = "Float32 sums depend on their order, so 1e-7 is out of reach; --atol and --rtol set your own bar."
-        return Conclusion(Verdict.AGREE, f"The sides agree. {size}", cure if share and tolerance.share else "")
+        cure = "If you need the outputs to be closer than that, set your own limit with --atol and --rtol."
+        text = f"The target agrees with the reference. {size}"
+        return Conclusion(Verdict.AGREE, text, cure if share and tolerance.share else "")
     if rounding.cause is Cause.TF32:
         return tf32(rounding, side, size)
     if rounding.cause is Cause.JITTER:
         return Conclusion(
             Verdict.JITTER,
             f"Run-to-run jitter, not a bug. {size} Two runs of the target on the same inputs differ by "
-            f"{rounding.left:.2g}.",
+            f"{percent(rounding.left)}.",
             "Compare with a tolerance. Untried: set SessionOptions.use_deterministic_compute.",
         )
     if rounding.cause is Cause.LOWERED:
         exact = precision.in_float32(side)
         return Conclusion(
             Verdict.AMPLIFIED if lowered == INT8 else Verdict.FP16_ROUNDING,
-            f"Rounding to {lowered}, not a bug. {size} In float32 the difference falls to {rounding.left:.2g}.",
+            f"Rounding to {lowered}, not a bug. {size} In float32 the difference falls to {percent(rounding.left)}.",
             f"Run it as {exact.own_settings()}." if exact != side else "",
         )
     text = f"fp16 rounding, not a bug. {size}"
     if rounding.against_float32:
-        reference, target = rounding.against_float32
-        text += f" Against a float32 run the reference is off by {reference:.2g} and the target by {target:.2g}."
+        reference, target = map(percent, rounding.against_float32)
+        text += f" Against a float32 run the reference is off by {reference} and the target by {target}."
     return Conclusion(
         Verdict.FP16_ROUNDING,
         text,
@@ -79,7 +79,7 @@ def tf32(rounding: Rounding, side: Side, size: str) -> Conclusion:
     key, value = side.tf32_off
     part, name = split_key(key)
     cure = f"Set {name}={value} in the environment." if part == "env" else f"Set the provider option {name}={value}."
-    text = f"TF32, not a bug. {size} With TF32 off the difference falls to {rounding.left:.2g}."
+    text = f"TF32, not a bug. {size} With TF32 off the difference falls to {percent(rounding.left)}."
     return Conclusion(Verdict.TF32, text, cure)
 
 
@@ -87,7 +87,7 @@ def stale_cache(side: Side, cache_off: Setting) -> Conclusion:
     key, _ = cache_off
     return Conclusion(
         Verdict.STALE_CACHE,
-        f"A stale {side.facts.label} engine, not a bug: with the engine cache off, the sides agree.",
+        f"A stale {side.facts.label} engine, not a bug: with the engine cache off, the target is right.",
         f"Empty the cache folder whenever the model changes, or unset {key.removeprefix('env.')}.",
     )
 
@@ -104,8 +104,8 @@ def large_difference(rounding: Rounding, case: Case, share: float, names: Names,
         return Conclusion(
             Verdict.FP16_ROUNDING,
             f"Low-precision rounding that builds up, not a bug. {measured(share)}. No part of the model was found "
-            "wrong on its own, and in float32, with step functions and random operators given the same values, the "
-            "target is right.",
+            "wrong on its own, and in float32, with the same values fed to random operators and to those that "
+            "compare or round, the target is right.",
             "--fix FIXED.onnx looks for the fewest nodes to keep in float32.",
         )
     if not rounding.nodes:
@@ -121,7 +121,7 @@ def large_difference(rounding: Rounding, case: Case, share: float, names: Names,
     conclusion = {
         Cause.RANDOM: Conclusion(
             Verdict.AGREE,
-            f"The sides agree once {node}, which is random, gives both the same numbers.",
+            f"The target agrees with the reference once {node}, which is random, gives both the same numbers.",
             "Feed the noise as an input to get comparable runs.",
         ),
         Cause.OVERFLOW: Conclusion(
@@ -193,12 +193,12 @@ def observed_matches(conclusion: Conclusion, match: Match) -> Conclusion:
 
 def observed_differs(conclusion: Conclusion, match: Match, evaluator_agrees_with: str | None) -> Conclusion:
     """`evaluator_agrees_with` is "observed", "sides" or None."""
-    text = f"The outputs that you observed match neither side (off by {match.share:.2g} of their scale)."
-    between = f"Between the sides: {conclusion.text}"
+    text = f"The outputs that you observed match {match.in_words}: {error(match.share)}."
+    between = f"Between those two: {conclusion.text}"
     if evaluator_agrees_with == "observed":
         return Conclusion(
             Verdict.UNEXPLAINED,
-            f"{text} onnx.reference gives your outputs, so both sides may be wrong. {between}",
+            f"{text} onnx.reference gives your outputs, so both may be wrong. {between}",
             f"Reduce that with --reference {SPECIFICATION}.",
         )
     causes = [
@@ -207,10 +207,10 @@ def observed_differs(conclusion: Conclusion, match: Match, evaluator_agrees_with
         "it uses other settings or another release",
     ]
     if evaluator_agrees_with == "sides":
-        text += " onnx.reference agrees with the sides."
+        text += " onnx.reference agrees with those two."
     else:
         text += " onnx.reference gives neither, or cannot run the model."
-        causes.append("both sides may be wrong")
+        causes.append("the reference and the target may both be wrong")
     return Conclusion(Verdict.YOUR_PROGRAM, f"{text} {between}", f"The causes that remain: {'; '.join(causes)}.")
 
 

@@ -15,6 +15,11 @@ class Complaint(NamedTuple):
     reason: str
     nodes: list[str]  # those that it names
 
+    @property
+    def is_about_unknown_operator(self) -> bool:
+        """ONNX Runtime keeps some operators of its own in ONNX's domain, so that is no fault."""
+        return self.reason.startswith("No Op registered")
+
 
 def complaint(model: ModelProto) -> Complaint | None:
     """Of what no runtime could accept. The order of nodes, and a missing shape at an edge, do not count."""

@@ -120,7 +120,7 @@ def _nothing_to_compare(fault: Fault | None, names: Names) -> str:
         return "the target runs the model, and there is no reference to compare it with; name one with --reference"
     said = names.quote(fault.text)
     return (
-        f"the target runs the model, but the reference does not ({said}); choose another --reference, or swap the sides"
+        f"the target runs the model, but the reference does not ({said}); choose another --reference, or swap the two"
     )
 
 

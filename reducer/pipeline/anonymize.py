@@ -11,7 +11,7 @@ from ..options import Options
 from ..privacy import disclosure, rebuild, receipt
 from ..privacy.rebuild import Rebuilt
 from ..privacy.receipt import Item
-from ..report import anonymized, summary
+from ..report import anonymized, terminal
 from ..report.files import ANONYMIZED_SUFFIXES, OutputSet, Staging
 from ..result import Result, Verdict, result_of
 from ..runtime.defaults import Plan
@@ -32,7 +32,7 @@ def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     try:
         return _anonymize(subject, options, plan, pool, control, outputs)
     except NotShareable as reason:
-        return result_of(Verdict.NOT_SHAREABLE, summary.table([("Verdict", f"Nothing was written: {reason}.")]))
+        return result_of(Verdict.NOT_SHAREABLE, terminal.table([("Verdict", f"Nothing was written: {reason}.")]))
 
 
 def _anonymize(

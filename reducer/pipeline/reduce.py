@@ -112,7 +112,7 @@ class Reduction:
             exact = judge.test_without_tf32(triaged.case, triaged.trial)
             return dismiss(self.subject, triaged, judge, exact) or self._investigate(triaged, judge, exact, notes)
         except OutOfTime:
-            return conclude.out_of_time(triaged, None)
+            return conclude.out_of_time(triaged)
         finally:
             self.pool.meter.relax()
 
@@ -151,11 +151,12 @@ class Reduction:
                 break
             judge, exact = judge_for(in_fresh_processes(judge.oracle), self.plan, self.pool), None
         self.pool.meter.relax()
+        resume = conclude.how_to_resume(progress.best, names, triaged.side, self.options)
         if progress.is_bug or not (self.control.should_stop() and failure.is_mismatch):
-            found = conclude.findings(conclude.not_shareable(reason, self.outputs), triaged, notes)
+            found = conclude.findings(conclude.not_shareable(reason, resume), triaged, notes)
             found = conclude.with_nodes(found, triaged, progress, names)
         else:
-            found = conclude.findings(conclude.out_of_time(triaged, self.outputs), triaged, notes)
+            found = conclude.findings(conclude.out_of_time(triaged, resume), triaged, notes)
             found = replace(found, failure=failure)
         found = self._completed(found, triaged, judge, _blamed(triaged, progress))
         return keep_private(progress.best_with_edges(), found, names, self.outputs)
@@ -202,11 +203,12 @@ class Reduction:
                 if not self.control.should_stop():
                     explanation = explain(repro, draft.trial, known, triaged, judge, specification)
                     repro = replace(repro, explanation=explanation)
+                    invalid = conclude.invalidity(repro, self.subject.original)
+                    repro = replace(repro, model_is_invalid=invalid is not None)
+                    found = replace(found, conclusion=conclude.on_repro(repro, triaged, invalid))
                     profile = error_profile(triaged, small.found.case, small.local_errors, judge, names)
                     command = next_command(repro.explanation.workaround, triaged.side, options)
-                    found = replace(
-                        found, conclusion=conclude.on_repro(repro, triaged), profile=profile, next_command=command
-                    )
+                    found = replace(found, profile=profile, next_command=command)
             self.pool.stop_workers()
             self.control.show("verify")
             seen = witness()

@@ -7,13 +7,14 @@ from typing import Any
 
 from ..explain.findings import Anonymized, Work
 from . import markup, receipt, wording
-from .summary import Rows, disclosure, table
+from .summary import disclosure
+from .terminal import Rows, layout
 
 ARCHITECTURE = "The architecture remains visible: every operator and connection, and the shape of every weight."
 SURVIVAL = {
-    True: "survived: the anonymized model fails on these sides as the original does",
-    False: "was lost: the original fails on these sides, but the anonymized model does not; reduce it instead",
-    None: "none to keep: the original does not fail on these sides",
+    True: "survived: the anonymized model fails on the target as the original does",
+    False: "was lost: the original fails on the target, but the anonymized model does not; reduce it instead",
+    None: "none to keep: the original does not fail on the target",
 }
 # One run is timed, so a smaller difference may be noise.
 OTHER_SPEED_RATIO, OTHER_SPEED_SECONDS = 1.5, 0.002
@@ -22,10 +23,10 @@ OTHER_SPEED_RATIO, OTHER_SPEED_SECONDS = 1.5, 0.002
 def summary(found: Anonymized, shareable: Sequence[Path], names: Path, page: Path) -> str:
     rows = [
         *_rows(found),
-        ("Share", ", ".join(map(str, shareable))),
         ("Keep", f"{names} (private: it maps the new names to yours), {page} (private: the receipt)"),
     ]
-    return f"{table(rows)}\n\n{disclosure(found.disclosure, page)}"
+    advice = f"Read the receipt in {page}. If all of it may be known, share {', '.join(map(str, shareable))}."
+    return layout(rows, disclosure(found.disclosure, page), advice)
 
 
 def page(found: Anonymized) -> str:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from ..explain import shares
 from ..explain.findings import Compared, SampleResult
 from . import wording
 from .fix import finite
-from .summary import Rows, brief, table
+from .summary import brief
+from .terminal import Rows, layout
 
 SAMPLES_NAMED = 5
 OUTPUTS_NAMED = 3
@@ -15,14 +17,13 @@ def summary(found: Compared) -> str:
     wrong = [sample for sample in found.samples if not sample.ok]
     total, bar = wording.count(len(found.samples), "sample"), wording.bar(found.tolerance)
     result = f"{len(wrong):,} of {total} failed. {bar}" if wrong else f"{total} passed. {bar}"
-    rows: Rows = [("Compared", f"{found.target} against {found.reference}"), ("Result", result)]
+    compared = f"{found.target} (the target) against {found.reference} (the reference)"
+    rows: Rows = [("Compared", compared), ("Result", result)]
     worst_first = sorted(wrong or found.samples, key=lambda sample: sample.gravity, reverse=True)
     for position, sample in enumerate(worst_first[: SAMPLES_NAMED if wrong else 1]):
         rows.append(("" if position else "Worst", f"{sample.name}: {_described(sample)}"))
     rows += [("Note", note) for note in found.notes]
-    if found.command:
-        rows.append(("Next", f"Find the cause: {found.command}"))
-    return table(rows)
+    return layout(rows, "", f"Find the cause: {found.command}" if found.command else "There is nothing to do.")
 
 
 def as_json(found: Compared) -> dict[str, Any]:
@@ -50,5 +51,5 @@ def _described(sample: SampleResult) -> str:
     if sample.fault:
         return f"the target fails ({brief(sample.fault.text)})"
     worst_first = sorted(sample.errors, key=sample.errors.__getitem__, reverse=True)
-    differing = [f"in '{name}', {wording.error(sample.errors[name])}" for name in worst_first if sample.errors[name]]
+    differing = [f"in '{name}', {shares.error(sample.errors[name])}" for name in worst_first if sample.errors[name]]
     return "; ".join(differing[:OUTPUTS_NAMED]) or "no output differs"

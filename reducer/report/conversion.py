@@ -3,6 +3,7 @@
 from html import escape
 from typing import Any
 
+from ..explain import shares
 from ..explain.findings import Conversion, Findings, Region
 from ..standalone.compare import Tolerance
 from . import fix, markup, plot, wording
@@ -12,7 +13,7 @@ NODES_NAMED = 4
 
 
 def size(share: float | None, tolerance: Tolerance) -> str:
-    return "" if share is None else f"Against the original, {wording.error(share)}. {wording.bar(tolerance)}"
+    return "" if share is None else f"Against the original, {shares.error(share)}. {wording.bar(tolerance)}"
 
 
 def rows(found: Conversion) -> list[tuple[str, str]]:
@@ -70,4 +71,4 @@ def as_json(found: Conversion) -> dict[str, Any]:
 
 
 def _left(region: Region) -> str:
-    return "not measured" if region.share_left is None else f"then {wording.error(region.share_left)}"
+    return "not measured" if region.share_left is None else f"then {shares.error(region.share_left)}"

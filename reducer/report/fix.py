@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ..explain import shares
 from ..explain.findings import Fix, Measured
 from ..runtime.native_tool import opening_lines
 from . import wording
@@ -26,7 +27,9 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
             found.append(("", f"{wording.count(len(nodes), 'node')} {what}: {wording.some(nodes, NODES_NAMED)}"))
     found += [("Before", _measured(fix.before)), ("After", _measured(fix.after))]
     if not fix.within_bar:
-        found.append(("", "What is left goes away when its step functions and random operators get the same values."))
+        found.append(
+            ("", "What is left goes away when operators that compare, round or draw at random get equal values.")
+        )
     first, *others = python_lines(fix)
     found += [("Load it", first), *(("", line) for line in others)]
     if fix.in_float32:
@@ -65,4 +68,4 @@ def _measured(run: Measured) -> str:
     if run.seconds is None:
         return "it does not run"
     speed = f"one run takes {run.seconds * 1000:,.1f} ms"
-    return speed if run.share is None else f"{wording.error(run.share)}; {speed}"
+    return speed if run.share is None else f"{shares.error(run.share)}; {speed}"

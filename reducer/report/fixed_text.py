@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..cure import workaround
-from ..explain import opinion, twins
+from ..explain import opinion, shares, twins
 from ..runtime import machine, native_tool, trackers
 from ..runtime.providers import PROVIDERS
 from ..standalone import compare
@@ -16,7 +16,7 @@ from .join import join
 
 @cache
 def by_suffix() -> dict[str, str]:
-    issue_writers = (issue, trackers, wording, opinion, twins, workaround, compare, native_tool, machine)
+    issue_writers = (issue, trackers, wording, shares, opinion, twins, workaround, compare, native_tool, machine)
     engines = {f"engines.{provider.engine.module}" for provider in PROVIDERS.values()}
     imports, sections = join(["replay", *engines])
     copied = [*imports, *sections]

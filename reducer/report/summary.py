@@ -13,9 +13,8 @@ from ..explain.first_release import History
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
 from ..result import Verdict
-from . import conversion, fix, receipt, wording
-
-Rows = list[tuple[str, str]]
+from . import advice, conversion, fix, receipt, wording
+from .terminal import Rows, layout, table
 
 
 def summary(found: Findings, shareable: Sequence[Path], private: Sequence[Path]) -> str:
@@ -28,16 +27,10 @@ def summary(found: Findings, shareable: Sequence[Path], private: Sequence[Path])
     if found.fix:
         rows += fix.rows(found.fix)
     rows += [("Note", note) for note in found.notes]
-    if found.repro and found.repro.fixed_in:
-        rows.append(("Next", f"There is nothing to report, since {found.repro.fixed_in} is right. Use that release."))
-    elif shareable:
-        by_suffix = {path.suffix: path for path in shareable}
-        rows.append(("Post", f"paste {by_suffix['.md']} into an issue and attach {by_suffix['.zip']}"))
     if private:
         rows.append(("Keep", f"{', '.join(map(str, private))} (private; do not post)"))
-    if found.repro is None:
-        return table(rows)
-    return f"{table(rows)}\n\n{disclosure(found.repro.disclosure, private[0])}"
+    told = disclosure(found.repro.disclosure, private[0]) if found.repro else ""
+    return layout(rows, told, advice.next_step(found, shareable))
 
 
 def disclosure(told: Disclosure, page: Path) -> str:
@@ -45,26 +38,13 @@ def disclosure(told: Disclosure, page: Path) -> str:
     return "What the shared files still tell about your model:\n" + table(rows, "  ")
 
 
-def table(rows: Rows, indent: str = "") -> str:
-    """A model's names may hold control characters, which must not reach a terminal."""
-    width = max(len(label) for label, _ in rows) + 2
-    lines = (f"{indent}{label:{width}}{text}" for label, text in rows if text)
-    return "\n".join("".join(map(_printable, line)) for line in lines)
-
-
-def _printable(character: str) -> str:
-    return character if character.isprintable() else character.encode("unicode_escape").decode()
-
-
 def _no_failure(found: Findings) -> Rows:
-    sides = f"{found.target} against {found.reference}" if found.reference else found.target
+    compared = f"{found.target} (the target)"
     if found.conclusion.verdict is Verdict.CONVERSION:
-        sides = "the model against its original"
-    return [
-        ("Compared", sides),
-        ("Verdict", found.conclusion.text),
-        ("Cure", "" if found.fix else found.conclusion.cure),
-    ]
+        compared = "the model against its original"
+    elif found.reference:
+        compared += f" against {found.reference} (the reference)"
+    return [("Compared", compared), ("Verdict", found.conclusion.text)]
 
 
 def _failure(found: Findings, failure: Failure) -> Rows:
@@ -74,8 +54,7 @@ def _failure(found: Findings, failure: Failure) -> Rows:
         rows = [("Failure", f"{found.reference} {wording.failure(failure)}; {found.target} is right")]
     if failure.kind == "error":
         rows.append(("", brief(failure.text)))
-    rows += [("Verdict", found.conclusion.text), ("Next", found.conclusion.cure)]
-    return [*rows, *_reduction(found), *_explanation(found)]
+    return [*rows, ("Verdict", found.conclusion.text), *_reduction(found), *_explanation(found)]
 
 
 def brief(message: str) -> str:
@@ -101,7 +80,7 @@ def _explanation(found: Findings) -> Rows:
         return []
     explained = found.repro.explanation
     rows = [("Evidence", " ".join(wording.evidence(explained)))]
-    rows.append(("Passes", "; ".join([twin.change for twin in explained.twins if twin.passes][:4])))
+    rows.append(("It passes", "; ".join([twin.change for twin in explained.twins if twin.passes][:4])))
     change = explained.workaround
     if change and not found.fix:
         rows.append(("Workaround", f"{wording.workaround(change)} {wording.what_it_cures(change, 'your')}:"))
@@ -174,4 +153,10 @@ def history(found: History, note: str) -> str:
     if found.first_fixed:
         latest += f"; {found.first_fixed} is the first with the fix"
     skipped = [("Skipped", f"{release}: {why}") for release, why in found.skipped.items()]
-    return table([("Note", note), ("First failing", first), ("Latest", latest), *skipped])
+    if found.first_bad is None:
+        step = "Check that repro.py still fails here, and name its --reference and --target."
+    elif found.latest and not found.latest_fails:
+        step = f"Use {found.first_fixed or found.latest} or a later release."
+    else:
+        step = "Add these lines to your report."
+    return layout([("Note", note), ("First failing", first), ("Latest", latest), *skipped], "", step)

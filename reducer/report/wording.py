@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from ..cure.workaround import Workaround
+from ..explain import shares
 from ..explain.findings import Explanation
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
@@ -27,21 +26,9 @@ def some(items: Sequence[str], most: int = ITEMS_IN_A_ROW) -> str:
     return f"{named}, and {len(items) - most} more" if len(items) > most else named
 
 
-def percent(share: float) -> str:
-    return np.format_float_positional(100 * share, precision=2, fractional=False, trim="-") + "%"
-
-
-def error(share: float) -> str:
-    if not math.isfinite(share):
-        return "a shape, a whole number, a NaN or an infinity differs"
-    if share >= 10:
-        return f"the largest error is {share:.2g} times the largest value"
-    return f"the largest error is {percent(share)} of the largest value" if share else "there is no difference"
-
-
 def bar(tolerance: Tolerance) -> str:
     if tolerance.share:
-        return f"An error of up to {percent(tolerance.share)} of an output's largest value is normal here."
+        return f"An error of up to {shares.percent(tolerance.share)} of an output's largest value is normal here."
     return f"The limit is your --atol {tolerance.atol:g} and --rtol {tolerance.rtol:g}."
 
 
@@ -56,7 +43,7 @@ def failure(found: Failure, with_size: bool = True) -> str:
     in_later_run = f" in run {found.run + 1} of a session" if found.run else ""
     before_runs = {"load": " while the session is created", "build": " while the engine is built"}
     when = before_runs.get(found.stage) or in_later_run or " while running"
-    size = f" (off by {found.share:.2g} of the output's scale)" if with_size and math.isfinite(found.share) else ""
+    size = f" ({shares.error(found.share)})" if with_size and math.isfinite(found.share) else ""
     return {
         "values": f"gives wrong values{in_later_run}{size}",
         "nonfinite": f"differs in NaN or infinity{in_later_run}",
@@ -107,7 +94,7 @@ def what_it_cures(change: Workaround, whose: str) -> str:
 
 def error_left(change: Workaround) -> str:
     """It is a figure of the user's model, so it is for the private reports alone."""
-    return "" if change.share_left is None else f"With it, {error(change.share_left)}."
+    return "" if change.share_left is None else f"With it, {shares.error(change.share_left)}."
 
 
 def evidence(found: Explanation) -> list[str]:

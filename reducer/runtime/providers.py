@@ -13,6 +13,7 @@ class Engine:
     module: str  # in standalone/engines
     session_class: str
     packages: tuple[str, ...]  # what its interpreter needs besides numpy
+    repository: str = ""  # on GitHub, where its bugs are reported
     optimizes: bool = False  # it takes opt=, disable=, config. and ops=, and has releases for ort=
     records: bool = False  # it tells the types of computed values, so it can record them
     has_sessions: bool = True  # else it is a program, which judges each model itself
@@ -26,12 +27,13 @@ ONNX_RUNTIME = Engine(
     "onnx_runtime",
     "OnnxRuntime",
     ("onnxruntime",),
+    "microsoft/onnxruntime",
     optimizes=True,
     records=True,
     # Idle threads that spin would take the cores from the other side. Neither key changes a result.
     worker_config={"session.record_ep_graph_assignment_info": "1", "session.intra_op.allow_spinning": "0"},
     unloadable={
-        r"is not a registered function/op|No Op registered": "name its library with ops=LIBRARY on both sides",
+        r"is not a registered function/op|No Op registered": "name its library with ops=LIBRARY in --target",
         r"opset \d+ is under development|Current official support for domain": "export it with an older opset",
         r"Unsupported model IR version": "save it with an older IR version, or upgrade ONNX Runtime",
         r"cannot use the graph capture feature": "a CUDA graph needs every node on the GPU, so leave that option out",
@@ -42,12 +44,18 @@ ONNX_REFERENCE = Engine(
     "onnx_reference",
     "OnnxReference",
     ("onnx",),
+    "onnx/onnx",
     unloadable={r"No implementation for operator|Unknown domain": "its evaluator lacks an operator; use another side"},
 )
 NATIVE_TENSORRT = Engine(
-    "TensorRT", "tensorrt_native", "TensorRt", ("polygraphy", "tensorrt (or tensorrt-rtx)"), builds_for_feeds=True
+    "TensorRT",
+    "tensorrt_native",
+    "TensorRt",
+    ("polygraphy", "tensorrt (or tensorrt-rtx)"),
+    "NVIDIA/TensorRT",
+    builds_for_feeds=True,
 )
-NATIVE_OPENVINO = Engine("OpenVINO", "openvino_native", "OpenVino", ("openvino",))
+NATIVE_OPENVINO = Engine("OpenVINO", "openvino_native", "OpenVino", ("openvino",), "openvinotoolkit/openvino")
 COMMAND = Engine("your command", "command", "", (), has_sessions=False)
 
 

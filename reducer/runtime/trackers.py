@@ -1,13 +1,16 @@
-"""The issue form of each engine's tracker. It puts our description and our steps among its own fields."""
+"""Each engine's tracker: where to search it, and its issue form, which takes our description among its own fields."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 from .machine import Machine
-from .providers import NATIVE_OPENVINO, NATIVE_TENSORRT
+from .providers import CPU, NATIVE_OPENVINO, NATIVE_TENSORRT, ONNX_RUNTIME
 from .sides import Side
 
 ARCHITECTURES = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64"}
 NO_ANSWER = "_No response_"
+OPERATORS_SEARCHED = 3  # an issue must hold every word
 
 
 class Answers(NamedTuple):
@@ -16,6 +19,15 @@ class Answers(NamedTuple):
     target: Side | None  # None for the user's own command
     release: str
     machine: Machine
+
+
+def search_link(side: Side | None, operators: Sequence[str]) -> str:
+    """For the user to open. Without a side, their own program has failed, which we take to run ONNX Runtime."""
+    words = ["is:issue", *operators[:OPERATORS_SEARCHED]]
+    engine = side.engine if side else ONNX_RUNTIME
+    if side and engine is ONNX_RUNTIME and side.provider != CPU:  # few reports about the CPU name it
+        words.append(side.facts.label)
+    return f"https://github.com/{engine.repository}/issues?{urlencode({'q': ' '.join(words)})}"
 
 
 def fields(answers: Answers) -> dict[str, str]:

@@ -6,11 +6,17 @@ from dataclasses import replace
 from ...explain import locate
 from ...explain.findings import Conclusion, Findings, Repro, UsersNode
 from ...model import graph
+from ...model.case import Case
+from ...model.io.load import Original
 from ...model.names import Names
+from ...options import Options
+from ...oracle import checker
+from ...oracle.checker import Complaint
 from ...oracle.failure import LARGE_SHARES
 from ...oracle.triage import Triaged
 from ...report.files import OutputSet
 from ...result import Verdict
+from ...runtime.sides import Side
 from ...standalone.shell import command_line
 from .progress import Progress
 
@@ -46,10 +52,27 @@ def with_nodes(found: Findings, triaged: Triaged, progress: Progress, names: Nam
     )
 
 
-def on_repro(repro: Repro, triaged: Triaged) -> Conclusion:
+def invalidity(repro: Repro, original: Original) -> Complaint | None:
+    """What ONNX's checker has against the user's model, if the failing nodes alone are refused too."""
+    opinion = repro.explanation.opinion
+    if opinion is None or opinion.agrees_with != "invalid":
+        return None
+    found = checker.complaint(original.as_written)
+    return None if found is None or found.is_about_unknown_operator else found
+
+
+def on_repro(repro: Repro, triaged: Triaged, invalid: Complaint | None = None) -> Conclusion:
+    found = _on_failure(repro, triaged)
+    if invalid is None:
+        return found
+    text = "Your model is invalid, which is the fault of the tool that wrote it, not of the runtime."
+    return replace(found, text=f"{text} ONNX's checker says: {invalid.reason[:400]}")
+
+
+def _on_failure(repro: Repro, triaged: Triaged) -> Conclusion:
     failure = repro.failure
     if repro.reference_is_wrong:
-        text = "The reference is the wrong side: on these nodes, onnx.reference gives the target's results."
+        text = "It is the reference that is wrong: on these nodes, onnx.reference gives the target's results."
         if repro.fixed_in:
             text += f" So release {repro.fixed_in} has fixed a bug, and your outputs have changed for the better."
         return Conclusion(Verdict.BEYOND_TOLERANCE if triaged.oracle.user_set_bar else Verdict.BUG, text)
@@ -70,25 +93,32 @@ def on_repro(repro: Repro, triaged: Triaged) -> Conclusion:
     return Conclusion(Verdict.BUG, f"{text}.")
 
 
-def not_shareable(reason: str, outputs: OutputSet) -> Conclusion:
-    return Conclusion(Verdict.NOT_SHAREABLE, f"No shareable repro was written: {reason}.", _go_on(outputs))
+def not_shareable(reason: str, resume: str) -> Conclusion:
+    return Conclusion(Verdict.NOT_SHAREABLE, f"No shareable repro was written: {reason}.", resume)
 
 
-def out_of_time(triaged: Triaged, outputs: OutputSet | None) -> Conclusion:
-    """`outputs` hold the best case so far, if there is one."""
-    cure = _go_on(outputs) if outputs else "Run it again with a larger --time-limit."
+def out_of_time(triaged: Triaged, resume: str = "Run it again with a larger --time-limit.") -> Conclusion:
     if triaged.trial.passed:
         return Conclusion(
-            Verdict.AGREE, "The difference is within the limit. The time was up before its cause was found.", cure
+            Verdict.AGREE, "The difference is within the limit. The time was up before its cause was found.", resume
         )
     text = "The outputs differ. It was stopped before it could tell rounding from a bug, so no node is blamed."
-    return Conclusion(Verdict.UNEXPLAINED, text, cure)
+    return Conclusion(Verdict.UNEXPLAINED, text, resume)
 
 
-def _go_on(outputs: OutputSet) -> str:
-    again = ["ortreduce", str(outputs.private(".onnx")), "--inputs", str(outputs.private(".npz"))]
-    again += ["--out", str(outputs.out.with_name(f"{outputs.out.stem}-2.onnx"))]
-    return f"To go on from the best case so far, add your other options to: {command_line(again)}"
+def how_to_resume(best: Case, names: Names, side: Side, options: Options) -> str:
+    """From the private files, with all of the user's options that still apply."""
+    outputs = OutputSet(options.out)
+    again = replace(
+        options,
+        model=outputs.private(".onnx"),
+        inputs=[outputs.private(".npz")],
+        shapes=(),
+        original=None,
+        state=[f"{names.restore(output)}={names.restore(name)}" for name, output in best.state.items()],
+    )
+    words = [*again.words_to_reduce(str(side.own_settings())), "--out", str(options.second_out)]
+    return f"To go on from the smallest failing model so far, run: {command_line(words)}"
 
 
 def on_all_targets(healthy: Sequence[Findings], notes: Sequence[str]) -> Findings:

@@ -71,7 +71,7 @@ def next_command(change: Workaround | None, side: Side, options: Options) -> str
     if change is None or change.cures_model is not False:
         return ""
     words = options.words_to_reduce(str(change.applied_to(side).own_settings()))
-    return command_line([*words, "--out", str(options.out.with_name(f"{options.out.stem}-2.onnx"))])
+    return command_line([*words, "--out", str(options.second_out)])
 
 
 def _feeding_needed(case: Case, oracle: Oracle) -> dict[str, bool]:
