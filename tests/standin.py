@@ -90,11 +90,11 @@ def read_profile(model, options):
 
 
 class Session:
-    def __init__(self, source, settings, providers, **more):
+    def __init__(self, source, settings=None, providers=(), **more):
         global sessions_made
         sessions_made += 1
         self.settings = settings
-        self.provider, self.options = providers[0]
+        self.provider, self.options = (providers[0], {}) if isinstance(providers[0], str) else providers[0]
         model = (
             onnx.load(source)
             if isinstance(source, str)

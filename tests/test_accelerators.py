@@ -50,7 +50,7 @@ class TestProvidersThatCompilePartitions:
         result = reducer.reduce(**support.hidden(width=64, blocks=8), target=provider, atol=1e-7)
         assert result.exit_code == 0, result.summary
         assert len(support.operators()) <= 2
-        assert f"The nodes ran on: {provider}" in Path("repro.md").read_text()
+        assert f"the nodes ran on {provider}executionprovider" in Path("repro.md").read_text().lower()
         assert result.findings["target_sessions"] <= 50
 
     def test_a_model_of_which_it_takes_nothing_proves_nothing(self, provider):

@@ -39,6 +39,10 @@ class Workaround:
     cures_model: bool | None = None
     share_left: float | None = None  # the error of the user's model with it
 
+    @property
+    def spares_optimizers(self) -> bool:
+        return any(key in ("opt", "disable") for key, _ in self.added)
+
     def applied_to(self, side: Side) -> Side:
         return side.without(self.removed).with_settings(self.added)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -69,6 +69,7 @@ class Explanation:
     rate: Rate | None = None
     behind: Behind | None = None
     needs: Mapping[str, bool] = field(default_factory=dict)  # for each way of feeding, whether the failure needs it
+    optimized: Sequence[str] = ()  # for an optimizer's bug, the nodes that it makes
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class Repro:
     # The failing output on each side, as repro.py saw it.
     expected: np.ndarray | None = None
     actual: np.ndarray | None = None
+    snippet: str = ""  # a short script that has shown the failure
     model_is_invalid: bool = False  # ONNX's checker refuses both the repro and the user's model
 
     @property
@@ -123,6 +125,14 @@ class Repro:
         return self.target if self.reference_is_wrong else self.reference
 
     @property
+    def wrong_result(self) -> np.ndarray | None:
+        return self.expected if self.reference_is_wrong else self.actual
+
+    @property
+    def right_result(self) -> np.ndarray | None:
+        return self.actual if self.reference_is_wrong else self.expected
+
+    @property
     def fixed_in(self) -> str:
         """The release of the side that is right, if it is a later one and the sides differ in nothing else."""
         wrong, right = self.wrong_side, self.right_side
@@ -138,6 +148,17 @@ class Point:
     way: float  # how far through the model, from 0 to 1
     node: str
     share: float
+
+
+class Box(NamedTuple):
+    title: str
+    detail: str
+    kind: Literal["blamed", "other", "value"]
+
+
+class Diagram(NamedTuple):
+    boxes: Sequence[Box] = ()  # each after those that it reads
+    edges: Sequence[tuple[int, int]] = ()  # from a box to its reader
 
 
 class Measured(NamedTuple):
@@ -196,6 +217,9 @@ class Findings:
     same_pattern: Sequence[str] = ()
     profile: Sequence[Point] = ()
     fault_ways: Sequence[float] = ()
+    neighbourhood: Diagram = field(default_factory=Diagram)  # of the nodes that are blamed
+    output_errors: Mapping[str, float] = field(default_factory=dict)  # the worst over all samples
+    tried: Sequence[str] = ()  # where there was nothing to reduce
     next_command: str = ""  # reduces the bug that is left after the workaround
     notes: Sequence[str] = ()
     target_sessions: int = 0  # before the explanation

@@ -35,7 +35,9 @@ from .steps.progress import Progress
 from .steps.publish import blame_conversion, keep_private, nothing_to_reduce, publish, with_issue_and_zip
 from .steps.rebuild import rebuild
 from .steps.rewrite import private_values, refuse_real_values, rewrite
+from .steps.survey import surveyed
 from .steps.triage import in_fresh_processes, judge_for, oracle_for, recorder_for, triage
+from .steps.try_snippet import trying
 from .steps.verify import as_witnessed, verify
 
 STOPPED_EARLY = "it was stopped before a repro could be verified"
@@ -47,7 +49,7 @@ def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     except InvalidGraph as error:
         if options.original is None:
             raise
-        found = conversion.invalid(options.model, str(error), str(plan.reference), str(plan.targets[0]))
+        found = conversion.invalid(options.model, str(error), str(plan.reference), str(plan.required_target))
         return blame_conversion(found, OutputSet(options.out))
     return reduction.run()
 
@@ -77,7 +79,7 @@ class Reduction:
         notes = list(plan.notes)
         if self.options.original:
             self.control.show("original")
-            oracle = oracle_for(subject, plan.reference, plan.targets[0], self.options, self.pool)
+            oracle = oracle_for(subject, plan.reference, plan.required_target, self.options, self.pool)
             judged = conversion.judge(subject, self.options.original, oracle)
             if judged.trial.failure:
                 return self._blame_conversion(judged)
@@ -102,7 +104,9 @@ class Reduction:
             conclusion = with_observed(outcome, subject, triaged, self.observed, self.pool)
             found = conclude.findings(conclusion, triaged, notes_if_healthy(subject, triaged, judge))
             if not healthy:  # the report is about the first target
-                found = self._completed(found, triaged, judge, locate.named(triaged.case, outcome.nodes, subject.names))
+                named = locate.named(triaged.case, outcome.nodes, subject.names)
+                found = surveyed(found, subject, triaged, judge, named, has_time=not self.control.should_stop())
+                found = self._completed(found, triaged, judge, named)
             healthy.append(found)
         return nothing_to_reduce(conclude.on_all_targets(healthy, notes), self.outputs)
 
@@ -194,8 +198,11 @@ class Reduction:
         found = replace(conclude.with_nodes(found, triaged, progress, names), target_sessions=search_sessions)
 
         self.pool.meter.refuse_if_late()
-        # The script does not depend on the explanation, so it is verified meanwhile.
-        with verify(draft.files, draft.repro, judge.oracle, self.pool.folder) as witness:
+        # The scripts hardly depend on the explanation, so they run meanwhile.
+        with (
+            verify(draft.files, draft.repro, judge.oracle, self.pool.folder) as witness,
+            trying(draft.repro, judge.oracle, self.pool.folder) as proven_snippet,
+        ):
             self.control.show("explain")
             prepare_in_background(secrets)
             repro = draft.repro
@@ -212,7 +219,8 @@ class Reduction:
             self.pool.stop_workers()
             self.control.show("verify")
             seen = witness()
-        repro = as_witnessed(repro, seen, auditor.clean)
+            repro = as_witnessed(repro, seen, auditor.clean)
+            repro = replace(repro, snippet=proven_snippet(repro))
 
         self.control.show("audit")
         files = with_issue_and_zip(draft.files, repro)

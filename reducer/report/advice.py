@@ -15,8 +15,12 @@ WHEN_ALL_IS_RIGHT = (
 def next_step(found: Findings, shareable: Sequence[Path]) -> str:
     if found.repro:
         return _with_repro(found.repro, {path.suffix: path for path in shareable})
+    return without_repro(found)
+
+
+def without_repro(found: Findings) -> str:
     if found.fix:
-        return f"Use {found.fix.files[0]} in the place of your model, and load it as shown above."
+        return f"Use {found.fix.files[0]} in the place of your model, with the lines under 'Load it'."
     return found.conclusion.cure or WHEN_ALL_IS_RIGHT
 
 

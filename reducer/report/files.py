@@ -15,7 +15,8 @@ from ..result import Written
 
 PRIVATE_PREFIX = "private-"
 REPRO_SUFFIXES = (".onnx", ".npz", ".py", ".md", ".zip")
-PRIVATE_SUFFIXES = (".onnx", ".onnx.data", ".npz", ".html")
+PAGE, PAGE_BESIDE_EARLIER_FILES = ".html", ".latest.html"
+PRIVATE_SUFFIXES = (".onnx", ".onnx.data", ".npz", PAGE, PAGE_BESIDE_EARLIER_FILES)
 ANONYMIZED_SUFFIXES = (".onnx", ".onnx.data", ".npz")
 MARKER_REACH = 160  # the marker lies within so many bytes of a file's start, or is an archive's comment
 
@@ -55,7 +56,7 @@ class OutputSet:
         with tempfile.TemporaryDirectory(prefix=PRIVATE_PREFIX, dir=self.out.parent) as folder:
             yield Staging(OutputSet(Path(folder, self.out.name)))
 
-    def publish(self, staged: "Staging") -> Written:
+    def publish(self, staged: "Staging", keep_earlier: bool = False) -> Written:
         """Replace the earlier set by the staged files. Our checkpoint stays until its successor is there."""
         drafts = staged.written()
         places = {draft: self.out.with_name(draft.name) for draft in (*drafts.private, *drafts.shareable)}
@@ -65,7 +66,8 @@ class OutputSet:
         for draft in drafts.private:
             draft.chmod(0o600)
         replaced_at_once = places.values() if self._wrote_checkpoint else ()
-        _remove([path for path in self._earlier() if path not in replaced_at_once])
+        if not keep_earlier:
+            _remove([path for path in self._earlier() if path not in replaced_at_once])
         try:
             for draft, path in places.items():
                 draft.replace(path)
@@ -73,6 +75,14 @@ class OutputSet:
             _remove(places.values())
             raise
         return Written(tuple(places[d] for d in drafts.shareable), tuple(places[d] for d in drafts.private))
+
+    def publish_page(self, content: bytes) -> Written:
+        """For a run with no other files. A rerun that checks a cure must not cost the user their repro."""
+        has_earlier_files = any(path.suffix != PAGE for path in self._earlier())
+        suffix = PAGE_BESIDE_EARLIER_FILES if has_earlier_files else PAGE
+        with self.staging() as staged:
+            staged.private(suffix).write_bytes(content)
+            return self.publish(staged, keep_earlier=has_earlier_files)
 
     def checkpoint(self, case: Case, known: names.Names) -> None:
         with self.staging() as staged:

@@ -10,17 +10,21 @@ from ..explain import opinion, shares, twins
 from ..runtime import machine, native_tool, trackers
 from ..runtime.providers import PROVIDERS
 from ..standalone import compare
-from . import issue, script, wording
+from . import engine_terms, issue, script, snippet, wording
 from .join import join
 
 
 @cache
 def by_suffix() -> dict[str, str]:
-    issue_writers = (issue, trackers, wording, shares, opinion, twins, workaround, compare, native_tool, machine)
+    issue_writers = (issue, snippet, engine_terms, trackers, wording, shares, compare, native_tool, machine)
+    experiments = (opinion, twins, workaround)
     engines = {f"engines.{provider.engine.module}" for provider in PROVIDERS.values()}
     imports, sections = join(["replay", *engines])
     copied = [*imports, *sections]
-    return {".md": "\n".join(map(_literals, issue_writers)), ".py": "\n".join([_literals(script), *copied])}
+    return {
+        ".md": "\n".join(map(_literals, (*issue_writers, *experiments))),
+        ".py": "\n".join([_literals(script), *copied]),
+    }
 
 
 def _literals(module: ModuleType) -> str:

@@ -1,24 +1,23 @@
 """repro.md: a title, then the fields of the engine's issue form."""
 
-import math
 import re
 
-import onnx
-from onnx import helper
-
 from ..explain.findings import PublicSetup, Repro
-from ..model import graph
-from ..model.case import Case
 from ..model.io.save import MARKER
-from ..runtime import trackers
+from ..runtime import providers, trackers
 from ..runtime.native_tool import native_command
 from ..standalone.compare import show
 from ..version import __version__
-from . import wording
+from . import engine_terms, model_text, wording
 
-PRINTED_VALUES = 64
+OPERATORS_IN_TITLE = 6
 PRINTED_INPUTS = 8
-PRINTED_CHARACTERS = 16_000  # an issue holds 65,536
+PRINTED_ERROR = 4000  # characters
+UNFOLDED_LINES = 12
+INVALID_MODEL = (
+    "**ONNX's checker refuses this model, and the one that it was cut from. So this report is for the authors of the "
+    "exporter or converter that wrote it.**"
+)
 
 
 def issue(repro: Repro) -> str:
@@ -36,89 +35,100 @@ def issue(repro: Repro) -> str:
 
 
 def title(repro: Repro) -> str:
-    operators = wording.some([name.partition(" ")[0] for name in repro.disclosure.operators], 6)
+    operators = wording.some(repro.operators, OPERATORS_IN_TITLE)
     what = wording.failure(repro.failure, with_size=False)
     if repro.wrong_side is None:
         return f"{operators}: a program {what}"
-    return f"[{repro.wrong_side.side.facts.label}] {operators}: {what}"
-
-
-def model_text(case: Case) -> str:
-    """The model in ONNX's text syntax. Large weights are listed among the inputs, without their values."""
-    model = graph.copy_of(case.model)
-    model.ClearField("producer_name")
-    large = [tensor for tensor in model.graph.initializer if math.prod(tensor.dims) > PRINTED_VALUES]
-    model.graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large)
-    graph.retain(model.graph.initializer, [math.prod(t.dims) <= PRINTED_VALUES for t in model.graph.initializer])
-    text = onnx.printer.to_text(model)
-    return text if len(text) <= PRINTED_CHARACTERS else text[:PRINTED_CHARACTERS] + "\n..."
-
-
-def results(repro: Repro) -> tuple[str, str]:
-    """What the reference and the target give, where they differ."""
-    name = repro.failure.output or repro.case.outputs[0]
-    expected = "none: no reference ran this model" if repro.expected is None else f"{name}: {show(repro.expected)}"
-    return expected, repro.failure.text if repro.actual is None else f"{name}: {show(repro.actual)}"
-
-
-def _fenced(text: str, language: str = "") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
-    return f"{fence}{language}\n{text}\n{fence}"
-
-
-def _side(setup: PublicSetup) -> str:
-    about = f"{setup.side.engine.label} {setup.release}"
-    if setup.needs:
-        about += f", and {wording.count(len(setup.needs), 'private setting')} that it needs"
-    return f"`{setup.side}` ({about})"
+    side, change = repro.wrong_side.side, repro.explanation.workaround
+    at_level = f" with {engine_terms.level(side)}" if change and change.spares_optimizers else ""
+    return f"{operators}: {engine_terms.provider(side)} {what}{at_level}"
 
 
 def _description(repro: Repro) -> str:
-    subject = _side(repro.wrong_side) if repro.wrong_side else "Our own program"
-    opening = f"{subject} {wording.failure(repro.failure)} on this model."
-    if repro.reference_is_wrong and repro.target:
-        opening += f" It is called the reference below. The target, which is right, is {_side(repro.target)}."
-    elif repro.reference:
-        opening += f" The reference is {_side(repro.reference)}."
+    wrong, right = repro.wrong_side, repro.right_side
+    subject = f"With {engine_terms.of_side(wrong.side)}, {_release(wrong)}" if wrong else "Our own program"
+    model = f"a model of {wording.count(repro.case.node_count, 'node')}"
+    sentences = [f"{subject} {wording.failure(repro.failure, with_size=False)} on {model}."]
+    if right:
+        what = "The expected result is that of" if repro.failure.is_mismatch else "The model runs on"
+        sentences.append(f"{what} {_release(right)} with {engine_terms.of_side(right.side)}.")
+    if size := wording.size(repro.failure):
+        sentences.append(f"Against that, {size}.")
+    if opinion := repro.explanation.opinion:
+        is_decisive = repro.failure.is_mismatch and opinion.agrees_with in ("reference", "target")
+        sentences.append("`onnx.reference` gives the expected result too." if is_decisive else opinion.text)
     if repro.fixed_in:
-        opening = f"**Release {repro.fixed_in} does not have this bug, so it needs no report.** {opening}"
-    blocks = [opening, _fenced(model_text(repro.case))]
-    if inputs := [f"{name}: {show(array)}" for feed in repro.case.feeds for name, array in feed.items()]:
-        blocks += ["Inputs:", _fenced("\n".join(inputs[:PRINTED_INPUTS]))]
-    expected, actual = results(repro)
-    blocks += ["Reference:", _fenced(expected), "Target:", _fenced(actual[-4000:])]
-    if facts := _experiments(repro):
-        blocks.append("\n".join(f"- {fact}" for fact in facts))
-    return "\n\n".join(blocks)
+        sentences.insert(0, f"**Release {repro.fixed_in} does not have this bug, so it needs no report.**")
+    if repro.model_is_invalid:
+        sentences.insert(0, INVALID_MODEL)
+    return " ".join(sentences)
 
 
-def _experiments(repro: Repro) -> list[str]:
-    found = repro.explanation
-    lines = wording.evidence(found)
-    if repro.providers:
-        lines.append(f"The nodes ran on: {', '.join(repro.providers)}.")
-    if change := found.workaround:
-        lines.append(f"`{wording.workaround(change)}` {wording.what_it_cures(change, 'the')}.")
-    lines += [f"It passes {twin.change}." for twin in found.twins if twin.passes]
-    if failing := [twin.change for twin in found.twins if not twin.passes]:
-        lines.append(f"It also fails {'; '.join(failing)}.")
-    return lines
+def _release(setup: PublicSetup) -> str:
+    needs = f" (and {wording.count(len(setup.needs), 'private setting')} that it needs)" if setup.needs else ""
+    return f"{setup.side.engine.label} {setup.release}{needs}"
 
 
 def _steps(repro: Repro) -> str:
+    if repro.snippet:
+        blocks = ["This script needs no attachment.", _fenced(repro.snippet, "python"), *_findings(repro)]
+        blocks.append(_folded("The same as files", _with_attachment(repro)))
+    else:
+        blocks = [_with_attachment(repro), *_model(repro), *_findings(repro)]
+    values = "mostly synthetic values" if repro.disclosure.real_values else "synthetic values"
+    blocks.append(f"ortreduce {__version__} cut the model from a larger one, and gave it neutral names and {values}.")
+    return "\n\n".join(blocks)
+
+
+def _model(repro: Repro) -> list[str]:
+    inputs = [f"{name}: {show(array)}" for feed in repro.case.feeds for name, array in feed.items()]
+    blocks = [_listing("The model", model_text.readable(repro.case.model))]
+    return [*blocks, _listing("Its inputs", "\n".join(inputs[:PRINTED_INPUTS]))] if inputs else blocks
+
+
+def _findings(repro: Repro) -> list[str]:
+    name, blocks = repro.failure.output or repro.case.outputs[0], []
+    if repro.right_result is not None:
+        blocks.append(_listing(f"Expected {name}", show(repro.right_result)))
+    if repro.wrong_result is not None:
+        blocks.append(_listing(f"Actual {name}", show(repro.wrong_result)))
+    elif repro.failure.text:
+        blocks += ["Actual:", _fenced(repro.failure.text[-PRINTED_ERROR:])]
+    if repro.explanation.optimized:
+        blocks.append(_listing("The graph after optimization", "\n".join(repro.explanation.optimized)))
+    for heading, lines in (("What makes it pass", _passing(repro)), ("What else was tried", _other_trials(repro))):
+        if lines:
+            blocks.append(_section(heading, "\n".join(f"- {line}" for line in lines)))
+    return blocks
+
+
+def _passing(repro: Repro) -> list[str]:
+    found, lines = repro.explanation, []
+    if found.workaround and repro.target:
+        change = engine_terms.of_change(found.workaround, repro.target.side)
+        of_full_model = {None: "", True: " So does the full model.", False: " The full model is still wrong then."}
+        lines.append(f"It passes {change}.{of_full_model[found.workaround.cures_model]}")
+    return [*lines, *(f"It passes {twin.change}." for twin in found.twins if twin.passes)]
+
+
+def _other_trials(repro: Repro) -> list[str]:
+    lines = wording.circumstances(repro.explanation)
+    if failing := [twin.change for twin in repro.explanation.twins if not twin.passes]:
+        lines.append(f"It also fails {'; '.join(failing)}.")
+    if repro.providers:
+        names = [providers.provider(name).full_name or name for name in repro.providers]
+        lines.append(f"The nodes ran on {engine_terms.listed(names)}.")
+    return lines
+
+
+def _with_attachment(repro: Repro) -> str:
     packages = wording.needs(setup.side.engine for setup in repro.setups.values())
     opening = f"Unpack the attached `repro.zip` and run this; it needs only {packages}."
     if len(repro.case.feeds) > 1:
         opening += f" It feeds one session {len(repro.case.feeds)} times."
     for name, output in repro.case.state.items():
-        opening += f" From the second run on, `{name}` is that side's own last `{output}`."
-    values = "mostly synthetic values" if repro.disclosure.real_values else "synthetic values"
-    blocks = [
-        opening,
-        _fenced(_command(repro)),
-        f"It ends with `REPRODUCED` or `NOT REPRODUCED`. ortreduce {__version__} cut the model from a larger one, "
-        f"with neutral names and {values}.",
-    ]
+        opening += f" From the second run on, `{name}` is that session's own last `{output}`."
+    blocks = [opening, _fenced(_command(repro)), "It ends with `REPRODUCED` or `NOT REPRODUCED`."]
     if repro.target and (native := native_command(repro.target.side, repro.case, repro.machine)):
         blocks += [f"With {repro.target.side.facts.label}'s own tool:", _fenced(native)]
     return "\n\n".join(blocks)
@@ -132,3 +142,20 @@ def _command(repro: Repro) -> str:
         words += [f"--{role}-python PYTHON_WITH_{setup.release}" for role, setup in repro.setups.items()]
     words += [f"--{role}-set {need}" for role, setup in repro.setups.items() for need in setup.needs]
     return " ".join(words)
+
+
+def _listing(heading: str, text: str) -> str:
+    return _section(heading, _fenced(text))
+
+
+def _section(heading: str, body: str) -> str:
+    return _folded(heading, body) if len(body.splitlines()) > UNFOLDED_LINES else f"{heading}:\n\n{body}"
+
+
+def _folded(heading: str, body: str) -> str:
+    return f"<details><summary>{heading}</summary>\n\n{body}\n\n</details>"
+
+
+def _fenced(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

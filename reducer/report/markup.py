@@ -26,6 +26,9 @@ svg polyline { fill: none; stroke: var(--plot); stroke-width: 2 } svg circle { f
 svg .first text { fill: var(--plot) } svg .second polyline { stroke: none }
 svg .second circle, svg .second text { fill: var(--other) }
 svg line.fault { stroke: var(--fault); stroke-width: 2; stroke-dasharray: 5 3 } svg text.fault { fill: var(--fault) }
+.graph { max-width: 34rem } .graph text { text-anchor: middle } .graph .title { fill: var(--ink); font-weight: 600 }
+.graph path { fill: none; stroke: var(--soft) } .graph rect { fill: var(--card); stroke: var(--line) }
+.graph .blamed rect { stroke: var(--fault); stroke-width: 2 } .graph .value rect { fill: var(--paper) }
 """
 
 

@@ -83,7 +83,7 @@ def _explanation(found: Findings) -> Rows:
     rows.append(("It passes", "; ".join([twin.change for twin in explained.twins if twin.passes][:4])))
     change = explained.workaround
     if change and not found.fix:
-        rows.append(("Workaround", f"{wording.workaround(change)} {wording.what_it_cures(change, 'your')}:"))
+        rows.append(("Workaround", f"{wording.workaround(change)} {wording.what_it_cures(change)}:"))
         rows += [("", f"    {line}") for line in wording.workaround_lines(change)]
         rows.append(("", wording.error_left(change)))
     if found.next_command:

@@ -11,6 +11,7 @@ from ..privacy.disclosure import MANY_NODES, Disclosure
 from ..runtime.providers import Engine
 from ..standalone.compare import Tolerance
 from ..standalone.settings import LEVELS, split_key
+from . import engine_terms
 
 ITEMS_IN_A_ROW = 16
 ITEM_WIDTH = 60
@@ -34,8 +35,13 @@ def bar(tolerance: Tolerance) -> str:
 
 def needs(engines: Iterable[Engine]) -> str:
     """The packages that repro.py imports."""
-    *others, last = dict.fromkeys(["numpy", *(package for engine in engines for package in engine.packages)])
-    return f"{', '.join(others)} and {last}" if others else last
+    packages = ["numpy", *(package for engine in engines for package in engine.packages)]
+    return engine_terms.listed(dict.fromkeys(packages))
+
+
+def size(found: Failure) -> str:
+    """Empty where a failure has none."""
+    return shares.error(found.share) if found.kind == "values" and math.isfinite(found.share) else ""
 
 
 def failure(found: Failure, with_size: bool = True) -> str:
@@ -43,9 +49,9 @@ def failure(found: Failure, with_size: bool = True) -> str:
     in_later_run = f" in run {found.run + 1} of a session" if found.run else ""
     before_runs = {"load": " while the session is created", "build": " while the engine is built"}
     when = before_runs.get(found.stage) or in_later_run or " while running"
-    size = f" ({shares.error(found.share)})" if with_size and math.isfinite(found.share) else ""
+    how_far = f" ({size(found)})" if with_size and size(found) else ""
     return {
-        "values": f"gives wrong values{in_later_run}{size}",
+        "values": f"gives wrong values{in_later_run}{how_far}",
         "nonfinite": f"differs in NaN or infinity{in_later_run}",
         "shape": f"gives a wrong shape{in_later_run}",
         "error": f"raises an error{when}",
@@ -85,11 +91,10 @@ def workaround(change: Workaround) -> str:
     return ", ".join([*added, *(f"leaving out {key}" for key in change.removed)])
 
 
-def what_it_cures(change: Workaround, whose: str) -> str:
-    """`whose` is "your" for the user, and "the" for a maintainer."""
+def what_it_cures(change: Workaround) -> str:
     if change.cures_model is None:
         return "cures the repro"
-    return f"cures {whose} full model" if change.cures_model else f"cures the repro, but not {whose} full model"
+    return "cures your full model" if change.cures_model else "cures the repro, but not your full model"
 
 
 def error_left(change: Workaround) -> str:
@@ -98,7 +103,11 @@ def error_left(change: Workaround) -> str:
 
 
 def evidence(found: Explanation) -> list[str]:
-    lines = [found.opinion.text] if found.opinion else []
+    return [found.opinion.text, *circumstances(found)] if found.opinion else circumstances(found)
+
+
+def circumstances(found: Explanation) -> list[str]:
+    lines = []
     if found.rate:
         lines.append(f"It fails in {found.rate.failed} of {found.rate.sessions} sessions.")
     if found.behind and found.behind.fails:
@@ -106,7 +115,9 @@ def evidence(found: Explanation) -> list[str]:
     elif found.behind:
         lines.append(f"{found.behind.label} does not show the failure.")
     for setting, is_needed in found.needs.items():
-        lines.append(f"It needs {setting}: it passes without." if is_needed else f"It fails without {setting} too.")
+        key, _, value = setting.partition("=")
+        term = engine_terms.of_setting((key, value))
+        lines.append(f"It needs {term}: it passes without." if is_needed else f"It fails without {term} too.")
     return lines
 
 

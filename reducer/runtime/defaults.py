@@ -22,6 +22,11 @@ class Plan:
         return [self.reference, *self.targets] if self.reference else self.targets
 
     @property
+    def required_target(self) -> Side:
+        """The first that must start."""
+        return next(side for side in self.targets if side not in self.optional)
+
+    @property
     def recording(self) -> list[Side]:
         """The sides that record the values at cuts: the CPU, and then the reference for what the CPU cannot run.
 

@@ -84,6 +84,7 @@ GPU_PATIENCE = Patience(60, 100)  # GPUs compile kernels at first use
 class Provider:
     label: str
     engine: Engine = ONNX_RUNTIME
+    full_name: str = ""  # as ONNX Runtime spells it
     takes_options: bool = True
     distribution: str = "onnxruntime"  # the package that has it
     plugin: str = ""  # the package that adds it, if any
@@ -116,6 +117,7 @@ CPU, TENSORRT, SPECIFICATION, CHECK = "cpu", "tensorrt", "onnx-reference", "--ch
 PROVIDERS = {
     CPU: Provider(
         "Default CPU",
+        full_name="CPUExecutionProvider",
         takes_options=False,
         patience=Patience(10, 50),
         maps_weights=True,
@@ -125,6 +127,7 @@ PROVIDERS = {
     ),
     "cuda": Provider(
         "CUDA",
+        full_name="CUDAExecutionProvider",
         distribution="onnxruntime-gpu",
         on_nvidia=True,
         libraries=CUDNN,
@@ -137,6 +140,7 @@ PROVIDERS = {
     ),
     TENSORRT: Provider(
         "TensorRT",
+        full_name="TensorrtExecutionProvider",
         distribution="onnxruntime-gpu",
         on_nvidia=True,
         libraries=CUDNN,
@@ -165,6 +169,7 @@ PROVIDERS = {
     ),
     "webgpu": Provider(
         "WebGPU",
+        full_name="WebGpuExecutionProvider",
         plugin="onnxruntime-ep-webgpu",
         maps_weights=True,
         switches=(("preferredLayout", "NCHW"),),
@@ -172,12 +177,14 @@ PROVIDERS = {
     ),
     "openvino": Provider(
         "OpenVINO",
+        full_name="OpenVINOExecutionProvider",
         plugin="onnxruntime-ep-openvino",
         precision=Precision(named_by="precision"),
         for_one_model="cache_dir",
     ),
     "nv_tensorrt_rtx": Provider(
         "TensorRT-RTX",
+        full_name="NvTensorRTRTXExecutionProvider",
         plugin="onnxruntime-ep-nv-tensorrt-rtx-cu13",
         on_nvidia=True,
         patience=Patience(600, 1000),
@@ -187,12 +194,14 @@ PROVIDERS = {
     ),
     "coreml": Provider(
         "CoreML",
+        full_name="CoreMLExecutionProvider",
         precision=Precision(FLOAT16, exact=(("MLComputeUnits", "CPUOnly"),)),
         for_one_model="ModelCacheDirectory",
         cache_off=("ModelCacheDirectory", ""),
     ),
     "qnn": Provider(
         "QNN",
+        full_name="QNNExecutionProvider",
         plugin="onnxruntime-qnn",
         precision=Precision(FLOAT16, exact=(("enable_htp_fp16_precision", "0"), ("backend_type", "cpu"))),
     ),
@@ -232,7 +241,7 @@ PROVIDERS = {
 ALIASES = {"trt": "tensorrt", "nvtensorrtrtx": "nv_tensorrt_rtx"}
 NAMES = [name for name in PROVIDERS if name != CHECK]  # those that a user can type
 GRAMMAR = f"""\
-A SIDE is PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0 or cpu,opt=basic,ort=1.20.1.
+A SIDE is one way to run a model: PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0 or cpu,ort=1.20.1.
   providers  {", ".join(name for name in NAMES if PROVIDERS[name].engine is ONNX_RUNTIME)}, or any other
   engines    {", ".join(name for name in NAMES if PROVIDERS[name].engine is not ONNX_RUNTIME)}
   keys       opt=none|basic|extended|all, python=PATH, ort=VERSION, env.NAME=VALUE,

@@ -1,5 +1,6 @@
 """The interface between a side and the layers above."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -32,6 +33,7 @@ class Runner(ABC):
     log_level: int = ERRORS_ONLY
     fresh_process: bool = False  # for each session, since some failures depend on what a process did before
     single_thread: bool = False  # a thread pool takes longer to start than a tiny model does to run
+    optimized_path: Path | None = None  # where the engine is to save the graph that it really runs
     profile: Profile | None = None  # the user's shape profile, which the side itself has lost
     _tally: Counter[str] = field(default_factory=Counter)  # shared with the runner's variants
 
@@ -39,6 +41,11 @@ class Runner(ABC):
     def sessions(self) -> int:
         """How many this runner and its variants have made."""
         return self._tally["sessions"]
+
+    @property
+    def python(self) -> str:
+        """The interpreter that holds the side's engine."""
+        return sys.executable
 
     @property
     def lowered(self) -> str:

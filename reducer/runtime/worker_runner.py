@@ -87,7 +87,7 @@ class WorkerRunner(Runner):
         if self.side.release:
             settings.append(("env.PYTHONPATH", ""))  # it could hold another release
         arguments = [f"--{self.role}-set={key}={value}" for key, value in settings]
-        return [f"--{self.role}-python={self._process.python}", *arguments]
+        return [f"--{self.role}-python={self.python}", *arguments]
 
     def about(self) -> dict[str, Any]:
         return self._process.about
@@ -99,6 +99,10 @@ class WorkerRunner(Runner):
     def schemas(self, operators: Iterable[str]) -> dict[str, Schema]:
         reply = self._ask({"do": "schemas", "operators": list(operators)}, [], None)
         return {key: Schema(**found) for key, found in reply.fields.get("schemas", {}).items()}
+
+    @property
+    def python(self) -> str:
+        return self._process.python
 
     @property
     def _process(self) -> Process:
@@ -125,6 +129,8 @@ class WorkerRunner(Runner):
         content = [] if path else [np.frombuffer(case.serialized, np.uint8)]
         request = self.pool.load_request(side, path, self.log_level)
         request["side"]["single_thread"] = self.single_thread
+        if self.optimized_path:
+            request["side"]["optimized_path"] = str(self.optimized_path)
         if side.engine.builds_for_feeds:
             request["side"]["fed"] = outline(case.feeds)
         return self._ask(request, content, timeout)

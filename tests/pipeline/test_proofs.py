@@ -140,5 +140,5 @@ class TestObservedOutputsThatMatchNeitherSide:
 
     def test_else_the_causes_are_listed_and_nobody_is_accused(self):
         result = self.observed(right=False, target="cpu")
-        assert result.verdict == "your_program" and "onnx.reference agrees with the sides" in result.summary
+        assert result.verdict == "your_program" and "onnx.reference agrees with those two" in result.summary
         assert "quantizing" in result.summary and "fault" not in result.summary

@@ -88,7 +88,7 @@ def test_a_repro_keeps_the_state_that_it_needs():
     target = standin(op="Add", gain=1.0006)
     result = reducer.reduce(**{**support.write(model), "inputs": steps()}, target=target, state=["h_out=h"])
     assert_clean_repro(result, ["Add"])
-    assert "is that side's own last `y0`" in Path("repro.md").read_text()
+    assert "is that session's own last `y0`" in Path("repro.md").read_text()
     assert support.run_script("repro.py", "--target-python", target.partition("python=")[2]) == (1, "REPRODUCED")
 
 
@@ -121,8 +121,8 @@ def test_the_upgrade_is_the_fix(monkeypatch):
         if "has no wheels" not in str(error):
             raise
         pytest.skip("1.20.1 was not built for this Python")
-    assert "The reference is the wrong side" in result.summary and "into an issue" not in result.summary
-    assert "(ONNX Runtime 1.20.1) gives wrong values" in Path("repro.md").read_text()
+    assert "It is the reference that is wrong" in result.summary and "into an issue" not in result.summary
+    assert "ONNX Runtime 1.20.1 gives wrong values" in Path("repro.md").read_text()
     assert not Path("fixed.onnx").exists()
     known = ["1.20.1", support.installed_release()]
     monkeypatch.setattr("reducer.runtime.releases.available", lambda distribution: known)

@@ -1,6 +1,7 @@
 """Failures that depend on values survive with synthetic ones, or else nothing is shared."""
 
 import itertools
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -168,10 +169,9 @@ class TestRealValues:
         assert support.files() == ["private-repro.html", "private-repro.npz", "private-repro.onnx"]
         assert "1 of the values in 'acme_gain'" in result.summary
 
-        again = reducer.reduce(
-            "private-repro.onnx", inputs="private-repro.npz", target=given["target"], out="next.onnx"
-        )
-        assert "1 of the values in 'acme_gain'" in again.summary
+        resume = shlex.split(result.summary.rpartition("run: ")[2])
+        assert resume[:4] == ["ortreduce", "private-repro.onnx", "--target", result.findings["target"]]
+        assert "1 of the values in 'acme_gain'" in support.cli(*resume[1:]).stdout
 
     def test_are_as_few_as_can_be_and_announced_first_when_allowed(self, given):
         result = reducer.reduce(**given, allow_real_values=True)

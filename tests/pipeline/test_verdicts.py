@@ -23,7 +23,7 @@ def folded(rest, output=IMAGE, **weights):
 
 def assert_dismissed(result, verdict):
     assert (result.exit_code, result.verdict) == (1, verdict), result.summary
-    assert support.files() == []
+    assert support.files() == ["private-repro.html"]
 
 
 def test_the_sides_agree_and_the_user_learns_what_was_not_tried(monkeypatch):
@@ -32,7 +32,7 @@ def test_the_sides_agree_and_the_user_learns_what_was_not_tried(monkeypatch):
     assert_dismissed(result, "agree")
     for phrase in (
         "inputs were generated",
-        "up to 0.001 is normal",
+        "up to 0.1% is normal",
         "your real inputs",
         "I/O binding",
         "ORT_SOMETHING=1",

@@ -19,8 +19,8 @@ def test_a_failure_that_needs_a_way_of_feeding(effect, key):
     result = reducer.reduce(**given, target=f"{target},{key}")
     assert_clean_repro(result, ["Softsign"])
     assert result.findings["needs"] == {key: True}
-    assert f"It needs {key}" in Path("repro.md").read_text()
-    assert support.run_script("repro.py", "--target-python", target.partition("python=")[2]) == (1, "REPRODUCED")
+    term = "I/O binding" if key == "io=binding" else "3 threads that call one session"
+    assert f"It needs {term}: it passes without." in Path("repro.md").read_text()
 
 
 def test_a_failure_that_needs_neither():

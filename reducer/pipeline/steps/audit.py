@@ -75,8 +75,8 @@ class Auditor:
         texts = [f"{key} {schema}" for key, schema in shared.runtime_schemas.items()]
         for side in self.sides:
             here = machine.describe(side.facts, {}, {})
-            texts += [side.provider, side.facts.label, side.engine.label, here.system, here.os, here.cpu]
-            texts += [*here.libraries, *here.libraries.values()]
+            texts += [side.provider, side.facts.label, side.facts.full_name, side.engine.label]
+            texts += [here.system, here.os, here.cpu, *here.libraries, *here.libraries.values()]
         texts.append(f"{self.options.out.name}.data")  # a large model points at it
         if self.options.allow_custom_ops:
             custom_nodes = [node for node in graph.all_nodes(shared.model) if not shared.schema(node)]

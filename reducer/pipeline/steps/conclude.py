@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...explain import locate
+from ...explain import diagram, locate
 from ...explain.findings import Conclusion, Findings, Repro, UsersNode
 from ...model import graph
 from ...model.case import Case
@@ -42,12 +42,14 @@ def with_nodes(found: Findings, triaged: Triaged, progress: Progress, names: Nam
     if shortages := triaged.oracle.shortages:
         notes.append(f"{len(shortages)} candidates ran out of memory or disk, which was not taken for the failure.")
     nodes = [node for node in graph.all_nodes(progress.best.model) if node.op_type != "Constant"]
+    blamed = locate.fault_indices(whole, small)
     return replace(
         found,
         failure=triaged.trial.failure,
         nodes=[UsersNode(names.restore(node.name), names.restore(node.op_type)) for node in nodes],
         same_pattern=[names.restore(name) for name in locate.same_pattern(whole, small)],
-        fault_ways=[locate.way(whole, index) for index in locate.fault_indices(whole, small)],
+        fault_ways=[locate.way(whole, index) for index in blamed],
+        neighbourhood=diagram.among_neighbours(whole, blamed, names.restore),
         notes=notes,
     )
 

@@ -9,6 +9,7 @@ from ...cure.workaround import Workaround
 from ...errors import SideCannotStart
 from ...explain import locate, opinion, twins
 from ...explain.findings import Behind, Explanation, Point, Repro
+from ...explain.optimized import optimized_graph
 from ...model.case import Case
 from ...model.names import Names
 from ...options import Options
@@ -46,8 +47,10 @@ def explain(
     sessions = COSTLY_TWIN_SESSIONS.get(repro.failure.kind, TWIN_SESSIONS)
     if side.facts.builds:
         sessions = min(sessions, TWIN_SESSIONS_WITH_BUILDS)
+    is_optimizers_bug = change is not None and change.spares_optimizers and not side.facts.builds
     return replace(
         repro.explanation,
+        optimized=optimized_graph(repro.case, oracle.target, oracle.timeout) if is_optimizers_bug else (),
         workaround=change,
         twins=twins.twins(repro.case, repro.failure, oracle, specification, sessions),
         opinion=third,

@@ -40,14 +40,12 @@ def keep_private(best: Case, found: Findings, names: Names, outputs: OutputSet) 
 def blame_conversion(found: Findings, outputs: OutputSet) -> Result:
     if found.conversion is None:
         return _result(found, NO_FILES)
-    with outputs.staging() as staged:
-        staged.private(".html").write_bytes(conversion.page(found).encode())
-        return _result(found, outputs.publish(staged))
+    return _result(found, outputs.publish_page(conversion.page(found).encode()))
 
 
 def nothing_to_reduce(found: Findings, outputs: OutputSet) -> Result:
     outputs.discard_checkpoint()
-    return _result(found, NO_FILES)
+    return _result(found, outputs.publish_page(page.page(found).encode()))
 
 
 def _result(found: Findings, written: Written) -> Result:

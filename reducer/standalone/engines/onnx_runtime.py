@@ -28,6 +28,8 @@ class OnnxRuntime(Session):
         options.log_severity_level = log_level
         if side.get("single_thread"):
             options.intra_op_num_threads = 1
+        if side.get("optimized_path"):
+            options.optimized_model_filepath = side["optimized_path"]
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_" + LEVELS[side["opt"]])
         for key, value in side["config"].items():
             options.add_session_config_entry(key, value)

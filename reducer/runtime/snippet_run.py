@@ -1,0 +1,59 @@
+"""Run the short script of repro.md in an empty folder, as a maintainer who pasted it would."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from ..standalone.lifetime import die_with_parent
+from ..standalone.settings import runtime_variables
+from .sides import Side
+
+# A side's interpreter need not have onnx. It then borrows ours, which comes last so that it hides no package.
+LAUNCHER = "import runpy, sys; sys.path.append(sys.argv[1]); runpy.run_path('snippet.py')"
+
+
+class Ending(NamedTuple):
+    status: int
+    errors: str
+
+
+@contextlib.contextmanager
+def running(text: str, side: Side, python: str, work: Path, timeout: float) -> Iterator[Callable[[], Ending | None]]:
+    """Yields a function that waits for the script. It gives None if the script does not end."""
+    folder = Path(tempfile.mkdtemp(dir=work))
+    (folder / "snippet.py").write_text(text, "utf-8")
+    unset = {*runtime_variables(), *(["PYTHONPATH"] if side.release else [])}  # the script has to set what it needs
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    with (folder / "log").open("w+b") as log:
+        child = subprocess.Popen(
+            [python, "-c", LAUNCHER, str(Path(onnx.__file__).parents[1])],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            env={"OPENBLAS_NUM_THREADS": "1", **environment, "ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(folder)},
+            start_new_session=True,  # Ctrl-C is for us, and we may still want this result
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            preexec_fn=die_with_parent if sys.platform == "linux" else None,
+        )
+
+        def ending() -> Ending | None:
+            try:
+                status = child.wait(timeout)
+            except subprocess.TimeoutExpired:
+                return None
+            log.seek(0)
+            return Ending(status, log.read().decode(errors="replace"))
+
+        try:
+            yield ending
+        finally:
+            child.kill()
+            child.wait()
