@@ -173,6 +173,7 @@ class Reduction:
         auditor = Auditor(self.subject.original, self.plan.sides, options, self.pool.folder)
         specification = Specification(self.pool)
 
+        self.control.show("cut", whole.node_count)
         lab = lab_for(searching.test, searching, specification, options.seed, self.log)
         small = cut(whole, failure, names, searching, lab, progress)
         if isinstance(small, Rounding):

@@ -54,6 +54,8 @@ def rounding_or_bug(
         if start.failure is None:
             return _explained(causes, harmless, whole, judge)
         part, built_up = cut_down(start.case, start.failure)
+        if built_up and not built_up.all_of_it:  # that was shown on the whole model already
+            return replace(_most_telling([*causes, built_up]) or built_up, all_of_it=False)
         if built_up and built_up.cause is not Cause.OVERFLOW:
             return _proved_on_whole([*causes, built_up], whole, judge)
         cause = built_up or judge.cause_of_part(part, whole)

@@ -98,4 +98,4 @@ def alike(first: str, second: str) -> bool:
 
 def show(array: np.ndarray) -> str:
     text = np.array2string(array, threshold=48, edgeitems=3, formatter={"float_kind": lambda value: f"{value:.5g}"})
-    return f"{array.dtype}{list(array.shape)}\n{text}"
+    return "\n".join([f"{array.dtype}{list(array.shape)}", *filter(None, text.splitlines())])
