@@ -18,6 +18,7 @@ from .trial import Status, Trial
 from .validity import infers_strictly
 
 SMALL_NODES = 32
+LARGE_OUTPUT_BYTES = 64 << 20
 
 # One thread that lives on, because Linux ties a worker's life to the thread that started it.
 beside = ThreadPoolExecutor(1, "ortreduce-reference")
@@ -53,25 +54,32 @@ class Oracle:
         """A small case goes to the reference first, which spares the target the invalid ones."""
         expected = actual = None
         if self.reference and len(case.nodes) > SMALL_NODES and case.external_bytes <= LARGE_MODEL_BYTES:
-            pending = beside.submit(self.reference.run, case, self.timeout)
-            actual = self.target.run(case, self.timeout)
+            pending = beside.submit(self._run, self.reference, case)
+            actual = self._run(self.target, case)
             expected = pending.result()
         elif self.reference:
-            expected = self.reference.run(case, self.timeout)
+            expected = self._run(self.reference, case)
         if expected and expected.fault:
             return Trial(Status.UNKNOWN, expected=expected, remark="the reference refuses it")
         return self.against(case, expected, actual)
 
     def against(self, case: Case, expected: Outcome | None, first: Outcome | None = None) -> Trial:
         """Run the target until it fails, at most `repeat` times. `first` is a run that was already made."""
-        trial = self.judge(case, expected, first or self.target.run(case, self.timeout))
+        trial = self.judge(case, expected, first or self._run(self.target, case))
         for _ in range(self.repeat - 1):
             if trial.failure:
                 break
-            later = self.judge(case, expected, self.target.run(case, self.timeout))
+            later = self.judge(case, expected, self._run(self.target, case))
             if not later.passed:
                 trial = later
         return trial
+
+    def _run(self, runner: Runner, case: Case) -> Outcome:
+        """A session keeps several times its outputs' memory, which comparing them is about to need."""
+        outcome = runner.run(case, self.timeout)
+        if sum(array.nbytes for run in outcome.runs for array in run) > LARGE_OUTPUT_BYTES:
+            runner.release()
+        return outcome
 
     def judge(self, case: Case, expected: Outcome | None, actual: Outcome) -> Trial:
         """Wrong outputs count even where a later run has run out of memory."""
