@@ -26,7 +26,7 @@ def page(found: Findings) -> str:
         caption = "the error that arises in each part, when it is fed the reference's values"
         parts += [
             "<h2>Error along your model</h2>",
-            plot.errors({caption: found.profile}, found.fault_ways[-1:], "here"),
+            plot.errors({caption: found.profile}, found.fault_ways[-1:], "the nodes below"),
         ]
     parts += _nodes(found)
     if found.fix:

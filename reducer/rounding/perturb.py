@@ -49,12 +49,15 @@ def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recor
     wanted, got = trial.expected.runs[run][position], trial.actual.runs[run][position]
     count = RUNS if len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state else RUNS_IF_LARGE
     types = recorder.types(case)
-    if case.state:  # the noise has to go round with the state, so each result takes a session
-        sessions = [recorder.run(perturbed(case, types, lowered, draw)).runs for draw in range(count)]
-        results = [runs[run][position] for runs in sessions if runs]
-    else:
+
+    def noisy_results() -> list[np.ndarray]:
+        if case.state:  # the noise has to go round with the state, so each result takes a session
+            sessions = [recorder.run(perturbed(case, types, lowered, draw)).runs for draw in range(count)]
+            return [runs[run][position] for runs in sessions if runs]
         noisy = perturbed(case, types, lowered)
-        results = [runs[position] for runs in recorder.run(replace(noisy, feeds=(noisy.feeds[run],) * count)).runs]
+        return [runs[position] for runs in recorder.run(replace(noisy, feeds=(noisy.feeds[run],) * count)).runs]
+
+    results = noisy_results()
     if len({result.shape for result in results}) > 1:
         return True
     if not results or not wanted.shape == got.shape == results[0].shape:
@@ -62,9 +65,10 @@ def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recor
     wrong = difference(wanted, got, tolerance).wrong
     if _within_reach(wanted, got, np.stack(results))[wrong].mean() < 0.5:
         return False
-    return not _moves_without_noise(
-        replace(case, feeds=(case.feeds[run],) * count, state={}), position, tolerance, recorder
-    )
+    if any(map(discontinuities.is_random, case.nodes)):
+        return True
+    # The noise is seeded. If it gives other results the second time, it was a race on the CPU that moved them.
+    return not any(difference(first, again, tolerance).kind for first, again in zip(results, noisy_results()))
 
 
 def perturbed(case: Case, types: dict[str, int], lowered: str, draw: int = 0) -> Case:
@@ -83,14 +87,6 @@ def perturbed(case: Case, types: dict[str, int], lowered: str, draw: int = 0) ->
             seed.f += draw
     graph.assign(model.graph.node, nodes)
     return wide.edited(model)
-
-
-def _moves_without_noise(repeated: Case, position: int, tolerance: Tolerance, recorder: Recorder) -> bool:
-    """Then the noise has shown nothing: the CPU has a race of its own."""
-    if any(map(discontinuities.is_random, repeated.nodes)):
-        return False
-    results = [outputs[position] for outputs in recorder.run(repeated).runs]
-    return any(difference(results[0], later, tolerance).kind for later in results[1:])
 
 
 def _within_reach(wanted: np.ndarray, got: np.ndarray, noisy_runs: np.ndarray) -> np.ndarray:

@@ -128,10 +128,11 @@ def test_rounding_that_builds_up_is_blamed_on_no_node(judged):
     assert (found.cause, found.nodes) == (Cause.AMPLIFIED, ())
 
 
-def test_a_race_on_the_cpu_is_not_taken_for_the_effect_of_noise(judged, cpu):
-    random = np.random.default_rng(0)
-    racing = Off(cpu, cpu.side, lambda y, _: y * random.uniform(0.5, 1))
-    case, judge = judged("g (float[9] x) => (float[9] y) { y = Sin (x) }", {"x": noise(9)}, racing.error)
+@pytest.mark.parametrize("races", [3, 999])
+def test_a_race_on_the_cpu_is_not_taken_for_the_effect_of_noise(judged, cpu, races):
+    losses = iter(np.random.default_rng(0).uniform(0.5, 0.8, races))
+    racing = Off(cpu, cpu.side, lambda y, _: y * next(losses, 1))
+    case, judge = judged("g (float[9] x) => (float[9] y) { y = Sin (x) }", {"x": noise(9)}, lambda y, _: y * 0.7)
     judge = replace(judge, recorder=Recorder([racing], Path(), 60))
     trial = judge.test(case)
     assert trial.failure and judge.cause(case, trial) is None
