@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..control import Control
 from ..cure import remedies
@@ -54,6 +55,15 @@ def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     return reduction.run()
 
 
+class Healthy(NamedTuple):
+    """A target on which there is nothing to reduce."""
+
+    found: Findings
+    triaged: Triaged
+    judge: RoundingJudge
+    named: list[int]  # the nodes in its verdict
+
+
 class Reduction:
     """It hands each step what that step needs, and is itself handed to none."""
 
@@ -75,7 +85,7 @@ class Reduction:
     def run(self) -> Result:
         """Try the targets in turn, and reduce the first that fails."""
         subject, plan = self.subject, self.plan
-        healthy: list[Findings] = []
+        healthy: list[Healthy] = []
         notes = list(plan.notes)
         if self.options.original:
             self.control.show("original")
@@ -103,12 +113,16 @@ class Reduction:
                 return outcome
             conclusion = with_observed(outcome, subject, triaged, self.observed, self.pool)
             found = conclude.findings(conclusion, triaged, notes_if_healthy(subject, triaged, judge))
-            if not healthy:  # the report is about the first target
-                named = locate.named(triaged.case, outcome.nodes, subject.names)
-                found = surveyed(found, subject, triaged, judge, named, has_time=not self.control.should_stop())
-                found = self._completed(found, triaged, judge, named)
-            healthy.append(found)
-        return nothing_to_reduce(conclude.on_all_targets(healthy, notes), self.outputs)
+            healthy.append(Healthy(found, triaged, judge, locate.named(triaged.case, outcome.nodes, subject.names)))
+        return self._report_gravest(healthy, notes)
+
+    def _report_gravest(self, healthy: list[Healthy], notes: list[str]) -> Result:
+        """Among equals that is the first target. Each of the others gets a note."""
+        gravest, *others = sorted(healthy, key=lambda target: -target.found.conclusion.verdict.exit_code)
+        found, triaged, judge, named = gravest
+        found = conclude.with_other_targets(found, [other.found for other in others], notes)
+        found = surveyed(found, self.subject, triaged, judge, named, has_time=not self.control.should_stop())
+        return nothing_to_reduce(self._completed(found, triaged, judge, named), self.outputs)
 
     def _judged(self, triaged: Triaged, judge: RoundingJudge, notes: list[str]) -> Result | Conclusion:
         self.pool.meter.enforce(self.control.seconds_late)

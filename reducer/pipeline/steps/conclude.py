@@ -123,8 +123,6 @@ def how_to_resume(best: Case, names: Names, side: Side, options: Options) -> str
     return f"To go on from the smallest failing model so far, run: {command_line(words)}"
 
 
-def on_all_targets(healthy: Sequence[Findings], notes: Sequence[str]) -> Findings:
-    """The gravest findings, or else the first target's, with a note on each of the others."""
-    first, *others = sorted(healthy, key=lambda found: -found.conclusion.verdict.exit_code)
+def with_other_targets(found: Findings, others: Sequence[Findings], notes: Sequence[str]) -> Findings:
     also = [f"Also tried {other.target}: {other.conclusion.text}" for other in others]
-    return replace(first, notes=[*notes, *also, *first.notes])
+    return replace(found, notes=[*notes, *also, *found.notes])
