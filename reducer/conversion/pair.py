@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, version_converter
+from onnx import ModelProto, version_converter
 
 from ..errors import UsageError
 from ..model import graph, tensors
 from ..model.case import Case, Feed
 from ..model.edit import normalize
 from ..model.io.load import Original, inline_attributes
+from ..model.names import rename_all
 from ..values import slots
 from .ports import Link
 
@@ -44,7 +45,7 @@ def pair_of(original: Original, converted: Original, link: Link, feeds: Sequence
     suffix = "_original"
     while any(name.endswith(suffix) for node in graph.all_nodes(ours) for name in (*node.input, *node.output)):
         suffix += "_"  # the model is an earlier --fix
-    _add_suffix(theirs.graph, suffix)
+    rename_all(theirs.graph, lambda name: name + suffix if name else name)
     their_feeds = tuple({name + suffix: array for name, array in link.feed(feed).items()} for feed in feeds)
     state = {name + suffix: output + suffix for name, output in link.state_of_original(converted.state).items()}
     return Pair(
@@ -86,18 +87,3 @@ def _in_opset_of(converted: ModelProto, original: ModelProto) -> ModelProto:
             normalize.gather_constants(raised)
             return raised
     return original
-
-
-def _add_suffix(main: GraphProto, suffix: str) -> None:
-    def renamed(name: str) -> str:
-        return name and name + suffix
-
-    for scope in graph.nested(main):
-        assert isinstance(scope, GraphProto)
-        for value in graph.declarations(scope):
-            value.name = renamed(value.name)
-        for tensor in scope.initializer:
-            tensor.name = renamed(tensor.name)
-        for node in scope.node:
-            node.name = renamed(node.name)
-            node.input[:], node.output[:] = list(map(renamed, node.input)), list(map(renamed, node.output))

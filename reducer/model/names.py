@@ -6,7 +6,7 @@ the words with digits, and the runtime never has a private name to quote.
 
 import re
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -66,16 +66,22 @@ def restore_tensor_names(model: ModelProto, names: Names) -> dict[str, str]:
             taken.add((kind, wanted))
         return given[name]
 
-    for scope in graph.nested(model.graph):
+    rename_all(model.graph, restore)
+    return given
+
+
+def rename_all(main: GraphProto, new_name: Callable[[str], str]) -> None:
+    """Every node and value, in all bodies. `new_name` is also asked for the empty name."""
+    for scope in graph.nested(main):
         assert isinstance(scope, GraphProto)
         for value in graph.declarations(scope):
-            value.name = restore(value.name)
+            value.name = new_name(value.name)
         for tensor in scope.initializer:
-            tensor.name = restore(tensor.name)
+            tensor.name = new_name(tensor.name)
         for node in scope.node:
-            node.name = restore(node.name)
-            node.input[:], node.output[:] = map(restore, list(node.input)), map(restore, list(node.output))
-    return given
+            node.name = new_name(node.name)
+            node.input[:] = [new_name(name) for name in node.input]
+            node.output[:] = [new_name(name) for name in node.output]
 
 
 def _domain(domain: str) -> str:
