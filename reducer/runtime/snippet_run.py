@@ -3,7 +3,6 @@
 import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import NamedTuple
 
 import onnx
 
-from ..standalone.lifetime import die_with_parent
 from ..standalone.settings import runtime_variables
+from . import background
 from .sides import Side
 
 # A side's interpreter need not have onnx. It then borrows ours, which comes last so that it hides no package.
@@ -31,18 +30,9 @@ def running(text: str, side: Side, python: str, work: Path, timeout: float) -> I
     (folder / "snippet.py").write_text(text, "utf-8")
     unset = {*runtime_variables(), *(["PYTHONPATH"] if side.release else [])}  # the script has to set what it needs
     environment = {name: value for name, value in os.environ.items() if name not in unset}
-    with (folder / "log").open("w+b") as log:
-        child = subprocess.Popen(
-            [python, "-c", LAUNCHER, str(Path(onnx.__file__).parents[1])],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=log,
-            env={"OPENBLAS_NUM_THREADS": "1", **environment, "ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(folder)},
-            start_new_session=True,  # Ctrl-C is for us, and we may still want this result
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            preexec_fn=die_with_parent if sys.platform == "linux" else None,
-        )
+    environment |= {"ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(folder)}
+    words = [python, "-c", LAUNCHER, str(Path(onnx.__file__).parents[1])]
+    with (folder / "log").open("w+b") as log, background.started(words, environment, cwd=folder, stderr=log) as child:
 
         def ending() -> Ending | None:
             try:
@@ -52,8 +42,4 @@ def running(text: str, side: Side, python: str, work: Path, timeout: float) -> I
             log.seek(0)
             return Ending(status, log.read().decode(errors="replace"))
 
-        try:
-            yield ending
-        finally:
-            child.kill()
-            child.wait()
+        yield ending

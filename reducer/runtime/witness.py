@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..standalone.lifetime import die_with_parent
+from . import background
 
 
 @dataclass(frozen=True)
@@ -31,18 +30,9 @@ def running(files: Mapping[str, bytes], work: Path, arguments: Sequence[str]) ->
     folder = Path(tempfile.mkdtemp(dir=work))
     for suffix, content in files.items():
         (folder / f"repro{suffix}").write_bytes(content)
-    environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "TMPDIR": str(folder)}
-    with (folder / "log").open("w+b") as log:
-        child = subprocess.Popen(
-            [sys.executable, str(folder / "repro.py"), f"--results={folder}", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=subprocess.DEVNULL,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is for us, and we may still want this result
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            preexec_fn=die_with_parent if sys.platform == "linux" else None,
-        )
+    environment = {**os.environ, "TMPDIR": str(folder)}
+    words = [sys.executable, str(folder / "repro.py"), f"--results={folder}", *arguments]
+    with (folder / "log").open("w+b") as log, background.started(words, environment, stdout=log) as child:
 
         def witness() -> Witness | None:
             status = child.wait()
@@ -52,11 +42,7 @@ def running(files: Mapping[str, bytes], work: Path, arguments: Sequence[str]) ->
             error = "".join(path.read_text("utf-8") for path in folder.glob("target/error"))
             return Witness(_outputs(folder / "reference"), _outputs(folder / "target"), error)
 
-        try:
-            yield witness
-        finally:
-            child.kill()
-            child.wait()
+        yield witness
 
 
 def _outputs(folder: Path) -> list[np.ndarray]:
