@@ -1,5 +1,12 @@
 """The errors that end a run with one line for the user."""
 
+QUOTED_CHARACTERS = 240
+
+
+def last_words(message: str) -> str:
+    """The end of a runtime's message, which is where it names the cause, on one line."""
+    return " ".join(message.split())[-QUOTED_CHARACTERS:]
+
 
 class UsageError(Exception):
     """Bad input, or a side that cannot start. The message names the cause and the fix."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..errors import last_words
 from ..model.case import Case
 from ..model.names import Names
 from ..oracle.checker import Complaint
@@ -159,7 +160,7 @@ def _untried(cure: str) -> str:
 
 
 def broken_conversion(found: Conversion, error_text: str) -> Conclusion:
-    symptom = f"fails to run ({error_text[-240:].strip()})" if found.share is None else "is wrong"
+    symptom = f"fails to run ({last_words(error_text)})" if found.share is None else "is wrong"
     text = f"The conversion is at fault, not the runtime: the model {symptom} where its original is right."
     if not found.regions:
         return Conclusion(Verdict.CONVERSION, f"{text} No parts of the original were found that make it right.")

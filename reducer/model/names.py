@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
 
-from ..errors import InvalidGraph
+from ..errors import InvalidGraph, last_words
 from . import graph
 
 FUNCTION_DOMAIN = "local"
@@ -36,7 +36,7 @@ class Names:
 
     def quote(self, message: str) -> str:
         """The end of a message from the runtime, on one line and in the user's names."""
-        return self.restore(" ".join(message.split()))[-240:]
+        return last_words(self.restore(message))
 
 
 def neutralize(model: ModelProto) -> Names:

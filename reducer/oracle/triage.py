@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..errors import SideCannotStart, UsageError
+from ..errors import SideCannotStart, UsageError, last_words
 from ..model.case import Case, Feed
 from ..model.io import generate, inputs
 from ..model.io.load import Original
@@ -70,7 +70,7 @@ def refuse_if_file_is_at_fault(original: Original, feeds: list[Feed], triaged: T
     oracle, failure = triaged.oracle, triaged.trial.failure
     if failure is None or failure.kind != "error" or failure.stage == "run" or oracle.reference is None:
         return
-    case, said = original.as_written_case(feeds), " ".join(failure.text.split())[-240:]
+    case, said = original.as_written_case(feeds), last_words(failure.text)
     if not oracle.reference.open(case, oracle.timeout, original.loadable_path).fault:
         return
     if oracle.reference.open(case, oracle.timeout, None).fault:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..control import Control
 from ..conversion import bar, ports
-from ..errors import SideCannotStart, UsageError
+from ..errors import SideCannotStart, UsageError, last_words
 from ..explain import verdict
 from ..explain.findings import Compared, SampleResult
 from ..model import graph
@@ -100,7 +100,7 @@ def _refuse_if_not_comparable(name: str, expected: Outcome, actual: Outcome, ora
             triage.refuse_if_not_a_failure(outcome.fault, runner, oracle.timeout, subject.names)
             triage.refuse_if_unloadable(outcome.fault, runner.side, subject.names)
     if expected.fault:
-        said = " ".join(expected.fault.text.split())[-240:]
+        said = last_words(expected.fault.text)
         raise UsageError(f"the reference cannot run {name} ({said}); leave that out, or choose another --reference")
     triage.prove_placement(oracle.target.side, actual)
 

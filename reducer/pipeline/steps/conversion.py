@@ -9,7 +9,7 @@ from ...conversion.blame import Restorations
 from ...conversion.pair import Pair, pair_of
 from ...conversion.restore import Regions
 from ...cure.edits import key_of
-from ...errors import UsageError
+from ...errors import UsageError, last_words
 from ...explain import locate, verdict
 from ...explain.findings import Conversion, Findings, Fix, Point, Region
 from ...model.case import Case
@@ -53,7 +53,7 @@ def judge(subject: Subject, original_path: Path, oracle: Oracle) -> Judged:
     on_target = replace(bar.for_conversion(oracle, pair.converted), timeout=reference_timeout(oracle.timeout))
     truth = oracle.reference.run(pair.original, on_target.timeout)
     if truth.fault:
-        said = " ".join(truth.fault.text.replace(pair.suffix, "").split())[-240:]
+        said = last_words(truth.fault.text.replace(pair.suffix, ""))
         raise UsageError(f"the reference cannot run {original_path} ({said}); choose another --reference")
     on_reference = replace(on_target, target=oracle.reference, repeat=1)
     trial = on_reference.against(pair.converted, truth)

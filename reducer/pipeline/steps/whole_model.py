@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ...errors import NotShareable, UsageError
+from ...errors import NotShareable, UsageError, last_words
 from ...explain.findings import ChangedOutput, Work
 from ...model import graph
 from ...model.case import Case
@@ -61,7 +61,7 @@ def with_our_values(original: Case, before: Outcome, subject: Subject, runner: R
 def compare_work(before: Outcome, public: Case, subject: Subject, runner: Runner) -> Work:
     after = _timed_run(public, runner)
     if after.fault:
-        raise NotShareable(f"the rebuilt model does not run ({Names().quote(after.fault.text)})")
+        raise NotShareable(f"the rebuilt model does not run ({last_words(after.fault.text)})")
     outputs = [subject.names.restore(name) for name in subject.case.outputs]
     changed = {}
     for old_run, new_run in zip(before.runs, after.runs):
