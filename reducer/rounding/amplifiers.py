@@ -54,7 +54,7 @@ def rounding_or_bug(
         if start.failure is None:
             return _explained(causes, harmless, whole, judge)
         part, built_up = cut_down(start.case, start.failure)
-        if built_up and not built_up.all_of_it:  # that was shown on the whole model already
+        if built_up and built_up.shown_on_whole:
             return replace(_most_telling([*causes, built_up]) or built_up, all_of_it=False)
         if built_up and built_up.cause is not Cause.OVERFLOW:
             return _proved_on_whole([*causes, built_up], whole, judge)
@@ -92,8 +92,9 @@ def _is_harmless(nodes: set[str], case: Case, failure: Failure, judge: RoundingJ
 
 
 def _is_right_in_float32(whole: Case, judge: RoundingJudge) -> bool:
-    steadied = discontinuities.steadied(whole, judge.recorder.fetch)
-    return judge.in_low_precision(whole) and judge.test_in_float32(steadied).passed
+    if not judge.in_low_precision(whole):
+        return False
+    return judge.test_in_float32(discontinuities.steadied(whole, judge.recorder.fetch)).passed
 
 
 def _explained(

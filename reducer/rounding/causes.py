@@ -24,6 +24,7 @@ class Rounding:
     cause: Cause
     nodes: tuple[str, ...] = ()
     all_of_it: bool = True  # False if the search for a bug behind such nodes was given up
+    shown_on_whole: bool = False  # no part showed it, so the experiment was made on the whole model
     # What the experiment measured, as shares of the output's scale.
     left: float = 0.0  # with TF32 off, in float32, or between two runs of the target
     against_float32: tuple[float, float] | None = None  # of the reference and of the target

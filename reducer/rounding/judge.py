@@ -109,7 +109,7 @@ class RoundingJudge:
             return Rounding(Cause.HALF_PRECISION)
         # With its steps pinned, a detector may not run under noise, or differ in one box of no area. Ask the whole.
         found = self.cause(whole, self.oracle.observe(whole))
-        return replace(found, all_of_it=False) if found and found.cause is Cause.FLIP else None
+        return replace(found, shown_on_whole=True) if found and found.cause is Cause.FLIP else None
 
     def cause(self, case: Case, trial: Trial) -> Rounding | None:
         """The rounding that explains the trial's mismatch, or None for a bug."""

@@ -50,12 +50,16 @@ def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recor
     count = RUNS if len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state else RUNS_IF_LARGE
     types = recorder.types(case)
 
-    def noisy_results() -> list[np.ndarray]:
-        if case.state:  # the noise has to go round with the state, so each result takes a session
-            sessions = [recorder.run(perturbed(case, types, lowered, draw)).runs for draw in range(count)]
-            return [runs[run][position] for runs in sessions if runs]
+    if case.state:  # the noise has to go round with the state, so each result takes a session
+        noisy_cases = [perturbed(case, types, lowered, draw) for draw in range(count)]
+        compared = slice(run, run + 1)
+    else:
         noisy = perturbed(case, types, lowered)
-        return [runs[position] for runs in recorder.run(replace(noisy, feeds=(noisy.feeds[run],) * count)).runs]
+        noisy_cases = [replace(noisy, feeds=(noisy.feeds[run],) * count)]
+        compared = slice(None)
+
+    def noisy_results() -> list[np.ndarray]:
+        return [outputs[position] for noisy in noisy_cases for outputs in recorder.run(noisy).runs[compared]]
 
     results = noisy_results()
     if len({result.shape for result in results}) > 1:
