@@ -77,9 +77,7 @@ class Reduction:
             fixed_file.check(options.fix, [*options.files_read, *self.outputs.all_paths()])
         control.show("load")
         self.subject = load(options, plan, pool)
-        if options.fix:
-            others = [self.subject.original, *([model_file.load(options.original)] if options.original else [])]
-            fixed_file.check(options.fix, [path for model in others for path in model.weight_paths])
+        self._protect_weights(self.subject.original)
         self.observed = inputs.read_outputs(options.observed, self.subject.original.as_written.graph)
 
     def run(self) -> Result:
@@ -89,8 +87,10 @@ class Reduction:
         notes = list(plan.notes)
         if self.options.original:
             self.control.show("original")
+            original = model_file.load(self.options.original)
+            self._protect_weights(original)
             oracle = oracle_for(subject, plan.reference, plan.required_target, self.options, self.pool)
-            judged = conversion.judge(subject, self.options.original, oracle)
+            judged = conversion.judge(subject, original, oracle)
             if judged.trial.failure:
                 return self._blame_conversion(judged)
             self.healthy_conversion = Conversion(judged.share, judged.judging.tolerance)
@@ -115,6 +115,11 @@ class Reduction:
             found = conclude.findings(conclusion, triaged, notes_if_healthy(subject, triaged, judge))
             healthy.append(Healthy(found, triaged, judge, locate.named(triaged.case, outcome.nodes, subject.names)))
         return self._report_gravest(healthy, notes)
+
+    def _protect_weights(self, model: model_file.Original) -> None:
+        """The fixed model must not take the place of a file that this model reads."""
+        if self.options.fix:
+            fixed_file.check(self.options.fix, model.weight_paths)
 
     def _report_gravest(self, healthy: list[Healthy], notes: list[str]) -> Result:
         """Among equals that is the first target. Each of the others gets a note."""

@@ -206,6 +206,13 @@ def test_an_invalid_model_goes_to_the_converters_authors(nodes, reason):
     assert reason in result.summary and "converter's authors" in result.summary
 
 
+@pytest.mark.parametrize("fix", [None, "fixed.onnx"])
+def test_an_invalid_original_is_not_blamed_on_the_conversion(fix):
+    original = parse("g (float[4,6] x) => (float[4,6] y) { y = Add (x, gone) }")
+    with pytest.raises(reducer.UsageError, match="gone"):
+        reducer.reduce(support.SOFTSIGN, original=original, target="cpu", fix=fix)
+
+
 def test_models_that_do_not_correspond():
     other = parse("g (float[4,6] x, int64[2] ids) => (float[4,6] y) { y = Neg (x) }")
     with pytest.raises(reducer.UsageError, match=r"do not correspond.*'x' is float.*The original's.*'ids' is int64"):

@@ -14,6 +14,7 @@ from ...explain import locate, verdict
 from ...explain.findings import Conversion, Findings, Fix, Point, Region
 from ...model.case import Case
 from ...model.io import load as model_file
+from ...model.io.load import Original
 from ...oracle import checker
 from ...oracle.oracle import Oracle
 from ...oracle.recording import Recorder
@@ -46,15 +47,14 @@ class Judged:
         return largest_share(self.truth.runs, actual.runs) if actual and not actual.fault else None
 
 
-def judge(subject: Subject, original_path: Path, oracle: Oracle) -> Judged:
+def judge(subject: Subject, original: Original, oracle: Oracle) -> Judged:
     assert oracle.reference
-    original = model_file.load(original_path)
     pair = pair_of(original, subject.original, ports.link(original, subject.original), subject.feeds)
     on_target = replace(bar.for_conversion(oracle, pair.converted), timeout=reference_timeout(oracle.timeout))
     truth = oracle.reference.run(pair.original, on_target.timeout)
     if truth.fault:
         said = last_words(truth.fault.text.replace(pair.suffix, ""))
-        raise UsageError(f"the reference cannot run {original_path} ({said}); choose another --reference")
+        raise UsageError(f"the reference cannot run {original.path} ({said}); choose another --reference")
     on_reference = replace(on_target, target=oracle.reference, repeat=1)
     trial = on_reference.against(pair.converted, truth)
     if trial.actual and trial.actual.fault and oracle.target.side.gives_outputs:  # it may be made for the target alone
