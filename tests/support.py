@@ -125,6 +125,24 @@ def run_script(*words):
     return done.returncode, done.stdout.splitlines()[-1]
 
 
+def issue_script():
+    (script,) = re.findall(r"```python\n(.*?)```", Path("repro.md").read_text("utf-8"), re.DOTALL)
+    assert len(script.splitlines()) <= 30
+    return script
+
+
+def pasted_script(side=""):
+    """Run the issue's script in an empty folder, with the interpreter of a stand-in's side or else with ours."""
+    python = side.partition("python=")[2] or sys.executable
+    folder = tempfile.mkdtemp(dir="..")
+    return subprocess.run([python, "-c", issue_script()], cwd=folder, capture_output=True, text=True, timeout=600)
+
+
+def assert_script_tells_them_apart(broken_side):
+    assert "AssertionError" in pasted_script(broken_side).stderr
+    assert pasted_script().returncode == 0
+
+
 def operators(path="repro.onnx"):
     return [node.op_type for node in graph.all_nodes(onnx.load(path)) if node.op_type != "Constant"]
 

@@ -6,6 +6,7 @@ import pytest
 
 import reducer
 from corpus import bugs
+from reducer.report.snippet import MOST_VALUES
 from tests import support
 
 NEEDS = {
@@ -44,6 +45,7 @@ def test_reduces_to_its_minimum(name):
     assert sum(array.size for array in support.arrays()) <= bug.values
     assert all("/part_" in node for node in result.findings["nodes"])
     assert result.findings["target_sessions"] <= 50
+    assert bug.values > MOST_VALUES or "parse_model" in support.issue_script()
     if bug.workaround:
         assert result.findings["workaround"]["change"] == bug.workaround
         assert result.findings["workaround"]["cures_model"]

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from ..cure import workaround
 from ..explain import opinion, shares, twins
-from ..runtime import machine, native_tool, trackers
+from ..runtime import api_lines, machine, native_tool, trackers
 from ..runtime.providers import PROVIDERS
 from ..standalone import compare
 from . import engine_terms, issue, script, snippet, wording
@@ -16,7 +16,7 @@ from .join import join
 
 @cache
 def by_suffix() -> dict[str, str]:
-    issue_writers = (issue, snippet, engine_terms, trackers, wording, shares, compare, native_tool, machine)
+    issue_writers = (issue, snippet, api_lines, engine_terms, trackers, wording, shares, compare, native_tool, machine)
     experiments = (opinion, twins, workaround)
     engines = {f"engines.{provider.engine.module}" for provider in PROVIDERS.values()}
     imports, sections = join(["replay", *engines])

@@ -1,52 +1,64 @@
 """The short script in repro.md. It builds the repro, runs it and ends in a failed assertion, with no attachment."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from onnx import numpy_helper
 
 from ..explain.findings import PublicSetup, Repro
 from ..model import tensors
-from ..runtime import providers
-from ..runtime.releases import version_key
+from ..model.case import Feed
+from ..runtime import api_lines
+from ..runtime.api_lines import Opening
 from ..runtime.sides import Side
+from ..standalone.feeding import ROUNDS
 from ..standalone.plugins import installed_plugins
-from . import engine_terms, model_text
+from . import model_text
 
 MOST_LINES = 30
 MOST_VALUES = 1024
-FIRST_TO_PRELOAD = (1, 21)
+MOST_FEED_LINES = 3
 
 
 def snippets(repro: Repro) -> list[str]:
     """Those that fit, the most convincing first. Only a run can show that one has the failure."""
-    scripts = (_script(repro, expected) for expected in _ways_to_expect(repro))
+    wrong, text = repro.wrong_side, model_text.without_weights(repro.case.model)
+    if wrong is None or wrong.needs or text is None:
+        return []
+    side = _without_needless_feeding(wrong.side, repro)
+    opening = api_lines.opening(side, wrong.release, repro.case, repro.machine)
+    needs_a_run = repro.failure.is_mismatch or repro.failure.stage == "run"
+    if opening is None or (needs_a_run and not opening.call):
+        return []
+    scripts = (_script(repro, text, side, opening, expected) for expected in _ways_to_expect(repro))
     return [script for script in scripts if script]
 
 
-def _script(repro: Repro, expected: list[str]) -> str:
-    wrong, text = repro.wrong_side, model_text.without_weights(repro.case.model)
-    needs_more_than_a_run = repro.case.state or repro.sessions > 1 or repro.failure.kind == "hang"
-    if wrong is None or text is None or needs_more_than_a_run or not _is_plain(wrong):
-        return ""
+def _without_needless_feeding(side: Side, repro: Repro) -> Side:
+    needless = [setting.partition("=")[0] for setting, is_needed in repro.explanation.needs.items() if not is_needed]
+    if "io" in needless:
+        needless.append(side.facts.graph_switch)
+    return side.without(needless)
+
+
+def _script(repro: Repro, model: str, side: Side, opening: Opening, expected: list[str]) -> str:
+    """Empty if it does not fit."""
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in repro.case.model.graph.initializer}
-    if not _can_be_written([*weights.values(), *(array for feed in repro.case.feeds for array in feed.values())]):
+    feeds = repro.case.feeds if expected or opening.call else ()
+    if not _can_be_written([*weights.values(), *(array for feed in feeds for array in feed.values())]):
         return ""
     building = [
-        *f'model = onnx.parser.parse_model("""{text}""")'.splitlines(),
+        *f'model = onnx.parser.parse_model("""{model}""")'.splitlines(),
         *(
             f'model.graph.initializer.append(onnx.numpy_helper.from_array({_literal(array)}, "{name}"))'
             for name, array in weights.items()
         ),
-        *_feeds(repro),
+        *_feeds(feeds),
     ]
-    paragraphs = ["\n".join(lines) for lines in (_imports(wrong), building, expected, _actual(repro, wrong)) if lines]
+    parts = (_imports(repro, side, opening), building, expected, _failing(repro, opening, side.threads))
+    paragraphs = ["\n".join(lines) for lines in parts if lines]
     layouts = ("\n\n".join(paragraphs), "\n".join(paragraphs))
     return next((layout for layout in layouts if len(layout.splitlines()) <= MOST_LINES), "")
-
-
-def _is_plain(setup: PublicSetup) -> bool:
-    return bool(setup.side.facts.full_name) and not setup.needs and not setup.side.feeding
 
 
 def _can_be_written(arrays: list[np.ndarray]) -> bool:
@@ -54,29 +66,36 @@ def _can_be_written(arrays: list[np.ndarray]) -> bool:
     return are_numpys_own and sum(array.size for array in arrays) <= MOST_VALUES
 
 
-def _imports(setup: PublicSetup) -> list[str]:
+def _imports(repro: Repro, side: Side, opening: Opening) -> list[str]:
     lines = []
-    if variables := {name: value for name, value in setup.side.env.items() if value}:
+    if variables := {name: value for name, value in {**side.env, **opening.variables}.items() if value}:
         lines += ["import os", f"os.environ.update({variables!r})"]
-    lines += ["import numpy as np", "import onnx", "import onnxruntime as ort"]
-    if setup.side.facts.on_nvidia and version_key(setup.release) >= FIRST_TO_PRELOAD:
-        lines.append("ort.preload_dlls()")
-    return lines
+    if repro.failure.kind == "hang":
+        lines.append("import faulthandler")
+    if side.threads > 1 and opening.call:
+        lines.append("from concurrent.futures import ThreadPoolExecutor")
+    return [*lines, "import numpy as np", "import onnx", *opening.imports]
 
 
-def _feeds(repro: Repro) -> list[str]:
-    def entries(feed: dict[str, np.ndarray]) -> str:
+def _feeds(feeds: Sequence[Feed]) -> list[str]:
+    def entries(feed: Feed) -> str:
         return "{" + ", ".join(f'"{name}": {_literal(array)}' for name, array in feed.items()) + "}"
 
-    feeds = [entries(dict(feed)) for feed in repro.case.feeds]
-    return [f"feed = {feeds[0]}"] if len(feeds) == 1 else ["feeds = [", *(f"    {feed}," for feed in feeds), "]"]
+    if len(feeds) > MOST_FEED_LINES:
+        return [f"feeds = [{', '.join(map(entries, feeds))}]"]
+    if len(feeds) > 1:
+        return ["feeds = [", *(f"    {entries(feed)}," for feed in feeds), "]"]
+    return [f"feed = {entries(feed)}" for feed in feeds]
 
 
 def _ways_to_expect(repro: Repro) -> Iterator[list[str]]:
     """Run the right side in the same process. Where it cannot run there, or fails there too, give its numbers."""
     wrong, right = repro.wrong_side, repro.right_side
-    if wrong and right and _can_share_process(right, wrong):
-        yield [*_session(right.side), f"expected = {_running(repro)}"]
+    may_run_first = repro.failure.kind != "hang"  # nothing would end the script if that side hung there too
+    if wrong and right and may_run_first and _can_share_process(right, wrong):
+        opening = api_lines.opening(right.side, right.release, repro.case, repro.machine)
+        if opening and opening.call:
+            yield [*opening.lines, *_running(repro, opening.call, "expected")]
     if not repro.failure.is_mismatch:
         yield []
     elif right and repro.right_result is not None and _can_be_written([repro.right_result]):
@@ -84,57 +103,70 @@ def _ways_to_expect(repro: Repro) -> Iterator[list[str]]:
 
 
 def _can_share_process(right: PublicSetup, wrong: PublicSetup) -> bool:
-    """The process has the wrong side's release and environment."""
-    if not _is_plain(right) or right.side.provider in installed_plugins() or right.release != wrong.release:
+    """The process has the wrong side's engine, release and environment."""
+    if right.side.engine is not wrong.side.engine or right.release != wrong.release:
+        return False
+    if right.needs or right.side.feeding or right.side.provider in installed_plugins():
         return False
     if right.side.provider == wrong.side.provider:
         return right.side.env == wrong.side.env
     return right.side.env.items() <= wrong.side.env.items()
 
 
-def _actual(repro: Repro, wrong: PublicSetup) -> list[str]:
-    lines = [*_session(wrong.side), f"actual = {_running(repro)}"]
-    if repro.failure.is_mismatch:
-        return [*lines, _assertion(repro)]
+def _failing(repro: Repro, opening: Opening, threads: int) -> list[str]:
+    """The wrong side, and what makes the script end badly with it."""
+    lines = [*opening.lines, *_checked_runs(repro, opening.call, threads)] if opening.call else opening.lines
+    if repro.failure.kind == "hang":
+        lines = [f"faulthandler.dump_traceback_later({repro.timeout:g}, exit=True)  # it would never end", *lines]
+    if repro.sessions > 1:
+        lines = [f"for _ in range({repro.sessions}):  # it does not fail in every session", *_indented(lines)]
     if repro.failure.kind == "error":
         failed = ["except Exception as error:", '    raise AssertionError("the model does not run") from error']
-        return ["try:", *(f"    {line}" for line in lines), *failed]
-    return [*lines, "# The process has crashed before it gets here."]
+        return ["try:", *_indented(lines), *failed]
+    if repro.failure.kind == "crash":
+        return [*lines, "# The process has crashed before it gets here."]
+    return lines
 
 
-def _session(side: Side) -> list[str]:
+def _checked_runs(repro: Repro, call: str, threads: int) -> list[str]:
+    assertion = [_assertion(repro)] if repro.failure.is_mismatch else []
+    if threads == 1:
+        return [*_running(repro, call, "actual"), *assertion]
+    count = len(repro.case.feeds)
+    many_feeds = f"{'feeds' if count > 1 else '[feed]'} * {ROUNDS * threads}"
     lines = [
-        "options = ort.SessionOptions()",
-        f"options.graph_optimization_level = ort.GraphOptimizationLevel.{engine_terms.level(side)}",
-        *(f"options.add_session_config_entry({key!r}, {value!r})" for key, value in side.config.items()),
+        f"with ThreadPoolExecutor({threads}) as threads:",
+        f"    results = list(threads.map(lambda feed: {call.format('feed')}, {many_feeds}))",
     ]
-    arguments = ["model.SerializeToString()", "options"]
-    if package := installed_plugins().get(side.provider):
-        lines += [
-            f"import {package} as plugin",
-            "ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())",
-            "devices = [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]",
-            f"options.add_provider_for_devices(devices[:1], {dict(side.options)!r})",
-        ]
-    else:
-        first = f'"{side.facts.full_name}"'
-        chosen = [f"({first}, {dict(side.options)!r})" if side.options else first]
-        if side.facts.behind:
-            chosen.append(f'"{providers.provider(side.facts.behind).full_name}"')
-        arguments.append(f"[{', '.join(chosen)}]")
-    if side.disable:
-        arguments.append(f"disabled_optimizers={list(side.disable)!r}")
-    if side.provider != providers.CPU:
-        arguments.append("enable_fallback=False")
-    return [*lines, f"session = ort.InferenceSession({', '.join(arguments)})"]
+    if assertion:
+        of_failing_feed = f"results[{repro.failure.run}::{count}]" if count > 1 else "results"
+        lines += [f"for outputs in {of_failing_feed}:", *_indented([f"actual = outputs{_output(repro)}", *assertion])]
+    return lines
 
 
-def _running(repro: Repro) -> str:
-    failure = repro.failure
-    output = f"[{repro.case.outputs.index(failure.output)}]" if failure.is_mismatch else ""
-    if len(repro.case.feeds) == 1:
-        return f"session.run(None, feed){output}"
-    return f"[session.run(None, feed) for feed in feeds][{failure.run}]{output}"
+def _running(repro: Repro, call: str, result: str) -> list[str]:
+    """Feed the samples in order, and keep the failing output in the variable `result`."""
+    case, run = repro.case, repro.failure.run
+    if len(case.feeds) == 1:
+        return [f"{result} = {call.format('feed')}{_output(repro)}"]
+    if not case.state:
+        return [f"{result} = [{call.format('feed')} for feed in feeds][{run}]{_output(repro)}"]
+    carried = "".join(f', "{name}": outputs[{position}]' for name, position in case.state_positions.items())
+    return [
+        f"outputs = {call.format('feeds[0]')}",
+        f"for feed in feeds[1:{run + 1}]:",
+        f"    outputs = {call.format('{**feed' + carried + '}')}",
+        f"{result} = outputs{_output(repro)}",
+    ]
+
+
+def _output(repro: Repro) -> str:
+    """The subscript that picks the wrong one."""
+    return f"[{repro.case.outputs.index(repro.failure.output)}]" if repro.failure.is_mismatch else ""
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def _assertion(repro: Repro) -> str:

@@ -14,13 +14,17 @@ from ..standalone.settings import runtime_variables
 from . import background
 from .sides import Side
 
-# A side's interpreter need not have onnx. It then borrows ours, which comes last so that it hides no package.
-LAUNCHER = "import runpy, sys; sys.path.append(sys.argv[1]); runpy.run_path('snippet.py')"
+LAUNCHER = """
+import runpy, sys
+sys.path.append(sys.argv[1])  # a side's interpreter may lack onnx; ours comes last, so that it hides no package
+sys.modules["openvino.tools.ovc"] = None  # importing it would send telemetry
+runpy.run_path("snippet.py")
+"""
 
 
 class Ending(NamedTuple):
     status: int
-    errors: str
+    printed: str
 
 
 @contextlib.contextmanager
@@ -30,9 +34,9 @@ def running(text: str, side: Side, python: str, work: Path, timeout: float) -> I
     (folder / "snippet.py").write_text(text, "utf-8")
     unset = {*runtime_variables(), *(["PYTHONPATH"] if side.release else [])}  # the script has to set what it needs
     environment = {name: value for name, value in os.environ.items() if name not in unset}
-    environment |= {"ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(folder)}
+    environment |= {"ORT_DISABLE_TELEMETRY": "1", "POLYGRAPHY_AUTOINSTALL_DEPS": "0", "TMPDIR": str(folder)}
     words = [python, "-c", LAUNCHER, str(Path(onnx.__file__).parents[1])]
-    with (folder / "log").open("w+b") as log, background.started(words, environment, cwd=folder, stderr=log) as child:
+    with (folder / "log").open("w+b") as log, background.started(words, environment, folder, log, log) as child:
 
         def ending() -> Ending | None:
             try:

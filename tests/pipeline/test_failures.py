@@ -19,6 +19,8 @@ def test_a_hang():
     result = reducer.reduce(**given, target=standin(effect="hang"), timeout=support.patience())
     assert_clean_repro(result, ["Softsign"])
     assert result.findings["failure"]["kind"] == "hang"
+    assert "faulthandler.dump_traceback_later" in support.issue_script()
+    assert support.pasted_script().returncode == 0
 
 
 def test_an_error_is_not_traded_for_a_mismatch_on_the_way():
@@ -114,10 +116,12 @@ class TestComingAndGoing:
         assert_clean_repro(reducer.reduce(**given, target=standin(when="sessions_made == 1")), ["Softsign"])
 
     def test_flaky_with_its_rate(self):
-        result = reducer.reduce(**hidden(SOFTSIGN), target=standin(when="sessions_made % 4 == 0"), repeat=6)
+        target = standin(when="sessions_made % 4 == 0")
+        result = reducer.reduce(**hidden(SOFTSIGN), target=target, repeat=6)
         assert_clean_repro(result, ["Softsign"])
         assert result.findings["rate"] == {"failed": 5, "sessions": 20}
         assert "5 of 20 sessions" in Path("repro.md").read_text()
+        support.assert_script_tells_them_apart(target)
 
     def test_the_failing_one_of_several_samples(self):
         support.write(SOFTSIGN)

@@ -90,6 +90,7 @@ def test_a_repro_keeps_the_state_that_it_needs():
     assert_clean_repro(result, ["Add"])
     assert "is that session's own last `y0`" in Path("repro.md").read_text()
     assert support.run_script("repro.py", "--target-python", target.partition("python=")[2]) == (1, "REPRODUCED")
+    support.assert_script_tells_them_apart(target)
 
 
 def test_a_cache_that_grows_is_no_failure():

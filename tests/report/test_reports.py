@@ -2,8 +2,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -28,22 +26,13 @@ def issue():
     return Path("repro.md").read_text("utf-8")
 
 
-def pasted_script():
-    """Run the issue's script in an empty folder. Returns how it ended."""
-    (script,) = re.findall(r"```python\n(.*?)```", issue(), re.DOTALL)
-    assert len(script.splitlines()) <= 30
-    return subprocess.run(
-        [sys.executable, "-c", script], cwd=tempfile.mkdtemp(dir=".."), capture_output=True, text=True
-    )
-
-
 def test_the_issue_speaks_the_runtimes_language_and_needs_no_attachment():
     result = reducer.reduce(**support.real_bug())
     assert re.findall(r"^### (.*)", issue(), re.MULTILINE) == FORM
     assert "\n# Transpose, MatMul: CPUExecutionProvider gives wrong values with ORT_ENABLE_ALL\n" in issue()
     assert "opt=" not in issue() and "disable=" not in issue()
     assert "= com.microsoft.FusedMatMul <" in issue() and "`MatmulTransposeFusion` in `disabled_optimizers`" in issue()
-    assert "AssertionError" in pasted_script().stderr
+    assert "AssertionError" in support.pasted_script().stderr
     last = result.summary.splitlines()[-1]
     assert last.startswith("Next") and "microsoft/onnxruntime/issues?q=is%3Aissue+Transpose+MatMul " in last
 

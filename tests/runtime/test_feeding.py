@@ -21,6 +21,7 @@ def test_a_failure_that_needs_a_way_of_feeding(effect, key):
     assert result.findings["needs"] == {key: True}
     term = "I/O binding" if key == "io=binding" else "3 threads that call one session"
     assert f"It needs {term}: it passes without." in Path("repro.md").read_text()
+    support.assert_script_tells_them_apart(target)
 
 
 def test_a_failure_that_needs_neither():
@@ -28,6 +29,7 @@ def test_a_failure_that_needs_neither():
     result = reducer.reduce(**{**given, "target": given["target"] + ",io=binding,threads=2"})
     assert_clean_repro(result, ["Transpose", "MatMul"])
     assert result.findings["needs"] == {"io=binding": False, "threads=2": False}
+    assert "binding" not in support.issue_script() and "Thread" not in support.issue_script()
 
 
 @pytest.mark.parametrize("provider", ANYWHERE)

@@ -34,6 +34,7 @@ class TestTensorRtBuilds:
         for words in ("operator: Det", "### Steps To Reproduce", "**TensorRT Version**", "repro.onnx --skipInference"):
             assert words in issue
         assert "driver version is insufficient" not in issue
+        assert "trt.engine_bytes_from_network(" in support.issue_script()
         assert support.run_script("repro.py") == (1, "REPRODUCED")
 
     def test_an_operand_that_is_no_constant_stays_the_failure(self):
@@ -48,6 +49,7 @@ class TestTensorRtBuilds:
         result = reducer.reduce(**support.hidden(part, blocks=3), target=",".join([BUILD, *shapes]))
         assert_clean_repro(result, ["MaxPool"])
         assert "77x" not in Path("repro.md").read_text()
+        assert "trt.CreateConfig(" in support.issue_script()
 
     def test_a_fixed_model_is_only_said_to_build(self):
         model = bugs.load("tensorrt_attention_without_kernel").model
@@ -112,6 +114,7 @@ class TestOpenVino:
     def test_an_operator_that_it_lacks_goes_to_its_own_tracker(self):
         assert_clean_repro(reducer.reduce(**support.write(parse(WITH_DET)), target="openvino-native"), ["Det"])
         assert "### OpenVINO Version" in Path("repro.md").read_text()
+        assert "core.compile_model(" in support.issue_script()
 
     def test_types_that_numpy_lacks(self):
         model = parse(

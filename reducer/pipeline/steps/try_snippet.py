@@ -31,7 +31,9 @@ def trying(draft: Repro, oracle: Oracle, work: Path) -> Iterator[Callable[[Repro
         def start(text: str, repro: Repro) -> Callable[[], Ending | None]:
             if text not in endings:
                 side, python = interpreters["reference" if repro.reference_is_wrong else "target"]
-                run = snippet_run.running(text, side, python, work, START_SECONDS + 2 * repro.timeout)
+                run = snippet_run.running(
+                    text, side, python, work, START_SECONDS + (1 + repro.sessions) * repro.timeout
+                )
                 endings[text] = processes.enter_context(run)
             return endings[text]
 
@@ -50,5 +52,7 @@ def trying(draft: Repro, oracle: Oracle, work: Path) -> Iterator[Callable[[Repro
 def _shows(failure: Failure, ending: Ending) -> bool:
     if failure.kind == "crash":
         return crash_name(ending.status) == failure.text
-    is_asserted = ending.status == 1 and re.search(r"^AssertionError", ending.errors, re.MULTILINE) is not None
-    return is_asserted and (failure.is_mismatch or alike(failure.text, ending.errors))
+    if failure.kind == "hang":
+        return ending.status == 1 and re.search(r"^Timeout \(", ending.printed, re.MULTILINE) is not None
+    is_asserted = ending.status == 1 and re.search(r"^AssertionError", ending.printed, re.MULTILINE) is not None
+    return is_asserted and (failure.is_mismatch or alike(failure.text, ending.printed))

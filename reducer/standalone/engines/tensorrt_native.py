@@ -17,6 +17,7 @@ from .tensorrt_log import logged_cause
 PROFILE_KEYS = ("min_shapes", "opt_shapes", "max_shapes")
 OUR_KEYS = (*PROFILE_KEYS, "strongly_typed", "plugins", "timing_cache")
 TYPES_NUMPY_LACKS = ("BF16", "FP8", "INT4", "FP4")
+RTX_VARIABLE = "POLYGRAPHY_USE_TENSORRT_RTX"
 LOGGED_ERRORS: list[str] = []
 
 
@@ -69,7 +70,7 @@ class TensorRt(Session):
 def import_tensorrt() -> Any:
     """TensorRT if it is there, unless Polygraphy's own variable asks for TensorRT-RTX."""
     has_only_rtx = not importlib.util.find_spec("tensorrt") and importlib.util.find_spec("tensorrt_rtx")
-    wants_rtx = os.environ.setdefault("POLYGRAPHY_USE_TENSORRT_RTX", "1" if has_only_rtx else "0") != "0"
+    wants_rtx = os.environ.setdefault(RTX_VARIABLE, "1" if has_only_rtx else "0") != "0"
     return importlib.import_module("tensorrt_rtx" if wants_rtx else "tensorrt")
 
 
@@ -92,14 +93,19 @@ def telling_cause(error_type: type[Exception]) -> Iterator[None]:
         raise error_type(logged_cause(LOGGED_ERRORS) or str(error)) from None
 
 
-def builder_config(loaders: Any, options: dict[str, str]) -> Any:
+def config_arguments(options: dict[str, str]) -> dict[str, Any]:
     """Any key but ours is an argument of Polygraphy's CreateConfig. TF32 is on, as it is in TensorRT itself."""
     arguments: dict[str, Any] = {"tf32": True}
-    if "timing_cache" in options and "rtx" not in import_tensorrt().__name__:
-        arguments["load_timing_cache"] = os.path.join(options["timing_cache"], "timings")
+    for key in options.keys() - OUR_KEYS:
+        arguments[key] = int({"true": "1", "false": "0"}.get(options[key].lower(), options[key]))
+    return arguments
+
+
+def builder_config(loaders: Any, options: dict[str, str]) -> Any:
     try:
-        for key in options.keys() - OUR_KEYS:
-            arguments[key] = int({"true": "1", "false": "0"}.get(options[key].lower(), options[key]))
+        arguments = config_arguments(options)
+        if "timing_cache" in options and "rtx" not in import_tensorrt().__name__:
+            arguments["load_timing_cache"] = os.path.join(options["timing_cache"], "timings")
         return loaders.CreateConfig(**arguments)
     except Exception as error:
         advice = "its options are the numbers and switches of Polygraphy's CreateConfig, such as fp16=1"
