@@ -3,6 +3,7 @@
 import re
 
 from ..explain.findings import PublicSetup, Repro
+from ..model.case import Case
 from ..model.io.save import MARKER
 from ..runtime import providers, trackers
 from ..runtime.native_tool import native_command
@@ -81,9 +82,20 @@ def _steps(repro: Repro) -> str:
 
 
 def _model(repro: Repro) -> list[str]:
-    inputs = [f"{name}: {show(array)}" for feed in repro.case.feeds for name, array in feed.items()]
     blocks = [_listing("The model", model_text.readable(repro.case.model))]
-    return [*blocks, _listing("Its inputs", "\n".join(inputs[:PRINTED_INPUTS]))] if inputs else blocks
+    if inputs := _inputs(repro.case):
+        heading = "Its inputs" if len(inputs) <= PRINTED_INPUTS else f"The first {PRINTED_INPUTS} of its inputs"
+        blocks.append(_listing(heading, "\n".join(inputs[:PRINTED_INPUTS])))
+    return blocks
+
+
+def _inputs(case: Case) -> list[str]:
+    entries = []
+    for run, feed in enumerate(case.feeds, start=1):
+        in_run = f" in run {run}" if len(case.feeds) > 1 else ""
+        carried = case.state if run > 1 else {}  # the session never sees what the feed holds for these
+        entries += [f"{name}{in_run}: {show(array)}" for name, array in feed.items() if name not in carried]
+    return entries
 
 
 def _findings(repro: Repro) -> list[str]:

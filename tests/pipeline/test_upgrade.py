@@ -10,6 +10,7 @@ import pytest
 
 import reducer
 from corpus import bugs
+from reducer.report import snippet
 from tests import support
 from tests.support import SOFTSIGN, assert_clean_repro, noise, parse, standin
 
@@ -80,17 +81,28 @@ def test_a_drift_shows_only_with_the_state():
     assert_clean_repro(reducer.reduce(**given, state="h_out=h"), ["Softsign"])
 
 
+ACCUMULATOR = parse(
+    "g (float[8] x, float[8] h) => (float[8] h_out) { t = Tanh (x) d = Mul (t, rate) h_out = Add (h, d) }",
+    rate=np.float32(0.01),
+)
+
+
 def test_a_repro_keeps_the_state_that_it_needs():
-    model = parse(
-        "g (float[8] x, float[8] h) => (float[8] h_out) { t = Tanh (x) d = Mul (t, rate) h_out = Add (h, d) }",
-        rate=np.float32(0.01),
-    )
     target = standin(op="Add", gain=1.0006)
-    result = reducer.reduce(**{**support.write(model), "inputs": steps()}, target=target, state=["h_out=h"])
+    result = reducer.reduce(**{**support.write(ACCUMULATOR), "inputs": steps()}, target=target, state=["h_out=h"])
     assert_clean_repro(result, ["Add"])
     assert "is that session's own last `y0`" in Path("repro.md").read_text()
     assert support.run_script("repro.py", "--target-python", target.partition("python=")[2]) == (1, "REPRODUCED")
     support.assert_script_tells_them_apart(target)
+
+
+def test_a_report_without_a_script_lists_only_the_inputs_that_are_fed(monkeypatch):
+    monkeypatch.setattr(snippet, "MOST_VALUES", 0)
+    target = standin(op="Add", gain=1.0006)
+    reducer.reduce(**{**support.write(ACCUMULATOR), "inputs": steps()}, target=target, state=["h_out=h"])
+    issue = Path("repro.md").read_text()
+    assert "The first 8 of its inputs" in issue
+    assert "x0 in run 1:" in issue and "x1 in run 2:" in issue and "x0 in run 2:" not in issue
 
 
 def test_a_cache_that_grows_is_no_failure():
