@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 from onnx import NodeProto
 
@@ -13,6 +15,7 @@ from .trials import CureTrials
 from .workaround import Workaround
 
 Nodes = Sequence[NodeProto]
+Edited = Callable[[Cure, tuple[str, ...]], Cure]  # that cure, with one kind of edit to the nodes of these keys
 
 
 def find(trials: CureTrials, suspects: Nodes, known: Workaround | None, try_settings: bool) -> Cure | None:
@@ -23,8 +26,9 @@ def find(trials: CureTrials, suspects: Nodes, known: Workaround | None, try_sett
     by_settings = _by_settings(trials, base) if try_settings else None
     if by_settings and ("opt", "none") not in by_settings.change.added:
         return by_settings
+    bases = _bases(trials, base)
     by_nodes = (
-        _in_float32(trials, base, suspects) or _on_cpu(trials, base, suspects) or _expanded(trials, base, suspects)
+        _in_float32(trials, bases, suspects) or _on_cpu(trials, bases, suspects) or _expanded(trials, bases, suspects)
     )
     return by_nodes or by_settings  # to switch all optimizations off gives up more than a few nodes do
 
@@ -35,55 +39,60 @@ def _by_settings(trials: CureTrials, base: Cure) -> Cure | None:
     return Cure(base.change.then(change)) if change else None
 
 
-def _in_float32(trials: CureTrials, base: Cure, suspects: Nodes) -> Cure | None:
+def _bases(trials: CureTrials, base: Cure) -> list[Cure]:
+    """The settings to cure nodes with. If TF32 alone spoils the model too, every MatMul would seem to need a cure."""
+    tf32_off = base.change.applied_to(trials.judge.oracle.target.side).tf32_off
+    return [base, Cure(base.change.then(Workaround([tf32_off])))] if tf32_off else [base]
+
+
+def _in_float32(trials: CureTrials, bases: Sequence[Cure], suspects: Nodes) -> Cure | None:
     if not trials.judge.in_low_precision(trials.case):
         return None
     half = trials.half_types.keys()
     nodes = [node for node in trials.case.nodes if not half.isdisjoint([*node.input, *node.output])]
     plain = [node for node in nodes if not graph.has_bodies(node) and trials.case.schema(node)]
-    return _fewest(trials, plain, suspects, lambda keys: replace(base, in_float32=keys))
+    return _fewest(trials, bases, plain, suspects, lambda base, keys: replace(base, in_float32=keys))
 
 
-def _on_cpu(trials: CureTrials, base: Cure, suspects: Nodes) -> Cure | None:
+def _on_cpu(trials: CureTrials, bases: Sequence[Cure], suspects: Nodes) -> Cure | None:
     side = trials.judge.oracle.target.side
     if not (side.engine.optimizes and side.facts.leaves_to_cpu):
         return None
-    return _fewest(trials, trials.case.nodes, suspects, lambda keys: replace(base, on_cpu=keys))
+    return _fewest(trials, bases, trials.case.nodes, suspects, lambda base, keys: replace(base, on_cpu=keys))
 
 
-def _expanded(trials: CureTrials, base: Cure, suspects: Nodes) -> Cure | None:
-    def cure(operators: Sequence[str]) -> Cure:
-        return replace(base, expanded=tuple(operators))
+def _expanded(trials: CureTrials, bases: Sequence[Cure], suspects: Nodes) -> Cure | None:
+    def works(base: Cure, operators: Sequence[str]) -> bool:
+        return trials.works(replace(base, expanded=tuple(operators)))
 
-    for nodes in (suspects, trials.case.nodes):
+    for nodes, base in product((suspects, trials.case.nodes), bases):
         defined = list(dict.fromkeys(node.op_type for node in nodes if edits.has_definition(node)))
-        if operators := smallest_subset(defined, lambda operators: trials.works(cure(operators))):
-            return cure(operators)
+        if operators := smallest_subset(defined, partial(works, base)):
+            return replace(base, expanded=tuple(operators))
     return None
 
 
-def _fewest(
-    trials: CureTrials, nodes: Nodes, suspects: Nodes, cure_for: Callable[[tuple[str, ...]], Cure]
-) -> Cure | None:
+def _fewest(trials: CureTrials, bases: Sequence[Cure], nodes: Nodes, suspects: Nodes, edited: Edited) -> Cure | None:
     """The suspects, else all nodes of their operators, else all nodes. Of those, whole operators go first."""
     operator_of = {edits.key_of(node): node.op_type for node in nodes}
     suspected = [edits.key_of(node) for node in suspects if edits.key_of(node) in operator_of]
     suspected_operators = {operator_of[key] for key in suspected}
     alike = [key for key in operator_of if operator_of[key] in suspected_operators]
 
-    def works(keys: Sequence[str]) -> bool:
-        return trials.works(cure_for(tuple(sorted(keys))))
-
-    for widening in (suspected, [*suspected, *alike], [*suspected, *alike, *operator_of]):
+    widenings = (suspected, [*suspected, *alike], [*suspected, *alike, *operator_of])
+    for widening, base in product(widenings, bases):
         keys = list(dict.fromkeys(widening))
-        if keys and works(keys):
+        if keys and trials.works(edited(base, tuple(sorted(keys)))):
             break
     else:
         return None
+
+    def works(keys: Sequence[str]) -> bool:
+        return trials.works(edited(base, tuple(sorted(keys))))
 
     def of_operators(operators: Sequence[str]) -> list[str]:
         return [key for key in keys if operator_of[key] in operators]
 
     operators = list(dict.fromkeys(operator_of[key] for key in keys))
     needed_operators = smallest_subset(operators, lambda some: works(of_operators(some)))
-    return cure_for(tuple(sorted(smallest_subset(of_operators(needed_operators), works))))
+    return edited(base, tuple(sorted(smallest_subset(of_operators(needed_operators), works))))

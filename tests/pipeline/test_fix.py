@@ -76,7 +76,17 @@ def test_the_fewest_nodes_on_the_cpu():
     ]
     assert fix["nodes"] == ["first", "first_1"]
     assert fix["side"].endswith("config.session.name_based_layer_assignment=cpu(_on_cpu,first_1)")
+    assert "use_tf32" not in fix["side"]
     assert [node.name for node in onnx.load("fixed.onnx").graph.node] == ["first_on_cpu", "t", "first_1"]
+
+
+def test_where_tf32_spoils_the_model_too_it_is_switched_off_and_the_matmuls_stay():
+    has_bug = "not all(map(session.is_on_cpu, session.nodes))"
+    multiplies = "any(node.op_type == 'MatMul' and not session.is_on_cpu(node) for node in session.model.graph.node)"
+    target = standin(provider="cuda", when=f"{has_bug} or (session.options.get('use_tf32') != '0' and {multiplies})")
+    fix = reducer.reduce(**hidden(SOFTSIGN, blocks=3), target=target, fix="fixed.onnx").findings["fix"]
+    (moved,) = fix["nodes"]
+    assert "Softsign" in moved and "use_tf32=0" in fix["side"]
 
 
 def test_on_the_cpu_an_operators_definition_takes_its_place():
