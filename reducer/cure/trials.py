@@ -10,6 +10,7 @@ from ..model.edit.cut import PINNED
 from ..oracle.trial import Status, Trial
 from ..rounding import discontinuities
 from ..rounding.judge import RoundingJudge
+from ..rounding.normal import largest_share
 from ..runtime.outcome import Outcome
 from .cure import Cure
 
@@ -25,6 +26,7 @@ class CureTrials:
         self.judge = judge
         self._should_stop = should_stop
         self._known: dict[str, bool] = {}
+        self._errors_left: list[tuple[Cure, float]] = []  # of those that passed, in the order of their runs
 
     def works(self, cure: Cure) -> bool:
         """Only a run that passed counts. Past the budget nothing does, so a search keeps the last set that ran."""
@@ -32,6 +34,15 @@ class CureTrials:
         if key not in self._known:
             self._known[key] = len(self._known) < SESSIONS and not self._should_stop() and self._works(cure)
         return self._known[key]
+
+    def surer_than(self, cure: Cure) -> Cure | None:
+        """The last other cure that left at most half as large an error.
+
+        The fewest nodes are those that only just pass, so on a GPU the next run may be beyond the limit.
+        """
+        left = next((share for passed, share in self._errors_left if passed == cure), 0)
+        surer = [passed for passed, share in self._errors_left if passed != cure and share <= left / 2]
+        return surer[-1] if surer else None
 
     @cached_property
     def half_types(self) -> dict[str, int]:
@@ -57,6 +68,8 @@ class CureTrials:
         trial = self._trial(cure, self.case, self.expected)
         if trial.failure and trial.failure.is_mismatch and self.steadied:
             return self._trial(cure, self.steadied, self._expected_if_steadied).passed
+        if trial.passed and self.expected and trial.actual:
+            self._errors_left.append((cure, largest_share(self.expected.runs, trial.actual.runs)))
         return trial.passed
 
     @cached_property

@@ -89,6 +89,14 @@ def test_where_tf32_spoils_the_model_too_it_is_switched_off_and_the_matmuls_stay
     assert "Softsign" in moved and "use_tf32=0" in fix["side"]
 
 
+def test_a_cure_that_passed_by_luck_gives_way_to_a_larger_one():
+    text = "g (float[4,6] x) => (float[4,6] y) { [a] s = Softsign (x) [b] t = Softsign (s) [c] y = Softsign (t) }"
+    moved = "sum(map(session.is_on_cpu, session.nodes))"
+    target = standin(provider="cuda", when=f"{moved} < (3 if sessions_made == 1 else 2)")
+    result = reducer.reduce(**support.write(parse(text), {"x": noise(4, 6)}), target=target, fix="fixed.onnx")
+    assert result.findings["fix"]["nodes"] == ["a", "b", "c"]
+
+
 def test_on_the_cpu_an_operators_definition_takes_its_place():
     defined = parse("part (float[4,6] x) => (float[4,6] y) { y = Softsign (x) }", opset=18)
     fix = reducer.reduce(**hidden(defined), target=standin(), fix="fixed.onnx").findings["fix"]

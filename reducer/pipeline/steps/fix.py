@@ -53,6 +53,8 @@ def with_fix(
     if cure is None:
         return _without_fix(found, "it was stopped before a cure was found" if should_stop() else NO_CURE)
     fix = _write(cure, trials, subject, triaged, path)
+    if fix is None and (surer := trials.surer_than(cure)):
+        fix = _write(surer, trials, subject, triaged, path)
     return replace(found, fix=fix) if fix else _without_fix(found, NOT_AS_A_FILE)
 
 
