@@ -1,11 +1,16 @@
 """What the summary, the private page and JSON say of a fixed model."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
+from ..cure.workaround import Workaround
 from ..explain import shares
 from ..explain.findings import Fix, Measured
+from ..runtime.api_lines import provider_list
 from ..runtime.native_tool import opening_lines
+from ..runtime.sides import Side
+from ..standalone.plugins import installed_plugins
 from . import wording
 
 NODES_NAMED = 8
@@ -38,14 +43,22 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
 
 
 def python_lines(fix: Fix) -> list[str]:
-    """They use the `providers` of the user's own program."""
+    """They use the `providers` of the user's own program, unless the cure is in a provider's options."""
     if native := opening_lines(fix.side, str(fix.files[0])):
         return native
-    lines = ["options = onnxruntime.SessionOptions()", *wording.setting_lines(fix.change)]
+    lines = ["options = onnxruntime.SessionOptions()", *_setting_lines(fix.change, fix.side)]
     arguments = [repr(str(fix.files[0])), "options", "providers"]
     if fix.side.disable:
         arguments.append(f"disabled_optimizers={list(fix.side.disable)!r}")
     return [*lines, f"session = onnxruntime.InferenceSession({', '.join(arguments)})"]
+
+
+def _setting_lines(change: Workaround, side: Side) -> list[str]:
+    of_session = [(key, value) for key, value in change.added if key not in side.options]
+    is_built_in = side.facts.full_name and side.provider not in installed_plugins()
+    if len(of_session) == len(change.added) or not is_built_in:
+        return wording.setting_lines(change)
+    return [*wording.setting_lines(replace(change, added=of_session)), f"providers = {provider_list(side)}"]
 
 
 def as_json(fix: Fix) -> dict[str, Any]:

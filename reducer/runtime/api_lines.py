@@ -49,6 +49,15 @@ def _onnx_runtime(side: Side, release: str, case: Case) -> Opening | None:
     return Opening(imports, [*_session(side), *_binding(side, case)], "run({})")
 
 
+def provider_list(side: Side) -> str:
+    """The argument `providers` of a session, for a provider that is built into ONNX Runtime."""
+    first = f'"{side.facts.full_name}"'
+    chosen = [f"({first}, {dict(side.options)!r})" if side.options else first]
+    if side.facts.behind:
+        chosen.append(f'"{providers.provider(side.facts.behind).full_name}"')
+    return f"[{', '.join(chosen)}]"
+
+
 def _session(side: Side) -> list[str]:
     lines = [
         "options = ort.SessionOptions()",
@@ -64,11 +73,7 @@ def _session(side: Side) -> list[str]:
             f"options.add_provider_for_devices(devices[:1], {dict(side.options)!r})",
         ]
     else:
-        first = f'"{side.facts.full_name}"'
-        chosen = [f"({first}, {dict(side.options)!r})" if side.options else first]
-        if side.facts.behind:
-            chosen.append(f'"{providers.provider(side.facts.behind).full_name}"')
-        arguments.append(f"[{', '.join(chosen)}]")
+        arguments.append(provider_list(side))
     if side.disable:
         arguments.append(f"disabled_optimizers={list(side.disable)!r}")
     if side.provider != providers.CPU:

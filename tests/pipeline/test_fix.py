@@ -1,5 +1,6 @@
 """--fix writes the user's own model, changed as little as it takes to be right on the target."""
 
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +88,8 @@ def test_where_tf32_spoils_the_model_too_it_is_switched_off_and_the_matmuls_stay
     fix = reducer.reduce(**hidden(SOFTSIGN, blocks=3), target=target, fix="fixed.onnx").findings["fix"]
     (moved,) = fix["nodes"]
     assert "Softsign" in moved and "use_tf32=0" in fix["side"]
+    pasted = ["import onnxruntime", *fix["python"], "assert session.options == {'use_tf32': '0'}"]
+    assert subprocess.run([target.partition("python=")[2], "-c", "\n".join(pasted)]).returncode == 0
 
 
 def test_a_cure_that_passed_by_luck_gives_way_to_a_larger_one():
