@@ -1,5 +1,6 @@
 """A case: a model, its weights, and the feeds of one session."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -152,3 +153,13 @@ class Case:
     @cached_property
     def serialized(self) -> bytes:
         return self.model.SerializeToString()
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Equal for two cases that would give the same runs."""
+        digest = hashlib.sha256(self.serialized + repr(self.state).encode())
+        for feed in self.feeds:
+            for array in feed.values():
+                digest.update(str(array.shape).encode())
+                digest.update(array.ravel().view("u1").data)
+        return digest.digest()

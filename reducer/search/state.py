@@ -1,6 +1,5 @@
 """One phase of a search: its best case so far, and the only place where a candidate is accepted."""
 
-import hashlib
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -126,7 +125,7 @@ class Search:
         candidate = self._lab.repair(candidate)
         if not is_simpler(candidate, self.best):
             return False
-        started, key = time.perf_counter(), _fingerprint(candidate)
+        started, key = time.perf_counter(), candidate.fingerprint
         is_new = key not in self._seen
         if is_new:
             self._seen[key] = replace(self._lab.test(candidate), expected=None, actual=None)
@@ -147,7 +146,7 @@ class Search:
 
     def has_passed(self, candidate: Case | None) -> bool:
         """Whether it was attempted and was right, which is more than being rejected."""
-        trial = self._seen.get(_fingerprint(self._lab.repair(candidate))) if candidate else None
+        trial = self._seen.get(self._lab.repair(candidate).fingerprint) if candidate else None
         return trial is not None and trial.passed
 
     def confirm(self) -> None:
@@ -187,12 +186,3 @@ class Search:
         """Nodes that the target's provider used to run are now folded, or run on the CPU."""
         before = self.failure.on_provider or frozenset()
         return found.on_provider == frozenset() and any(node.name in before for node in candidate.nodes)
-
-
-def _fingerprint(case: Case) -> bytes:
-    digest = hashlib.sha256(case.serialized + repr(case.state).encode())
-    for feed in case.feeds:
-        for array in feed.values():
-            digest.update(str(array.shape).encode())
-            digest.update(array.ravel().view("u1").data)
-    return digest.digest()
