@@ -1,7 +1,8 @@
 """Bug or rounding? All the layers above ask this class, which runs the experiments in the files beside it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from ..errors import OutOfTime
 from ..model.case import Case
 from ..model.edit.cut import PINNED
 from ..oracle.failure import Failure
@@ -23,6 +24,7 @@ class RoundingJudge:
     oracle: Oracle
     recorder: Recorder
     lowered: str  # the coarser type in which a side computes float32 tensors, if any
+    _in_float32: dict[bytes, Trial] = field(default_factory=dict, init=False)  # by fingerprint, without the outputs
 
     def aimed_at(self, side: Side) -> "RoundingJudge":
         return RoundingJudge(self.oracle.aimed_at(side), self.recorder, self.lowered)
@@ -45,8 +47,11 @@ class RoundingJudge:
 
     def test_in_float32(self, case: Case) -> Trial:
         """With the coarser types taken away, from the model and from the target's settings."""
-        wide = replace(self.aimed_at(precision.in_float32(self.oracle.target.side)), lowered="")
-        return wide.test_other_values(normal.widened(case))
+        if case.fingerprint not in self._in_float32:
+            wide = replace(self.aimed_at(precision.in_float32(self.oracle.target.side)), lowered="")
+            trial = wide.test_other_values(normal.widened(case))
+            self._in_float32[case.fingerprint] = replace(trial, expected=None, actual=None)
+        return self._in_float32[case.fingerprint]
 
     def cause_of_small(self, case: Case, trial: Trial) -> Rounding | None:
         """Of a difference within the tolerance. The trial's first run after the case's feeds repeats the last."""
@@ -103,9 +108,19 @@ class RoundingJudge:
 
     def cause_of_build_up(self, part: Case, whole: Case) -> Rounding | None:
         """Of a difference in a part of which no stretch is wrong on its own."""
-        if found := self.cause_of_part(part, whole):
+        # This run comes first, since it alone tells rounding from a bug. The others only say more precisely which.
+        right_in_float32 = (
+            self.in_low_precision(part) and not self.oracle.user_set_bar and self.test_in_float32(part).passed
+        )
+        try:
+            found = self.cause_of_part(part, whole)
+        except OutOfTime:
+            if not right_in_float32:
+                raise
+            found = None
+        if found:
             return replace(found, nodes=()) if found.cause is Cause.AMPLIFIED else found  # no single node does it
-        if self.in_low_precision(part) and not self.oracle.user_set_bar and self.test_in_float32(part).passed:
+        if right_in_float32:
             return Rounding(Cause.HALF_PRECISION)
         # With its steps pinned, a detector may not run under noise, or differ in one box of no area. Ask the whole.
         found = self.cause(whole, self.oracle.observe(whole))

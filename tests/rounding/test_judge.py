@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from reducer.errors import OutOfTime
 from reducer.oracle.oracle import Oracle
 from reducer.oracle.recording import Recorder
 from reducer.oracle.trial import Status
@@ -111,6 +112,30 @@ def test_rounding_has_built_up_only_if_float32_is_right(judged, in_float32, caus
     case, judge = judged("g (float16[9] x) => (float16[9] y) { y = Neg (x) }", {"x": np.float16(noise(9))}, error)
     found = judge.cause_of_build_up(case, case)
     assert (found and found.cause) is cause
+
+
+def with_time_for_float32_alone(judged, in_float32):
+    """The target has one run in float32 left, and none in float16."""
+    errors = [in_float32]
+
+    def error(y, _):
+        if y.itemsize == 2 or not errors:
+            raise OutOfTime
+        return y * errors.pop()
+
+    return judged("g (float16[9] x) => (float16[9] y) { y = Neg (x) }", {"x": np.float16(noise(9))}, error)
+
+
+def test_what_float32_has_shown_stands_when_the_time_is_up(judged):
+    case, judge = with_time_for_float32_alone(judged, 1.0)
+    assert judge.cause_of_build_up(case, case).cause is Cause.HALF_PRECISION
+    assert judge.test_in_float32(replace(case)).passed
+
+
+def test_nothing_is_excused_for_want_of_time(judged):
+    case, judge = with_time_for_float32_alone(judged, 1.05)
+    with pytest.raises(OutOfTime):
+        judge.cause_of_build_up(case, case)
 
 
 def test_noise_spares_the_sizes_that_a_model_computes(judged):
