@@ -1,12 +1,13 @@
 """Run a case on both sides, and compare. Whether a difference is rounding is for `rounding/` to say."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import OutOfTime
 from ..model.case import Case
 from ..model.edit.cut import Value
 from ..runtime.outcome import Fault, Outcome, Runs
@@ -55,7 +56,11 @@ class Oracle:
         expected = actual = None
         if self.reference and len(case.nodes) > SMALL_NODES and case.external_bytes <= LARGE_MODEL_BYTES:
             pending = beside.submit(self._run, self.reference, case)
-            actual = self._run(self.target, case)
+            try:
+                actual = self._run(self.target, case)
+            except OutOfTime:
+                wait([pending])  # the report still needs that worker, and would get the answer to this run
+                raise
             expected = pending.result()
         elif self.reference:
             expected = self._run(self.reference, case)

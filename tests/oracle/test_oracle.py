@@ -1,5 +1,7 @@
 """A trial passed, failed or is unknown."""
 
+import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 
 from reducer.cure import workaround
+from reducer.errors import OutOfTime
 from reducer.oracle.oracle import Oracle
 from reducer.oracle.recording import Recorder
 from reducer.oracle.trial import Status
@@ -56,6 +59,27 @@ def case():
 )
 def test_status(case, actual, status):
     assert oracle_with(actual).observe(case).status is status
+
+
+def test_the_reference_is_idle_again_when_the_time_is_up_on_the_target(case, monkeypatch):
+    """Otherwise its next run would get the answer to this one."""
+    monkeypatch.setattr("reducer.oracle.oracle.SMALL_NODES", 0)
+    oracle, started, ended = oracle_with(), threading.Event(), threading.Event()
+
+    def slow(case, timeout):
+        started.set()
+        time.sleep(0.2)
+        ended.set()
+        return Outcome([RIGHT])
+
+    def late(case, timeout):
+        started.wait()
+        raise OutOfTime
+
+    oracle.reference.run, oracle.target.run = slow, late
+    with pytest.raises(OutOfTime):
+        oracle.observe(case)
+    assert ended.is_set()
 
 
 def test_a_case_that_the_reference_refuses_is_unknown(case):
