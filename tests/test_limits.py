@@ -128,6 +128,14 @@ def test_a_mismatch_that_was_not_judged_in_time_blames_no_node():
     slow = standin(when="__import__('time').sleep(0.6) is None")
     result = reducer.reduce(**support.hidden(SOFTSIGN), target=slow, time_limit=0)
     assert (result.exit_code, result.findings["nodes"]) == (3, []), result.summary
+    assert "random" not in result.summary
+
+
+def test_a_random_model_that_was_not_judged_in_time_is_called_random():
+    model = parse("g (float[99] x) => (float[99] y) { r = RandomNormalLike (x) a = Add (x, r) y = Softsign (a) }")
+    slow = standin(when="__import__('time').sleep(0.6) is None")
+    result = reducer.reduce(**support.hidden(model), target=slow, time_limit=0)
+    assert result.verdict == "unexplained" and "draws random numbers" in " ".join(result.summary.split())
 
 
 def test_off_a_terminal_a_long_run_prints_lines(monkeypatch, capsys):

@@ -16,6 +16,7 @@ from ...oracle.failure import LARGE_SHARES
 from ...oracle.triage import Triaged
 from ...report.files import OutputSet
 from ...result import Verdict
+from ...rounding.discontinuities import is_random
 from ...runtime.sides import Side
 from ...standalone.shell import command_line
 from .progress import Progress
@@ -105,6 +106,8 @@ def out_of_time(triaged: Triaged, resume: str = "Run it again with a larger --ti
             Verdict.AGREE, "The difference is within the limit. The time was up before its cause was found.", resume
         )
     text = "The outputs differ. It was stopped before it could tell rounding from a bug, so no node is blamed."
+    if any(map(is_random, triaged.case.nodes)):
+        text += " The model draws random numbers, which alone can make two runs differ."
     return Conclusion(Verdict.UNEXPLAINED, text, resume)
 
 
