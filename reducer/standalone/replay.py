@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from .lifetime import die_with_parent
 from .settings import apply_setting
 
 RESULTS_SHOWN = 3
+RETRIES_IF_FLAKY = 3  # in new processes, since a race can stay away from all sessions of one
 
 
 class Ending(NamedTuple):
@@ -106,6 +108,17 @@ def shows_mismatch(settings: dict[str, Any], expected: list[np.ndarray], actual:
     return settings["failure"] == "mismatch" and bool(wrong)
 
 
+def shows_failure(
+    settings: dict[str, Any], expected: list[np.ndarray], child: subprocess.Popen[bytes], folder: Path
+) -> bool:
+    target = finish_side(child, folder, settings["timeout"] * settings["sessions"])
+    if target.kind == "cannot start":
+        raise CannotStart(f"the target cannot start: {target.text}")
+    if target.kind == "outputs":
+        return shows_mismatch(settings, expected, target.outputs)
+    return shows_fault(settings, expected, target)
+
+
 def compare_sides(settings: dict[str, Any], args: Any, folder: Path) -> int:
     roles = [role for role in ("reference", "target") if settings[role]]
     children = {role: start_side(role, settings, args, folder / role) for role in roles}
@@ -117,13 +130,14 @@ def compare_sides(settings: dict[str, Any], args: Any, folder: Path) -> int:
             children["target"].wait()
             raise CannotStart(f"the reference cannot run the model: {reference.text}")
         expected = reference.outputs
-    target = finish_side(children["target"], folder / "target", settings["timeout"] * settings["sessions"])
-    if target.kind == "cannot start":
-        raise CannotStart(f"the target cannot start: {target.text}")
-    if target.kind == "outputs":
-        reproduced = shows_mismatch(settings, expected, target.outputs)
-    else:
-        reproduced = shows_fault(settings, expected, target)
+    results = folder / "target"
+    reproduced = shows_failure(settings, expected, children["target"], results)
+    retries = RETRIES_IF_FLAKY if settings["sessions"] > 1 else 0
+    while retries and not reproduced:
+        print("The failure comes and goes, so the target runs again.", flush=True)
+        shutil.rmtree(results)
+        reproduced = shows_failure(settings, expected, start_side("target", settings, args, results), results)
+        retries -= 1
     print("REPRODUCED" if reproduced else "NOT REPRODUCED")
     return 1 if reproduced else 0
 

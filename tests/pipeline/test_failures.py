@@ -123,6 +123,20 @@ class TestComingAndGoing:
         assert "5 of 20 sessions" in Path("repro.md").read_text()
         support.assert_script_tells_them_apart(target)
 
+    def test_flaky_and_absent_from_a_whole_process(self):
+        """A race can stay away for as long as other work takes the processors."""
+        spare_next, rule = Path("spare_next").resolve(), Path("rule.py").resolve()
+        rule.write_text(
+            f"import os\nif os.path.exists({str(spare_next)!r}):\n"
+            f"    os.remove({str(spare_next)!r})\n    os.environ['SPARED'] = '1'\nfails = 'SPARED' not in os.environ"
+        )
+        target = standin(when=f"__import__('runpy').run_path({str(rule)!r})['fails']")
+        assert_clean_repro(reducer.reduce(**support.write(SOFTSIGN), target=target, repeat=2), ["Softsign"])
+        spare_next.touch()
+        assert run_script("repro.py", f"--target-python={target.partition('python=')[2]}") == (1, "REPRODUCED")
+        assert not spare_next.exists()
+        assert run_script("repro.py") == (0, "NOT REPRODUCED")
+
     def test_the_failing_one_of_several_samples(self):
         support.write(SOFTSIGN)
         samples = [{"x": noise(4, 6)}, {"x": noise(4, 6) + 100}, {"x": noise(4, 6, seed=2)}]
