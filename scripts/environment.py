@@ -27,4 +27,6 @@ def enter(extras: str = "", stay: bool = False) -> None:
             [PYTHON, "-m", "pip", "install", "-q", "-e", f".[{extras}]" if extras else "."], cwd=ROOT, check=True
         )
         stamp.write_bytes(project)
-    sys.exit(subprocess.call([PYTHON, *sys.argv], env={**os.environ, "ORTREDUCE_ENTERED": str(FOLDER)}))
+    # An installed package has its bytecode. Without it, each of our many processes would compile the project anew.
+    variables = {**os.environ, "ORTREDUCE_ENTERED": str(FOLDER), "PYTHONDONTWRITEBYTECODE": ""}
+    sys.exit(subprocess.call([PYTHON, *sys.argv], env=variables))
