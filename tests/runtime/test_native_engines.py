@@ -102,7 +102,8 @@ class TestOpenVino:
         fixed = reducer.reduce(**given, target=self.LOW, rtol=1e-4, atol=1e-4, fix="fixed.onnx").findings["fix"]
         # Where bfloat16 is only emulated, float32 is the default, and dropping the hint is cure enough.
         cures = ["{'INFERENCE_PRECISION_HINT': 'f32'}", "{}"]
-        assert any(f"compile_model('fixed.onnx', 'CPU', {cure})" in fixed["python"][0] for cure in cures)
+        calls = [f"openvino.Core().compile_model('fixed.onnx', 'CPU', {cure})" for cure in cures]
+        assert any(call in fixed["python"][0] for call in calls)
 
     def test_its_cache_gets_only_the_users_own_model(self, tmp_path):
         target = f"openvino-native,CACHE_DIR={tmp_path / 'cache'}"
