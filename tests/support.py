@@ -105,6 +105,11 @@ def standin(op="Softsign", effect="wrong", when="True", provider="cpu", message=
     return f"{provider},python={folder / ('Scripts/python.exe' if os.name == 'nt' else 'bin/python')}"
 
 
+def interpreter_of(side):
+    """The path that a stand-in's side names, or "" for a side without one."""
+    return side.partition("python=")[2]
+
+
 def patience():
     """A --timeout that only a hang reaches: many times what this machine now needs for a far larger job."""
     started = time.monotonic()
@@ -133,7 +138,7 @@ def issue_script():
 
 def pasted_script(side=""):
     """Run the issue's script in an empty folder, with the interpreter of a stand-in's side or else with ours."""
-    python = side.partition("python=")[2] or sys.executable
+    python = interpreter_of(side) or sys.executable
     folder = tempfile.mkdtemp(dir="..")
     return subprocess.run([python, "-c", issue_script()], cwd=folder, capture_output=True, text=True, timeout=600)
 

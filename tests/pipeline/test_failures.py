@@ -76,7 +76,7 @@ def test_private_settings_stay_out_and_the_script_takes_them_as_arguments():
     shared = Path("repro.md").read_text() + Path("repro.py").read_text()
     assert "ACME" not in shared and "hunter" not in shared and "standin" not in shared
     assert "OMP_NUM_THREADS" in shared and "--target-set KEY=VALUE" in shared
-    script = ["repro.py", "--target-python", target.partition("python=")[2]]
+    script = ["repro.py", "--target-python", support.interpreter_of(target)]
     assert run_script(*script) == (0, "NOT REPRODUCED")
     assert run_script(*script, "--target-set", "env.ACME_KEY=hunter-two") == (1, "REPRODUCED")
 
@@ -126,14 +126,18 @@ class TestComingAndGoing:
     def test_flaky_and_absent_from_a_whole_process(self):
         """A race can stay away for as long as other work takes the processors."""
         spare_next, rule = Path("spare_next").resolve(), Path("rule.py").resolve()
-        rule.write_text(
-            f"import os\nif os.path.exists({str(spare_next)!r}):\n"
-            f"    os.remove({str(spare_next)!r})\n    os.environ['SPARED'] = '1'\nfails = 'SPARED' not in os.environ"
-        )
+        lines = [
+            "import os",
+            f"if os.path.exists({str(spare_next)!r}):",
+            f"    os.remove({str(spare_next)!r})",
+            "    os.environ['SPARED'] = '1'",
+            "fails = 'SPARED' not in os.environ",
+        ]
+        rule.write_text("\n".join(lines))
         target = standin(when=f"__import__('runpy').run_path({str(rule)!r})['fails']")
         assert_clean_repro(reducer.reduce(**support.write(SOFTSIGN), target=target, repeat=2), ["Softsign"])
         spare_next.touch()
-        assert run_script("repro.py", f"--target-python={target.partition('python=')[2]}") == (1, "REPRODUCED")
+        assert run_script("repro.py", "--target-python", support.interpreter_of(target)) == (1, "REPRODUCED")
         assert not spare_next.exists()
         assert run_script("repro.py") == (0, "NOT REPRODUCED")
 

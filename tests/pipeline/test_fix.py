@@ -89,7 +89,7 @@ def test_where_tf32_spoils_the_model_too_it_is_switched_off_and_the_matmuls_stay
     (moved,) = fix["nodes"]
     assert "Softsign" in moved and "use_tf32=0" in fix["side"]
     pasted = ["import onnxruntime", *fix["python"], "assert session.options == {'use_tf32': '0'}"]
-    assert subprocess.run([target.partition("python=")[2], "-c", "\n".join(pasted)]).returncode == 0
+    assert subprocess.run([support.interpreter_of(target), "-c", "\n".join(pasted)]).returncode == 0
 
 
 def test_a_cure_that_passed_by_luck_gives_way_to_a_larger_one():

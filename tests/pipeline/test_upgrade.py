@@ -92,7 +92,7 @@ def test_a_repro_keeps_the_state_that_it_needs():
     result = reducer.reduce(**{**support.write(ACCUMULATOR), "inputs": steps()}, target=target, state=["h_out=h"])
     assert_clean_repro(result, ["Add"])
     assert "is that session's own last `y0`" in Path("repro.md").read_text()
-    assert support.run_script("repro.py", "--target-python", target.partition("python=")[2]) == (1, "REPRODUCED")
+    assert support.run_script("repro.py", "--target-python", support.interpreter_of(target)) == (1, "REPRODUCED")
     support.assert_script_tells_them_apart(target)
 
 

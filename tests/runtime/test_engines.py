@@ -18,7 +18,7 @@ def test_as_the_reference_it_finds_a_kernel_that_is_wrong_at_every_level():
     assert reducer.reduce(**given, reference=f"{wrong},opt=none", target=wrong).exit_code == 1
     assert_clean_repro(reducer.reduce(**given, reference="onnx-reference", target=wrong), ["Softsign"])
     assert "numpy, onnx and onnxruntime" in Path("repro.md").read_text()
-    assert support.run_script("repro.py", "--target-python", wrong.partition("python=")[2]) == (1, "REPRODUCED")
+    assert support.run_script("repro.py", "--target-python", support.interpreter_of(wrong)) == (1, "REPRODUCED")
     assert support.run_script("repro.py") == (0, "NOT REPRODUCED")
 
 
