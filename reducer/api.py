@@ -14,6 +14,7 @@ from .options import InputSpec, Options
 from .report.claim import claimed
 from .result import Result, Verdict
 from .runtime import caches, defaults
+from .runtime.core_files import without_core_files
 from .runtime.pool import Pool
 
 if TYPE_CHECKING:
@@ -144,7 +145,7 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
         given["fix"] = Path(given["fix"])
     control = Control(given.get("time_limit"), given.pop("verbose"))
     try:
-        with Pool() as pool, control.watching(pool.meter):
+        with without_core_files(), Pool() as pool, control.watching(pool.meter):
             if given.get("original") is not None:
                 given["original"] = _as_file(given["original"], pool.folder / "original.onnx")
             yield Options(_as_file(model, pool.folder / "given.onnx"), Path(out), **given), pool, control

@@ -32,7 +32,10 @@ def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     try:
         return _anonymize(subject, options, plan, pool, control, outputs)
     except NotShareable as reason:
-        return result_of(Verdict.NOT_SHAREABLE, terminal.table([("Verdict", f"Nothing was written: {reason}.")]))
+        rows = [("Verdict", f"Nothing was written: {reason}.")]
+        if withdrawn := outputs.withdraw():
+            rows.append(("Removed", f"{', '.join(map(str, withdrawn))}, from an earlier run"))
+        return result_of(Verdict.NOT_SHAREABLE, terminal.table(rows))
 
 
 def _anonymize(

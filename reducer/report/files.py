@@ -94,6 +94,12 @@ class OutputSet:
         if self._wrote_checkpoint:
             _remove(self._earlier())
 
+    def withdraw(self) -> list[Path]:
+        """Remove an earlier run's shareable files, which after a refusal would pass for this run's."""
+        earlier = [path for path in self._earlier() if not path.name.startswith(self.private("").name)]
+        _remove(earlier)
+        return sorted(earlier)
+
     def all_paths(self) -> list[Path]:
         """All that a run with this --out may write or remove."""
         public, private = {*REPRO_SUFFIXES, *ANONYMIZED_SUFFIXES}, (*PRIVATE_SUFFIXES, ".json")

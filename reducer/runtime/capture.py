@@ -93,11 +93,13 @@ def report(sessions: Sequence[Captured], keep_more: str) -> str:
 
 
 def _empty_folder(folder: str | os.PathLike[str]) -> Path:
+    """For the user alone, even if it was there before."""
     root = Path(folder).resolve()
     try:
         root.mkdir(0o700, parents=True, exist_ok=True)
+        if any(root.iterdir()):
+            raise UsageError(f"{root} is not empty; remove it or name another folder")
+        root.chmod(0o700)
     except OSError as error:
-        raise UsageError(f"cannot make the folder {root} ({error.strerror}); name another") from None
-    if any(root.iterdir()):
-        raise UsageError(f"{root} is not empty; remove it or name another folder")
+        raise UsageError(f"cannot make the private folder {root} ({error.strerror}); name another") from None
     return root

@@ -84,9 +84,13 @@ def test_says_whether_the_failure_survived():
     )
 
 
-def test_an_audit_hit_writes_nothing():
-    assert reducer.anonymize(**support.hidden(), out="public.onnx", forbid="tanh").exit_code == 3
+def test_a_refusal_writes_nothing_and_leaves_no_earlier_model_under_its_name():
+    given = {**support.hidden(), "out": "public.onnx"}
+    assert reducer.anonymize(**given, forbid="tanh").exit_code == 3
     assert support.files("*public*") == []
+    reducer.anonymize(**given)
+    assert "public.npz, public.onnx, from an earlier run" in reducer.anonymize(**given, forbid="tanh").summary
+    assert support.files("*public*") == ["private-public.html", "private-public.json"]
 
 
 def test_a_model_too_large_for_one_file(monkeypatch):

@@ -100,3 +100,11 @@ def test_nothing_to_capture(program, status, words):
     done = support.cli("capture", "--", *program)
     assert done.returncode == status and words in done.stdout + done.stderr
     assert "Traceback" not in done.stderr and "sitecustomize" not in done.stderr
+
+
+@support.posix_only
+def test_a_folder_that_was_there_becomes_private():
+    Path("seen").mkdir(0o755)
+    with reducer.capture("seen"):
+        pass
+    assert Path("seen").stat().st_mode & 0o77 == 0
