@@ -156,7 +156,9 @@ def test_no_process_of_a_run_may_write_a_core_file():
     resource.setrlimit(resource.RLIMIT_CORE, (before[1], before[1]))
     try:
         when = "__import__('resource').getrlimit(__import__('resource').RLIMIT_CORE)[0] > 1"
-        result = reducer.compare(**support.write(support.SOFTSIGN, {"x": support.noise(4, 6)}), target=standin(when=when))
+        result = reducer.compare(
+            **support.write(support.SOFTSIGN, {"x": support.noise(4, 6)}), target=standin(when=when)
+        )
         assert result.exit_code == 0 and resource.getrlimit(resource.RLIMIT_CORE) == (before[1], before[1])
     finally:
         resource.setrlimit(resource.RLIMIT_CORE, before)

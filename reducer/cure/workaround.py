@@ -9,7 +9,6 @@ from ..errors import SideCannotStart
 from ..model.case import Case
 from ..oracle.oracle import Oracle
 from ..oracle.trial import Status
-from ..privacy.clean import public_side
 from ..rounding.judge import RoundingJudge
 from ..rounding.normal import largest_share
 from ..runtime.outcome import Outcome
@@ -17,7 +16,7 @@ from ..runtime.providers import Setting
 from ..runtime.runner import trivial_case
 from ..runtime.sides import Side
 from ..search.minimize import smallest_subset
-from ..standalone.settings import LEVELS, split_key
+from ..standalone.settings import LEVELS, REPEATED_KEYS, SINGLE_KEYS, split_key
 
 # The log shows these only as their rule-based transformer, but each can be disabled by name. Fusions come first:
 # where two rules clash, they are the likelier culprit.
@@ -127,11 +126,11 @@ def _suspects(case: Case, oracle: Oracle) -> Iterator[list[str]]:
 
 def _other_changes(side: Side) -> Iterator[Workaround]:
     """Without each of the user's own settings, then with each of the provider's switches."""
-    for key, _ in public_side(side).side.settings():
+    for key, _ in side.settings():
         part, _ = split_key(key)
         if part == "env":
             yield Workaround([(key, "")])
-        elif part not in ("opt", "disable") and key != "build_only":
+        elif part not in (*SINGLE_KEYS, *REPEATED_KEYS) and key != "build_only":
             yield Workaround(removed=[key])
     options = (*side.facts.precision.exact[:1], *side.facts.switches)
     for switch in (side.tf32_off, *(side.spelled(*setting) for setting in options)):

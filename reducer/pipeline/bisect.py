@@ -15,7 +15,7 @@ from ..oracle.failure import Failure
 from ..oracle.oracle import Oracle
 from ..oracle.specification import Specification
 from ..oracle.trial import Status
-from ..privacy.clean import public_side
+from ..privacy.text import public_side
 from ..report import script, summary
 from ..result import Result, Verdict, result_of
 from ..runtime import defaults, releases, sides

@@ -213,14 +213,14 @@ class Reduction:
         refuse_real_values(rewritten, names, progress.stopped, options.allow_real_values)
 
         self.control.show("rebuild", rewritten.case.node_count)
-        draft = rebuild(rewritten, judge.oracle, judge.recorder.fetch, auditor.clean, options)
+        draft = rebuild(rewritten, judge.oracle, judge.recorder.fetch, auditor.public_message, options)
         found = conclude.findings(conclude.on_repro(draft.repro, triaged), triaged, notes)
         found = replace(conclude.with_nodes(found, triaged, progress, names), target_sessions=search_sessions)
 
         self.pool.meter.refuse_if_late()
         # The scripts hardly depend on the explanation, so they run meanwhile.
         with (
-            verify(draft.files, draft.repro, judge.oracle, self.pool.folder) as witness,
+            verify(draft, self.pool.folder) as witness,
             trying(draft.repro, judge.oracle, self.pool.folder) as proven_snippet,
         ):
             self.control.show("explain")
@@ -239,13 +239,14 @@ class Reduction:
             self.pool.stop_workers()
             self.control.show("verify")
             seen = witness()
-            repro = as_witnessed(repro, seen, auditor.clean)
+            repro = as_witnessed(repro, seen, auditor.public_message)
             repro = replace(repro, snippet=proven_snippet(repro))
 
         self.control.show("audit")
         files = with_issue_and_zip(draft.files, repro)
         named = {self.outputs.public(suffix).name: content for suffix, content in files.items()}
-        receipt = auditor.audit(named, draft.rebuilt, repro.case, secrets, [*seen.expected, *seen.actual])
+        results = [*seen.expected, *seen.actual]
+        receipt = auditor.audit(named, draft.rebuilt, repro.case, secrets, results, repro.failure.text)
 
         found = self._completed(
             replace(found, repro=repro, receipt=receipt), triaged, judge, _blamed(triaged, progress)

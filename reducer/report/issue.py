@@ -2,11 +2,13 @@
 
 import re
 
+from ..cure.workaround import Workaround
 from ..explain.findings import PublicSetup, Repro
 from ..model.case import Case
 from ..model.io.save import MARKER
 from ..runtime import providers, trackers
 from ..runtime.native_tool import native_command
+from ..runtime.sides import Side
 from ..standalone.compare import show
 from ..version import __version__
 from . import engine_terms, model_text, wording
@@ -116,11 +118,17 @@ def _findings(repro: Repro) -> list[str]:
 
 def _passing(repro: Repro) -> list[str]:
     found, lines = repro.explanation, []
-    if found.workaround and repro.target:
+    if found.workaround and repro.target and _is_public(found.workaround, repro.target.side):
         change = engine_terms.of_change(found.workaround, repro.target.side)
         of_full_model = {None: "", True: " So does the full model.", False: " The full model is still wrong then."}
         lines.append(f"It passes {change}.{of_full_model[found.workaround.cures_model]}")
     return [*lines, *(f"It passes {twin.change}." for twin in found.twins if twin.passes)]
+
+
+def _is_public(change: Workaround, public: Side) -> bool:
+    """What it adds is ours or the engine's. What it takes away is the user's, and may have been withheld."""
+    taken_away = [*change.removed, *(key for key, value in change.added if not value)]
+    return dict(public.settings()).keys() >= set(taken_away)
 
 
 def _other_trials(repro: Repro) -> list[str]:

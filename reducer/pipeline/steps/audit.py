@@ -13,10 +13,11 @@ from ...model.case import Case, Feed
 from ...model.io.load import Original
 from ...model.names import Names
 from ...options import Options
-from ...privacy import clean, rebuild, receipt
+from ...privacy import rebuild, receipt
 from ...privacy.audit import Allowed, Secrets, audit
 from ...privacy.rebuild import Rebuilt
 from ...privacy.receipt import Item
+from ...privacy.text import public_message, public_side
 from ...report import fixed_text, wording
 from ...runtime import machine
 from ...runtime.sides import Side
@@ -35,8 +36,8 @@ class Auditor:
     options: Options
     work_folder: Path
 
-    def clean(self, message: str) -> str:
-        return clean.clean_text(message, self._private_texts(), self.options.forbid)
+    def public_message(self, message: str) -> str:
+        return public_message(message, self._private_texts(), self.options.forbid)
 
     def secrets(self, feeds: Sequence[Feed], activations: Sequence[np.ndarray] = ()) -> Secrets:
         original = self.original
@@ -50,14 +51,19 @@ class Auditor:
         shared: Case,
         secrets: Secrets,
         results: Sequence[np.ndarray] = (),
+        message: str = "",
     ) -> list[Item]:
-        """The receipt, if the files hold nothing else. `shared` is read from them, and `results` may be printed."""
+        """The receipt, if the files hold nothing else.
+
+        `shared` is read from them. The repro's `results` and the engine's `message` may be printed.
+        """
         items = [*receipt.items(shared), *receipt.coincidences(shared, secrets.holds)]
         hits = []
         if not self.options.allow_real_values:
             real = [item for item in items if item.reason == policy.REAL]
             hits += [f"values of an original tensor, or of no recipe, in {item.where}" for item in real]
-        hits += audit(files, secrets, _allowed(items, results, self._public_texts(shared)), shared.folder)
+        allowed = replace(_allowed(items, results, self._public_texts(shared)), message=message)
+        hits += audit(files, secrets, allowed, shared.folder)
         if hits:
             raise NotShareable(f"the audit found {wording.some(hits, HITS_NAMED)}")
         return [replace(item, yours=users_name(item.where, rebuilt, self.original.names)) for item in items]
@@ -67,7 +73,7 @@ class Auditor:
         model = self.original.path.resolve()
         texts = [str(path) for path in (self.work_folder, model, model.parent, self.original.folder)]
         for side in self.sides:
-            texts += [value for _, value in clean.public_side(side).withheld]
+            texts += [value for _, value in public_side(side).withheld]
             texts += [side.python, side.check.command if side.check else ""]
         return [text for text in texts if text]
 

@@ -1,8 +1,9 @@
 """Build the repro anew, and gather what may be said of it in public. The writers of shared files get nothing else."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ...errors import Lost, SideCannotStart
 from ...explain.findings import Explanation, PublicSetup, Rate, Repro
@@ -16,12 +17,15 @@ from ...oracle.oracle import Oracle
 from ...oracle.trial import Trial
 from ...privacy import disclosure, receipt
 from ...privacy import rebuild as builder
-from ...privacy.clean import public_side
 from ...privacy.rebuild import Rebuilt
+from ...privacy.text import is_in_doubt, public_side
 from ...report import script
 from ...runtime import machine
 from ...runtime.profiles import Profile
+from ...runtime.providers import Setting
 from ...runtime.runner import Runner
+from ...runtime.sides import Side
+from ...search.minimize import smallest_subset
 from ...search.state import Found
 from ...standalone.compare import Tolerance, gist
 from ...standalone.settings import runtime_variables
@@ -34,24 +38,33 @@ NOT_ONCE_REBUILT = (
 )
 
 
+class SideSetting(NamedTuple):
+    role: str
+    setting: Setting
+
+
 @dataclass(frozen=True)
 class Draft:
     rebuilt: Rebuilt
     repro: Repro
     trial: Trial  # of the repro
     files: dict[str, bytes]  # by suffix
+    script_arguments: list[str]  # private: what repro.py needs to run here
 
 
 def rebuild(found: Found, oracle: Oracle, fetch: Fetch, clean: Callable[[str], str], options: Options) -> Draft:
-    """`clean` takes what is private out of a message."""
+    """`clean` gives what may be shared of a message."""
     declared = cut.declare_edges(found.case, fetch)
     rebuilt = builder.rebuild(declared, options.allow_real_values, options.allow_custom_ops)
     files = {".onnx": rebuilt.case.serialized, ".npz": save.npz_bytes(rebuilt.case.feeds)}
     case = receipt.read_back(rebuilt.case, files[".onnx"], files[".npz"])
     oracle = _without_needless_profile(oracle, case, found.failure)
     trial = _still_failing(oracle, case, found.failure)
-    repro = _describe(case, trial, oracle, clean, options.timeout)
-    return Draft(rebuilt, repro, trial, {**files, ".py": script.script(repro).encode()})
+    needless = _needless_settings(oracle, case, found.failure)
+    setups = {runner.role: _setup(runner, needless, case) for runner in script_runners(oracle)}
+    repro = _describe(case, trial, oracle, setups, clean, options.timeout)
+    arguments = _script_arguments(oracle, needless)
+    return Draft(rebuilt, repro, trial, {**files, ".py": script.script(repro).encode()}, arguments)
 
 
 def script_runners(oracle: Oracle) -> list[Runner]:
@@ -78,11 +91,16 @@ def _still_failing(oracle: Oracle, case: Case, failure: Failure) -> Trial:
     raise Lost(NOT_ONCE_REBUILT)
 
 
-def _describe(case: Case, trial: Trial, oracle: Oracle, clean: Callable[[str], str], timeout: float | None) -> Repro:
+def _describe(
+    case: Case,
+    trial: Trial,
+    oracle: Oracle,
+    setups: Mapping[str, PublicSetup],
+    clean: Callable[[str], str],
+    timeout: float | None,
+) -> Repro:
     assert trial.failure and trial.actual
     failure, provider = trial.failure, oracle.target.side.facts
-    needs_withheld = _needs_withheld(oracle, case, failure)
-    setups = {runner.role: _setup(runner, case, needs_withheld) for runner in script_runners(oracle)}
     rate, sessions = _failure_rate(oracle, case), 1
     if rate:
         sessions = max(oracle.repeat, math.ceil(EXPECTED_FAILURES * rate.sessions / max(rate.failed, 1)))
@@ -93,7 +111,7 @@ def _describe(case: Case, trial: Trial, oracle: Oracle, clean: Callable[[str], s
         setups.get("reference"),
         setups.get("target"),
         _script_tolerance(oracle.tolerance, failure),
-        timeout=timeout or provider.patience.seconds,
+        timeout=timeout if timeout and failure.kind == "hang" else provider.patience.seconds,
         sessions=sessions,
         disclosure=disclosure.disclose(case, receipt.items(case)),
         machine=machine.describe(provider, oracle.target.about(), oracle.target.libraries()),
@@ -109,12 +127,20 @@ def _failure_rate(oracle: Oracle, case: Case) -> Rate | None:
     return Rate(sessions - failures.count(None), sessions)
 
 
-def _setup(runner: Runner, case: Case, needs_withheld: bool) -> PublicSetup:
+def _setup(runner: Runner, needless: Sequence[SideSetting], case: Case) -> PublicSetup:
+    needed = runner.on(_without(runner, needless))
     if runner.role == "reference" and runner.profile:
-        runner = replace(runner, profile=Profile())
-    public = public_side(runner.side_for(case))
+        needed = replace(needed, profile=Profile())
+    public = public_side(needed.side_for(case))
     needs = ["ops=LIBRARY" if key == "ops" else "KEY=VALUE" for key, _ in public.withheld]
-    return PublicSetup(public.side, runner.about()["version"], needs if needs_withheld else [])
+    return PublicSetup(public.side, runner.about()["version"], needs)
+
+
+def _script_arguments(oracle: Oracle, needless: Sequence[SideSetting]) -> list[str]:
+    arguments = []
+    for runner in script_runners(oracle) or [oracle.target]:
+        arguments += runner.script_arguments(public_side(_without(runner, needless)).withheld)
+    return arguments
 
 
 def _script_tolerance(normal: Tolerance, failure: Failure) -> Tolerance:
@@ -123,19 +149,38 @@ def _script_tolerance(normal: Tolerance, failure: Failure) -> Tolerance:
     return normal._replace(share=max(normal.share, halfway)) if normal.share else normal
 
 
-def _needs_withheld(oracle: Oracle, case: Case, failure: Failure) -> bool:
-    """Whether the failure needs any of the settings that cannot be published."""
-    if not any(public_side(runner.side).withheld for runner in script_runners(oracle)):
-        return False
-    reference = oracle.reference and _without_withheld(oracle.reference)
-    try:
-        found = replace(oracle, reference=reference, target=_without_withheld(oracle.target)).observe(case).failure
-    except SideCannotStart:
-        return True
-    return not (found and found.same_as(failure))
+def _needless_settings(oracle: Oracle, case: Case, failure: Failure) -> list[SideSetting]:
+    """Of the settings that may be the user's own text, those without which the repro fails as well."""
+    in_doubt = [
+        SideSetting(runner.role, setting)
+        for runner in script_runners(oracle)
+        for setting in runner.side.settings()
+        if is_in_doubt(setting)
+    ]
+
+    def fails_with_only(kept: Sequence[SideSetting]) -> bool:
+        dropped = [one for one in in_doubt if one not in kept]
+        reference = oracle.reference and _with_none_inherited(oracle.reference, dropped)
+        target = _with_none_inherited(oracle.target, dropped)
+        try:
+            trial = replace(oracle, reference=reference, target=target).observe(case)
+        except SideCannotStart:
+            return False
+        return trial.failure is not None and trial.failure.same_as(failure)
+
+    if not in_doubt or fails_with_only([]):
+        return in_doubt
+    needed = in_doubt if len(in_doubt) == 1 else smallest_subset(in_doubt, fails_with_only) or in_doubt
+    return [one for one in in_doubt if one not in needed]
 
 
-def _without_withheld(runner: Runner) -> Runner:
-    keys = [key for key, _ in public_side(runner.side).withheld]
-    inherited = [(key, "") for key in keys if key.removeprefix("env.") in runtime_variables()]
-    return runner.on(runner.side.without(keys).with_settings(inherited))
+def _without(runner: Runner, dropped: Sequence[SideSetting]) -> Side:
+    kept = [setting for setting in runner.side.settings() if SideSetting(runner.role, setting) not in dropped]
+    return Side(runner.side.provider, check=runner.side.check).with_settings(kept)
+
+
+def _with_none_inherited(runner: Runner, dropped: Sequence[SideSetting]) -> Runner:
+    """A variable that is merely left out would come back from the shell."""
+    keys = [key for role, (key, _) in dropped if role == runner.role]
+    unset = [(key, "") for key in keys if key.removeprefix("env.") in runtime_variables()]
+    return runner.on(_without(runner, dropped).with_settings(unset))

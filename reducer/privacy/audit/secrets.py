@@ -74,6 +74,7 @@ class Allowed:
     printed: Sequence[np.ndarray] = ()  # the shared model's sizes, and results computed from it
     texts: Sequence[str] = ()  # the receipt's words, the runtime's operator docs, and names that the user allowed
     wording: Mapping[str, str] = field(default_factory=dict)  # the fixed text of each kind of report, by suffix
+    message: str = ""  # the engine's error on the repro
 
 
 def is_numeric(array: np.ndarray) -> bool:

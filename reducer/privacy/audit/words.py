@@ -6,8 +6,9 @@ from pathlib import Path
 
 from onnx import defs
 
-from ..runtime_text import in_runtime, stands_in
+from ..vocabulary import has_only_listed_words
 from .contents import Content
+from .runtime_text import in_runtime, stands_in
 from .secrets import Allowed, Secrets
 
 SHORTEST = 3
@@ -37,7 +38,7 @@ def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Ite
         word: what
         for word, what in secrets.words.items()
         if pieces.issuperset(PIECE.findall(word)) or not word.isascii()
-        if len(word) >= SHORTEST and not NEUTRAL.fullmatch(word)
+        if len(word) >= SHORTEST and not NEUTRAL.fullmatch(word) and not _is_engines_word(word, allowed.message)
     }
     seen = set()
     for content in contents:
@@ -63,6 +64,11 @@ def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Ite
                 and not _is_common(name, fixed)
             ):
                 yield f"the text '{name[:80]}', which is neither neutral nor ONNX's own, in {content.where}"
+
+
+def _is_engines_word(word: str, message: str) -> bool:
+    """The engine that wrote the message saw neutral names only, so `FrontEnd` or `MatMul_4` there is its own."""
+    return bool(re.fullmatch(r"\w+", word)) and stands_in(word, message) and has_only_listed_words(word)
 
 
 def _is_common(word: str, public: str) -> bool:
