@@ -36,6 +36,7 @@ class Options:
     forbid: Sequence[str] = ()
     allow_real_values: bool = False
     allow_custom_ops: bool = False
+    shares_shapes: bool = False  # generated inputs are published at their size, so names should not set that
     fix: Path | None = None
     state: Sequence[str] = ()
     original: Path | None = None

@@ -201,9 +201,7 @@ def receipt(result, reason):
 
 def assert_no_value_of_the_original(result, stem):
     """Compare the files themselves. Only a number that the receipt explains, or a stray one in noise, may be in both."""
-    explained = [
-        text for why in ("public", "term", "setting", "size", "chance") for v in receipt(result, why) for text in v
-    ]
+    explained = [text for why in ("public", "setting", "size", "chance") for v in receipt(result, why) for text in v]
     explained = np.array([0, *(float(text) for text in explained if re.fullmatch(r"-?(inf|[\d.]+(e.\d+)?)", text))])
     originals = number_lists("model.onnx", "inputs.npz")
     everything, from_small = (

@@ -271,6 +271,5 @@ class Anonymized:
     disclosure: Disclosure
     receipt: Sequence[Item]
     work: Work
-    generated_inputs: bool
     has_target: bool
     failure_survived: bool | None  # None if there was none to keep

@@ -20,8 +20,8 @@ class Forest(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    # "whole", "noise" (in sixteenths), "fine", "count", "trues", "forest" or one of TEXTS. Two repeat the numbers in
-    # `listed`: "listed" numbers are of our choosing, and a "public" one is the original's own.
+    # "whole", "noise" (in sixteenths), "fine", "count", "category", "trues", "forest" or one of TEXTS. Two repeat the
+    # numbers in `listed`: "listed" numbers are of our choosing, and a "public" one is the original's own.
     pattern: str
     low: float = -math.inf
     high: float = math.inf

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto, TensorShapeProto, ValueInfoProto, helper, numpy_helper
+from onnx import TensorProto, TensorShapeProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 from ..mapping import file_bytes
 
@@ -148,7 +148,15 @@ def common_dims(arrays: Sequence[np.ndarray]) -> list[int | None] | None:
     return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(array.shape for array in arrays))]
 
 
+def innermost(declared: TypeProto) -> TypeProto.Tensor:
+    """The tensor's type itself, or that of the tensors in a sequence, a map or an optional."""
+    kind = declared.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        return innermost(getattr(declared, kind).elem_type)
+    return innermost(declared.map_type.value_type) if kind == "map_type" else declared.tensor_type
+
+
 def loosen(value: ValueInfoProto) -> None:
     """Keep a declaration's type and rank, and leave its sizes open."""
-    for dim in value.type.tensor_type.shape.dim:
+    for dim in innermost(value.type).shape.dim:
         dim.Clear()

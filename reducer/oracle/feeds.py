@@ -65,7 +65,7 @@ def _accepted(
     complaint = None
     for runner in runners:
         ran: list[list[Feed]] = []
-        for guess in generate.guesses(missing, shapes, options.seed):
+        for guess in generate.guesses(missing, shapes, options.seed, options.shares_shapes):
             feeds: list[Feed] = [{**sample, **guess} for sample in samples]
             outcome = runner.run(original.case(feeds[:1]), reference_timeout(options.timeout))
             if outcome.fault and outcome.fault.out_of_resources and not (ran or complaint):

@@ -28,7 +28,7 @@ def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     outputs = OutputSet(options.out)
     outputs.check(ANONYMIZED_SUFFIXES, [".json", ".html"], options.files_read)
     control.show("load")
-    subject = load(options, plan, pool)
+    subject = load(replace(options, shares_shapes=True), plan, pool)
     try:
         return _anonymize(subject, options, plan, pool, control, outputs)
     except NotShareable as reason:
@@ -61,7 +61,7 @@ def _anonymize(
     with outputs.staging() as staged:
         auditor = Auditor(subject.original, plan.sides, options, pool.folder)
         told, items = _write_and_audit(rebuilt, subject, auditor, staged)
-        found = Anonymized(told, items, work, bool(subject.generated), bool(plan.targets), survived)
+        found = Anonymized(told, items, work, bool(plan.targets), survived)
 
         control.show("publish")
         names = {new: users_name(new, rebuilt, subject.names) for new in rebuilt.sources if not new.startswith("g")}

@@ -1,130 +1,212 @@
-"""Replace every value in a whole model and in its inputs, so that it still runs and does the same work."""
+"""Replace every value in a whole model and in its inputs, so that it still runs and does the same work.
 
+All values are replaced before the first run, and each later choice is judged on ours alone. Beside one real value, a
+choice would be kept for matching it, as the categories that the user's inputs happen to have.
+"""
+
+import bisect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from onnx import NodeProto, ValueInfoProto
 
 from ..model import graph
 from ..model.case import Case
 from ..model.recipe import Recipe
 from ..runtime.outcome import Outcome
-from ..values import policy, public, slots, trees
+from ..search.minimize import smallest_subset
+from ..values import operator_terms, policy, slots, trees
 from ..values.slots import Slot
 from . import stand_ins
-from .likeness import ALIKE, Unlikeness, unlikeness
-from .shapes.experiment import Experiment
+from .flaws import NONE, flaws, is_finite
+from .shapes.experiment import Experiment, with_sizes_marked
+from .shapes.steering import steered
 
-GAINS = (1, 1, 0.5, 0.25, 0.125)  # on the spread of weight matrices, which is the lever against overflow
-SHARED_INPUT_TRIES = 3
-TRIES_FOR_ONE = 24
-TRIES_FOR_SHAPES = 40
-LISTED_INPUT_VALUES = 1 << 16
+GAINS = (1, 0.5, 0.25, 0.125)  # on the spread of weight matrices, which is the lever against overflow
+TAME_GAINS = (1, 0.25, 1 / 16)
+TRIES_FOR_ONE, SUSPECTS = 24, 12
+SMALL_MODEL_VALUES = 1 << 18
+TRIES_FOR_LIFE = {True: 80, False: 6}  # by whether the model is small; a time limit would make the result vary
 
 Recipes = Mapping[str, Recipe]  # by slot
+Run = Callable[[Case], Outcome]
 
 
-@dataclass
-class Anonymizer:
-    run: Callable[[Case], Outcome]
-    before: Sequence[Sequence[np.ndarray]]  # the original's outputs
-    seed: int
-    obstacles: dict[str, str] = field(default_factory=dict)  # for each slot that had to stay, what went wrong
-
-    def replace_weights(self, case: Case, experiment: Experiment) -> Case:
-        """The result runs on the case's own inputs."""
-        for node in list(filter(trees.is_ensemble, graph.all_nodes(case.model))):
-            case = trees.regrow(case, node.name, trees.measure(case, node.name))
-        weights = [slot for slot in policy.with_real_values(case) if slot.place != "input"]
-        dimensions = slots.dimensions(case)
-
-        def choices(slot: Slot) -> Iterator[Recipe]:
-            return stand_ins.for_weight(slot, dimensions, experiment, self.seed)
-
-        first = {slot.key: next(choices(slot)) for slot in weights}
-        draws = (
-            {slot.key: _for_attempt(slot, first[slot.key], attempt) for slot in weights}
-            for attempt in range(len(GAINS))
-        )
-        recipes, found = self._most_alike(case, draws)
-        if found.broken:
-            recipes = self._as_many_as_work(case, weights, first, choices)
-        return slots.with_recipes(case, recipes)
-
-    def replace_inputs(self, case: Case, generated: Iterable[str]) -> Case:
-        """Inputs that we made up are nobody's secret, and are known to fit."""
-        inputs = {slot.key: slot for slot in slots.slots(case) if slot.place == "input"}
-        ours = [inputs[key] for key in generated if 0 < inputs[key].size <= LISTED_INPUT_VALUES]
-        case = slots.with_recipes(case, {s.key: Recipe("listed", listed=tuple(s.flat.tolist())) for s in ours})
-        fed = [slot for slot in inputs.values() if slot not in ours and not public.is_plain(slot.flat)]
-        if not fed:
-            return case
-        dimensions = slots.dimensions(case)
-        choices = {slot.key: stand_ins.for_input(slot, dimensions, self.seed) for slot in fed}
-        draws = [{key: listed[rank] for key, listed in choices.items()} for rank in range(SHARED_INPUT_TRIES)]
-        recipes, found = self._most_alike(case, draws)
-        if found.broken:
-            recipes = self._as_many_as_work(case, fed, draws[0], lambda slot: iter(choices[slot.key]))
-        if found != ALIKE:
-            recipes = self._vary_one_by_one(case, recipes, choices)
-        return slots.with_recipes(case, recipes)
-
-    def _judge(self, case: Case, recipes: Recipes) -> Unlikeness:
-        return unlikeness(self.before, self.run(slots.with_recipes(case, recipes)))
-
-    def _most_alike(self, case: Case, draws: Iterable[Recipes]) -> tuple[Recipes, Unlikeness]:
-        tried: dict[Unlikeness, Recipes] = {}
-        for recipes in draws:
-            tried.setdefault(self._judge(case, recipes), recipes)
-            if ALIKE in tried:
-                break
-        return tried[min(tried)], min(tried)
-
-    def _vary_one_by_one(self, case: Case, recipes: Recipes, choices: Mapping[str, Sequence[Recipe]]) -> Recipes:
-        best = self._judge(case, recipes)
-        changes = ((key, recipe) for key in recipes for recipe in choices[key])
-        for key, recipe in itertools.islice(changes, TRIES_FOR_SHAPES):
-            if best == ALIKE:
-                break
-            if (found := self._judge(case, {**recipes, key: recipe})) < best:
-                recipes, best = {**recipes, key: recipe}, found
-        return recipes
-
-    def _as_many_as_work(
-        self, case: Case, wanted: Sequence[Slot], first: Recipes, choices: Callable[[Slot], Iterator[Recipe]]
-    ) -> Recipes:
-        """Start from the original's values and put ours in, half by half, to find the slots that break the model."""
-        accepted: dict[str, Recipe] = {}
-        waiting = [wanted] if wanted else []
-        while waiting:
-            group = waiting.pop()
-            recipes = {slot.key: first[slot.key] for slot in group}
-            if len(group) == 1:
-                accepted |= self._any_that_works(case, accepted, group[0], choices(group[0]))
-            elif not self._judge(case, accepted | recipes).broken:
-                accepted |= recipes
-            else:
-                waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
-        return accepted
-
-    def _any_that_works(self, case: Case, accepted: Recipes, slot: Slot, choices: Iterator[Recipe]) -> Recipes:
-        complaints = []
-        for recipe in itertools.islice(choices, TRIES_FOR_ONE):
-            outcome = self.run(slots.with_recipes(case, {**accepted, slot.key: recipe}))
-            if not unlikeness(self.before, outcome).broken:
-                return {slot.key: recipe}
-            complaints.append(outcome.fault.text if outcome.fault else "an output is NaN or infinite")
-        if policy.may_be_size(slot) and slot.size == 1 and slot.flat.dtype.kind == "i":
-            return {slot.key: replace(slot.with_entries({}), sizes=(0,))}  # a count that the model cannot run without
-        self.obstacles[slot.key] = complaints[0]
-        return {}
+class Replaced(NamedTuple):
+    case: Case
+    obstacle: str = ""  # if it still has real values: what went wrong without them
 
 
-def _for_attempt(slot: Slot, recipe: Recipe, attempt: int) -> Recipe:
-    """Another draw of a weight. Tables stay as they are, since only that draw of them is known to fit."""
-    if recipe.pattern != "fine":
+def with_our_values(
+    original: Case, before: Outcome, generated: Collection[str], experiment: Experiment, run: Run, seed: int
+) -> Replaced:
+    """`before` is the original's run. It decides whether our values will do, and has no part in choosing them."""
+    case = with_sizes_marked(original, experiment)
+    for node in list(filter(trees.is_ensemble, graph.all_nodes(case.model))):
+        case = trees.regrow(case, node.name, trees.measure(case, node.name))
+    chooser = _Chooser(case, generated, experiment, run, seed)
+    chooser.choose()
+    obstacle = _obstacle(before, chooser.outcome)
+    if not obstacle:
+        return Replaced(chooser.ours)
+
+    def with_real(keys: Collection[str]) -> Case:
+        return slots.with_recipes(case, {key: one for key, one in chooser.recipes.items() if key not in keys})
+
+    real = smallest_subset(list(chooser.recipes), lambda keys: not _obstacle(before, run(with_real(keys))))
+    return Replaced(with_real(real or chooser.recipes), obstacle)
+
+
+def _obstacle(before: Outcome, after: Outcome) -> str:
+    if after.fault:
+        return after.fault.text
+    pairs = (pair for runs in zip(before.runs, after.runs) for pair in zip(*runs))
+    return "an output is NaN or infinite" if any(is_finite(old) and not is_finite(new) for old, new in pairs) else ""
+
+
+class _Chooser:
+    def __init__(self, case: Case, generated: Collection[str], experiment: Experiment, run: Run, seed: int) -> None:
+        self._case, self._generated, self._run, self._seed = case, generated, run, seed
+        self._slots = {slot.key: slot for slot in policy.with_real_values(case)}
+        self._inputs = [slot for slot in self._slots.values() if slot.place == "input"]
+        self._dimensions = slots.dimensions(case)
+        drafts = {slot: next(self._choices(slot)) for slot in self._slots.values()}
+        first = {slot.key: recipe for slot, recipe in drafts.items()}
+        for recipes in steered(drafts, experiment.trace):
+            first |= recipes
+        self.ours = operator_terms.obeyed(slots.with_recipes(case, first))
+        self.outcome = run(self.ours)
+        self._flaws = flaws(self.ours, self.outcome)
+
+    @property
+    def recipes(self) -> Recipes:
+        return {key: self.ours.recipes[key] for key in self._slots}
+
+    def choose(self) -> None:
+        if self._flaws.fails:
+            self._repair(lambda outcome: outcome.fault is not None)
+        if self._flaws.fails:
+            return
+        self._try_each(self._other_draws())
+        if self._flaws.nonfinite:
+            self._repair(_has_nan)
+        is_small = sum(slot.size for slot in self._slots.values()) <= SMALL_MODEL_VALUES
+        self._try_each(itertools.islice(self._single_changes(), TRIES_FOR_LIFE[is_small]))
+
+    def _choices(self, slot: Slot) -> Iterator[Recipe]:
+        if slot.place == "input":
+            recipes = stand_ins.for_input(slot, self._case, slot.key in self._generated)
+        else:
+            recipes = stand_ins.for_weight(slot, self._dimensions)
+        for recipe in itertools.islice(recipes, TRIES_FOR_ONE):
+            yield replace(recipe, seed=recipe.seed + 1000 * self._seed, repeats=False)
+
+    def _with(self, change: Recipes) -> Case:
+        return operator_terms.obeyed(slots.with_recipes(self.ours, change))
+
+    def _try_each(self, changes: Iterable[Recipes]) -> None:
+        """Keep each that leaves fewer flaws, until there are none."""
+        for change in changes:
+            if self._flaws == NONE:
+                return
+            if not any(self._is_new(key, recipe) for key, recipe in change.items()):
+                continue
+            candidate = self._with(change)
+            outcome = self._run(candidate)
+            if (found := flaws(candidate, outcome)) < self._flaws:
+                self.ours, self.outcome, self._flaws = candidate, outcome, found
+
+    def _other_draws(self) -> Iterator[Recipes]:
+        start = self.recipes
+        for attempt, gain in enumerate(GAINS, 1):
+            yield {key: _again(self._slots[key], recipe, attempt, gain) for key, recipe in start.items()}
+        for gain in TAME_GAINS:
+            yield {key: stand_ins.tamed(self._slots[key], recipe, gain) for key, recipe in start.items()}
+
+    def _single_changes(self) -> Iterator[Recipes]:
+        """The inputs in turns, and then the weights from the last one back."""
+        for recipes in itertools.zip_longest(*map(self._choices, self._inputs)):
+            yield from ({slot.key: recipe} for slot, recipe in zip(self._inputs, recipes) if recipe)
+        for slot in reversed(self._slots.values()):
+            if slot.flat.dtype.kind == "f" and slot.place != "input":
+                yield from ({slot.key: stand_ins.tamed(slot, self.recipes[slot.key], gain)} for gain in TAME_GAINS)
+
+    def _repair(self, is_broken: Callable[[Outcome], bool]) -> None:
+        """Find the first node that breaks, change one thing that it reads until it does not, and go on to the next."""
+        count = len(self.ours.nodes)
+
+        def breaks(case: Case, nodes: int) -> bool:
+            return is_broken(self._run(_first_nodes(case, nodes)))
+
+        sound = 0
+        while is_broken(self.outcome):
+            index = bisect.bisect_left(range(count), True, sound, count - 1, key=lambda i: breaks(self.ours, i + 1))
+            candidates = map(self._with, self._changes_before(index))
+            mended = next((case for case in candidates if not breaks(case, index + 1)), None)
+            if mended is None:
+                return
+            self.ours, self.outcome, sound = mended, self._run(mended), min(index + 1, count - 1)
+            self._flaws = flaws(mended, self.outcome)
+
+    def _changes_before(self, index: int) -> Iterator[Recipes]:
+        """Of the inputs that this node depends on, together and alone, and of the nearest other values."""
+        read = _read_before(self.ours, index, self._slots.values())
+        inputs = [slot for slot in read if slot.place == "input"]
+        floats = [slot for slot in read if slot.flat.dtype.kind == "f"]
+        others = [slot for slot in read if slot.flat.dtype.kind != "f"]
+        # An error mostly comes from an index or a size, and NaN from a float.
+        likeliest = [*others, *floats] if self._flaws.fails else [*floats, *others]
+        suspects = list(dict.fromkeys([*likeliest[:SUSPECTS], *inputs]))
+        for recipes in itertools.zip_longest(*map(self._choices, suspects)):
+            changes = {slot.key: recipe for slot, recipe in zip(suspects, recipes) if recipe}
+            yield from ({key: recipe} for key, recipe in changes.items() if self._is_new(key, recipe))
+            if len(together := {slot.key: changes[slot.key] for slot in inputs if slot.key in changes}) > 1:
+                yield together
+
+    def _is_new(self, key: str, recipe: Recipe) -> bool:
+        return self._slots[key].bound(recipe) != self.ours.recipes[key]
+
+
+def _read_before(case: Case, index: int, among: Iterable[Slot]) -> list[Slot]:
+    """The slots that this node depends on, the nearest first."""
+    ancestors = sorted(case.ancestors(filter(None, case.nodes[index].output)))
+    places = {node.name: at for at in ancestors for node in (case.nodes[at], *_inner_nodes(case, at))}
+    last_read = {slot: max((places.get(use.node.name, -1) for use in slot.uses), default=-1) for slot in among}
+    return sorted((slot for slot, at in last_read.items() if at >= 0), key=lambda slot: -last_read[slot])
+
+
+def _inner_nodes(case: Case, index: int) -> Iterator[NodeProto]:
+    """Those in a node's bodies. For a call, those of all functions."""
+    node = case.nodes[index]
+    is_call = any(function.name == node.op_type for function in case.model.functions)
+    roots = case.model.functions if is_call else graph.bodies(node)
+    return (inner for root in roots for scope in graph.nested(root) for inner in scope.node)
+
+
+def _has_nan(outcome: Outcome) -> bool:
+    """Infinity is no sign of trouble inside a model, where masks have it."""
+    floats = (array for run in outcome.runs for array in run if array.dtype.kind == "f")
+    return outcome.fault is not None or any(np.isnan(array).any() for array in floats)
+
+
+def _first_nodes(case: Case, count: int) -> Case:
+    """With all as outputs that the later nodes would read."""
+    if count == len(case.nodes):
+        return case
+    wanted = {*case.outputs, *(name for names in case.reads[count:] for name in names)}
+    model = graph.copy_of(case.model)
+    made = [name for node in case.nodes[:count] for name in node.output if name in wanted]
+    graph.assign(model.graph.output, [ValueInfoProto(name=name) for name in made])
+    graph.prune(model)
+    return case.edited(model)
+
+
+def _again(slot: Slot, recipe: Recipe, attempt: int, gain: float) -> Recipe:
+    """Another draw of noise. Tables stay as they are, since that draw of them is known to fit."""
+    if recipe.pattern not in ("fine", "noise"):
         return recipe
-    is_matrix = slot.arrays[0].ndim > 1 and slot.arrays[0].dtype.kind == "f"
-    spread = recipe.spread * GAINS[attempt] if is_matrix else recipe.spread
-    return replace(recipe, seed=recipe.seed + 100 * attempt, spread=spread)
+    is_matrix = slot.place != "input" and slot.arrays[0].ndim > 1 and slot.arrays[0].dtype.kind == "f"
+    return replace(recipe, seed=recipe.seed + 100 * attempt, spread=recipe.spread * (gain if is_matrix else 1))

@@ -8,7 +8,7 @@ from ..model import graph
 from ..model.case import Case
 from ..values import policy
 from .rebuild import custom_operators
-from .receipt import SHAPE, STATISTIC, Item
+from .receipt import RUNS, SHAPE, STATISTIC, Item
 
 MANY_NODES = 30
 
@@ -30,10 +30,10 @@ def disclose(shared: Case, receipt: Sequence[Item]) -> Disclosure:
         return [item for item in receipt if item.reason in reasons]
 
     operators = Counter(node.op_type for node in graph.all_nodes(shared.model))
-    shapes = [f"{item.what}{item.values.tolist()}" for item in because(SHAPE)]
+    shapes = list(map(_shape, because(SHAPE)))
     return Disclosure(
         operators=[name if count == 1 else f"{name} x{count}" for name, count in operators.items()],
-        attributes=_once(map(_assignment, because(policy.TERM, policy.SETTING))),
+        attributes=_once(map(_assignment, because(policy.SETTING))),
         sizes=_once([*map(_assignment, because(policy.SIZE)), *shapes]),
         constants=_once(text for item in because(policy.PUBLIC) for text in item.texts),
         statistics=[f"{item.where}: {item.what}" for item in because(STATISTIC)],
@@ -41,6 +41,10 @@ def disclose(shared: Case, receipt: Sequence[Item]) -> Disclosure:
         custom_operators=custom_operators(shared),
         nodes=shared.node_count,
     )
+
+
+def _shape(item: Item) -> str:
+    return f"{item.values[0]} runs" if item.what == RUNS else f"{item.what}{item.values.tolist()}"
 
 
 def _assignment(item: Item) -> str:

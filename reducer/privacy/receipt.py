@@ -24,6 +24,7 @@ from ..values.uses import MAX_ENTRIES
 SHAPE = "shape"
 STATISTIC = "statistic"
 CHANCE = "chance"
+RUNS = "runs"  # the one shape that is no tensor's
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,12 @@ def items(shared: Case) -> list[Item]:
     found = [item for slot in slots.slots(shared) for item in _of_slot(slot)]
     for scope in graph.scopes(shared.model):
         for value in graph.declarations(scope):
-            sizes = [size for size in tensors.declared_dims(value) or () if isinstance(size, int)]
+            declared = tensors.innermost(value.type)
+            sizes = [dim.dim_value for dim in declared.shape.dim if tensors.is_fixed(dim)]
             if sizes and (scope is not shared.model.graph or value.name not in shared.feeds[0]):
-                element_type = tensors.type_name(value.type.tensor_type.elem_type)
-                found.append(Item(value.name, element_type, SHAPE, np.array(sizes)))
+                found.append(Item(value.name, tensors.type_name(declared.elem_type), SHAPE, np.array(sizes)))
+    if len(shared.feeds) > 1:
+        found.append(Item("inputs", RUNS, SHAPE, np.array([len(shared.feeds)])))
     return found
 
 
@@ -79,7 +82,8 @@ def _follows(slot: Slot, recipe: Recipe) -> bool:
     """Whether the slot holds, outside its kept positions, what the recipe gives with no original at hand."""
     drawn = draw_runs(recipe, slot.element_type, slot.shapes)
     ours = np.delete(np.concatenate([array.ravel() for array in drawn]), list(recipe.kept))
-    return np.array_equal(ours, np.delete(slot.flat, list(recipe.kept)), equal_nan=ours.dtype.kind == "f")
+    held = np.delete(slot.flat, list(recipe.kept))
+    return np.array_equal(ours, held) if ours.dtype.kind == "U" else ours.tobytes() == held.tobytes()
 
 
 def _of_slot(slot: Slot) -> Iterator[Item]:

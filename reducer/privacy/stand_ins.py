@@ -6,53 +6,86 @@ from dataclasses import replace
 import numpy as np
 
 from ..model import tensors
+from ..model.case import Case
 from ..model.recipe import Recipe
-from ..values import candidates, policy, trees
+from ..values import candidates, lookups, policy, trees
 from ..values.slots import Slot
 from ..values.uses import MAX_ENTRIES
-from .shapes.experiment import Experiment
-from .shapes.trace import Effect
+
+HANDFUL = 4  # so few fed numbers are more often a setting or a length than a signal
 
 
-def for_weight(slot: Slot, dimensions: Collection[int], experiment: Experiment, seed: int) -> Iterator[Recipe]:
-    """Recipes for a value in the model itself. They keep the entries that a run shows to be sizes."""
-    sizes = () if trees.in_tree(slot) else experiment.sizes(slot)
+def for_weight(slot: Slot, dimensions: Collection[int]) -> Iterator[Recipe]:
+    """Recipes for a value in the model itself. They keep the entries that the policy lets stay."""
     kept: tuple[int, ...] = ()
-    values = slot.arrays[0]
-    if sizes or slot.looks_like_size:
-        replaced = [position for position in policy.untried(slot) if position not in sizes]
+    values, sizes = slot.arrays[0], slot.recipe.sizes if slot.recipe else ()
+    if slot.looks_like_size or sizes:
+        replaced = list(policy.untried(slot))
         kept = tuple(position for position in range(slot.size) if position not in replaced)
-        if not replaced:
-            yield replace(slot.with_entries({}), sizes=sizes)
-            return
         values = slot.flat[replaced] if kept else values
+    if lookups.is_categories(slot) and values.dtype.kind != "U":
+        yield Recipe("count")
     if _is_learned(slot.element_type):
-        recipes = _like_weights(values, slot.element_type, dimensions)
+        recipes = _like_weights(values, slot, dimensions)
     else:
         recipes = _like_table(values, slot, dimensions)
-    recipes = (replace(_seeded(recipe, seed), kept=kept, sizes=sizes) for recipe in recipes)
-    if _is_learned(slot.element_type) and not slot.looks_like_size:
-        yield from recipes
+    yield from (replace(recipe, kept=kept, sizes=sizes) for recipe in recipes)
+
+
+def for_input(slot: Slot, case: Case, is_generated: bool) -> Iterator[Recipe]:
+    """A generated input gets no statistics, since its values were guessed from its name."""
+    kind, is_few = slot.flat.dtype.kind, all(array.size <= HANDFUL for array in slot.arrays)
+    for count in lookups.category_counts(case, slot)[:2]:
+        yield Recipe("word" if kind == "U" else "category", 0, count - 1, spread=0)
+    if slot.looks_like_size:
+        yield from (Recipe("listed", listed=numbers) for numbers in candidates.plain_lists(slot.arrays[0]))
+    if kind == "U":
+        yield from candidates.recipes_for(slot.values, slot.element_type, (), avoid_ties=False)[:-1]
+    elif kind == "f":
+        if not is_generated:
+            yield candidates.recipes_for(slot.values, slot.element_type, (), avoid_ties=False)[candidates.ALIKE]
+        positive = Recipe("fine", 0, offset=0.75, spread=0.125)
+        yield from (positive, Recipe("fine")) if is_few else (Recipe("fine"), positive)
+    elif kind != "b":
+        if not is_generated and not is_few:
+            yield candidates.recipes_for(slot.values, slot.element_type, (), avoid_ties=False)[candidates.NOISE]
+        most = tensors.limits(slot.element_type).most
+        yield from (Recipe("category", 0, min(rows - 1, most)) for rows in lookups.row_counts(case, slot)[:1])
+        if is_few:
+            yield from _as_lengths(slot, case, less=0)[:1]
+    if kind != "U":
+        yield from (Recipe("listed", listed=(1,)), Recipe("listed", listed=(0,)), Recipe("category", 0, 1))
+    if kind in "iu":
+        yield from (Recipe("count"), *_as_lengths(slot, case, less=0), *_as_lengths(slot, case, less=1))
+
+
+def tamed(slot: Slot, recipe: Recipe, gain: float) -> Recipe:
+    """Noise of about the size 1. Statistics of a whole table do not tell which column a scaler must scale down."""
+    if recipe.pattern not in ("noise", "fine") or slot.flat.dtype.kind != "f" or _is_leaves(slot):
+        return recipe
+    if slot.place == "input":
+        offset, spread = 0.0, 1.0
+    elif recipe.low >= 0:
+        offset, spread = gain, gain / 4
     else:
-        yield from _same_shapes_first(slot, recipes, experiment)
+        offset, spread = 0.0, gain * candidates.nearest_power(slot.size**-0.25)  # a square matrix keeps sizes so
+    low = min(recipe.low, 0)
+    return replace(recipe, pattern="fine", low=low, offset=offset, spread=spread, statistics=("sign",))
 
 
-def for_input(slot: Slot, dimensions: Collection[int], seed: int) -> list[Recipe]:
-    """The first three are worth trying on all inputs at once."""
-    recipes = _recipes(slot.values, slot.element_type, dimensions, avoid_ties=False)
-    if tensors.is_float(slot.element_type):
-        ranks = [candidates.ALIKE, candidates.NOISE, candidates.PLAIN]
-    else:  # ALIKE may be a length that equals a dimension, and so the user's own number
-        ranks = [candidates.NOISE, candidates.ALIKE, candidates.PLAIN]
-    others = [] if slot.size > MAX_ENTRIES and tensors.is_float(slot.element_type) else recipes[candidates.ALIKE + 1 :]
-    if slot.looks_like_size:  # random numbers rarely make a valid shape or valid pads
-        rest = (1,) * (slot.arrays[0].size - 1)
-        others = [*(Recipe("listed", listed=numbers) for numbers in ((1,), (0,), (2,), (-1, *rest))), *others]
-    return [_seeded(recipe, seed) for recipe in (*(recipes[rank] for rank in ranks), *others)]
-
-
-def _seeded(recipe: Recipe, seed: int) -> Recipe:
-    return replace(recipe, seed=recipe.seed + 1000 * seed, repeats=False)
+def _as_lengths(slot: Slot, case: Case, less: int) -> list[Recipe]:
+    """Each of the inputs' dimensions, in each run its own. Open ones come first, and of those the longest."""
+    found = []
+    for declared in case.model.graph.input:
+        shapes = [feed[declared.name].shape for feed in case.feeds if declared.name in feed]
+        fixed = [isinstance(dim, int) for dim in tensors.declared_dims(declared) or ()]
+        found += [(fixed[axis : axis + 1] == [True], sizes) for axis, sizes in enumerate(zip(*shapes))]
+    found.sort(key=lambda one: (one[0], -max(one[1])))
+    most, counts = tensors.limits(slot.element_type).most, [array.size for array in slot.arrays]
+    usable = dict.fromkeys(sizes for _, sizes in found if min(sizes) > 1 and max(sizes) <= most)
+    if slot.size > MAX_ENTRIES * len(counts):
+        return []
+    return [Recipe("listed", listed=tuple((np.repeat(sizes, counts) - less).tolist())) for sizes in usable]
 
 
 def _is_learned(element_type: int) -> bool:
@@ -61,50 +94,36 @@ def _is_learned(element_type: int) -> bool:
     return tensors.is_float(element_type) or is_quantized
 
 
-def _recipes(values: np.ndarray, element_type: int, dimensions: Collection[int], avoid_ties: bool) -> list[Recipe]:
-    found = candidates.recipes_for(values, element_type, dimensions, avoid_ties)
-    return [recipe for recipe in found if recipe.pattern != "public"]
+def _is_leaves(slot: Slot) -> bool:
+    return trees.in_tree(slot) and "weights" in slot.uses[0].operand
 
 
-def _like_weights(values: np.ndarray, element_type: int, dimensions: Collection[int]) -> Iterator[Recipe]:
+def _like_weights(values: np.ndarray, slot: Slot, dimensions: Collection[int]) -> Iterator[Recipe]:
     finite = values[np.isfinite(values)]
-    if finite.size == 1:
-        least, most = tensors.limits(element_type)
+    if not finite.size:
+        yield Recipe("listed", listed=candidates.specials(values), statistics=("has NaN or infinity",))
+    elif finite.size == 1:
+        least, most = tensors.limits(slot.element_type)
         nearest = min(max(candidates.nearest_power(float(finite[0])), least), most)
         yield Recipe("listed", listed=(nearest,), statistics=("offset",))
+    elif _is_leaves(slot) and finite.min() >= 0:  # the trees' votes, which must not add up to more than 1
+        peak = candidates.power_below(float(finite.max()))
+        yield Recipe("fine", 0, peak, peak / 2, peak / 4, statistics=("sign", "peak"))
     else:
         alike = replace(candidates.resembling(finite), pattern="fine")
-        if finite.size and finite.min() > 0:  # a variance or a scale, which must not come near zero
-            alike = replace(
-                alike, low=candidates.nearest_power(float(np.quantile(finite[: candidates.SAMPLE], 0.16))) / 2
-            )
+        if finite.min() > 0:  # a variance or a scale, which must not come near zero
+            low = candidates.nearest_power(float(np.quantile(finite[: candidates.SAMPLE], 0.16))) / 2
+            alike = replace(alike, low=low)
         yield alike
-    yield from _recipes(values, element_type, dimensions, avoid_ties=False)
+    yield from candidates.recipes_for(values, slot.element_type, dimensions, avoid_ties=False)
 
 
 def _like_table(values: np.ndarray, slot: Slot, dimensions: Collection[int]) -> Iterator[Recipe]:
     """Indices, keys, flags and words."""
-    recipes = _recipes(values, slot.element_type, dimensions, avoid_ties=slot.place == "attribute")
+    recipes = candidates.recipes_for(values, slot.element_type, dimensions, avoid_ties=slot.place == "attribute")
     if values.dtype.kind in "iu":
         if values.ndim and values.shape[-1] > 1 and (values == np.arange(values.shape[-1])).all():
             yield Recipe("count", statistics=("counts up",))
         if slot.place != "attribute" or values.size == 1:
             recipes.insert(0, recipes.pop(candidates.ALIKE))
     yield from recipes
-
-
-def _same_shapes_first(slot: Slot, recipes: Iterator[Recipe], experiment: Experiment) -> Iterator[Recipe]:
-    """Then those that change a shape, and last those that fail on their node alone."""
-    other_shapes, failing = [], []
-    for recipe in recipes:
-        drawn = slot.drawn(recipe)[0]
-        if recipe.pattern != "count" and np.array_equal(drawn, slot.arrays[0]):
-            continue  # that would replace nothing
-        effect = experiment.effect(slot, drawn)
-        if effect is Effect.OTHER_SHAPES:
-            other_shapes.append(recipe)
-        elif effect is Effect.FAILS:
-            failing.append(recipe)
-        else:
-            yield recipe
-    yield from (*other_shapes, *failing)

@@ -46,10 +46,9 @@ def _rows(found: Anonymized) -> Rows:
     rows = [("Warning", ARCHITECTURE)]
     if found.disclosure.real_values:
         rows.insert(0, ("Warning", wording.real_values("model", found.disclosure.real_values)))
-    whose = "generated" if found.generated_inputs else "your"
     rows += [
         ("Replaced", "every name, and every value but those on the receipt; all metadata is gone"),
-        ("Checked", f"on {whose} inputs and on the shared ones, its outputs are finite wherever the original's are"),
+        ("Checked", "on the shared inputs, its outputs are finite wherever the original's are"),
         *_work(found.work),
     ]
     if found.has_target:

@@ -16,9 +16,8 @@ REASONS = {
     policy.REAL: "Real values. No others would do, and --allow-real-values lets them stay.",
     policy.SIZE: "Sizes. With other numbers in their place, the model failed or a shape changed.",
     receipt.STATISTIC: "Statistics of your values, from which the shared ones were drawn.",
-    receipt.SHAPE: "The dimensions of tensors.",
-    policy.SETTING: "Whole numbers up to eight that choose a variant of an operator.",
-    policy.TERM: "Element types, and words from an operator's documentation.",
+    receipt.SHAPE: "The dimensions of tensors, and the number of runs.",
+    policy.SETTING: "Attributes that choose a variant of an operator: small whole numbers, types and its own words.",
     policy.PUBLIC: "Numbers that everybody uses.",
     receipt.CHANCE: "Values that ortreduce chose, and that also occur somewhere in your model or inputs.",
 }

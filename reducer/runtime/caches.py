@@ -11,13 +11,16 @@ COMPILED_CONTEXT = r"config\.ep\.context_\w+"
 
 def for_any_model(side: Side) -> Side:
     """The side without the settings that belong to one model. Variables are unset, since a worker inherits them."""
-    pattern = re.compile(f"{side.facts.for_one_model}|{COMPILED_CONTEXT}", re.IGNORECASE)
-    bound = [key for key, _ in side.settings() if pattern.fullmatch(key)]
+    bound = [key for key, _ in side.settings() if is_for_one_model(side, key)]
     cleared = side.without(bound).with_settings((key, "") for key in bound if key.startswith("env."))
     if side.facts.variable_prefix and side.options and not cleared.options:
         # Any option at all switches the variables off, and they must stay off.
         return cleared.with_settings([("device_id", "0")])
     return cleared
+
+
+def is_for_one_model(side: Side, key: str) -> bool:
+    return bool(re.fullmatch(f"{side.facts.for_one_model}|{COMPILED_CONTEXT}", key, re.IGNORECASE))
 
 
 def engine_cache_off(side: Side) -> Setting | None:

@@ -13,7 +13,6 @@ from onnx import TensorProto
 
 from ..model import tensors
 from ..model.recipe import Recipe
-from . import public
 from .recipes import TEXTS
 
 # Every list of recipes starts with these four, so each can be tried on all tensors at once.
@@ -25,17 +24,29 @@ LARGEST_EXPONENT = 1023
 def recipes_for(array: np.ndarray, element_type: int, sizes: Collection[int], avoid_ties: bool) -> list[Recipe]:
     """`sizes` are the dimensions in the case, which lengths and indices must agree with."""
     if element_type == TensorProto.STRING:
-        recipes = _texts(array)
+        recipes = _texts(array, avoid_ties)
     elif tensors.is_float(element_type):
         recipes = _floats(array, element_type, avoid_ties)
     elif tensors.is_integer(element_type):
         recipes = _integers(array, element_type, sizes, avoid_ties)
     else:
         recipes = _flags(array)
-    found = list(recipes)
-    if public.is_public(array):
-        found.append(Recipe("public", listed=(array.flat[0].item(),)))
-    return [replace(recipe, rank=rank) for rank, recipe in enumerate(found)]
+    return [replace(recipe, rank=rank) for rank, recipe in enumerate(recipes)]
+
+
+def plain_lists(array: np.ndarray) -> list[tuple[float, ...]]:
+    """For a list of sizes, bounds or scales, where random numbers rarely fit. One number stands for all entries."""
+    if array.dtype.kind == "f":
+        return [(1.0,), (2.0,), (0.5,)]
+    flattening = [(-1, *[1] * (array.size - 1))] if array.size > 1 else []
+    return [(1,), (0,), (2,), (-1,), *flattening]
+
+
+def specials(array: np.ndarray) -> tuple[float, ...]:
+    """Those of NaN and the infinities that it has. They are our own, since a NaN's spare bits can hold a code."""
+    others = array[~np.isfinite(array)]
+    has = {-math.inf: (others < 0).any(), math.inf: (others > 0).any(), math.nan: np.isnan(others).any()}
+    return tuple(number for number, found in has.items() if found)
 
 
 def power_below(number: float) -> float:
@@ -70,7 +81,7 @@ def resembling(finite: np.ndarray) -> Recipe:
     spread = 4 * ((above - below) / 2)  # the standard deviation, if the values were normal
     if not spread:  # most of them are equal
         spread = 4 * float(np.abs(quarters - middle).mean())
-    if not spread:  # all of them are
+    if not spread and finite.size == 1:  # a fill stays one, but a single number gets others around it
         spread = abs(middle) / 2
     offset = nearest_power(4 * middle) if abs(4 * middle) >= spread else 0.0
     low = 0 if finite.min() >= 0 else -math.inf
@@ -88,24 +99,25 @@ def _floats(array: np.ndarray, element_type: int, avoid_ties: bool) -> Iterator[
     positive = alike.low == 0
     sign = ("sign",) if positive else ()
     if avoid_ties and np.unique(array).size == array.size:  # a tie of ours could break another way on each side
-        alike = replace(alike, pattern="fine", repeats=False)
-        yield Recipe("whole", 1, distinct="all")
-        yield Recipe("whole", 1 if positive else -(array.size // 2), distinct="all", statistics=sign)
+        alike = _noting(alike, "has no ties", pattern="fine", repeats=False)
+        distinct = Recipe("whole", 1, distinct="all", statistics=("has no ties",))
+        yield distinct
+        yield _noting(distinct, "sign", low=1 if positive else -(array.size // 2))
     else:
         yield Recipe("whole", 1, 4, varied=True)
         yield Recipe("whole", 1 if positive else -4, 4, seed=1, statistics=sign)
     yield Recipe(alike.pattern, alike.low if positive else -math.inf, repeats=alike.repeats, statistics=sign)
 
-    specials = tuple(np.unique(array[~np.isfinite(array)]).tolist())
-    if specials:
-        alike = _noting(alike, "has NaN or infinity", planted=specials)
+    special = specials(array)
+    if special:
+        alike = _noting(alike, "has NaN or infinity", planted=special)
     yield alike
     fine = replace(alike, pattern="fine")
     yield fine
     for name, planted in _landmarks(finite, element_type):
         for every in (0, 3, 1):
-            yield _noting(alike, name, planted=(*specials, *planted), plant_every=every)
-    if specials:
+            yield _noting(alike, name, planted=(*special, *planted), plant_every=every)
+    if special:
         yield replace(alike, plant_every=3)
         yield replace(alike, plant_every=1)
     for factor in (2, 0.5, 4):  # rounding to a power of two may have crossed the threshold that matters
@@ -122,6 +134,8 @@ def _landmarks(finite: np.ndarray, element_type: int) -> Iterator[tuple[str, tup
     nonzero = finite[finite != 0]
     if nonzero.size < finite.size:
         yield "has zeros", (0.0,)
+        if np.signbit(finite[finite == 0]).any():
+            yield "has negative zeros", (-0.0,)
     if nonzero.size:
         sizes = np.abs(nonzero)
         peak, least = float(nonzero[sizes.argmax()]), float(nonzero[sizes.argmin()])
@@ -144,9 +158,8 @@ def _integers(array: np.ndarray, element_type: int, sizes: Collection[int], avoi
     if distinct:
         yield from (distinct[0], distinct[0], distinct[-1])
     else:
-        small = replace(inside, low=min(max(low, 0), high, 4), high=min(high, 4))
-        yield small
-        yield replace(small, low=max(inside.low, -4), high=max(small.high, -4), seed=1)
+        yield _fitting_anywhere(array, sizes)
+        yield replace(inside, low=min(max(inside.low, -4), 4), high=min(max(high, -4), 4), seed=1)
         yield inside
     order = _order(array)
     if most in sizes or most + 1 in sizes:  # a length, or the last index: it tells no more than the shapes do
@@ -166,6 +179,13 @@ def _integers(array: np.ndarray, element_type: int, sizes: Collection[int], avoi
     for planted in ((wide.high,), (wide.low,), (wide.low, wide.high)):
         yield _noting(wide, "range", planted=planted, plant_every=1)
     yield replace(inside, low=high)
+
+
+def _fitting_anywhere(array: np.ndarray, sizes: Collection[int]) -> Recipe:
+    """As an index, a length or a divisor. It takes no statistic, which for a mask would tell what it is."""
+    is_quantized = array.itemsize == 1
+    last_indices = [] if is_quantized else [size - 1 for size in sizes if size > 1]
+    return Recipe("whole", 1, min([4, *last_indices]))
 
 
 def _order(array: np.ndarray) -> int:
@@ -199,9 +219,9 @@ def _flags(array: np.ndarray) -> Iterator[Recipe]:
     yield Recipe("trues", offset=int(array.sum()), statistics=("how many are true",))
 
 
-def _texts(array: np.ndarray) -> Iterator[Recipe]:
-    distinct = "all" if np.unique(array).size == array.size else ""
+def _texts(array: np.ndarray, avoid_ties: bool) -> Iterator[Recipe]:
     for pattern in TEXTS:
-        yield Recipe(pattern, spread=0, distinct=distinct)
-    yield Recipe("word", spread=0)
-    yield Recipe("word", spread=power_above(max(map(len, array.flat))), distinct=distinct, statistics=("length",))
+        yield Recipe(pattern, 0, 3, spread=0, distinct="all" if avoid_ties else "")
+    yield Recipe("word", 0, 3, spread=0, distinct="" if avoid_ties else "all")
+    longest = power_above(max(map(len, array.flat)))
+    yield Recipe("word", 0, 3, spread=longest, distinct="all", statistics=("length",))

@@ -1,6 +1,6 @@
 """The one policy on what may stay of the original's values, for `reduce` and `anonymize` alike.
 
-Every value starts as real. docs/privacy.md has the other reasons in a table.
+Every value starts as real, and what the user fed always is. docs/privacy.md has the other reasons in a table.
 """
 
 from collections.abc import Sequence
@@ -12,12 +12,11 @@ from ..errors import NotShareable
 from ..model.case import Case
 from . import public, terms
 from .slots import Slot, slots
-from .uses import MAX_ENTRIES, ML_DOMAIN, Use
+from .uses import INDEX_TYPES, ML_DOMAIN, Use
 
 PUBLIC = "public"  # a number that everybody uses
-TERM = "term"  # an element type, or a word of the operator's documentation
-SETTING = "setting"  # a small whole number that picks a variant of a known operator
-SIZE = "size"  # a run has shown that a shape depends on it
+SETTING = "setting"  # picks a variant of a known operator: a small whole number, a type, or a word of its documentation
+SIZE = "size"  # a whole number on which, as a run has shown, a shape depends
 REAL = "real"  # shared only with --allow-real-values
 
 
@@ -55,9 +54,15 @@ def with_real_values(case: Case) -> list[Slot]:
     return [slot for slot in slots(case) if real_values(slot)]
 
 
+def is_data(slot: Slot) -> bool:
+    """Whether the user fed it. No part of that is architecture, however plain it is and whatever operand it reaches."""
+    return slot.fed
+
+
 def may_be_size(slot: Slot) -> bool:
-    """Only a short list of numbers in the model itself can be architecture. What the user fed is data."""
-    return not slot.fed and slot.size <= MAX_ENTRIES and slot.flat.dtype.kind in "fiu"
+    """A list that does nothing but give sizes, or one number. Durations or a mask give a shape too, but are learned."""
+    is_one_operand = slot.size == 1 and slot.place != "attribute"
+    return not is_data(slot) and slot.element_type in INDEX_TYPES and (slot.looks_like_size or is_one_operand)
 
 
 def is_terms(slot: Slot) -> bool:
@@ -68,11 +73,13 @@ def is_terms(slot: Slot) -> bool:
 
 def untried(slot: Slot) -> Sequence[int]:
     """The positions that may stay in a repro only after other values were tried there."""
-    if not slot.kept or public.is_plain(slot.flat) or is_terms(slot):
+    if not slot.kept or is_data(slot):
+        return slot.kept
+    if public.is_plain(slot.flat) or is_terms(slot):
         return ()
     if slot.recipe and slot.recipe.pattern == "public":
         return ()
-    if slot.size == 1 and _is_setting(slot):
+    if slot.size == 1 and _is_small_numbers(slot):
         return ()
     if not _has_reasons_by_entry(slot):
         return slot.kept
@@ -80,9 +87,9 @@ def untried(slot: Slot) -> Sequence[int]:
 
 
 def _reason_for_all(slot: Slot) -> str | None:
-    if is_terms(slot):
-        return TERM
-    if _is_setting(slot):
+    if is_data(slot):
+        return REAL
+    if is_terms(slot) or _is_small_numbers(slot):
         return SETTING
     return PUBLIC if len(slot.kept) == slot.size and public.is_public(slot.flat) else None
 
@@ -96,10 +103,10 @@ def _reason_for_entry(slot: Slot, position: int) -> str:
         return SIZE
     # In a list of sizes these are words of ONNX: "as it is", "the rest", "to the end".
     number = slot.flat[position].item()
-    return PUBLIC if slot.looks_like_size and (number in public.PLAIN or public.is_open_end(number)) else REAL
+    return PUBLIC if slot.looks_like_size and (public.is_plain_number(number) or public.is_open_end(number)) else REAL
 
 
-def _is_setting(slot: Slot) -> bool:
+def _is_small_numbers(slot: Slot) -> bool:
     if slot.place != "attribute" or slot.flat.dtype.kind != "i" or not all(map(_takes_settings, slot.uses)):
         return False
     return all(abs(number) <= public.SMALL for number in slot.flat.tolist())

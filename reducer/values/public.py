@@ -22,7 +22,11 @@ FLOAT_TYPES = (TensorProto.DOUBLE, TensorProto.FLOAT, *tensors.HALF_TYPES)
 
 def is_plain(array: np.ndarray) -> bool:
     """Whether the tensor is empty, or filled with one plain number."""
-    return not array.size or (array.dtype.kind != "U" and array.flat[0] in PLAIN and _is_filled(array))
+    return not array.size or (array.dtype.kind != "U" and is_plain_number(array.flat[0]) and _is_filled(array))
+
+
+def is_plain_number(number: float) -> bool:
+    return number in PLAIN and (number != 0 or not np.signbit(number))
 
 
 def is_public(array: np.ndarray) -> bool:
@@ -38,7 +42,9 @@ def is_open_end(number: float) -> bool:
 
 
 def _is_filled(array: np.ndarray) -> bool:
-    return bool((array == array.flat[0]).all())
+    """A pruned weight keeps its sign as that of a zero, which `==` does not see."""
+    first = array.flat[0]
+    return bool((array == first).all()) and (first != 0 or not np.signbit(array).any())
 
 
 def _is_public_size(size: float) -> bool:

@@ -52,11 +52,13 @@ def draw(recipe: Recipe, element_type: int, shape: Shape, salt: str) -> np.ndarr
     random = np.random.default_rng([recipe.seed, zlib.crc32(salt.encode()), *shape])
     size = math.prod(shape)
     if element_type == TensorProto.STRING:
-        numbers = np.arange(size) if recipe.distinct else random.integers(0, 4, size)
+        numbers = np.arange(size) if recipe.distinct else random.integers(0, int(recipe.high), size, endpoint=True)
         texts = [TEXTS[recipe.pattern].format(n, n).ljust(int(recipe.spread), "z") for n in numbers]
         return np.array(texts, str).reshape(shape)
     if recipe.pattern == "count":
         values = np.resize(np.arange(shape[-1] if shape else 1), size)
+    elif recipe.pattern == "category":
+        values = random.integers(0, int(recipe.high), size, endpoint=True)
     elif recipe.pattern == "trues":
         values = np.where(random.permutation(size) < recipe.offset, 1, 0)
     elif recipe.distinct:

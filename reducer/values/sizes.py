@@ -11,8 +11,8 @@ from ..model import graph, tensors
 from ..model.case import Case
 from ..model.recipe import Recipe
 from . import policy, slots, trees
-from .public import OPEN_END
-from .recipes import Shape
+from .public import OPEN_END, is_public
+from .recipes import Shape, split_runs
 from .uses import AXIS_OPERANDS
 
 # Whole numbers that may equal a size only by chance.
@@ -55,8 +55,10 @@ def resize(case: Case, changes: Mapping[Size, int], other_end: bool = False) -> 
         own = {size: new for size, new in changes.items() if size.key == slot.key}
         recipe, shapes = slot.recipe, slot.shapes
         if slot.looks_like_size and own:
-            recipe = slot.with_entries({size.position: new for size, new in own.items()})
-        elif own:
+            numbers = {size.position: new for size, new in own.items()}
+            values[slot.key], recipes[slot.key] = _with_entries(slot, numbers)
+            continue
+        if own:
             shapes = [_resized(shape, run, own) for run, shape in enumerate(shapes)]
             if recipe is None or recipe.kept:
                 values[slot.key] = [_crop(array, shape, other_end) for array, shape in zip(slot.arrays, shapes)]
@@ -74,6 +76,14 @@ def loosened(case: Case) -> Case:
     for value in inner_declarations(model):
         tensors.loosen(value)
     return case.edited(model)
+
+
+def _with_entries(slot: slots.Slot, numbers: Mapping[int, int]) -> tuple[list[np.ndarray], Recipe]:
+    """Half of the user's number, or that number less ten, is still theirs. Only one that everybody uses is not."""
+    flat = slot.flat.copy()
+    flat[list(numbers)] = list(numbers.values())
+    ours = {at: number for at, number in numbers.items() if at not in slot.kept or is_public(np.array(number))}
+    return split_runs(flat, slot.shapes), slot.bound(slot.with_entries(ours))
 
 
 def _resized(shape: Shape, run: int, changes: Mapping[Size, int]) -> Shape:

@@ -60,11 +60,9 @@ class Slot:
         return range(self.size) if self.recipe is None or self.recipe.pattern == "public" else self.recipe.kept
 
     def bound(self, recipe: Recipe) -> Recipe:
-        """The recipe with this slot's salts. Runs that had equal values get equal values again."""
-        if recipe.salts:
-            return recipe
-        twins = [next(run for run, other in enumerate(self.arrays) if _same(other, array)) for array in self.arrays]
-        return replace(recipe, salts=tuple(f"{self.key}/{run}" for run in twins))
+        """The recipe with this slot's salts."""
+        salts = recipe.salts or tuple(f"{self.key}/{run}" for run in range(len(self.arrays)))
+        return replace(recipe, salts=salts)
 
     def drawn(self, recipe: Recipe, shapes: Sequence[Shape] | None = None) -> list[np.ndarray]:
         """The arrays that this recipe makes, with the slot's own values where the recipe keeps them."""
@@ -169,10 +167,6 @@ def _for_runs(recipe: Recipe, shapes: Sequence[Shape], runs: Sequence[int]) -> R
     if len(listed) > 1:
         listed = tuple(listed[position % len(listed)] for position in old_positions)
     return replace(recipe, salts=salts, kept=kept, sizes=(), listed=listed)
-
-
-def _same(first: np.ndarray, second: np.ndarray) -> bool:
-    return first is second or (first.shape == second.shape and first.tobytes() == second.tobytes())
 
 
 def _find(case: Case) -> Iterator[Slot]:

@@ -101,7 +101,7 @@ class Structure:
                 self.referrers[attribute.ref_attr_name].append((node, attribute.name))
 
     def _feeds_a_size(self, use: Use) -> bool:
-        return _is_size(use) or _is_scale(use) or use.node.name in self.only_sizing
+        return gives_size(use) or use.node.name in self.only_sizing
 
 
 def _gives_form(use: Use, is_list: bool) -> bool:
@@ -118,4 +118,10 @@ def _is_size(use: Use) -> bool:
 
 
 def _is_scale(use: Use) -> bool:
-    return (use.node.op_type, use.operand) in (("Resize", "scales"), ("Upsample", "scales"), ("OneHot", "depth"))
+    """An operand that gives a size even if it is a float."""
+    scales = (("Resize", "scales"), ("Upsample", "scales"), ("OneHot", "depth"))
+    return use.node.op_type == "Range" or (use.node.op_type, use.operand) in scales
+
+
+def gives_size(use: Use) -> bool:
+    return _is_size(use) or _is_scale(use)

@@ -57,7 +57,7 @@ def test_error_texts_are_cleaned():
     result = reducer.reduce(**hidden(SOFTSIGN), target=standin(effect="error", message=message), forbid=["Zorblax"])
     assert_clean_repro(result, ["Softsign"])
     assert "acme_nightjar" in result.findings["failure"]["message"]
-    assert "kernel failed at n0 on x0 in <path>; hostname=<host>" in Path("repro.md").read_text()
+    assert "kernel failed at n0 on x0 in <private>\n" in Path("repro.md").read_text()
     assert "zorblax" not in Path("repro.md").read_text() + Path("repro.py").read_text()
 
 
@@ -75,7 +75,7 @@ def test_private_settings_stay_out_and_the_script_takes_them_as_arguments():
     assert_clean_repro(result, ["Softsign"])
     shared = Path("repro.md").read_text() + Path("repro.py").read_text()
     assert "ACME" not in shared and "hunter" not in shared and "standin" not in shared
-    assert "OMP_NUM_THREADS" in shared and "--target-set KEY=VALUE" in shared
+    assert "OMP_NUM_THREADS" not in shared and "--target-set KEY=VALUE" in shared
     script = ["repro.py", "--target-python", support.interpreter_of(target)]
     assert run_script(*script) == (0, "NOT REPRODUCED")
     assert run_script(*script, "--target-set", "env.ACME_KEY=hunter-two") == (1, "REPRODUCED")

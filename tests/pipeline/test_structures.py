@@ -188,7 +188,7 @@ def test_sizes_tied_to_attributes_and_shape_operands_shrink_together():
     assert max(size for array in support.arrays() for size in array.shape) == 8
     model = parse("g (float[5,384] x) => (float[5,12,32] y) { y = Reshape (x, heads) }", heads=[5, 12, 32])
     assert_clean_repro(reducer.reduce(**support.write(model), target=standin(op="Reshape")), ["Reshape"])
-    assert support.arrays()[0].shape == (2, 4)
+    assert support.arrays()[0].shape == (2, 2)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_forest_keeps_its_number_of_trees_and_nodes():
 
 def test_another_speed_is_announced():
     def said(before, after):
-        found = Anonymized(Disclosure([], [], [], [], [], 0, [], 0), [], Work(before, after, []), False, False, None)
+        found = Anonymized(Disclosure([], [], [], [], [], 0, [], 0), [], Work(before, after, []), False, None)
         return anonymized.summary(found, [], Path(), Path())
 
     assert "It is slower" in said(0.1, 0.3) and "It is faster" in said(0.3, 0.1)

@@ -91,15 +91,13 @@ class TestAnonymize:
     @pytest.mark.parametrize(
         ("nodes", "weights", "stays"),
         [
-            ("r = Sqrt (n) i = Cast <to = 7> (r) s = Concat <axis = 0> (i, i) y = Reshape (x, s)", {"n": np.float32([1369])}, "1369"),
-            ("y = Resize (x, , s)", {"s": np.float32([4 / 3])}, "1.3333334"),
             ("y, z = Split (x, s)", {"s": np.array([1000, 369])}, "369"),
             ("q = SplitToSequence (x, s) y = SequenceAt (q, i)", {"s": np.array(37), "i": np.array(0)}, "37"),
             ("y = If (go) <then_branch = a () => (float[?] p) { p = Tile (x, n) }, else_branch = b () => (float[?] q) { q = Neg (x) }>", {"go": np.array(False), "n": np.array([11])}, "11"),
             ("y = Loop (n, , x) <body = b (int64 i, bool c, float[?] v) => (bool d, float[?] w) { d = Identity (c) w = Neg (v) }>", {"n": np.array(13)}, "13"),
             ("y = acme.Repeat <times = [11]> (x)", {}, "11"),
         ],
-        ids=["float", "scale", "split", "sequence", "branch not taken", "trip count", "attribute of a call"],
+        ids=["split", "sequence", "branch not taken", "trip count", "attribute of a call"],
     )  # fmt: skip
     def test_a_run_finds_the_sizes_wherever_they_are(self, nodes, weights, stays):
         function = """<domain: "acme", opset_import: ["" : 17]>
@@ -108,6 +106,21 @@ class TestAnonymize:
         result = anonymized(model)
         assert [stays in values for values in receipt(result, "size")] == [True]
         assert result.findings["work"]["changed_outputs"] == []
+
+    @pytest.mark.parametrize(
+        ("nodes", "learned", "plainest"),
+        [
+            ("r = Sqrt (w) i = Cast <to = 7> (r) s = Concat <axis = 0> (i, i) y = Reshape (x, s)", [1369], [1408]),
+            ("y = Resize (x, , w)", [2.5002], [2.5]),
+            ("c = Ceil (w) n = Cast <to = 7> (c) s = ReduceSum (n) y = Tile (x, s)", [2.7, 0.4, 4.1], [3, 3, 3]),
+            ("on = Cast <to = 9> (w) y = Compress (x, on)", [0, 0.3] * 150, [0] * 150 + [1] * 150),
+        ],
+        ids=["root", "scale", "durations", "mask"],
+    )  # fmt: skip
+    def test_floats_that_steer_a_shape_become_the_plainest_that_give_it(self, nodes, learned, plainest):
+        result = anonymized(parse(f"g (float[1369] x) => (float[] y) {{ {nodes} }}", w=np.float32(learned)))
+        assert sorted(support.arrays("public")[-1]) == plainest
+        assert result.findings["work"]["changed_outputs"] == [] and not receipt(result, "size")
 
     def test_a_text_pipeline_loses_its_vocabulary_and_keeps_its_shapes(self):
         text = """g (string[2] text) => (float[2,3] y) {
@@ -121,7 +134,7 @@ class TestAnonymize:
         assert not any(
             support.holds_text(word, "public.onnx", "public.npz") for word in ("zebrafish", "contract", "[a-z_]")
         )
-        assert ["C.UTF-8"] in receipt(result, "term") and result.findings["work"]["changed_outputs"] == []
+        assert ["C.UTF-8"] in receipt(result, "setting") and result.findings["work"]["changed_outputs"] == []
 
     def test_what_no_other_value_can_replace_is_real_and_is_named(self):
         text = "g (float[3] x) => (float[3] y) { d = Sub (key, lock) e = Abs (d) f = Neg (e) [vault] r = Sqrt (f) y = Add (x, r) }"
@@ -165,13 +178,32 @@ class TestReduce:
         assert_clean_repro(reducer.reduce(**support.write(model), target=target), ["Pad", "Resize"])
         assert numbers("repro") <= {0, 1, 2, 3, 4}
 
-    def test_a_scale_that_the_failure_needs_stays_as_a_size(self):
-        model = parse("g (float[9,9] x) => (float[?,?] y) { y = Resize (x, , s) }", s=np.float32([1, 4 / 3]))
-        result = reducer.reduce(
-            **support.write(model), target=standin(op="Resize", when="x[1][1] == np.float32(4 / 3)")
+    def test_a_scale_that_the_failure_needs_becomes_the_plainest_that_gives_its_shape_or_is_real(self):
+        given = support.write(
+            parse("g (float[9,9] x) => (float[?,?] y) { y = Resize (x, , s) }", s=np.float32([1, 4 / 3]))
         )
-        assert_clean_repro(result, ["Resize"])
-        assert receipt(result, "size") == [["1.3333334"]]
+        assert_clean_repro(
+            reducer.reduce(**given, target=standin(op="Resize", when="1 < x[1][1] < 2 and x[0].shape[1] > 7")),
+            ["Resize"],
+        )
+        assert support.arrays()[1].tolist() == [1, 1.25]
+        refused = reducer.reduce(**given, target=standin(op="Resize", when="x[1][1] == np.float32(4 / 3)"))
+        assert refused.exit_code == 3 and "1 of the values in 's' of the Resize node" in refused.summary
+
+    @pytest.mark.parametrize("kind", ["int64", "double"])
+    def test_two_large_fed_bounds_are_replaced_together(self, kind):
+        model = parse(f"g ({kind} a, {kind} b) => ({kind}[?] y) {{ y = Range (a, b, one) }}", one=np.ones((), kind))
+        feed = {"a": np.array(1734567890123, kind), "b": np.array(1734567990123, kind)}
+        result = reducer.reduce(**support.write(model, feed), target=standin(op="Range"), time_limit=0)
+        assert_clean_repro(result, ["Range"])
+        assert numbers("repro") <= {0, 1, 2}
+
+    def test_a_fed_record_of_plain_numbers_that_the_failure_needs_is_real(self):
+        record = [2, 0, 1, 1, 2, 0]
+        model = parse("g (float[2,2,2] x, int64[6] p) => (float[?,?,?] y) { y = Pad (x, p) }")
+        given = support.write(model, {"x": noise(2, 2, 2), "p": np.array(record)})
+        result = reducer.reduce(**given, target=standin(op="Pad", when=f"x[1].tolist() == {record}"))
+        assert result.exit_code == 3 and "6 of the values in 'p'" in result.summary
 
     def test_the_lowest_float_stays_as_a_public_number(self):
         model = parse("g (float[4,6] x) => (float[4,6] y) { y = Max (x, k) }", k=np.finfo(np.float32).min)
@@ -217,3 +249,10 @@ def test_the_terminal_shortens_the_receipt_and_names_the_file_that_has_all_of_it
         "reason": "size",
         "values": list(map(str, parts)),
     }
+
+
+def test_the_receipt_has_the_number_of_runs_and_the_sizes_of_a_sequences_tensors():
+    model = parse("g (float[37,53] x) => (seq(float[37,53]) y) { y = SequenceConstruct (x, x) }")
+    result = reducer.anonymize(model, out="public.onnx", inputs=[{"x": noise(37, 53, seed=n)} for n in range(11)])
+    items = [(item["where"], item["values"]) for item in result.findings["disclosure"]["receipt"]]
+    assert ("y0", ["37", "53"]) in items and "11 runs" in result.findings["disclosure"]["sizes"]

@@ -1,5 +1,6 @@
 """Make up inputs: guesses at what a model accepts, and variations on a feed that it has accepted."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -30,14 +31,16 @@ def parse_shapes(specs: Iterable[str], known: Ports) -> dict[str, list[int]]:
     return shapes
 
 
-def guesses(wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]], seed: int) -> Iterator[Sample]:
-    """Feeds for these inputs, the likeliest first."""
+def guesses(
+    wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]], seed: int, names_last: bool = False
+) -> Iterator[Sample]:
+    """Feeds for these inputs, the likeliest first. With `names_last`, names bear on a shape only where they must."""
     symbols = {
         dim: size for port in wanted if port.name in shapes for dim, size in zip(port.dims or (), shapes[port.name])
     }
     tried: list[object] = []
-    for size in OPEN_SIZES:
-        chosen = {port.name: tuple(shapes.get(port.name) or _shape(port, size, symbols)) for port in wanted}
+    for size, hinted in itertools.product(OPEN_SIZES, (False, True) if names_last else (True,)):
+        chosen = {port.name: tuple(shapes.get(port.name) or _shape(port, size, symbols, hinted)) for port in wanted}
         if chosen in tried or (tried and sum(np.prod(shape) for shape in chosen.values()) > MAX_ELEMENTS):
             continue
         tried.append(chosen)
@@ -58,12 +61,12 @@ def _likely_length(wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]]) 
     return max(open_sizes or sizes)
 
 
-def _shape(port: Port, size: int, symbols: Mapping[int | str | None, int]) -> list[int]:
+def _shape(port: Port, size: int, symbols: Mapping[int | str | None, int], hinted: bool) -> list[int]:
     dims = [None, None] if port.dims is None else port.dims
-    starts_with_batch = len(dims) > 1 or "len" in port.name.lower()
+    starts_with_batch = len(dims) > 1 or (hinted and "len" in port.name.lower())
     shape = []
     for axis, dim in enumerate(dims):
-        label = str(dim).lower()
+        label = str(dim).lower() if hinted else ""
         if isinstance(dim, int):
             shape.append(dim)
         elif dim and dim in symbols:

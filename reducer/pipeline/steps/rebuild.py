@@ -20,7 +20,7 @@ from ...privacy import rebuild as builder
 from ...privacy.rebuild import Rebuilt
 from ...privacy.text import is_in_doubt, public_side
 from ...report import script
-from ...runtime import machine
+from ...runtime import caches, machine
 from ...runtime.profiles import Profile
 from ...runtime.providers import Setting
 from ...runtime.runner import Runner
@@ -111,7 +111,7 @@ def _describe(
         setups.get("reference"),
         setups.get("target"),
         _script_tolerance(oracle.tolerance, failure),
-        timeout=timeout if timeout and failure.kind == "hang" else provider.patience.seconds,
+        timeout=timeout if timeout and failure.kind in ("hang", "check") else provider.patience.seconds,
         sessions=sessions,
         disclosure=disclosure.disclose(case, receipt.items(case)),
         machine=machine.describe(provider, oracle.target.about(), oracle.target.libraries()),
@@ -155,7 +155,7 @@ def _needless_settings(oracle: Oracle, case: Case, failure: Failure) -> list[Sid
         SideSetting(runner.role, setting)
         for runner in script_runners(oracle)
         for setting in runner.side.settings()
-        if is_in_doubt(setting)
+        if is_in_doubt(setting) and not _keeps_a_cache_off(runner.side, setting)
     ]
 
     def fails_with_only(kept: Sequence[SideSetting]) -> bool:
@@ -172,6 +172,11 @@ def _needless_settings(oracle: Oracle, case: Case, failure: Failure) -> list[Sid
         return in_doubt
     needed = in_doubt if len(in_doubt) == 1 else smallest_subset(in_doubt, fails_with_only) or in_doubt
     return [one for one in in_doubt if one not in needed]
+
+
+def _keeps_a_cache_off(side: Side, setting: Setting) -> bool:
+    key, value = setting
+    return not value and caches.is_for_one_model(side, key)
 
 
 def _without(runner: Runner, dropped: Sequence[SideSetting]) -> Side:

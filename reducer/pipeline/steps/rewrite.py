@@ -8,12 +8,13 @@ from ...model.case import Case
 from ...model.names import Names
 from ...oracle.oracle import SMALL_NODES
 from ...oracle.recording import Recorder
-from ...privacy.shapes.experiment import with_sizes_marked
+from ...privacy.shapes.experiment import Experiment, with_sizes_marked
+from ...privacy.shapes.steering import steered_from_ones
 from ...search import table
 from ...search.ordering import data_left
 from ...search.passes import numbers, synthesize
 from ...search.state import Found, Lab, Search
-from ...values import policy
+from ...values import policy, slots
 from .audit import users_place
 from .progress import Progress
 
@@ -34,7 +35,12 @@ def rewrite(start: Found, lab: Lab, recorder: Recorder, progress: Progress) -> F
     found = search.found
     if search.stopped and not synthetic:
         found = _replace_in_haste(found, lab, recorder)
-    found = _marked(found, recorder)
+    steered = _with_shapes_kept(found, lab, recorder)
+    if steered.case.model is not found.case.model:  # what the real values held up can now shrink
+        search = Search(steered, lab, progress.should_stop, on_attempt)
+        search.run(table.REWRITE)
+        steered = _marked(search.found, recorder)
+    found = steered
     if _has_real_values(found) and synthetic:
         earlier = _marked(synthetic[0], recorder)
         if not _has_real_values(earlier):  # a node or two more is a small price
@@ -67,14 +73,30 @@ def _has_real_values(found: Found) -> bool:
 
 
 def _marked(found: Found, recorder: Recorder) -> Found:
-    return found._replace(case=with_sizes_marked(found.case, recorder))
+    return found._replace(case=with_sizes_marked(found.case, Experiment(found.case, recorder)))
+
+
+def _with_shapes_kept(found: Found, lab: Lab, recorder: Recorder) -> Found:
+    """Sizes are marked as such, and other real values that steer a shape become the plainest that give it."""
+    experiment = Experiment(found.case, recorder)
+    case = with_sizes_marked(found.case, experiment)
+    real = policy.with_real_values(case)
+    groups = steered_from_ones(real, experiment.trace) if real else []
+
+    def steer(search: Search) -> None:
+        for recipes in groups:
+            search.attempt(slots.with_recipes(search.best, recipes))
+
+    search = Search(found._replace(case=case), lab)
+    search.run_once(steer)
+    return search.found
 
 
 def _replace_in_haste(found: Found, lab: Lab, recorder: Recorder) -> Found:
-    """The sizes are told apart first, since one of them among the data would spoil replacing it all at once."""
+    """What gives a shape is settled first, since one such value among the data would spoil replacing it all at once."""
     pruning = Search(found, lab)
     pruning.run_once(_drop_dead_nodes)
-    search = Search(_marked(pruning.found, recorder), lab)
+    search = Search(_with_shapes_kept(pruning.found, lab, recorder), lab)
     search.run_once(synthesize.synthesize if len(search.best.nodes) <= SMALL_NODES else synthesize.synthesize_at_once)
     return search.found
 

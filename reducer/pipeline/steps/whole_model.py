@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ...errors import NotShareable, UsageError, last_words
@@ -16,7 +17,7 @@ from ...model.names import Names
 from ...options import Options
 from ...oracle.failure import Failure
 from ...oracle.recording import Recorder
-from ...privacy.anonymize import Anonymizer
+from ...privacy import anonymize
 from ...privacy.shapes.experiment import Experiment
 from ...rounding.judge import RoundingJudge
 from ...runtime.outcome import Outcome
@@ -45,12 +46,13 @@ def run_original(case: Case, runner: Runner, names: Names) -> Outcome:
 
 
 def with_our_values(original: Case, before: Outcome, subject: Subject, runner: Runner, options: Options) -> Case:
-    anonymizer = Anonymizer(lambda case: _run(case, runner), before.runs, options.seed)
-    case = anonymizer.replace_weights(original, Experiment(original, _recorder(runner)))
-    case = anonymizer.replace_inputs(case, [subject.original.inputs[name] for name in subject.generated])
+    generated = [subject.original.inputs[name] for name in subject.generated]
+    experiment = Experiment(original, _recorder(runner))
+    run = partial(_run, runner=runner)
+    case, obstacle = anonymize.with_our_values(original, before, generated, experiment, run, options.seed)
     needed = policy.with_real_values(case)
     if needed and not options.allow_real_values:
-        cause = subject.names.quote(anonymizer.obstacles[needed[0].key])
+        cause = subject.names.quote(obstacle)
         places = " and ".join(users_place(slot, subject.names) for slot in needed[:PLACES_NAMED])
         raise NotShareable(
             f"the model does not work with other values in {places} ({cause}); --allow-real-values publishes those"

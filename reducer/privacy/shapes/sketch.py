@@ -14,7 +14,7 @@ from ...model.case import Case
 from ...oracle.recording import Recorder
 from ...values.recipes import Shape
 
-FEW_VALUES = 256
+FEW_VALUES = 4096
 
 
 class Sketch(NamedTuple):

@@ -1,89 +1,145 @@
-"""Follow a change of one slot through a model, node by node, for as long as it could still change a shape.
+"""Follow other values through a model, node by node, for as long as they could still change a shape.
 
 With another number in a Concat that feeds a Reshape, the Concat runs and gives other values, and then the Reshape runs
 and gives another shape. With another bias, the Add runs, and its result depends on what was fed. There the trace ends:
 from there on the change is one of data, even if a size is computed from that data later.
 """
 
-import enum
 import heapq
 from collections import ChainMap, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto
+from numpy.typing import ArrayLike
+from onnx import NodeProto, TensorProto
 
 from ...model import tensors
 from ...model.case import Case
 from ...model.graph import SHAPE_READERS
 from ...oracle.recording import Recorder
 from ...values import slots
-from ...values.slots import Slot
+from ...values.uses import Use, gives_size
 from .flatten import Step, flatten
 from .sketch import NodeRunner, Sketch, sketch, survey
 
 
-class Effect(enum.Enum):
-    SAME_SHAPES = enum.auto()
-    OTHER_SHAPES = enum.auto()  # or another branch, or another number of rounds
-    FAILS = enum.auto()
-    UNKNOWN = enum.auto()  # it reaches a node that cannot run alone
+class Miss(NamedTuple):
+    """The first place where other values give other shapes, or another branch or number of rounds."""
+
+    step: int
+    fails: bool
+    distance: float  # from the original's shapes; if the step fails, from the sizes that it was given
+
+    @property
+    def badness(self) -> tuple[int, bool, float]:
+        return -self.step, self.fails, self.distance
+
+
+class Followed(NamedTuple):
+    miss: Miss | None
+    all_ran: bool = True  # else the change has reached a node that cannot run alone
 
 
 class Trace:
     def __init__(self, case: Case, recorder: Recorder) -> None:
+        self._case = case
         self._flat = flatten(case.model)
         self._runner = NodeRunner(case, recorder)
-        self._fed = set(case.fed) | self._flat.looping
+        self._slots = {slot.key: slot for slot in slots.slots(case)}
+        self._data = set(case.fed) | self._flat.looping  # and all that is computed from these, or from a large weight
         self._names: defaultdict[str, list[str]] = defaultdict(list)  # of a stored slot, one for each call
         self._readers: defaultdict[str, set[int]] = defaultdict(set)  # of a value or of an attribute's slot
         self._sketches: dict[str, Sketch] = {}
         self.surveyed = survey(case, recorder)
 
-        by_key = {slot.key: slot for slot in slots.slots(case)}
         for name, key in ({name: name for name in case.feeds[0]} | self._flat.stored).items():
             self._names[key].append(name)
-            self._note(name, sketch(by_key[key].element_type, by_key[key].arrays[0]))
+            self._note(name, sketch(self._slots[key].element_type, self._slots[key].arrays[0]))
+            if self._sketches[name].values is None:
+                self._data.add(name)
         for name in self._flat.looping & self.surveyed.keys():
             self._sketches[name] = self.surveyed[name]._replace(values=None)
         for index, step in enumerate(self._flat.steps):
             for name in (*step.inputs, *(setting.key for setting in step.settings.values())):
                 self._readers[name].add(index)
             self._sketch_outputs(step)
+        blank = {name: one._replace(values=None) for name, one in self._sketches.items() if name in self._data}
+        self._blind_sketches = self._sketches | blank
 
-    def effect(self, slot: Slot, array: np.ndarray) -> Effect:
-        """What it does to put this array in a slot that is no input."""
-        names = self._names[slot.key]
-        before = ChainMap({n: Sketch(slot.element_type, array.shape, slot.arrays[0]) for n in names}, self._sketches)
-        changed = {name: Sketch(slot.element_type, array.shape, array) for name in names}
-        waiting = sorted({index for name in (slot.key, *names) for index in self._readers[name]})
+    def follow(self, arrays: Mapping[str, np.ndarray], blind: bool = True, through_flags: bool = True) -> Followed:
+        """What it does to put these arrays in their slots.
+
+        A blind trace sees zeros for all that was fed, so nothing that it finds can have been chosen to match that.
+        """
+        sketches = self._blind_sketches if blind else self._sketches
+        changed = {
+            name: Sketch(self._slots[key].element_type, array.shape, array)
+            for key, array in arrays.items()
+            for name in self._names[key]
+        }
+        waiting = sorted({index for name in (*arrays, *changed) for index in self._readers[name]})
         queued, all_ran = set(waiting), True
         while waiting:
-            step = self._flat.steps[heapq.heappop(waiting)]
-            old = self._run(step, before, {})
+            index = heapq.heappop(waiting)
+            step = self._flat.steps[index]
+            if blind and not self._data.isdisjoint(self._size_operands(step)):
+                continue  # its shapes are the user's doing, and not the model's
+            old = self._run(step, sketches, {})
             if old is None:
                 all_ran = False
                 continue
-            new = self._run(step, ChainMap(changed, self._sketches), {slot.key: array})
+            new = self._run(step, ChainMap(changed, sketches), arrays)
             if new is None:
-                return Effect.FAILS
+                return Followed(Miss(index, True, self._distance(self._size_operands(step), changed)))
             if any(old[name].shape != new[name].shape for name in new):
-                return Effect.OTHER_SHAPES
-            for name in new:
-                if name not in self._fed and not _same_values(old[name], new[name]):
-                    changed[name] = new[name]
-                    for index in self._readers[name] - queued:
-                        queued.add(index)
-                        heapq.heappush(waiting, index)
-        if not self._flat.controls.isdisjoint(changed):
-            return Effect.OTHER_SHAPES
-        return Effect.SAME_SHAPES if all_ran else Effect.UNKNOWN
+                return Followed(Miss(index, False, sum(_gap(old[name].shape, new[name].shape) for name in new)))
+            for name, found in new.items():
+                passes_on = name not in self._data and (through_flags or found.element_type != TensorProto.BOOL)
+                if passes_on and not _same_values(old[name], found):
+                    changed[name] = found
+                    for reader in self._readers[name] - queued:
+                        queued.add(reader)
+                        heapq.heappush(waiting, reader)
+        if distance := self._distance(self._flat.controls, changed):
+            return Followed(Miss(len(self._flat.steps), False, distance))
+        return Followed(None, all_ran)
+
+    def reach(self, key: str) -> set[int]:
+        """The steps at which a change of this slot could miss."""
+        found: set[int] = set()
+        waiting = [key, *self._names[key]]
+        while waiting:
+            name = waiting.pop()
+            if name in self._flat.controls:
+                found.add(len(self._flat.steps))
+            for index in self._readers[name] - found:
+                found.add(index)
+                step = self._flat.steps[index]
+                if step.node.op_type not in SHAPE_READERS:
+                    waiting += [output for output in step.outputs if output and output not in self._data]
+        return found
+
+    def meets_data_at_once(self, key: str) -> bool:
+        """As a layer's weights do, unlike scores from which the model computes a mask."""
+        steps = (self._flat.steps[index] for index in self.reach(key) if index < len(self._flat.steps))
+        return all(not self._data.isdisjoint(step.outputs) for step in steps if step.node.op_type != "Constant")
+
+    def _size_operands(self, step: Step) -> list[str]:
+        schema = self._case.schema(step.node)
+        uses = (Use(step.node, schema.operand(at) if schema else "", schema) for at in range(len(step.inputs)))
+        return [name for name, use in zip(step.inputs, uses) if gives_size(use)]
+
+    def _distance(self, names: Iterable[str], changed: Mapping[str, Sketch]) -> float:
+        known = (name for name in sorted(names) if name in changed and name in self._sketches)
+        pairs = ((self._sketches[name], changed[name]) for name in known)
+        return sum(_gap(old.filled(), new.filled()) for old, new in pairs if not tensors.is_float(old.element_type))
 
     def _sketch_outputs(self, step: Step) -> None:
         """The survey has seen the main graph's values. Those in bodies and functions are computed here."""
         outputs = [name for name in step.outputs if name]
-        if step.node.op_type not in SHAPE_READERS and not self._fed.isdisjoint(step.inputs):
-            self._fed.update(outputs)
+        if step.node.op_type not in SHAPE_READERS and not self._data.isdisjoint(step.inputs):
+            self._data.update(outputs)
         found = self.surveyed if self.surveyed.keys() >= set(outputs) else self._run(step, self._sketches, {}) or {}
         for name in outputs:
             if name in found:
@@ -91,7 +147,7 @@ class Trace:
 
     def _note(self, name: str, found: Sketch) -> None:
         """On real scores, a threshold would seem to give the shape of what passes it."""
-        is_signal = name in self._fed and tensors.is_float(found.element_type)
+        is_signal = name in self._data and tensors.is_float(found.element_type)
         self._sketches[name] = found._replace(values=None) if is_signal else found
 
     def _run(
@@ -109,6 +165,11 @@ class Trace:
         operands = {short: sketches[name] for short, name in zip(node.input, step.inputs) if name}
         results = self._runner.run(node, operands)
         return None if results is None else dict(zip(filter(None, step.outputs), results))
+
+
+def _gap(old: ArrayLike, new: ArrayLike) -> float:
+    before, after = np.asarray(old, float).ravel(), np.asarray(new, float).ravel()
+    return float(np.abs(before - after).sum()) if before.size == after.size else np.inf
 
 
 def _same_values(old: Sketch, new: Sketch) -> bool:

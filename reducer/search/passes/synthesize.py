@@ -9,8 +9,9 @@ from ...model import graph
 from ...model.case import Case
 from ...model.recipe import Forest, Recipe
 from ...rounding import discontinuities
-from ...values import candidates, policy, slots, trees
+from ...values import candidates, policy, public, slots, trees
 from ...values.slots import Slot
+from ...values.uses import MAX_ENTRIES
 from ..minimize import remove_chunks
 from ..state import Search
 
@@ -80,11 +81,14 @@ def _thin_out(search: Search, slot: Slot, recipe: Recipe) -> None:
 
 
 def _drawn(case: Case, recipes: Mapping[str, Recipe]) -> Case:
-    """A repro that is reduced again could be "replaced" by the very values it has; such a draw is made anew."""
+    """A repro that is reduced again could be "replaced" by the very values it has; such a draw is made anew.
+
+    Not so a short one, which may equal the user's by chance: avoiding their values would tell what they are.
+    """
     fresh = dict(recipes)
     for slot in slots.slots(case):
         recipe = recipes.get(slot.key)
-        if recipe and slot.size > 4 and np.array_equal(slot.drawn(recipe)[0], slot.arrays[0]):
+        if recipe and slot.size > MAX_ENTRIES and np.array_equal(slot.drawn(recipe)[0], slot.arrays[0]):
             fresh[slot.key] = replace(recipe, seed=recipe.seed + 50)
     return slots.with_recipes(case, fresh)
 
@@ -101,6 +105,8 @@ def _choices(case: Case, seed: int) -> Choices:
     for slot in _replaceable(case):
         avoid_ties = orders_values if slot.flat.dtype.kind == "f" else _needs_distinct_entries(slot)
         recipes = candidates.recipes_for(slot.values, slot.element_type, dimensions, avoid_ties)
+        if public.is_public(slot.values) and not policy.is_data(slot):
+            recipes.append(Recipe("public", listed=(slot.flat[0].item(),), rank=len(recipes)))
         found[slot.key] = [replace(recipe, seed=recipe.seed + 100 * seed) for recipe in recipes]
     return found
 

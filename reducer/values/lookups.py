@@ -1,0 +1,45 @@
+"""Inputs that a model looks up, in an encoder's categories or in the rows of a table.
+
+Every list of categories becomes the first so many of one sequence: 0, 1, 2, or s0, s1, s2. An input drawn from the
+start of that sequence is then among them, and nothing was chosen to match what the user fed.
+"""
+
+from ..model import graph
+from ..model.case import Case
+from . import slots
+from .slots import Slot
+
+CATEGORY_LISTS = ("cats_", "keys_", "pool_", "string_vocabulary", "int64_vocabulary")
+# These hand an input's columns on to their encoders.
+HANDING_ON = {
+    *("Gather", "ArrayFeatureExtractor", "Slice", "Split", "Concat", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+    *("Transpose", "Cast", "Identity", "Imputer", "Where", "StringNormalizer", "Tokenizer"),
+}
+
+
+def is_categories(slot: Slot) -> bool:
+    return slot.place == "attribute" and any(use.operand.startswith(CATEGORY_LISTS) for use in slot.uses)
+
+
+def category_counts(case: Case, fed: Slot) -> list[int]:
+    """How many categories each encoder has that reads this input, the fewest first."""
+    reached = _handed_on(case, fed)
+    lists = [slot for slot in slots.slots(case) if is_categories(slot) and slot.size]
+    return sorted({slot.size for slot in lists if any(not reached.isdisjoint(use.node.input) for use in slot.uses)})
+
+
+def row_counts(case: Case, fed: Slot) -> list[int]:
+    """How many rows each stored table has in which this input picks one, the fewest first."""
+    reached = _handed_on(case, fed)
+    shapes = {slot.key: slot.shapes[0] for slot in slots.slots(case) if slot.place == "weight"}
+    gathers = [node for node in graph.all_nodes(case.model) if node.op_type == "Gather" and node.input[1] in reached]
+    return sorted({shapes[node.input[0]][0] for node in gathers if node.input[0] in shapes})
+
+
+def _handed_on(case: Case, fed: Slot) -> set[str]:
+    reached = {fed.key}
+    for node in graph.all_nodes(case.model):
+        handed = node.input[:1] if node.op_type == "Gather" else node.input
+        if node.op_type in HANDING_ON and not reached.isdisjoint(handed):
+            reached.update(node.output)
+    return reached
