@@ -1,42 +1,133 @@
-"""Two models that differ in everything private give the same shared files, byte for byte."""
+"""Two runs that differ in everything private give the same shared files, byte for byte."""
 
+import itertools
+import os
+import re
+import signal
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
+import onnx
 import pytest
 
 import reducer
+from reducer.privacy import stand_ins
+from reducer.search.state import Search
 from tests import support
 from tests.privacy.twin_models import BLOCKS, Twin
 
+IN_BODIES = ("function", "branches", "loop", "gate", "float_trip_count")
 
-def assert_twins_share_the_same(block, command):
-    originals, shared = [], []
+
+def differing_files(blocks, command, **more):
+    """Each twin has its own folder, file names, user name and variables."""
+    shared = []
     for owner in ("first", "second"):
-        given = support.write(*Twin(f"{command.__name__}/{block}", owner).build(block))
-        result = command(given)
+        twin = Twin(" ".join(blocks), owner)
+        model, feed = twin.build(blocks)
+        folder = Path(f"{twin.word()} {twin.word()}").resolve()
+        folder.mkdir()
+        given = {"model": folder / f"{twin.word()}.onnx", "inputs": [folder / f"{twin.word()}.npz"]}
+        onnx.save(model, given["model"])
+        np.savez(given["inputs"][0], **feed)
+        variables = {
+            f"ORT_{twin.one_of('CLIENT', 'PROJECT')}_KEY": str(twin.secret.randrange(10**6)),
+            "LOGNAME": twin.word(),
+        }
+        with mock.patch.dict(os.environ, variables):
+            result = command(twin, {**given, "out": folder / "shared.onnx"}, **more)
         assert result.exit_code == 0, result.summary
-        originals.append(support.number_lists("model.onnx", "inputs.npz"))
-        shared.append({path.name: Path(path).read_bytes() for path in result.shareable})
-    assert any(first.tolist() != second.tolist() for first, second in zip(*originals))
+        shared.append({path.name: path.read_bytes() for path in result.shareable})
     assert shared[0].keys() == shared[1].keys()
-    assert [name for name in shared[0] if shared[0][name] != shared[1][name]] == []
+    return [name for name in shared[0] if shared[0][name] != shared[1][name]]
 
 
-@pytest.mark.parametrize("block", BLOCKS)
-def test_from_anonymize(block):
-    def anonymize(given):
-        return reducer.anonymize(**given, out="public.onnx")
+def anonymize(twin, given, generated=False):
+    return reducer.anonymize(**{**given, "inputs": [] if generated else given["inputs"]})
 
-    assert_twins_share_the_same(block, anonymize)
+
+def reduce(twin, given, block, stop_after=None):
+    """The fault's message has a path. One in a body or a function needs it there, so that the repro has one."""
+    message = f"no kernel in '{given['model'].parent}' or in ../{twin.one_of('client files', 'model cache')}/kernels"
+    when = "not in_main" if block in IN_BODIES else "True"
+    target = support.standin(op=BLOCKS[block], effect="error", when=when, message=message.replace("\\", "/"))
+    target += f",config.session.{twin.one_of('client', 'project')}_model=1,disable=Q{twin.word()}Fusion"
+    attempts, attempt = itertools.count(1), Search.attempt
+
+    def attempt_until_interrupted(search, *given, **more):
+        if next(attempts) == stop_after:
+            signal.raise_signal(signal.SIGINT)
+        return attempt(search, *given, **more)
+
+    with mock.patch.object(Search, "attempt", attempt_until_interrupted):
+        result = reducer.reduce(**given, target=target, timeout=twin.secret.uniform(100, 200))
+    return replace(result, exit_code=0) if stop_after and result.shareable else result
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_from_anonymize(part):
+    assert differing_files(list(BLOCKS)[part::4], anonymize) == []
+
+
+def test_from_anonymize_with_generated_inputs():
+    blocks = ["hinting_names", "vocabulary", "scaled", "plain_answers"]
+    assert differing_files(blocks, anonymize, generated=True) == []
 
 
 @pytest.mark.parametrize("block", BLOCKS)
 def test_from_reduce(block):
-    """A fault in a body or a function needs it there, so that the repro has one."""
-    when = "not in_main" if block in ("function", "branches", "loop") else "True"
-    target = support.standin(op=BLOCKS[block], effect="error", when=when, message="planted fault")
+    assert differing_files([block, "scaled"], reduce, block=block) == []
 
-    def reduce(given):
-        return reducer.reduce(**given, target=target)
 
-    assert_twins_share_the_same(block, reduce)
+@pytest.mark.parametrize(
+    ("block", "stop_after"),
+    [
+        *((block, 1) for block in ("durations", "pruning_scores", "gate", "scale", "time_stamps", "pruned_by_zero")),
+        *(("crop", attempts) for attempts in (3, 6, 9)),
+    ],
+)
+def test_from_a_run_that_is_stopped(block, stop_after):
+    assert differing_files([block, "scaled"], reduce, block=block, stop_after=stop_after) == []
+
+
+def any_short_list(slot):
+    return not slot.fed and slot.size <= 64 and slot.flat.dtype.kind in "fiu"
+
+
+def by_what_the_user_fed(experiment, slot, array):
+    return experiment._effect_on_whole(slot, array)
+
+
+def with_statistics_of_generated_values(slot, case, is_generated, for_input=stand_ins.for_input):
+    return for_input(slot, case, False)
+
+
+def equal_to_the_first(array):
+    return bool((array == array.flat[0]).all())
+
+
+# Each exception: what puts it back, the block that it leaks from, and how that is run.
+EXCEPTIONS = {
+    "a float may be a size": ({"reducer.values.policy.may_be_size": any_short_list}, "durations", anonymize, {}),
+    "so it may in a stopped run": ({"reducer.values.policy.may_be_size": any_short_list}, "durations", reduce, {"block": "durations", "stop_after": 1}),
+    "so may learned whole numbers": ({"reducer.values.policy.may_be_size": any_short_list}, "whole_durations", anonymize, {}),
+    "a size is what matters on the user's inputs": ({"reducer.values.policy.may_be_size": any_short_list, "reducer.privacy.shapes.experiment.Experiment._effect": by_what_the_user_fed}, "watch_list", anonymize, {}),
+    "plain entries of a fed list stay": ({"reducer.values.policy.is_data": lambda slot: False}, "coded_record", anonymize, {}),
+    "a plain fill of an input stays": ({"reducer.values.policy.is_data": lambda slot: False}, "plain_answers", anonymize, {}),
+    "a zero is a zero": ({"reducer.values.public._is_filled": equal_to_the_first}, "pruned_by_zero", anonymize, {}),
+    "a NaN is a NaN": ({"reducer.values.candidates.specials": lambda a: tuple(a[~np.isfinite(a)].tolist())}, "coded_nan", anonymize, {}),
+    "generated values are nobody's secret": ({"reducer.privacy.stand_ins.for_input": with_statistics_of_generated_values}, "hinting_names", anonymize, {"generated": True}),
+    "a setting that looks like the engine's is": ({"reducer.pipeline.steps.rebuild.is_in_doubt": lambda setting: False}, "scaled", reduce, {"block": "scaled"}),
+    "a path is what a pattern finds": ({"reducer.privacy.text.PATH_AND_ALL_AFTER": re.compile(r"(?<![\w.])/\S*"), "reducer.privacy.text.NAME_OF_A_THING": re.compile("^$")}, "scaled", reduce, {"block": "scaled"}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("exception", EXCEPTIONS)
+def test_the_twins_differ_once_an_exception_is_allowed(exception, monkeypatch):
+    """The audit is off, since it would stop some of these leaks before the twins could show them."""
+    patches, block, command, more = EXCEPTIONS[exception]
+    for name, value in {**patches, "reducer.pipeline.steps.audit.audit": lambda *given: []}.items():
+        monkeypatch.setattr(name, value)
+    assert differing_files([block, "scaled"], command, **more) != []

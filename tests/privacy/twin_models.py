@@ -1,4 +1,4 @@
-"""Random models in pairs: one architecture and the same coarse statistics, but other values, names and strings."""
+"""Random models in pairs: one architecture, the same shapes and coarse statistics, and nothing else in common."""
 
 import random
 import string
@@ -18,7 +18,7 @@ class Twin:
     def __init__(self, architecture, owner):
         self.layout, self.secret = random.Random(architecture), random.Random(f"{architecture}/{owner}")
         self.weights, self.feed, self.functions, self.inputs, self.outputs = {}, {}, [], [], []
-        self.domain = self.word()
+        self.domain, self.is_first = self.word(), owner == "first"
 
     def word(self):
         return "q" + "".join(self.secret.choices(string.ascii_lowercase, k=9))
@@ -36,6 +36,13 @@ class Twin:
         self.secret.shuffle(middle)
         return [*middle[:1], most, least, *middle[1:]]
 
+    def one_of(self, first, second):
+        """For what has so few possible values that the twins would share them by chance."""
+        return first if self.is_first else second
+
+    def shuffled(self, values):
+        return self.secret.sample(values, len(values))
+
     def listed(self, numbers):
         return ", ".join(map(str, numbers))
 
@@ -44,8 +51,13 @@ class Twin:
         self.weights[name] = array
         return name
 
-    def input(self, element_type, array):
+    def output(self, declaration):
         name = self.word()
+        self.outputs.append(f"{declaration} {name}")
+        return name
+
+    def input(self, element_type, array, hint=""):
+        name = self.word() + hint
         self.feed[name] = array
         self.inputs.append(f"{element_type}{list(array.shape) or ''} {name}")
         return name
@@ -154,10 +166,98 @@ class Twin:
         self.outputs.append(f"int64[?] {counted}")
         return f"{start} = Gather ({table}, {row}) {end} = Add ({start}, {three}) {counted} = Range ({start}, {end}, {one}) {y} = Atan ({x})"
 
-    def build(self, with_block):
-        """A model of this block and some others, and its feed."""
-        blocks = [with_block, *self.layout.sample(sorted(BLOCKS.keys() - {with_block}), 5)]
-        self.layout.shuffle(blocks)
+    # Learned values that steer a shape or a branch.
+
+    def durations(self, x, y):
+        frames = self.one_of([3, 4, 2, 7], [5, 1, 6, 4])
+        learned = self.weight(np.log([count - self.secret.uniform(0.1, 0.9) for count in frames]).astype(np.float32))
+        e, c, n, total, repeats, long = (self.word() for _ in range(6))
+        return f"""{e} = Exp ({learned}) {c} = Ceil ({e}) {n} = Cast <to = 7> ({c}) {total} = ReduceSum ({n})
+            {repeats} = Concat <axis = 0> ({total}, {self.weight(np.array([1]))}) {long} = Tile ({x}, {repeats})
+            {self.output("float[?,6]")} = Softplus ({long}) {y} = Sinh ({x})"""
+
+    def whole_durations(self, x, y):
+        frames, total = self.weight(np.array(self.one_of([13, 4, 2, 17], [5, 11, 16, 4]))), self.word()
+        return f"{total} = ReduceSum ({frames}) {self.output('float[?]')} = ConstantOfShape ({total}) {y} = Asinh ({x})"
+
+    def pruning_scores(self, x, y):
+        scores = [
+            self.secret.uniform(0.7, 0.9)
+            if at in self.one_of((0, 2, 3, 5), (1, 2, 4, 5))
+            else self.secret.uniform(0.1, 0.3)
+            for at in range(6)
+        ]
+        threshold, kept, pruned = self.weight(np.float32(self.secret.uniform(0.4, 0.6))), self.word(), self.word()
+        return f"""{kept} = Greater ({self.weight(np.float32(scores))}, {threshold}) {pruned} = Compress <axis = 1> ({x}, {kept})
+            {y} = MatMul ({pruned}, {self.weight(self.floats(24).reshape(4, 6))})"""
+
+    def gate(self, x, y):
+        gate, threshold = (self.weight(np.float32(self.secret.uniform(low, low + 0.05))) for low in (0.65, 0.55))
+        on, p, q = self.word(), self.word(), self.word()
+        return f"""{on} = Greater ({gate}, {threshold}) {y} = If ({on}) <then_branch = {self.word()} () => ({SHAPE} {p}) {{ {p} = Erf ({x}) }},
+            else_branch = {self.word()} () => ({SHAPE} {q}) {{ {q} = Neg ({x}) }}>"""
+
+    def float_trip_count(self, x, y):
+        rounds, trips, counter, going, more, state, result = (
+            self.weight(np.float32(self.secret.uniform(3.1, 3.9))),
+            *(self.word() for _ in range(6)),
+        )
+        head = f"{self.word()} (int64 {counter}, bool {going}, {SHAPE} {state}) => (bool {more}, {SHAPE} {result})"
+        return f"""{trips} = Cast <to = 7> ({rounds})
+            {y} = Loop ({trips}, "", {x}) <body = {head} {{ {more} = Identity ({going}) {result} = Softsign ({state}) }}>"""
+
+    def scale(self, x, y):
+        scales, wide = self.weight(np.float32([1, self.secret.uniform(1.34, 1.49)])), self.word()
+        return f"{wide} = Resize ({x}, , {scales}) {y} = MatMul ({wide}, {self.weight(self.floats(48).reshape(8, 6))})"
+
+    # What is fed.
+
+    def coded_record(self, x, y):
+        record = self.input("int64", np.array(self.shuffled([0, 1, 2] * 4)))
+        return f"""{self.output("float[?,?,?,?,?,?]")} = Pad ({self.input("float", self.floats(1).reshape([1] * 6))}, {record}) {y} = Cosh ({x})"""
+
+    def plain_answers(self, x, y):
+        flags = self.input("bool", np.full(6, self.one_of(True, False)))
+        count, wide = self.input("int32", np.int32([self.one_of(1, 2)])), self.word()
+        return f"{wide} = Cast <to = 1> ({count}) {y} = Where ({flags}, {x}, {wide})"
+
+    def categories(self, x, y):
+        ids, hot = self.integers(6, 16), self.word()
+        fed = self.input("int64", np.array(self.secret.sample(ids, 4)))
+        return f"{hot} = ai.onnx.ml.OneHotEncoder <cats_int64s = [{self.listed(ids)}], zeros = 0> ({fed}) {y} = Add ({x}, {hot})"
+
+    def watch_list(self, x, y):
+        ids, lists, watched, same = self.integers(6, 16), self.word(), self.word(), self.word()
+        fed = self.input("int64", np.array(self.one_of([[ids[0]], [7]], [[ids[4]], [ids[5]]])))
+        return f"""{lists} = SequenceConstruct ({self.weight(np.array(ids))}) {watched} = ConcatFromSequence <axis = 0> ({lists})
+            {same} = Equal ({fed}, {watched}) {self.output("int64[2,?]")} = NonZero ({same}) {y} = Sigmoid ({x})"""
+
+    def time_stamps(self, x, y):
+        start = self.secret.randrange(10**12, 10**13)
+        bounds = [self.input("int64", np.array(bound)) for bound in (start, start + 6)]
+        return (
+            f"{self.output('int64[?]')} = Range ({bounds[0]}, {bounds[1]}, {self.weight(np.array(1))}) {y} = Relu ({x})"
+        )
+
+    def hinting_names(self, x, y):
+        fed = self.input("float", self.floats(24).reshape(4, 6), hint=self.one_of("_mask", "_dose"))
+        return f"{y} = Max ({x}, {fed})"
+
+    # Bit patterns.
+
+    def pruned_by_zero(self, x, y):
+        weight, fed = (np.float32(self.shuffled([0.0, -0.0] * 12)).reshape(4, 6) for _ in range(2))
+        return f"{y} = Sum ({x}, {self.weight(weight)}, {self.input('float', fed)})"
+
+    def coded_nan(self, x, y):
+        values, missing = self.floats(24), self.word()
+        values = np.append(values, np.uint32(0x7FC00000 + self.secret.randrange(1 << 22)).view(np.float32))
+        fed = self.input("float", values)
+        return f"{missing} = IsNaN ({fed}) {self.output('float[25]')} = Cast <to = 1> ({missing}) {y} = Abs ({x})"
+
+    def build(self, blocks):
+        """A model of these blocks, and its feed."""
+        blocks = self.layout.sample(blocks, len(blocks))
         value, lines = self.input("float", self.floats(24).reshape(4, 6)), []
         for block in blocks:
             before, value = value, self.word()
@@ -187,4 +287,18 @@ BLOCKS = {
     "reshaped": "Reshape",
     "crop": "Slice",
     "table_of_sizes": "Gather",
+    "durations": "Softplus",
+    "whole_durations": "ConstantOfShape",
+    "pruning_scores": "Compress",
+    "gate": "Erf",
+    "float_trip_count": "Softsign",
+    "scale": "Resize",
+    "coded_record": "Pad",
+    "plain_answers": "Where",
+    "categories": "OneHotEncoder",
+    "watch_list": "NonZero",
+    "time_stamps": "Range",
+    "hinting_names": "Max",
+    "pruned_by_zero": "Sum",
+    "coded_nan": "IsNaN",
 }
