@@ -94,7 +94,7 @@ class _Chooser:
         if self._flaws.nonfinite:
             self._repair(_has_nan)
         is_small = sum(slot.size for slot in self._slots.values()) <= SMALL_MODEL_VALUES
-        self._try_each(itertools.islice(self._single_changes(), TRIES_FOR_LIFE[is_small]))
+        self._try_each(itertools.islice(self._small_changes(), TRIES_FOR_LIFE[is_small]))
 
     def _choices(self, slot: Slot) -> Iterator[Recipe]:
         if slot.place == "input":
@@ -126,10 +126,14 @@ class _Chooser:
         for gain in TAME_GAINS:
             yield {key: stand_ins.tamed(self._slots[key], recipe, gain) for key, recipe in start.items()}
 
-    def _single_changes(self) -> Iterator[Recipes]:
-        """The inputs in turns, and then the weights from the last one back."""
+    def _small_changes(self) -> Iterator[Recipes]:
+        """The inputs in turns, pairs of them that may be two bounds, and then the weights from the last one back."""
         for recipes in itertools.zip_longest(*map(self._choices, self._inputs)):
             yield from ({slot.key: recipe} for slot, recipe in zip(self._inputs, recipes) if recipe)
+        bounds = [slot for slot in self._inputs if slot.arrays[0].size <= stand_ins.HANDFUL]
+        for first, second in itertools.pairwise(bounds):
+            for one, other in itertools.product(self._choices(first), itertools.islice(self._choices(second), 3)):
+                yield {first.key: one, second.key: other}
         for slot in reversed(self._slots.values()):
             if slot.flat.dtype.kind == "f" and slot.place != "input":
                 yield from ({slot.key: stand_ins.tamed(slot, self.recipes[slot.key], gain)} for gain in TAME_GAINS)

@@ -84,6 +84,13 @@ class TestAnonymize:
         assert receipt(result, "size") == [["11"]]
         assert numbers("public").isdisjoint([90210, 60614])
 
+    def test_fed_bounds_that_only_work_together_are_found(self):
+        model = parse(
+            "g (int64 a, int64 b) => (int64[?] y) { t = Add (a, one) y = Range (t, b, one) }", one=np.array(1)
+        )
+        result = anonymized(model, {"a": np.array(1734567890123), "b": np.array(1734567890929)})
+        assert result.findings["work"]["changed_outputs"][0]["shape_after"] == [1]
+
     def test_fed_bounds_are_replaced(self):
         anonymized(parse(CROP), {"photo": noise(400, 400), "a": np.array([37, 59]), "b": np.array([293, 359])})
         assert numbers("public").isdisjoint([37, 59, 293, 359])
