@@ -38,9 +38,12 @@ def guesses(
     symbols = {
         dim: size for port in wanted if port.name in shapes for dim, size in zip(port.dims or (), shapes[port.name])
     }
+    has_batch = any(len(port.dims or ()) > 1 for port in wanted)
     tried: list[object] = []
     for size, hinted in itertools.product(OPEN_SIZES, (False, True) if names_last else (True,)):
-        chosen = {port.name: tuple(shapes.get(port.name) or _shape(port, size, symbols, hinted)) for port in wanted}
+        chosen = {
+            port.name: tuple(shapes.get(port.name) or _shape(port, size, symbols, hinted, has_batch)) for port in wanted
+        }
         if chosen in tried or (tried and sum(np.prod(shape) for shape in chosen.values()) > MAX_ELEMENTS):
             continue
         tried.append(chosen)
@@ -61,9 +64,9 @@ def _likely_length(wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]]) 
     return max(open_sizes or sizes)
 
 
-def _shape(port: Port, size: int, symbols: Mapping[int | str | None, int], hinted: bool) -> list[int]:
+def _shape(port: Port, size: int, symbols: Mapping[int | str | None, int], hinted: bool, has_batch: bool) -> list[int]:
     dims = [None, None] if port.dims is None else port.dims
-    starts_with_batch = len(dims) > 1 or (hinted and "len" in port.name.lower())
+    starts_with_batch = len(dims) > 1 or (has_batch and tensors.is_integer(port.element_type))  # a length for each row
     shape = []
     for axis, dim in enumerate(dims):
         label = str(dim).lower() if hinted else ""
