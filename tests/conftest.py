@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 
+from tests import in_process
 from tests.support import ROOT
 
 hypothesis.settings.register_profile(
@@ -16,3 +17,9 @@ def in_empty_folder(tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])))
+
+
+@pytest.fixture(autouse=True)
+def workers_in_this_process(request, monkeypatch):
+    if not request.node.get_closest_marker("processes"):
+        in_process.install(monkeypatch)

@@ -1,7 +1,8 @@
 """The real ONNX Runtime with a fault planted in it, for failures that no release shows on a CPU.
 
-An interpreter made by `support.standin` imports this as it starts. The fault sits in every node of one operator, and
-shows when a condition on that node's inputs holds. The providers "cuda" and "tensorrt" run on the CPU here.
+An interpreter made by `support.standin` imports this as it starts, and `in_process.py` loads a copy for each worker.
+The fault sits in every node of one operator, and shows when a condition on that node's inputs holds. The providers
+"cuda" and "tensorrt" run on the CPU here.
 """
 
 import ctypes
@@ -21,10 +22,18 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-PLAN = json.loads(Path(sys.prefix, "fault.json").read_text())
+PLAN = {}
 RealSession = ort.InferenceSession
 sessions_made = 0
 heap = []
+
+
+def hang():
+    time.sleep(600)
+
+
+def die(number):
+    os.kill(os.getpid(), number)
 
 
 def scopes(scope):
@@ -194,9 +203,9 @@ class Session:
         if effect == "accumulates":
             return results
         if effect == "hang":
-            time.sleep(600)
+            hang()
         if effect in ("crash", "killed"):
-            os.kill(os.getpid(), signal.SIGSEGV if effect == "crash" else signal.SIGKILL)
+            die(signal.SIGSEGV if effect == "crash" else signal.SIGKILL)
         if effect == "error":
             raise RuntimeError(PLAN["message"].format(node=self.nodes[0].name, value=self.nodes[0].input[0]))
         if effect == "uninitialized":
@@ -207,10 +216,19 @@ class Session:
         return self.first if effect == "stale" else self.wrong.run(names, feed)
 
 
-available = ort.get_available_providers()
-ort.get_available_providers = lambda: sorted({*available, "CUDAExecutionProvider", "TensorrtExecutionProvider"})
-ort.preload_dlls = lambda: None
-ort.InferenceSession = Session
-real_library = ctypes.CDLL
+available, real_library = ort.get_available_providers(), ctypes.CDLL
 tensorrt = types.SimpleNamespace(getInferLibVersion=lambda: 101_403)
-ctypes.CDLL = lambda name, **more: tensorrt if "nvinfer" in str(name) else real_library(name, **more)
+PATCHES = [
+    (
+        ort,
+        "get_available_providers",
+        lambda: sorted({*available, "CUDAExecutionProvider", "TensorrtExecutionProvider"}),
+    ),
+    (ort, "preload_dlls", lambda: None),
+    (ort, "InferenceSession", Session),
+    (ctypes, "CDLL", lambda name, **more: tensorrt if "nvinfer" in str(name) else real_library(name, **more)),
+]
+if __name__ == "standin":
+    PLAN.update(json.loads(Path(sys.prefix, "fault.json").read_text()))
+    for module, name, replacement in PATCHES:
+        setattr(module, name, replacement)

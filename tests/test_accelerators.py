@@ -19,6 +19,8 @@ from reducer.model.io import save
 from tests import support
 from tests.support import assert_clean_repro, needs_gpu, needs_openvino, noise, parse
 
+pytestmark = pytest.mark.processes
+
 needs_tensorrt = pytest.mark.skipif(
     not ctypes.util.find_library("nvinfer_10" if os.name == "nt" else "nvinfer"), reason="needs TensorRT's libraries"
 )

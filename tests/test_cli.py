@@ -169,6 +169,7 @@ def test_the_zip_stands_alone_under_fixed_names_and_the_script_tells_a_fix():
     assert support.run_script("elsewhere/repro.py")[0] == 2
 
 
+@pytest.mark.processes
 def test_the_same_seed_gives_the_same_bytes_and_a_repro_cannot_be_reduced_further():
     given = support.real_bug("rms_norm_without_keepdims")
     reducer.reduce(**given)

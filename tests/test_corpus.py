@@ -9,6 +9,8 @@ from corpus import bugs
 from reducer.report.snippet import MOST_VALUES
 from tests import support
 
+pytestmark = pytest.mark.processes
+
 NEEDS = {
     "cuda": [support.needs_gpu],
     "tensorrt-native": [support.needs_tensorrt_native],

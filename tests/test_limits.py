@@ -24,6 +24,8 @@ from reducer.runtime.sides import Side
 from tests import support
 from tests.support import SOFTSIGN, noise, parse, posix_only, standin
 
+pytestmark = pytest.mark.processes
+
 
 @posix_only
 def test_closed_streams_change_neither_the_status_nor_the_json():

@@ -15,7 +15,7 @@ import reducer
 from tests import support
 from tests.support import SOFTSIGN, hidden, standin
 
-pytestmark = support.posix_only
+pytestmark = [support.posix_only, pytest.mark.processes]
 SLOW = "not __import__('time').sleep({})"
 
 

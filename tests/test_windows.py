@@ -15,6 +15,8 @@ from reducer.standalone.shell import command_line
 from tests import support
 from tests.support import assert_clean_repro, parse
 
+pytestmark = pytest.mark.processes
+
 SMALL = "g (float[2] x) => (float[2] y) { e = Exp (x) y = Softsign (e) }"
 READ_FROM_NULL = "import faulthandler; faulthandler._read_null()"
 CRASH = "access violation" if os.name == "nt" else "signal 11"

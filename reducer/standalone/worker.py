@@ -21,6 +21,16 @@ class Worker:
         self.feeder: Any = None
 
     def answer(self, request: dict[str, Any], arrays: list[Any]) -> tuple[dict[str, Any], list[Any]]:
+        try:
+            return self._do(request, arrays)
+        except CannotStart as error:
+            return {"cannot_start": error.cause, "advice": error.advice}, []
+        except CannotTell as error:
+            return {"cannot_tell": str(error)}, []
+        except Exception as error:
+            return {"error": str(error) or type(error).__name__, "in_build": isinstance(error, BuildError)}, []
+
+    def _do(self, request: dict[str, Any], arrays: list[Any]) -> tuple[dict[str, Any], list[Any]]:
         if request["do"] == "run":
             given = iter(arrays)
             runs = self.feeder.run(
@@ -63,11 +73,4 @@ def serve(module: str, session_class: str) -> None:
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=listen, args=(incoming, requests), daemon=True).start()
     while True:
-        try:
-            wire.send(channel, *worker.answer(*requests.get()))
-        except CannotStart as error:
-            wire.send(channel, {"cannot_start": error.cause, "advice": error.advice})
-        except CannotTell as error:
-            wire.send(channel, {"cannot_tell": str(error)})
-        except Exception as error:
-            wire.send(channel, {"error": str(error) or type(error).__name__, "in_build": isinstance(error, BuildError)})
+        wire.send(channel, *worker.answer(*requests.get()))

@@ -14,6 +14,7 @@ from tests import support
 from tests.support import SOFTSIGN, assert_clean_repro, hidden, noise, parse, run_script, standin
 
 
+@pytest.mark.processes
 def test_a_hang():
     given = support.write(parse("g (float[2] x) => (float[2] y) { e = Exp (x) y = Softsign (e) }"))
     result = reducer.reduce(**given, target=standin(effect="hang"), timeout=support.patience())
@@ -61,6 +62,7 @@ def test_error_texts_are_cleaned():
     assert "zorblax" not in Path("repro.md").read_text() + Path("repro.py").read_text()
 
 
+@pytest.mark.processes
 def test_stale_memory_in_a_workers_results_is_not_published():
     """The faulty kernel returns whatever its process computed first, which in a worker is private."""
     given = support.write(SOFTSIGN, {"x": noise(4, 6)})
@@ -69,6 +71,7 @@ def test_stale_memory_in_a_workers_results_is_not_published():
     assert not any(f"{value:.5g}" in Path("repro.md").read_text() for value in private.flat)
 
 
+@pytest.mark.processes
 def test_private_settings_stay_out_and_the_script_takes_them_as_arguments():
     target = standin(when="os.environ.get('ACME_KEY') == 'hunter-two'")
     result = reducer.reduce(**hidden(SOFTSIGN), target=f"{target},env.ACME_KEY=hunter-two,env.OMP_NUM_THREADS=1")
@@ -115,6 +118,7 @@ class TestComingAndGoing:
         given = support.write(parse("g (float[2] x) => (float[2] y) { e = Exp (x) y = Softsign (e) }"))
         assert_clean_repro(reducer.reduce(**given, target=standin(when="sessions_made == 1")), ["Softsign"])
 
+    @pytest.mark.processes
     def test_flaky_with_its_rate(self):
         target = standin(when="sessions_made % 4 == 0")
         result = reducer.reduce(**hidden(SOFTSIGN), target=target, repeat=6)
@@ -158,6 +162,7 @@ class TestComingAndGoing:
         ("'--child' not in os.sys.argv", "not when repro.py runs it"),
     ],
 )
+@pytest.mark.processes
 def test_a_failure_that_is_lost_says_where(when, said):
     result = reducer.reduce(**support.write(SOFTSIGN), target=standin(when=when))
     assert result.exit_code == 3 and said in result.summary
@@ -171,6 +176,7 @@ class TestNoReference:
         assert "reference cannot run the model either" in result.summary
         assert run_script("repro.py") == (1, "REPRODUCED")
 
+    @pytest.mark.processes
     def test_a_crash_with_none_asked_for(self):
         result = reducer.reduce(**support.real_bug("cast_between_transpose_and_matmul"), reference="none")
         assert_clean_repro(result, ["Transpose", "Cast", "MatMul"])

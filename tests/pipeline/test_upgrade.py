@@ -87,6 +87,7 @@ ACCUMULATOR = parse(
 )
 
 
+@pytest.mark.processes
 def test_a_repro_keeps_the_state_that_it_needs():
     target = standin(op="Add", gain=1.0006)
     result = reducer.reduce(**{**support.write(ACCUMULATOR), "inputs": steps()}, target=target, state=["h_out=h"])

@@ -92,6 +92,11 @@ def test_from_a_run_that_is_stopped(block, stop_after):
     assert differing_files([block, "scaled"], reduce, block=block, stop_after=stop_after) == []
 
 
+@pytest.mark.processes
+def test_from_reduce_with_its_scripts():
+    assert differing_files(["scaled", "coded_record"], reduce, block="scaled") == []
+
+
 def any_short_list(slot):
     return not slot.fed and slot.size <= 64 and slot.flat.dtype.kind in "fiu"
 

@@ -26,6 +26,7 @@ def issue():
     return Path("repro.md").read_text("utf-8")
 
 
+@pytest.mark.processes
 def test_the_issue_speaks_the_runtimes_language_and_needs_no_attachment():
     result = reducer.reduce(**support.real_bug())
     assert re.findall(r"^### (.*)", issue(), re.MULTILINE) == FORM
@@ -37,12 +38,14 @@ def test_the_issue_speaks_the_runtimes_language_and_needs_no_attachment():
     assert last.startswith("Next") and "microsoft/onnxruntime/issues?q=is%3Aissue+Transpose+MatMul " in last
 
 
+@pytest.mark.processes
 def test_a_reference_of_another_kind_gives_the_script_its_numbers():
     given = {**support.hidden(SOFTSIGN, blocks=2), "reference": "onnx-reference", "target": standin(provider="cuda")}
     assert "Softsign+CUDA" in reducer.reduce(**given).summary
     assert re.search(r"^expected = np.array\(.*# from ONNX ", issue(), re.MULTILINE)
 
 
+@pytest.mark.processes
 def test_the_script_for_an_error_ends_in_an_assertion_too():
     reducer.reduce(**support.hidden(SOFTSIGN, blocks=2), target=standin(effect="error", message="no such kernel"))
     assert 'raise AssertionError("the model does not run") from error' in issue()

@@ -12,6 +12,8 @@ from reducer.runtime import providers
 from tests import support
 from tests.support import SOFTSIGN, assert_clean_repro, hidden, noise, parse, standin
 
+pytestmark = pytest.mark.processes
+
 
 def test_as_the_reference_it_finds_a_kernel_that_is_wrong_at_every_level():
     given, wrong = hidden(SOFTSIGN, width=64), standin(gain=1.3)

@@ -13,6 +13,7 @@ ANYWHERE = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 @pytest.mark.parametrize(("effect", "key"), [("accumulates", "io=binding"), ("race", "threads=3")])
+@pytest.mark.processes
 def test_a_failure_that_needs_a_way_of_feeding(effect, key):
     given, target = support.hidden(SOFTSIGN, blocks=3), standin(effect=effect)
     assert reducer.reduce(**given, target=target).verdict == "agree"
@@ -24,6 +25,7 @@ def test_a_failure_that_needs_a_way_of_feeding(effect, key):
     support.assert_script_tells_them_apart(target)
 
 
+@pytest.mark.processes
 def test_a_failure_that_needs_neither():
     given = support.real_bug(blocks=3)
     result = reducer.reduce(**{**given, "target": given["target"] + ",io=binding,threads=2"})

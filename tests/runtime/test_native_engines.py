@@ -16,6 +16,8 @@ from reducer.standalone.engines.tensorrt_log import logged_cause
 from tests import support
 from tests.support import SOFTSIGN, assert_clean_repro, noise, parse
 
+pytestmark = pytest.mark.processes
+
 BUILD = "tensorrt-native,build_only=1"
 WITH_DET = """g (float[N,3,3] x) => (float[N] y) <int32[1] axis = {1}> {
     axes = Cast <to = 7> (axis) sums = ReduceSum (x, axes) shifted = Add (x, sums) d = Det (shifted) y = Neg (d) }"""

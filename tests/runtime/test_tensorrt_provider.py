@@ -95,6 +95,7 @@ def test_every_boolean_that_the_runtime_names_is_respelled():
 
 
 @needs_the_provider
+@pytest.mark.processes
 def test_missing_libraries_are_named_with_their_version():
     with pytest.raises(reducer.UsageError, match=r'needs TensorRT (\d+), .* pip install "tensorrt-cu\d+==\1\.\*"'):
         reducer.reduce(SOFTSIGN, target="tensorrt")
