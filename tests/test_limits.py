@@ -18,8 +18,8 @@ from reducer.oracle.growth import Growth
 from reducer.oracle.recording import Recorder
 from reducer.report.claim import claimed
 from reducer.runtime import meter
+from reducer.runtime.choose_runner import runner_for
 from reducer.runtime.pool import Pool
-from reducer.runtime.runners import runner_for
 from reducer.runtime.sides import Side
 from tests import support
 from tests.support import SOFTSIGN, noise, parse, posix_only, standin

@@ -8,9 +8,9 @@ from onnx import TensorProto
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.edit import retype
-from ..oracle.oracle import Oracle
-from ..rounding.discontinuities import FEW_ELEMENTS
-from ..rounding.normal import has_half_types, normal_tolerance
+from ..oracle.run import Oracle
+from ..rounding.number_types import has_half_types, normal_tolerance
+from ..rounding.step_functions import FEW_ELEMENTS
 from ..standalone.compare import Difference, Tolerance
 
 QUANTIZED = re.compile(r"Quantiz|quantizeLinear|QLinear|Integer|^Q[A-Z]|NBits|Bnb4")

@@ -6,10 +6,10 @@ The local errors only say what to try first. A region is blamed because the mode
 from collections.abc import Callable, Collection, Sequence
 
 from ..errors import InvalidGraph
-from ..oracle.oracle import Oracle
+from ..oracle.run import Oracle
 from ..oracle.trial import Status, Trial
-from ..rounding.discontinuities import multiplies
-from ..rounding.normal import largest_share
+from ..rounding.number_types import largest_share
+from ..rounding.step_functions import multiplies
 from ..runtime.outcome import Outcome
 from ..search.minimize import smallest_subset
 from .restore import Regions

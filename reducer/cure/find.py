@@ -9,10 +9,10 @@ from onnx import NodeProto
 
 from ..model import graph
 from ..search.minimize import smallest_subset
-from . import edits, workaround
-from .cure import Cure
+from . import edits, workarounds
+from .change import Cure
 from .trials import CureTrials
-from .workaround import Workaround
+from .workarounds import Workaround
 
 Nodes = Sequence[NodeProto]
 Edited = Callable[[Cure, tuple[str, ...]], Cure]  # that cure, with one kind of edit to the nodes of these keys
@@ -35,7 +35,7 @@ def find(trials: CureTrials, suspects: Nodes, known: Workaround | None, try_sett
 
 def _by_settings(trials: CureTrials, base: Cure) -> Cure | None:
     oracle = trials.judge.oracle.aimed_at(base.change.applied_to(trials.judge.oracle.target.side))
-    change = workaround.find(trials.case, oracle, lambda change: trials.works(Cure(base.change.then(change))))
+    change = workarounds.find(trials.case, oracle, lambda change: trials.works(Cure(base.change.then(change))))
     return Cure(base.change.then(change)) if change else None
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from ..model import graph
 from ..model.case import Case
-from ..oracle.oracle import SMALL_NODES, Oracle
-from . import workaround
-from .workaround import Workaround
+from ..oracle.run import SMALL_NODES, Oracle
+from . import workarounds
+from .workarounds import Workaround
 
 ATTRIBUTES_TO_TRY = 8
 ATTRIBUTES_TO_KEEP = 2
@@ -38,7 +38,7 @@ def find(case: Case, repro: Case, oracle: Oracle) -> Remedies:
     """
     if len(case.nodes) > SMALL_NODES or oracle.repeat > 1 or oracle.user_set_bar:
         return Remedies()
-    if change := workaround.find(case, oracle):
+    if change := workarounds.find(case, oracle):
         return Remedies(change, settings_tried=True)
     kept = {node.name: {given.name for given in node.attribute} for node in graph.all_nodes(repro.model)}
     lost = [

@@ -8,11 +8,11 @@ from ..model import tensors
 from ..model.case import Case
 from ..model.edit.cut import PINNED
 from ..oracle.trial import Status, Trial
-from ..rounding import discontinuities
+from ..rounding import step_functions
 from ..rounding.judge import RoundingJudge
-from ..rounding.normal import largest_share
+from ..rounding.number_types import largest_share
 from ..runtime.outcome import Outcome
-from .cure import Cure
+from .change import Cure
 
 SESSIONS = 96
 
@@ -61,7 +61,7 @@ class CureTrials:
         """
         if self.judge.oracle.user_set_bar:
             return None
-        case = discontinuities.steadied(self.case, self.judge.recorder.fetch)
+        case = step_functions.steadied(self.case, self.judge.recorder.fetch)
         return case if case is not self.case and self.judge.test(case).failure else None
 
     def _works(self, cure: Cure) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..cure.workaround import Workaround
+from ..cure.workarounds import Workaround
 from ..model.case import Case
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure

@@ -10,7 +10,7 @@ from ..model.case import Case
 from ..model.edit import cut
 from ..model.edit.cut import Fetch
 from ..model.names import Names
-from ..oracle.oracle import Oracle
+from ..oracle.run import Oracle
 from .findings import Point
 
 POINTS = 32

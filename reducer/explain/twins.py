@@ -14,7 +14,7 @@ from ..model.edit import cut, retype
 from ..model.edit.cut import Value
 from ..model.schemas import onnx_versions
 from ..oracle.failure import Failure
-from ..oracle.oracle import Oracle
+from ..oracle.run import Oracle
 from ..oracle.specification import Specification
 from ..oracle.trial import Status, Trial
 from ..search.passes.shrink import SMALL

@@ -11,7 +11,7 @@ from ..model.io import generate, inputs
 from ..model.io.load import Original
 from ..options import Options
 from ..runtime.runner import Runner
-from .triage import reference_timeout, refuse_if_not_a_failure
+from .refusals import reference_timeout, refuse_if_not_a_failure
 
 TRIES_FOR_FINITE = 3
 

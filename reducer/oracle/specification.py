@@ -5,10 +5,10 @@ import re
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.schemas import operator_key
+from ..runtime.choose_runner import runner_for
 from ..runtime.outcome import Outcome
 from ..runtime.pool import Pool
 from ..runtime.providers import SPECIFICATION
-from ..runtime.runners import runner_for
 from ..runtime.sides import Side
 from ..standalone.engines.onnx_reference import MISFIT
 from ..values import slots

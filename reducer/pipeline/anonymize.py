@@ -8,20 +8,20 @@ from ..errors import NotShareable
 from ..explain.findings import Anonymized
 from ..model.io import save
 from ..options import Options
+from ..oracle.subject import Subject, load
 from ..privacy import disclosure, rebuild, receipt
 from ..privacy.rebuild import Rebuilt
 from ..privacy.receipt import Item
 from ..report import anonymized, terminal
 from ..report.files import ANONYMIZED_SUFFIXES, OutputSet, Staging
 from ..result import Result, Verdict, result_of
+from ..runtime.choose_runner import runner_for
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
-from ..runtime.runners import runner_for
-from .steps import whole_model
-from .steps.audit import Auditor, users_name
-from .steps.load import Subject, load
-from .steps.triage import judge_for, oracle_for
-from .steps.whole_model import SECONDS_FOR_A_RUN
+from . import anonymize_runs
+from .anonymize_runs import SECONDS_FOR_A_RUN
+from .audit import Auditor, users_name
+from .whole import judge_for, oracle_for
 
 
 def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
@@ -43,19 +43,19 @@ def _anonymize(
 ) -> Result:
     control.show("replace")
     runner = runner_for(plan.recording[-1], "reference", pool)
-    original = whole_model.without_dead_parts(subject.case, runner)
+    original = anonymize_runs.without_dead_parts(subject.case, runner)
     rebuild.refuse_custom_operators(original, options.allow_custom_ops)
-    before = whole_model.run_original(original, runner, subject.names)
-    ours = whole_model.with_our_values(original, before, subject, runner, options)
+    before = anonymize_runs.run_original(original, runner, subject.names)
+    ours = anonymize_runs.with_our_values(original, before, subject, runner, options)
 
     control.show("rebuild")
     rebuilt = rebuild.rebuild(ours, options.allow_real_values, options.allow_custom_ops)
-    work = whole_model.compare_work(before, rebuilt.case, subject, runner)
+    work = anonymize_runs.compare_work(before, rebuilt.case, subject, runner)
     survived = None
     if plan.targets:
         oracle = oracle_for(subject, plan.reference, plan.targets[0], options, pool)
         judge = judge_for(replace(oracle, timeout=SECONDS_FOR_A_RUN), plan, pool)
-        survived = whole_model.failure_survives(subject.case, rebuilt.case, judge, runner)
+        survived = anonymize_runs.failure_survives(subject.case, rebuilt.case, judge, runner)
 
     control.show("audit")
     with outputs.staging() as staged:

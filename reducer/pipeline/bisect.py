@@ -12,8 +12,9 @@ from ..model.case import Case
 from ..model.io import load as model_file
 from ..options import NO_REFERENCE, Options
 from ..oracle.failure import Failure
-from ..oracle.oracle import Oracle
+from ..oracle.run import Oracle
 from ..oracle.specification import Specification
+from ..oracle.subject import load
 from ..oracle.trial import Status
 from ..privacy.text import public_side
 from ..report import script, summary
@@ -22,8 +23,7 @@ from ..runtime import defaults, releases, sides
 from ..runtime.pool import Pool
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance, alike
-from .steps.load import load
-from .steps.triage import oracle_for
+from .whole import oracle_for
 
 
 class Reported(NamedTuple):

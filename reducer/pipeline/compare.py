@@ -15,9 +15,10 @@ from ..model.io import load as model_file
 from ..model.io.inputs import NamedSample
 from ..options import Options
 from ..oracle import feeds as feeding
-from ..oracle import triage
-from ..oracle.oracle import Oracle, beside
+from ..oracle import refusals
+from ..oracle.run import Oracle, beside
 from ..oracle.stream import Stream
+from ..oracle.subject import Subject, load_model, with_samples
 from ..report import compared
 from ..result import Result, Verdict, result_of
 from ..runtime.defaults import Plan
@@ -25,8 +26,7 @@ from ..runtime.outcome import Outcome
 from ..runtime.pool import Pool
 from ..runtime.sides import Side
 from ..standalone.shell import command_line
-from .steps.load import Subject, load_model, with_samples
-from .steps.triage import oracle_for
+from .whole import oracle_for
 
 
 def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
@@ -63,10 +63,10 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
     while batch := list(itertools.islice(samples, side.threads)):
         control.show(f"sample {len(results) + 1}")
         feeds = [sample.arrays for sample in batch]
-        triage.refuse_other_shapes([subject.feeds[0], *feeds], side)
-        patience = triage.reference_timeout(options.timeout)
+        refusals.refuse_other_shapes([subject.feeds[0], *feeds], side)
+        patience = refusals.reference_timeout(options.timeout)
         pending = beside.submit(reference.run, [link.feed(feed) for feed in feeds] if link else feeds, patience)
-        actual = target.run(feeds, options.timeout or triage.target_timeout(side, None))
+        actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))
         expected = pending.result()
         _refuse_if_not_comparable(batch[0].name, expected, actual, oracle.aimed_at(side), subject)
         if link:
@@ -97,12 +97,12 @@ def _refuse_if_not_comparable(name: str, expected: Outcome, actual: Outcome, ora
     assert oracle.reference
     for outcome, runner in ((expected, oracle.reference), (actual, oracle.target)):
         if outcome.fault and (outcome.fault.stage != "run" or outcome.fault.tells_nothing):
-            triage.refuse_if_not_a_failure(outcome.fault, runner, oracle.timeout, subject.names)
-            triage.refuse_if_unloadable(outcome.fault, runner.side, subject.names)
+            refusals.refuse_if_not_a_failure(outcome.fault, runner, oracle.timeout, subject.names)
+            refusals.refuse_if_unloadable(outcome.fault, runner.side, subject.names)
     if expected.fault:
         said = last_words(expected.fault.text)
         raise UsageError(f"the reference cannot run {name} ({said}); leave that out, or choose another --reference")
-    triage.prove_placement(oracle.target.side, actual)
+    refusals.prove_placement(oracle.target.side, actual)
 
 
 def _judged(

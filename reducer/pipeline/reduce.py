@@ -13,8 +13,9 @@ from ..explain.findings import Conclusion, Conversion, Findings
 from ..model.io import inputs
 from ..model.io import load as model_file
 from ..options import Options
+from ..oracle.refusals import Triaged, refuse_if_file_is_at_fault
 from ..oracle.specification import Specification
-from ..oracle.triage import Triaged, refuse_if_file_is_at_fault
+from ..oracle.subject import load
 from ..oracle.trial import Trial
 from ..report import fixed_file
 from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, OutputSet
@@ -24,22 +25,21 @@ from ..rounding.judge import RoundingJudge
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
 from ..search.log import PassLog
-from .steps import conclude, conversion
-from .steps.audit import Auditor, prepare_in_background
-from .steps.cut import cut
-from .steps.dismiss import dismiss, notes_if_failing, notes_if_healthy, with_observed
-from .steps.explain import error_profile, explain, next_command
-from .steps.fix import with_fix
-from .steps.lab import kept_to_one_bug, kept_valid, lab_for
-from .steps.load import load
-from .steps.progress import Progress
-from .steps.publish import blame_conversion, keep_private, nothing_to_reduce, publish, with_issue_and_zip
-from .steps.rebuild import rebuild
-from .steps.rewrite import private_values, refuse_real_values, rewrite
-from .steps.survey import surveyed
-from .steps.triage import in_fresh_processes, judge_for, oracle_for, recorder_for, triage
-from .steps.try_snippet import trying
-from .steps.verify import as_witnessed, verify
+from . import conclude, conversion
+from .audit import Auditor, prepare_in_background
+from .diagnose import cut
+from .draft import rebuild
+from .experiments import error_profile, explain, next_command
+from .fix import with_fix
+from .lab import kept_to_one_bug, kept_valid, lab_for
+from .notes import dismiss, notes_if_failing, notes_if_healthy, with_observed
+from .progress import Progress
+from .publish import blame_conversion, keep_private, nothing_to_reduce, publish, with_issue_and_zip
+from .rewrite import private_values, refuse_real_values, rewrite
+from .survey import surveyed
+from .try_snippet import trying
+from .verify import as_witnessed, verify
+from .whole import in_fresh_processes, judge_for, oracle_for, recorder_for, triage
 
 STOPPED_EARLY = "it was stopped before a repro could be verified"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..cure.workaround import Workaround
+from ..cure.workarounds import Workaround
 from ..runtime.providers import Setting
 from ..runtime.sides import Side
 from ..standalone.settings import LEVELS, split_key

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ..cure.workaround import Workaround
+from ..cure.workarounds import Workaround
 from ..explain import shares
 from ..explain.findings import Fix, Measured
 from ..runtime.api_lines import provider_list

@@ -2,7 +2,7 @@
 
 import re
 
-from ..cure.workaround import Workaround
+from ..cure.workarounds import Workaround
 from ..explain.findings import PublicSetup, Repro
 from ..model.case import Case
 from ..model.io.save import MARKER

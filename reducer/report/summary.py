@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..cure.workaround import Workaround
+from ..cure.workarounds import Workaround
 from ..explain.findings import Explanation, Findings
 from ..explain.first_release import History
 from ..oracle.failure import Failure

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from ..cure.workaround import Workaround
+from ..cure.workarounds import Workaround
 from ..explain import shares
 from ..explain.findings import Explanation
 from ..oracle.failure import Failure

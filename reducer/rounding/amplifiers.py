@@ -11,7 +11,7 @@ from ..model import graph
 from ..model.case import Case
 from ..oracle.failure import LARGE_SHARES, Failure
 from ..oracle.trial import Trial
-from . import discontinuities
+from . import step_functions
 from .causes import Cause, Rounding
 from .judge import RoundingJudge
 
@@ -41,13 +41,13 @@ def rounding_or_bug(
 
     None means that the mismatch did not show again.
     """
-    removed = {node.name for node in whole.nodes if discontinuities.is_random(node)}
+    removed = {node.name for node in whole.nodes if step_functions.is_random(node)}
     causes = [Rounding(Cause.RANDOM, tuple(sorted(removed)))] if removed else []
     harmless: list[Case] = []  # bugs, but not the ones that spoil the user's output
     for _ in range(AMPLIFIERS_TO_REMOVE):
         if len(removed) == len(whole.nodes):
             return _explained(causes, harmless, whole, judge)
-        rest = discontinuities.without(whole, removed, judge.recorder.fetch)
+        rest = step_functions.without(whole, removed, judge.recorder.fetch)
         start = _starting_point(rest, failure, judge, still_whole=not removed)
         if start.flip:
             causes.append(start.flip)
@@ -82,7 +82,7 @@ def _is_harmless(nodes: set[str], case: Case, failure: Failure, judge: RoundingJ
         return False
     if case.nodes[case.producers[failure.output]].name in nodes:
         return False
-    rest = discontinuities.without(case, nodes, judge.recorder.fetch)
+    rest = step_functions.without(case, nodes, judge.recorder.fetch)
     if rest is case:
         return False
     left = judge.oracle.observe(rest).failure
@@ -94,7 +94,7 @@ def _is_harmless(nodes: set[str], case: Case, failure: Failure, judge: RoundingJ
 def _is_right_in_float32(whole: Case, judge: RoundingJudge) -> bool:
     if not judge.in_low_precision(whole):
         return False
-    return judge.test_in_float32(discontinuities.steadied(whole, judge.recorder.fetch)).passed
+    return judge.test_in_float32(step_functions.steadied(whole, judge.recorder.fetch)).passed
 
 
 def _explained(
@@ -147,24 +147,24 @@ def _starting_point(case: Case, failure: Failure, judge: RoundingJudge, still_wh
     of Floor's results are off by one, that is a flip.
     """
     fetch = judge.recorder.fetch
-    edges = [] if judge.oracle.user_set_bar else discontinuities.step_edges(case, fetch)
+    edges = [] if judge.oracle.user_set_bar else step_functions.step_edges(case, fetch)
     last = case.nodes[case.producers[failure.output]] if failure.output in case.producers else None
-    if not edges and still_whole and not (last and discontinuities.is_step(last)):
+    if not edges and still_whole and not (last and step_functions.is_step(last)):
         return Start(case, failure)
     if not edges:  # a step function that reads inputs alone may still round inside
         trial = judge.test(case)
         return Start(case, trial.failure, None if trial.failure else _first_flip(case, case.outputs, trial, judge))
     least_share = min(*LARGE_SHARES, failure.share / 4)  # a smaller difference is not what the user has seen
-    pinned = discontinuities.pin_before(case, edges, fetch)
+    pinned = step_functions.pin_before(case, edges, fetch)
     if (found := judge.test(pinned).failure) and found.share > least_share:
         return Start(pinned, found)
-    pinned = discontinuities.pin_after(case, edges, fetch)
-    trial = replace(judge.oracle, excuses=discontinuities.is_flip_or_selection).observe(pinned)
+    pinned = step_functions.pin_after(case, edges, fetch)
+    trial = replace(judge.oracle, excuses=step_functions.is_flip_or_selection).observe(pinned)
     flip = _first_flip(case, pinned.outputs, trial, judge)
     if trial.failure and trial.failure.share > least_share:
         return Start(pinned, trial.failure, flip)
     # A flipped quantizer moves a model by little. Any other step, such as an order of boxes, can move it by any amount.
-    quantizes = any(map(discontinuities.quantizes, case.nodes))
+    quantizes = any(map(step_functions.quantizes, case.nodes))
     if flip and not (quantizes and BEYOND_FLIPS < failure.share < np.inf):
         return Start(case, None, flip)
     return Start(case, judge.test(case).failure, flip)
@@ -177,6 +177,6 @@ def _first_flip(case: Case, outputs: list[str], trial: Trial, judge: RoundingJud
     compared = judge.oracle.compare(outputs, trial.expected.runs, trial.actual.runs)
     differing = [one.output for one in compared if one.difference.gap and one.output in case.producers]
     for index in sorted(case.producers[name] for name in differing):
-        if discontinuities.holds_step(case.nodes[index]):
+        if step_functions.holds_step(case.nodes[index]):
             return Rounding(Cause.FLIP, (case.nodes[index].name,))
     return None

@@ -6,14 +6,14 @@ from ..errors import OutOfTime
 from ..model.case import Case
 from ..model.edit.cut import PINNED
 from ..oracle.failure import Failure
-from ..oracle.oracle import Oracle
 from ..oracle.recording import Recorder
+from ..oracle.run import Oracle
 from ..oracle.trial import Trial
 from ..runtime import precision
 from ..runtime.outcome import Runs
 from ..runtime.runner import Runner
 from ..runtime.sides import Side
-from . import discontinuities, normal, overflow, perturb, tf32
+from . import noise, number_types, overflow, step_functions, tf32
 from .causes import Cause, Rounding
 
 FLOAT32_NOISE = 1e-5  # below this share of an output's scale there is nothing to explain
@@ -30,7 +30,7 @@ class RoundingJudge:
         return RoundingJudge(self.oracle.aimed_at(side), self.recorder, self.lowered)
 
     def in_low_precision(self, case: Case) -> bool:
-        return bool(self.lowered) or normal.has_half_types(case)
+        return bool(self.lowered) or number_types.has_half_types(case)
 
     def test(self, case: Case) -> Trial:
         """For a case with the user's values. The search for a cause comes after the cuts."""
@@ -43,13 +43,13 @@ class RoundingJudge:
 
     def test_steadied(self, case: Case) -> Trial:
         """For a whole model, with nothing left in it that would turn rounding into a large difference."""
-        return self.test(discontinuities.steadied(case, self.recorder.fetch))
+        return self.test(step_functions.steadied(case, self.recorder.fetch))
 
     def test_in_float32(self, case: Case) -> Trial:
         """With the coarser types taken away, from the model and from the target's settings."""
         if case.fingerprint not in self._in_float32:
             wide = replace(self.aimed_at(precision.in_float32(self.oracle.target.side)), lowered="")
-            trial = wide.test_other_values(normal.widened(case))
+            trial = wide.test_other_values(number_types.widened(case))
             self._in_float32[case.fingerprint] = replace(trial, expected=None, actual=None)
         return self._in_float32[case.fingerprint]
 
@@ -58,18 +58,18 @@ class RoundingJudge:
         assert trial.expected and trial.actual
         count = len(case.feeds)
         expected, actual = trial.expected.runs[:count], trial.actual.runs[:count]
-        share = normal.largest_share(expected, actual)
+        share = number_types.largest_share(expected, actual)
         if share > FLOAT32_NOISE and (found := tf32.as_cause(trial, tf32.exact_trial(self.oracle, case, trial))):
             return found
-        jitter = normal.largest_share(actual[-1:], trial.actual.runs[count : count + 1])
+        jitter = number_types.largest_share(actual[-1:], trial.actual.runs[count : count + 1])
         if jitter and jitter >= share / 4:
             return Rounding(Cause.JITTER, left=jitter)
         if share <= FLOAT32_NOISE or not self.in_low_precision(case):
             return None
-        if self.lowered and not normal.has_half_types(case):
+        if self.lowered and not number_types.has_half_types(case):
             return self._lowering(case, expected, share)
-        precise = self.recorder.run(normal.widened(case)).runs
-        errors = (normal.largest_share(precise, expected), normal.largest_share(precise, actual))
+        precise = self.recorder.run(number_types.widened(case)).runs
+        errors = (number_types.largest_share(precise, expected), number_types.largest_share(precise, actual))
         return Rounding(Cause.HALF_PRECISION, against_float32=errors if precise else None)
 
     def _lowering(self, case: Case, expected: Runs, share: float) -> Rounding | None:
@@ -81,7 +81,7 @@ class RoundingJudge:
         reference = self.oracle.reference
         wanted = in_float32(reference) if reference and reference.lowered else expected
         got = in_float32(self.oracle.target)
-        left = normal.largest_share(wanted, got)
+        left = number_types.largest_share(wanted, got)
         return Rounding(Cause.LOWERED, left=left) if wanted and got and left < share / tf32.LEAST_FALL else None
 
     def test_without_tf32(self, case: Case, trial: Trial) -> Trial | None:
@@ -131,14 +131,14 @@ class RoundingJudge:
         failure = trial.failure
         if not failure or not failure.is_mismatch or self.oracle.user_set_bar:
             return None
-        moves = perturb.moves_as_far(case, trial, self.oracle.tolerance, self.recorder, self.lowered)
+        moves = noise.moves_as_far(case, trial, self.oracle.tolerance, self.recorder, self.lowered)
         if not moves and not tf32.explains(self.oracle, case, trial):
             return None
         if self.lowered and self.test_in_float32(case).failure:
             return None  # such coarse noise would excuse much, and the difference has just shown without it
         behind = [case.nodes[index] for index in sorted(case.ancestors([failure.output]))]
-        if steps := [node for node in behind if discontinuities.holds_step(node)]:
+        if steps := [node for node in behind if step_functions.holds_step(node)]:
             return Rounding(Cause.FLIP, (steps[-1].name,))
-        if quantizing := [node for node in behind if discontinuities.may_quantize_operand(case, node)]:
+        if quantizing := [node for node in behind if step_functions.may_quantize_operand(case, node)]:
             return Rounding(Cause.QUANTIZED, (quantizing[-1].name,))
         return Rounding(Cause.AMPLIFIED, tuple(node.name for node in behind[-1:]))

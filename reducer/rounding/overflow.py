@@ -8,7 +8,7 @@ from ..model.case import Case
 from ..oracle.recording import Recorder
 from ..runtime.providers import FLOAT16
 from ..values import slots
-from .normal import widened
+from .number_types import widened
 
 FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
 

@@ -3,12 +3,12 @@
 from ..model import graph
 from ..model.case import Case
 from ..oracle.failure import Failure
-from ..oracle.oracle import Oracle
+from ..oracle.run import Oracle
 from ..oracle.trial import Trial
 from ..runtime.outcome import Outcome
-from . import discontinuities
+from . import step_functions
 from .causes import Cause, Rounding
-from .normal import largest_share
+from .number_types import largest_share
 
 MODEST_SHARE = 0.1  # a smaller difference has to show with TF32 off as well
 LEAST_FALL = 8  # so many times smaller a difference must get, for TF32 to be called its cause
@@ -54,7 +54,7 @@ def has_no_part(failure: Failure, exact: Trial | None) -> bool:
 
 def _multiplies(case: Case) -> bool:
     """An operator outside ONNX's own may do anything."""
-    return any(discontinuities.multiplies(node) or node.domain for node in graph.all_nodes(case.model))
+    return any(step_functions.multiplies(node) or node.domain for node in graph.all_nodes(case.model))
 
 
 def _without_tf32(oracle: Oracle) -> Oracle | None:

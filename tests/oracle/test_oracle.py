@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from reducer.cure import workaround
+from reducer.cure import workarounds
 from reducer.errors import OutOfTime
-from reducer.oracle.oracle import Oracle
 from reducer.oracle.recording import Recorder
+from reducer.oracle.run import Oracle
 from reducer.oracle.trial import Status
 from reducer.rounding.judge import RoundingJudge
 from reducer.runtime.outcome import Fault, Outcome
@@ -63,7 +63,7 @@ def test_status(case, actual, status):
 
 def test_the_reference_is_idle_again_when_the_time_is_up_on_the_target(case, monkeypatch):
     """Otherwise its next run would get the answer to this one."""
-    monkeypatch.setattr("reducer.oracle.oracle.SMALL_NODES", 0)
+    monkeypatch.setattr("reducer.oracle.run.SMALL_NODES", 0)
     oracle, started, ended = oracle_with(), threading.Event(), threading.Event()
 
     def slow(case, timeout):
@@ -94,7 +94,7 @@ def test_one_unknown_session_among_passing_ones_is_no_pass(case):
 def test_wrong_outputs_and_then_no_memory_are_no_cure(case):
     def cures(*actual):
         judge = RoundingJudge(oracle_with(*actual), Recorder([], Path(), None), lowered="")
-        return workaround.tried_on_model(workaround.Workaround(), case, Outcome([RIGHT, RIGHT]), judge).cures_model
+        return workarounds.tried_on_model(workarounds.Workaround(), case, Outcome([RIGHT, RIGHT]), judge).cures_model
 
     assert cures(Outcome([WRONG, WRONG]), Outcome([], OUT_OF_MEMORY)) is False
     assert cures(Outcome([], OUT_OF_MEMORY)) is None

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import reducer
 from reducer.model.io import save
 from reducer.privacy.audit import Allowed, Secrets, audit
-from reducer.report import fixed_text
+from reducer.report import own_words
 from reducer.values import candidates, recipes
 from tests import support
 from tests.support import noise, parse
@@ -140,7 +140,7 @@ def test_a_short_name_in_the_bytes_of_numbers_is_chance_and_a_long_one_is_not():
 def test_only_words_that_a_report_prints_are_exempt():
     def is_hit(word, file):
         model = parse(f"g (float[1] {word}) => (float[1] y) {{ y = Neg ({word}) }}")
-        return bool(audit({file: word.encode()}, Secrets(model, Path()), Allowed(wording=fixed_text.by_suffix())))
+        return bool(audit({file: word.encode()}, Secrets(model, Path()), Allowed(wording=own_words.by_suffix())))
 
     assert not is_hit("Urgency", "repro.md")
     assert is_hit("Urgency", "repro.py")

@@ -124,7 +124,7 @@ EXCEPTIONS = {
     "a zero is a zero": ({"reducer.values.public._is_filled": equal_to_the_first}, "pruned_by_zero", anonymize, {}),
     "a NaN is a NaN": ({"reducer.values.candidates.specials": lambda a: tuple(a[~np.isfinite(a)].tolist())}, "coded_nan", anonymize, {}),
     "generated values are nobody's secret": ({"reducer.privacy.stand_ins.for_input": with_statistics_of_generated_values}, "hinting_names", anonymize, {"generated": True}),
-    "a setting that looks like the engine's is": ({"reducer.pipeline.steps.rebuild.is_in_doubt": lambda setting: False}, "scaled", reduce, {"block": "scaled"}),
+    "a setting that looks like the engine's is": ({"reducer.pipeline.draft.is_in_doubt": lambda setting: False}, "scaled", reduce, {"block": "scaled"}),
     "a path is what a pattern finds": ({"reducer.privacy.text.PATH_AND_ALL_AFTER": re.compile(r"(?<![\w.])/\S*"), "reducer.privacy.text.NAME_OF_A_THING": re.compile("^$")}, "scaled", reduce, {"block": "scaled"}),
 }  # fmt: skip
 
@@ -133,6 +133,6 @@ EXCEPTIONS = {
 def test_the_twins_differ_once_an_exception_is_allowed(exception, monkeypatch):
     """The audit is off, since it would stop some of these leaks before the twins could show them."""
     patches, block, command, more = EXCEPTIONS[exception]
-    for name, value in {**patches, "reducer.pipeline.steps.audit.audit": lambda *given: []}.items():
+    for name, value in {**patches, "reducer.pipeline.audit.audit": lambda *given: []}.items():
         monkeypatch.setattr(name, value)
     assert differing_files([block, "scaled"], command, **more) != []

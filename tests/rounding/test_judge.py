@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from reducer.errors import OutOfTime
-from reducer.oracle.oracle import Oracle
 from reducer.oracle.recording import Recorder
+from reducer.oracle.run import Oracle
 from reducer.oracle.trial import Status
-from reducer.rounding import discontinuities, normal
+from reducer.rounding import number_types, step_functions
 from reducer.rounding.causes import Cause
 from reducer.rounding.judge import RoundingJudge
+from reducer.runtime.choose_runner import runner_for
 from reducer.runtime.pool import Pool
 from reducer.runtime.runner import Runner
-from reducer.runtime.runners import runner_for
 from reducer.runtime.sides import Side
 from tests import support
 from tests.support import noise, parse
@@ -48,8 +48,8 @@ def cpu():
 def judged(cpu):
     def judged(text, feed, error, provider="cpu"):
         case, _ = support.as_case(parse(text), feed)
-        target, tolerance = Off(cpu, Side(provider), error), normal.normal_tolerance(case, lowered="")
-        oracle = Oracle(cpu, target, tolerance, 60, excuses=discontinuities.is_flip)
+        target, tolerance = Off(cpu, Side(provider), error), number_types.normal_tolerance(case, lowered="")
+        oracle = Oracle(cpu, target, tolerance, 60, excuses=step_functions.is_flip)
         return case, RoundingJudge(oracle, Recorder([cpu], Path(), 60), lowered="")
 
     return judged

@@ -10,12 +10,12 @@ import pytest
 from reducer.model import graph
 from reducer.model.edit import cut
 from reducer.oracle.failure import Failure
-from reducer.oracle.oracle import Oracle
 from reducer.oracle.recording import Recorder
+from reducer.oracle.run import Oracle
 from reducer.oracle.trial import Status, Trial
 from reducer.privacy import rebuild
+from reducer.runtime.choose_runner import runner_for
 from reducer.runtime.pool import Pool
-from reducer.runtime.runners import runner_for
 from reducer.runtime.sides import Side
 from reducer.search import table
 from reducer.search.state import Found, Lab, Search

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from ...model import graph
 from ...model.case import Case
-from ...oracle.oracle import SMALL_NODES
+from ...oracle.run import SMALL_NODES
 from ...values import sizes, slots
 from ...values.couplings import Change, Coupling, arbitrary, plausible
 from ...values.sizes import Size

@@ -8,7 +8,7 @@ import numpy as np
 from ...model import graph
 from ...model.case import Case
 from ...model.recipe import Forest, Recipe
-from ...rounding import discontinuities
+from ...rounding import step_functions
 from ...values import candidates, policy, public, slots, trees
 from ...values.slots import Slot
 from ...values.uses import MAX_ENTRIES
@@ -100,7 +100,7 @@ def _replaceable(case: Case) -> list[Slot]:
 
 def _choices(case: Case, seed: int) -> Choices:
     dimensions = slots.dimensions(case)
-    orders_values = any(map(discontinuities.orders, graph.all_nodes(case.model)))
+    orders_values = any(map(step_functions.orders, graph.all_nodes(case.model)))
     found = {}
     for slot in _replaceable(case):
         avoid_ties = orders_values if slot.flat.dtype.kind == "f" else _needs_distinct_entries(slot)

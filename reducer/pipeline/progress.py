@@ -1,14 +1,14 @@
 """What is worth keeping from a search, however it ends."""
 
-from ...control import Control
-from ...model.case import Case
-from ...model.edit import cut
-from ...model.edit.cut import Fetch
-from ...model.names import Names
-from ...oracle.oracle import SMALL_NODES
-from ...report.files import OutputSet
-from ...search.ordering import data_left
-from ...search.state import Found
+from ..control import Control
+from ..model.case import Case
+from ..model.edit import cut
+from ..model.edit.cut import Fetch
+from ..model.names import Names
+from ..oracle.run import SMALL_NODES
+from ..report.files import OutputSet
+from ..search.ordering import data_left
+from ..search.state import Found
 
 CHECKPOINT_SECONDS = 3
 

@@ -3,23 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...errors import UsageError
-from ...model import graph
-from ...model.case import Case, Feed
-from ...model.io import inputs, state
-from ...model.io import load as model_file
-from ...model.io.inputs import NamedSample
-from ...model.io.load import Original
-from ...model.names import Names
-from ...model.schemas import operator_key
-from ...options import Options
-from ...oracle import feeds as feeding
-from ...oracle.triage import reference_timeout
-from ...runtime import caches
-from ...runtime.defaults import Plan
-from ...runtime.pool import Pool
-from ...runtime.runner import LARGE_MODEL_BYTES, Runner
-from ...runtime.runners import runner_for
+from ..errors import UsageError
+from ..model import graph
+from ..model.case import Case, Feed
+from ..model.io import inputs, state
+from ..model.io import load as model_file
+from ..model.io.inputs import NamedSample
+from ..model.io.load import Original
+from ..model.names import Names
+from ..model.schemas import operator_key
+from ..options import Options
+from ..runtime import caches
+from ..runtime.choose_runner import runner_for
+from ..runtime.defaults import Plan
+from ..runtime.pool import Pool
+from ..runtime.runner import LARGE_MODEL_BYTES, Runner
+from . import feeds as feeding
+from .refusals import reference_timeout
 
 
 @dataclass(frozen=True)

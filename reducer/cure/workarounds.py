@@ -7,10 +7,10 @@ from functools import partial
 
 from ..errors import SideCannotStart
 from ..model.case import Case
-from ..oracle.oracle import Oracle
+from ..oracle.run import Oracle
 from ..oracle.trial import Status
 from ..rounding.judge import RoundingJudge
-from ..rounding.normal import largest_share
+from ..rounding.number_types import largest_share
 from ..runtime.outcome import Outcome
 from ..runtime.providers import Setting
 from ..runtime.runner import trivial_case

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from ...explain import diagram, locate
-from ...explain.findings import Findings
-from ...model import graph
-from ...oracle.triage import Triaged
-from ...report import wording
-from ...rounding.judge import RoundingJudge
-from ...values import slots
-from .load import Subject
+from ..explain import diagram, locate
+from ..explain.findings import Findings
+from ..model import graph
+from ..oracle.refusals import Triaged
+from ..oracle.subject import Subject
+from ..report import wording
+from ..rounding.judge import RoundingJudge
+from ..values import slots
 
 
 def surveyed(

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...explain import diagram, locate
-from ...explain.findings import Conclusion, Findings, Repro, UsersNode
-from ...model import graph
-from ...model.case import Case
-from ...model.io.load import Original
-from ...model.names import Names
-from ...options import Options
-from ...oracle import checker
-from ...oracle.checker import Complaint
-from ...oracle.failure import LARGE_SHARES
-from ...oracle.triage import Triaged
-from ...report.files import OutputSet
-from ...result import Verdict
-from ...rounding.discontinuities import is_random
-from ...runtime.sides import Side
-from ...standalone.shell import command_line
+from ..explain import diagram, locate
+from ..explain.findings import Conclusion, Findings, Repro, UsersNode
+from ..model import graph
+from ..model.case import Case
+from ..model.io.load import Original
+from ..model.names import Names
+from ..options import Options
+from ..oracle import checker
+from ..oracle.checker import Complaint
+from ..oracle.failure import LARGE_SHARES
+from ..oracle.refusals import Triaged
+from ..report.files import OutputSet
+from ..result import Verdict
+from ..rounding.step_functions import is_random
+from ..runtime.sides import Side
+from ..standalone.shell import command_line
 from .progress import Progress
 
 

@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from ...errors import NotShareable
-from ...model import graph
-from ...model.case import Case
-from ...model.names import Names
-from ...oracle.oracle import SMALL_NODES
-from ...oracle.recording import Recorder
-from ...privacy.shapes.experiment import Experiment, with_sizes_marked
-from ...privacy.shapes.steering import steered_from_ones
-from ...search import table
-from ...search.ordering import data_left
-from ...search.passes import numbers, synthesize
-from ...search.state import Found, Lab, Search
-from ...values import policy, slots
+from ..errors import NotShareable
+from ..model import graph
+from ..model.case import Case
+from ..model.names import Names
+from ..oracle.recording import Recorder
+from ..oracle.run import SMALL_NODES
+from ..privacy.shapes.experiment import Experiment, with_sizes_marked
+from ..privacy.shapes.steering import steered_from_ones
+from ..search import table
+from ..search.ordering import data_left
+from ..search.passes import numbers, synthesize
+from ..search.state import Found, Lab, Search
+from ..values import policy, slots
 from .audit import users_place
 from .progress import Progress
 

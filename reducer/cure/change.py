@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from ..model import graph
 from . import edits
-from .workaround import Workaround
+from .workarounds import Workaround
 
 
 class Cured(NamedTuple):

@@ -7,24 +7,24 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ...errors import NotShareable, UsageError, last_words
-from ...explain.findings import ChangedOutput, Work
-from ...model import graph
-from ...model.case import Case
-from ...model.edit import cut
-from ...model.io import save
-from ...model.names import Names
-from ...options import Options
-from ...oracle.failure import Failure
-from ...oracle.recording import Recorder
-from ...privacy import anonymize
-from ...privacy.shapes.experiment import Experiment
-from ...rounding.judge import RoundingJudge
-from ...runtime.outcome import Outcome
-from ...runtime.runner import Runner
-from ...values import policy
+from ..errors import NotShareable, UsageError, last_words
+from ..explain.findings import ChangedOutput, Work
+from ..model import graph
+from ..model.case import Case
+from ..model.edit import cut
+from ..model.io import save
+from ..model.names import Names
+from ..options import Options
+from ..oracle.failure import Failure
+from ..oracle.recording import Recorder
+from ..oracle.subject import Subject
+from ..privacy import anonymize
+from ..privacy.shapes.experiment import Experiment
+from ..rounding.judge import RoundingJudge
+from ..runtime.outcome import Outcome
+from ..runtime.runner import Runner
+from ..values import policy
 from .audit import users_place
-from .load import Subject
 
 SECONDS_FOR_A_RUN = 600
 PLACES_NAMED = 6

@@ -5,30 +5,30 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ...errors import Lost, SideCannotStart
-from ...explain.findings import Explanation, PublicSetup, Rate, Repro
-from ...model.case import Case
-from ...model.edit import cut
-from ...model.edit.cut import Fetch
-from ...model.io import save
-from ...options import Options
-from ...oracle.failure import LARGE_SHARES, Failure
-from ...oracle.oracle import Oracle
-from ...oracle.trial import Trial
-from ...privacy import disclosure, receipt
-from ...privacy import rebuild as builder
-from ...privacy.rebuild import Rebuilt
-from ...privacy.text import is_in_doubt, public_side
-from ...report import script
-from ...runtime import caches, machine
-from ...runtime.profiles import Profile
-from ...runtime.providers import Setting
-from ...runtime.runner import Runner
-from ...runtime.sides import Side
-from ...search.minimize import smallest_subset
-from ...search.state import Found
-from ...standalone.compare import Tolerance, gist
-from ...standalone.settings import runtime_variables
+from ..errors import Lost, SideCannotStart
+from ..explain.findings import Explanation, PublicSetup, Rate, Repro
+from ..model.case import Case
+from ..model.edit import cut
+from ..model.edit.cut import Fetch
+from ..model.io import save
+from ..options import Options
+from ..oracle.failure import LARGE_SHARES, Failure
+from ..oracle.run import Oracle
+from ..oracle.trial import Trial
+from ..privacy import disclosure, receipt
+from ..privacy import rebuild as builder
+from ..privacy.rebuild import Rebuilt
+from ..privacy.text import is_in_doubt, public_side
+from ..report import script
+from ..runtime import caches, machine
+from ..runtime.profiles import Profile
+from ..runtime.providers import Setting
+from ..runtime.runner import Runner
+from ..runtime.sides import Side
+from ..search.minimize import smallest_subset
+from ..search.state import Found
+from ..standalone.compare import Tolerance, gist
+from ..standalone.settings import runtime_variables
 
 EXPECTED_FAILURES = 10  # repro.py tries a flaky failure often enough to expect so many
 LEAST_SESSIONS_FOR_RATE = 20

@@ -4,25 +4,25 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...cure import edits, find
-from ...cure.cure import Cure
-from ...cure.trials import CureTrials
-from ...cure.workaround import Workaround
-from ...explain.findings import Findings, Fix, Measured
-from ...model import graph
-from ...model.case import Case
-from ...model.edit import normalize
-from ...model.io.load import inline_attributes
-from ...oracle.oracle import Oracle
-from ...oracle.triage import Triaged, run_as_written
-from ...report import fixed_file
-from ...result import Verdict
-from ...rounding.judge import RoundingJudge
-from ...rounding.normal import largest_share
-from ...runtime import caches
-from ...runtime.outcome import Outcome
-from ...runtime.sides import Side
-from .load import Subject
+from ..cure import edits, find
+from ..cure.change import Cure
+from ..cure.trials import CureTrials
+from ..cure.workarounds import Workaround
+from ..explain.findings import Findings, Fix, Measured
+from ..model import graph
+from ..model.case import Case
+from ..model.edit import normalize
+from ..model.io.load import inline_attributes
+from ..oracle.refusals import Triaged, run_as_written
+from ..oracle.run import Oracle
+from ..oracle.subject import Subject
+from ..report import fixed_file
+from ..result import Verdict
+from ..rounding.judge import RoundingJudge
+from ..rounding.number_types import largest_share
+from ..runtime import caches
+from ..runtime.outcome import Outcome
+from ..runtime.sides import Side
 
 NO_CURE = "no setting, and no nodes in float32, on the CPU or in another form, made the model right on the target"
 NOT_AS_A_FILE = "a cure worked in our workers, but not as a file in a new process"

@@ -4,26 +4,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...conversion import bar, blame, match, ports
-from ...conversion.blame import Restorations
-from ...conversion.pair import Pair, pair_of
-from ...conversion.restore import Regions
-from ...cure.edits import key_of
-from ...errors import UsageError, last_words
-from ...explain import locate, verdict
-from ...explain.findings import Conversion, Findings, Fix, Point, Region
-from ...model.case import Case
-from ...model.io import load as model_file
-from ...model.io.load import Original
-from ...oracle import checker
-from ...oracle.oracle import Oracle
-from ...oracle.recording import Recorder
-from ...oracle.triage import reference_timeout
-from ...oracle.trial import Trial
-from ...rounding.normal import has_half_types, largest_share
-from ...runtime.outcome import Outcome
+from ..conversion import bar, blame, match, ports
+from ..conversion.blame import Restorations
+from ..conversion.pair import Pair, pair_of
+from ..conversion.restore import Regions
+from ..cure.edits import key_of
+from ..errors import UsageError, last_words
+from ..explain import locate, verdict
+from ..explain.findings import Conversion, Findings, Fix, Point, Region
+from ..model.case import Case
+from ..model.io import load as model_file
+from ..model.io.load import Original
+from ..oracle import checker
+from ..oracle.recording import Recorder
+from ..oracle.refusals import reference_timeout
+from ..oracle.run import Oracle
+from ..oracle.subject import Subject
+from ..oracle.trial import Trial
+from ..rounding.number_types import has_half_types, largest_share
+from ..runtime.outcome import Outcome
 from . import fix
-from .load import Subject
 
 ERRORS_MEASURED = 12  # after so many regions, only the error with all of them is
 NEAR = 5  # tensors are matched within so many times the normal error

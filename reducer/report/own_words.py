@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from ..cure import workaround
+from ..cure import workarounds
 from ..explain import opinion, shares, twins
 from ..runtime import api_lines, machine, native_tool, trackers
 from ..runtime.providers import PROVIDERS
@@ -17,7 +17,7 @@ from .join import join
 @cache
 def by_suffix() -> dict[str, str]:
     issue_writers = (issue, snippet, api_lines, engine_terms, trackers, wording, shares, compare, native_tool, machine)
-    experiments = (opinion, twins, workaround)
+    experiments = (opinion, twins, workarounds)
     engines = {f"engines.{provider.engine.module}" for provider in PROVIDERS.values()}
     imports, sections = join(["replay", *engines])
     copied = [*imports, *sections]

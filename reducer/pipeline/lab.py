@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...cure.remedies import Remedies
-from ...model.case import Case
-from ...model.edit import cut
-from ...oracle.growth import Growth
-from ...oracle.oracle import Oracle
-from ...oracle.specification import Specification
-from ...oracle.trial import Status, Trial
-from ...oracle.validity import Validity
-from ...rounding.judge import RoundingJudge
-from ...runtime import sides
-from ...runtime.pool import Pool
-from ...runtime.providers import DEFAULT_REFERENCE
-from ...runtime.runners import runner_for
-from ...search.log import PassLog
-from ...search.state import Lab
-from ...values import operator_terms
+from ..cure.remedies import Remedies
+from ..model.case import Case
+from ..model.edit import cut
+from ..oracle.growth import Growth
+from ..oracle.run import Oracle
+from ..oracle.specification import Specification
+from ..oracle.trial import Status, Trial
+from ..oracle.validity import Validity
+from ..rounding.judge import RoundingJudge
+from ..runtime import sides
+from ..runtime.choose_runner import runner_for
+from ..runtime.pool import Pool
+from ..runtime.providers import DEFAULT_REFERENCE
+from ..search.log import PassLog
+from ..search.state import Lab
+from ..values import operator_terms
 
 
 def lab_for(

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ...errors import Lost
-from ...explain.findings import Repro
-from ...runtime import witness
-from ...runtime.witness import Witness
-from ...standalone.compare import difference
-from .rebuild import Draft
+from ..errors import Lost
+from ..explain.findings import Repro
+from ..runtime import witness
+from ..runtime.witness import Witness
+from ..standalone.compare import difference
+from .draft import Draft
 
 NOT_BY_THE_SCRIPT = (
     "the repro fails in our workers, but not when repro.py runs it in a new process. If the failure comes and goes, "

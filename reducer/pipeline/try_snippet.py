@@ -5,15 +5,15 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ...explain.findings import Repro
-from ...oracle.failure import Failure
-from ...oracle.oracle import Oracle
-from ...report.snippet import snippets
-from ...runtime import snippet_run
-from ...runtime.snippet_run import Ending
-from ...standalone.compare import alike
-from ...standalone.endings import crash_name
-from .rebuild import script_runners
+from ..explain.findings import Repro
+from ..oracle.failure import Failure
+from ..oracle.run import Oracle
+from ..report.snippet import snippets
+from ..runtime import snippet_run
+from ..runtime.snippet_run import Ending
+from ..standalone.compare import alike
+from ..standalone.endings import crash_name
+from .draft import script_runners
 
 START_SECONDS = 60
 

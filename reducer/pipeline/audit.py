@@ -7,22 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import NotShareable
-from ...model import graph
-from ...model.case import Case, Feed
-from ...model.io.load import Original
-from ...model.names import Names
-from ...options import Options
-from ...privacy import rebuild, receipt
-from ...privacy.audit import Allowed, Secrets, audit
-from ...privacy.rebuild import Rebuilt
-from ...privacy.receipt import Item
-from ...privacy.text import public_message, public_side
-from ...report import fixed_text, wording
-from ...runtime import machine
-from ...runtime.sides import Side
-from ...values import policy
-from ...values.slots import Slot
+from ..errors import NotShareable
+from ..model import graph
+from ..model.case import Case, Feed
+from ..model.io.load import Original
+from ..model.names import Names
+from ..options import Options
+from ..privacy import rebuild, receipt
+from ..privacy.audit import Allowed, Secrets, audit
+from ..privacy.rebuild import Rebuilt
+from ..privacy.receipt import Item
+from ..privacy.text import public_message, public_side
+from ..report import own_words, wording
+from ..runtime import machine
+from ..runtime.sides import Side
+from ..values import policy
+from ..values.slots import Slot
 
 HITS_NAMED = 3
 
@@ -93,7 +93,7 @@ class Auditor:
 
 def prepare_in_background(secrets: Secrets) -> None:
     """Fill the audit's caches while the caller waits for workers."""
-    threading.Thread(target=lambda: (secrets.words, secrets.pool, fixed_text.by_suffix()), daemon=True).start()
+    threading.Thread(target=lambda: (secrets.words, secrets.pool, own_words.by_suffix()), daemon=True).start()
 
 
 def users_name(shared_name: str, rebuilt: Rebuilt, names: Names) -> str:
@@ -123,4 +123,4 @@ def _allowed(items: Sequence[Item], results: Sequence[np.ndarray], public_texts:
             texts += item.texts
         else:
             numbers[item.where] = np.append(numbers.get(item.where, ()), item.values)
-    return Allowed(numbers, printed, texts, fixed_text.by_suffix())
+    return Allowed(numbers, printed, texts, own_words.by_suffix())

@@ -13,7 +13,7 @@ from ..runtime import profiles
 from ..runtime.outcome import Fault, Outcome
 from ..runtime.runner import Runner
 from ..runtime.sides import Side
-from .oracle import Oracle
+from .run import Oracle
 from .trial import Trial
 
 HANG_AFTER_WITHOUT_REFERENCE = 600

@@ -3,23 +3,23 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ...cure import workaround
-from ...cure.remedies import Remedies
-from ...cure.workaround import Workaround
-from ...errors import SideCannotStart
-from ...explain import locate, opinion, twins
-from ...explain.findings import Behind, Explanation, Point, Repro
-from ...explain.optimized import optimized_graph
-from ...model.case import Case
-from ...model.names import Names
-from ...options import Options
-from ...oracle.oracle import Oracle
-from ...oracle.specification import Specification
-from ...oracle.triage import Triaged
-from ...oracle.trial import Status, Trial
-from ...rounding.judge import RoundingJudge
-from ...runtime.sides import Side
-from ...standalone.shell import command_line
+from ..cure import workarounds
+from ..cure.remedies import Remedies
+from ..cure.workarounds import Workaround
+from ..errors import SideCannotStart
+from ..explain import locate, opinion, twins
+from ..explain.findings import Behind, Explanation, Point, Repro
+from ..explain.optimized import optimized_graph
+from ..model.case import Case
+from ..model.names import Names
+from ..options import Options
+from ..oracle.refusals import Triaged
+from ..oracle.run import Oracle
+from ..oracle.specification import Specification
+from ..oracle.trial import Status, Trial
+from ..rounding.judge import RoundingJudge
+from ..runtime.sides import Side
+from ..standalone.shell import command_line
 
 TWIN_SESSIONS = 20
 COSTLY_TWIN_SESSIONS = {"crash": 6, "hang": 2, "check": 6}  # each takes a restart, a timeout, or the user's program
@@ -41,9 +41,9 @@ def explain(
     target_is_right = repro.failure.is_mismatch and third.agrees_with == "target"
     change = None if target_is_right else known.change  # it would only make the target as wrong as the reference
     if not known.settings_tried and side.engine.has_sessions and not target_is_right:
-        change = workaround.find(repro.case, oracle)
+        change = workarounds.find(repro.case, oracle)
     if change:
-        change = workaround.tried_on_model(change, triaged.case, triaged.trial.expected, judge)
+        change = workarounds.tried_on_model(change, triaged.case, triaged.trial.expected, judge)
     sessions = COSTLY_TWIN_SESSIONS.get(repro.failure.kind, TWIN_SESSIONS)
     if side.facts.builds:
         sessions = min(sessions, TWIN_SESSIONS_WITH_BUILDS)

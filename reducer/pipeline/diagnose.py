@@ -4,21 +4,21 @@ import hashlib
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ...errors import Lost
-from ...explain import locate
-from ...model.case import Case
-from ...model.edit.cut import Fetch
-from ...model.names import Names
-from ...oracle.failure import Failure
-from ...oracle.oracle import SMALL_NODES, Oracle
-from ...rounding import amplifiers
-from ...rounding.amplifiers import Part
-from ...rounding.causes import Rounding
-from ...rounding.judge import RoundingJudge
-from ...search import table
-from ...search.passes import hints
-from ...search.state import NOT_UNDER_NEUTRAL_NAMES, Found, Lab, Search
-from ...standalone.compare import alike
+from ..errors import Lost
+from ..explain import locate
+from ..model.case import Case
+from ..model.edit.cut import Fetch
+from ..model.names import Names
+from ..oracle.failure import Failure
+from ..oracle.run import SMALL_NODES, Oracle
+from ..rounding import amplifiers
+from ..rounding.amplifiers import Part
+from ..rounding.causes import Rounding
+from ..rounding.judge import RoundingJudge
+from ..search import table
+from ..search.passes import hints
+from ..search.state import NOT_UNDER_NEUTRAL_NAMES, Found, Lab, Search
+from ..standalone.compare import alike
 from .progress import Progress
 
 OTHER_ERROR = (

@@ -13,15 +13,15 @@ from onnx import NodeProto, TensorProto, helper
 from ..model import graph
 from ..model.case import Case
 from ..model.edit import rewire
-from ..oracle.oracle import SMALL_NODES
 from ..oracle.recording import Recorder
+from ..oracle.run import SMALL_NODES
 from ..oracle.trial import Trial
 from ..runtime.providers import BFLOAT16, FLOAT16, INT8
 from ..standalone.compare import Tolerance, difference
 from ..values import slots
 from ..values.slots import Slot
-from . import discontinuities
-from .normal import widened
+from . import step_functions
+from .number_types import widened
 
 MARGIN = 3  # how many times the reference's own movement still counts as rounding
 RUNS, RUNS_IF_LARGE = 24, 4
@@ -38,7 +38,7 @@ NOISE_IF_LOWERED = {"": 0, FLOAT16: NOISE[TensorProto.FLOAT16], BFLOAT16: NOISE[
 EXACT = {
     *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Gather"),
     *("Expand", "Tile", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "Min", "Max", "MaxPool", "ConstantOfShape"),
-    *discontinuities.ROUNDING,
+    *step_functions.ROUNDING,
 }
 
 
@@ -69,7 +69,7 @@ def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recor
     wrong = difference(wanted, got, tolerance).wrong
     if _within_reach(wanted, got, np.stack(results))[wrong].mean() < 0.5:
         return False
-    if any(map(discontinuities.is_random, case.nodes)):
+    if any(map(step_functions.is_random, case.nodes)):
         return True
     # The noise is seeded. If it gives other results the second time, it was a race on the CPU that moved them.
     return not any(difference(first, again, tolerance).kind for first, again in zip(results, noisy_results()))
@@ -119,7 +119,7 @@ def _relative_noise(case: Case, types: dict[str, int], lowered: str) -> dict[str
         if types.get(output) in NOISE:
             noise[name] = max(NOISE[types[output]], NOISE_IF_LOWERED[lowered])
     for node in case.nodes:
-        if discontinuities.may_quantize_operand(case, node) and node.input[0] in case.varying:
+        if step_functions.may_quantize_operand(case, node) and node.input[0] in case.varying:
             noise[node.input[0]] = INT8_NOISE
     return noise
 
@@ -129,7 +129,7 @@ def _is_read_exactly(fed: Slot) -> bool:
     with np.errstate(invalid="ignore"):
         is_whole = not (fed.flat % 1 > 0).any()
     readers = [use.node for use in fed.uses]
-    return is_whole or any(discontinuities.holds_step(node) and not discontinuities.quantizes(node) for node in readers)
+    return is_whole or any(step_functions.holds_step(node) and not step_functions.quantizes(node) for node in readers)
 
 
 def _is_fusible_quantizer(case: Case, node: NodeProto) -> bool:

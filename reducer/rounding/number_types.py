@@ -8,7 +8,7 @@ from ..model.edit import retype
 from ..runtime.outcome import Runs
 from ..runtime.providers import BFLOAT16, FLOAT16, INT8
 from ..standalone.compare import Tolerance, difference
-from . import discontinuities
+from . import step_functions
 
 # As a share of an output's largest value. Healthy networks stay well below these; see docs/verdicts.md.
 NORMAL_SHARE: dict[int, float] = {TensorProto.FLOAT: 1e-3, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
@@ -16,7 +16,7 @@ SHARE_IF_LOWERED = {"": 0, FLOAT16: 1e-2, BFLOAT16: 5e-2, INT8: 1e-1}
 
 
 def normal_tolerance(case: Case, lowered: str) -> Tolerance:
-    quantizes = any(discontinuities.may_quantize_operand(case, node) for node in case.nodes)
+    quantizes = any(step_functions.may_quantize_operand(case, node) for node in case.nodes)
     types = retype.element_types(case) | {TensorProto.FLOAT16 if quantizes else TensorProto.FLOAT}
     return Tolerance(share=max(SHARE_IF_LOWERED[lowered], *(NORMAL_SHARE.get(found, 0) for found in types)))
 

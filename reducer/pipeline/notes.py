@@ -1,23 +1,23 @@
 """Verdicts that need no search, and remarks on the first runs."""
 
-from ...explain import observed as observing
-from ...explain import verdict
-from ...explain.findings import Conclusion
-from ...model.io import state
-from ...model.io.inputs import Sample
-from ...oracle import triage
-from ...oracle.specification import Specification
-from ...oracle.triage import Triaged
-from ...oracle.trial import Status, Trial
-from ...rounding import tf32
-from ...rounding.judge import RoundingJudge
-from ...rounding.normal import largest_share
-from ...runtime import caches
-from ...runtime.outcome import Outcome
-from ...runtime.pool import Pool
-from ...runtime.providers import Setting
-from ...standalone.compare import Tolerance
-from .load import Subject
+from ..explain import observed as observing
+from ..explain import verdict
+from ..explain.findings import Conclusion
+from ..model.io import state
+from ..model.io.inputs import Sample
+from ..oracle import refusals
+from ..oracle.refusals import Triaged
+from ..oracle.specification import Specification
+from ..oracle.subject import Subject
+from ..oracle.trial import Status, Trial
+from ..rounding import tf32
+from ..rounding.judge import RoundingJudge
+from ..rounding.number_types import largest_share
+from ..runtime import caches
+from ..runtime.outcome import Outcome
+from ..runtime.pool import Pool
+from ..runtime.providers import Setting
+from ..standalone.compare import Tolerance
 
 INPUTS_NAMED = 6
 
@@ -128,6 +128,6 @@ def _passes_with(subject: Subject, triaged: Triaged, settings: list[Setting]) ->
         return False  # their inputs pass anyway
     oracle = triaged.oracle
     runner = oracle.target.on(triaged.side.with_settings(settings))
-    actual = triage.run_as_written(runner, subject.original, subject.feeds, oracle.timeout)
+    actual = refusals.run_as_written(runner, subject.original, subject.feeds, oracle.timeout)
     runner.release()
     return oracle.judge(subject.case, triaged.trial.expected, actual).passed

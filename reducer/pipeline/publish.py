@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ...explain.findings import Findings, Repro
-from ...model.case import Case
-from ...model.io import save
-from ...model.names import Names
-from ...report import conversion, issue, page, summary
-from ...report.files import OutputSet
-from ...result import NO_FILES, Result, Written, result_of
+from ..explain.findings import Findings, Repro
+from ..model.case import Case
+from ..model.io import save
+from ..model.names import Names
+from ..report import conversion, issue, page, summary
+from ..report.files import OutputSet
+from ..result import NO_FILES, Result, Written, result_of
 
 GITHUB_LIMIT_BYTES = 25_000_000
 

@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
-from ...options import Options
-from ...oracle.oracle import Oracle
-from ...oracle.recording import Recorder
-from ...oracle.triage import Triaged, first_runs
-from ...rounding import discontinuities, normal
-from ...rounding.judge import RoundingJudge
-from ...runtime import caches, precision, profiles
-from ...runtime.defaults import Plan
-from ...runtime.pool import Pool
-from ...runtime.runner import Runner
-from ...runtime.runners import runner_for
-from ...runtime.sides import Side
-from ...standalone.compare import Tolerance
-from .load import Subject
+from ..options import Options
+from ..oracle.recording import Recorder
+from ..oracle.refusals import Triaged, first_runs
+from ..oracle.run import Oracle
+from ..oracle.subject import Subject
+from ..rounding import number_types, step_functions
+from ..rounding.judge import RoundingJudge
+from ..runtime import caches, precision, profiles
+from ..runtime.choose_runner import runner_for
+from ..runtime.defaults import Plan
+from ..runtime.pool import Pool
+from ..runtime.runner import Runner
+from ..runtime.sides import Side
+from ..standalone.compare import Tolerance
 
 NO_PACKING = ("config.session.disable_prepacking", "1")  # it would only cost a recording time and memory
 SESSIONS_FOR_A_RACE = 2  # with more than one, a failure is treated as one that comes and goes
@@ -37,10 +37,10 @@ def oracle_for(subject: Subject, reference: Side | None, target: Side, options: 
     oracle = Oracle(
         reference_runner,
         target_runner,
-        normal.normal_tolerance(subject.case, _lowered(reference_runner, target_runner)),
+        number_types.normal_tolerance(subject.case, _lowered(reference_runner, target_runner)),
         options.timeout,
         max(options.repeat, SESSIONS_FOR_A_RACE if target.threads > 1 else 1),
-        excuses=discontinuities.is_flip,
+        excuses=step_functions.is_flip,
     )
     if options.atol is None and options.rtol is None:
         return oracle

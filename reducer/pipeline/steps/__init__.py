@@ -1,1 +1,0 @@
-"""The steps of the commands. docs/architecture.md lists them in order."""
