@@ -58,7 +58,7 @@ def reduce(
         plan = _start_workers(options, pool, control)
         from .pipeline import reduce as flow
 
-        result = flow.run(options, plan, pool, control)
+        result = flow.command(options, plan, pool, control)
         return replace(result, exit_code=Verdict.INTERRUPTED.exit_code) if control.interrupted else result
 
 
@@ -84,7 +84,7 @@ def compare(
         plan = _start_workers(options, pool, control)
         from .pipeline import compare as flow
 
-        return flow.run(options, plan, pool, control)
+        return flow.command(options, plan, pool, control)
 
 
 def anonymize(
@@ -105,7 +105,7 @@ def anonymize(
     with _command(**locals()) as (options, pool, control), claimed(options.out):
         from .pipeline import anonymize as flow
 
-        return flow.run(options, defaults.plan_without_search(options), pool, control)
+        return flow.command(options, defaults.plan_without_search(options), pool, control)
 
 
 def bisect(
@@ -121,7 +121,7 @@ def bisect(
     with _command(**locals(), out="") as (options, pool, control):
         from .pipeline import bisect as flow
 
-        return flow.run(options, pool, control)
+        return flow.command(options, pool, control)
 
 
 def _start_workers(options: Options, pool: Pool, control: Control) -> defaults.Plan:

@@ -67,9 +67,9 @@ class Options:
         return [*models, *(Path(os.path.expanduser(text.strip())) for text in texts if text.strip())]
 
     @property
-    def second_out(self) -> Path:
+    def out_to_resume(self) -> Path:
         """For a command that goes on from this one, and must not replace its files."""
-        return self.out.with_name(f"{self.out.stem}-2.onnx")
+        return self.out.with_name(f"{self.out.stem}-resumed.onnx")
 
     def words_to_reduce(self, target: str) -> list[str]:
         """The command that reduces this model with these options, but for --out."""

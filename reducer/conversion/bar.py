@@ -8,7 +8,7 @@ from onnx import TensorProto
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.edit import retype
-from ..oracle.run import Oracle
+from ..oracle.run import Run
 from ..rounding.number_types import has_half_types, normal_tolerance
 from ..rounding.step_functions import FEW_ELEMENTS
 from ..standalone.compare import Difference, Tolerance
@@ -21,12 +21,12 @@ def is_quantized(case: Case) -> bool:
     return any(QUANTIZED.search(node.op_type) for node in graph.all_nodes(case.model))
 
 
-def for_conversion(oracle: Oracle, converted: Case) -> Oracle:
-    if oracle.user_set_bar:
-        return oracle
-    share = max(oracle.tolerance.share, normal_share(converted))
+def for_conversion(run: Run, converted: Case) -> Run:
+    if run.user_set_limit:
+        return run
+    share = max(run.tolerance.share, normal_share(converted))
     is_coarse = is_quantized(converted) or has_half_types(converted)
-    return replace(oracle, tolerance=Tolerance(share=share), excuses=_few_labels_differ if is_coarse else None)
+    return replace(run, tolerance=Tolerance(share=share), excuses=_few_labels_differ if is_coarse else None)
 
 
 def normal_share(case: Case) -> float:

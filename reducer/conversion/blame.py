@@ -3,12 +3,12 @@
 The local errors only say what to try first. A region is blamed because the model is wrong without it.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from ..errors import InvalidGraph
-from ..oracle.run import Oracle
-from ..oracle.trial import Status, Trial
-from ..rounding.number_types import largest_share
+from ..oracle.failure import Status, Trial
+from ..oracle.run import Run
 from ..rounding.step_functions import multiplies
 from ..runtime.outcome import Outcome
 from ..search.minimize import smallest_subset
@@ -19,34 +19,26 @@ FIRST_TRIES = (1, 2, 4, 8, 16)  # so many of the regions with the largest local 
 
 
 class Restorations:
-    """Runs the model with some regions restored, on the oracle's target and within a budget of sessions."""
+    """Runs the model with some regions restored, on the run's target and within a budget of sessions."""
 
-    def __init__(self, regions: Regions, truth: Outcome, oracle: Oracle, should_stop: Callable[[], bool]) -> None:
-        self.regions, self.truth, self.oracle, self._should_stop = regions, truth, oracle, should_stop
+    def __init__(self, regions: Regions, truth: Outcome, run: Run) -> None:
+        self.regions, self._truth, self._run = regions, truth, run.within(SESSIONS)
         self.was_cut_short = False
-        self._known: dict[frozenset[str], tuple[bool, float | None]] = {}
+        self._known: dict[frozenset[str], Trial] = {}
 
     def works(self, chosen: Collection[str]) -> bool:
-        if frozenset(chosen) not in self._known and (len(self._known) >= SESSIONS or self._should_stop()):
+        if frozenset(chosen) not in self._known and self._run.is_spent:
             self.was_cut_short = True
             return False
-        passed, _ = self._tried(chosen)
-        return passed
+        return self.trial(chosen).passed
 
-    def error(self, chosen: Collection[str]) -> float | None:
-        """None if the model does not run."""
-        _, share = self._tried(chosen)
-        return share
-
-    def _tried(self, chosen: Collection[str]) -> tuple[bool, float | None]:
+    def trial(self, chosen: Collection[str]) -> Trial:
         key = frozenset(chosen)
         if key not in self._known:
             try:
-                trial = self.oracle.against(self.regions.restored(key), self.truth)
+                self._known[key] = replace(self._run.against(self.regions.restored(key), self._truth), actual=None)
             except InvalidGraph:
-                trial = Trial(Status.UNKNOWN)
-            ran = trial.actual if trial.actual and not trial.actual.fault else None
-            self._known[key] = trial.passed, largest_share(self.truth.runs, ran.runs) if ran else None
+                self._known[key] = Trial(Status.UNKNOWN)
         return self._known[key]
 
 

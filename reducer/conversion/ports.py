@@ -9,7 +9,7 @@ from ..model import tensors
 from ..model.case import Feed
 from ..model.io.inputs import Port, ports
 from ..model.io.load import Original
-from ..oracle.feeds import input_ports
+from ..oracle.subject import input_ports
 
 Item = TypeVar("Item")
 

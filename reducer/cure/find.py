@@ -1,6 +1,6 @@
-"""Find the cheapest cure: settings; the fewest nodes in float32; the fewest on the CPU; an operator's definition."""
+"""Find the cheapest change that makes a model right. A few nodes are tried before the whole model is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -8,91 +8,120 @@ from itertools import product
 from onnx import NodeProto
 
 from ..model import graph
+from ..model.case import Case
+from ..model.graph import key_of
+from ..oracle.run import Run
+from ..rounding.number_types import in_low_precision
 from ..search.minimize import smallest_subset
-from . import edits, workarounds
-from .change import Cure
-from .trials import CureTrials
-from .workarounds import Workaround
+from . import workarounds
+from .change import Change, half_types
+from .rewrites import REWRITES, CannotRewrite, apart_by_max, apart_by_reshape
+from .workarounds import Works
 
-Nodes = Sequence[NodeProto]
-Edited = Callable[[Cure, tuple[str, ...]], Cure]  # that cure, with one kind of edit to the nodes of these keys
-
-
-def find(trials: CureTrials, suspects: Nodes, known: Workaround | None, try_settings: bool) -> Cure | None:
-    """`known` has cured the repro, so the rest builds on it: a second bug is then cured along with the first."""
-    base = Cure(Workaround().then(known) if known else Workaround())
-    if known and trials.works(base):
-        return base
-    by_settings = _by_settings(trials, base) if try_settings else None
-    if by_settings and ("opt", "none") not in by_settings.change.added:
-        return by_settings
-    bases = _bases(trials, base)
-    by_nodes = (
-        _in_float32(trials, bases, suspects) or _on_cpu(trials, bases, suspects) or _expanded(trials, bases, suspects)
-    )
-    return by_nodes or by_settings  # to switch all optimizations off gives up more than a few nodes do
+FEW_PLACES = 8  # for more, one setting is the smaller change
+Places = Sequence[Mapping[str, NodeProto]]  # for each place with a pattern: its nodes, by the pattern's names
+Edit = Callable[[tuple[str, ...]], Change]  # of the nodes with these keys
 
 
-def _by_settings(trials: CureTrials, base: Cure) -> Cure | None:
-    oracle = trials.judge.oracle.aimed_at(base.change.applied_to(trials.judge.oracle.target.side))
-    change = workarounds.find(trials.case, oracle, lambda change: trials.works(Cure(base.change.then(change))))
-    return Cure(base.change.then(change)) if change else None
+def for_bug(run: Run, small: Case, whole: Case, places: Places, setting: Change | None) -> Iterator[Change]:
+    """Changes to all places in the whole model, each of which cures the `small` case that shows the bug.
+
+    A rewrite comes first, since the file then works as it is. `setting` is one that is known to cure the case.
+    """
+    if setting and len(places) > FEW_PLACES:
+        yield setting
+    yield from _rewrites(run, small, whole, places)
+    if setting:
+        yield setting
+    for edit, nodes in _edits(run, small):
+        keys = smallest_subset(list(map(key_of, nodes)), partial(_cures_at, run, small, edit))
+        names = [node.name for node in nodes if key_of(node) in keys]
+        if everywhere := [key_of(place[name]) for place in places for name in names if name in place]:
+            yield edit(tuple(dict.fromkeys(everywhere)))
 
 
-def _bases(trials: CureTrials, base: Cure) -> list[Cure]:
-    """The settings to cure nodes with. If TF32 alone spoils the model too, every MatMul would seem to need a cure."""
-    tf32_off = base.change.applied_to(trials.judge.oracle.target.side).tf32_off
-    return [base, Cure(base.change.then(Workaround([tf32_off])))] if tf32_off else [base]
+def for_model(
+    run: Run, case: Case, base: Change, suspects: Sequence[NodeProto], works: Works, settings_may_help: bool
+) -> Change | None:
+    """`base`, and what has to be added to it: settings, or the fewest nodes in float32 or on the CPU."""
+    changed = run.on(base.on_side(run.target.side))
+    by_settings = workarounds.find(changed, case, lambda change: works(base + change)) if settings_may_help else None
+    if by_settings and ("opt", "none") not in by_settings.added:
+        return base + by_settings
+    # If TF32 alone spoils the model too, every MatMul would seem to need a cure.
+    tf32_off = changed.target.side.tf32_off
+    bases = [base, base + Change(added=(tf32_off,))] if tf32_off else [base]
+    for edit, nodes in _edits(run, case):
+        if found := _fewest(bases, edit, nodes, suspects, works):
+            return found
+    return base + by_settings if by_settings else None  # to switch all optimizations off gives up the most
 
 
-def _in_float32(trials: CureTrials, bases: Sequence[Cure], suspects: Nodes) -> Cure | None:
-    if not trials.judge.in_low_precision(trials.case):
-        return None
-    half = trials.half_types.keys()
-    nodes = [node for node in trials.case.nodes if not half.isdisjoint([*node.input, *node.output])]
-    plain = [node for node in nodes if not graph.has_bodies(node) and trials.case.schema(node)]
-    return _fewest(trials, bases, plain, suspects, lambda base, keys: replace(base, in_float32=keys))
+def _cures(run: Run, small: Case, change: Change) -> bool:
+    """It is judged by the outputs of the case as it was."""
+    changed, case = change.applied(run, small)
+    return changed.passes(case, run.outcome(run.reference, small) if run.reference else None)
 
 
-def _on_cpu(trials: CureTrials, bases: Sequence[Cure], suspects: Nodes) -> Cure | None:
-    side = trials.judge.oracle.target.side
-    if not (side.engine.optimizes and side.facts.leaves_to_cpu):
-        return None
-    return _fewest(trials, bases, trials.case.nodes, suspects, lambda base, keys: replace(base, on_cpu=keys))
+def _cures_at(run: Run, small: Case, edit: Edit, keys: Sequence[str]) -> bool:
+    return _cures(run, small, edit(tuple(keys)))
 
 
-def _expanded(trials: CureTrials, bases: Sequence[Cure], suspects: Nodes) -> Cure | None:
-    def works(base: Cure, operators: Sequence[str]) -> bool:
-        return trials.works(replace(base, expanded=tuple(operators)))
+def _rewrites(run: Run, small: Case, whole: Case, places: Places) -> Iterator[Change]:
+    """Each is proven on the reference before it is tried on the target."""
+    if run.reference is None:
+        return
+    on_reference = replace(run, target=run.reference, repeat=1)
+    nodes = [node for node in graph.all_nodes(small.model) if node.name in places[0]]
+    read = {name for node in nodes for name in node.input}
+    for (name, rewrite), node in product(REWRITES.items(), nodes):
+        if rewrite in (apart_by_reshape, apart_by_max) and key_of(node) not in read:
+            continue
+        here = Change(rewritten=((key_of(node), name),))
+        everywhere = Change(rewritten=tuple(dict.fromkeys((key_of(place[node.name]), name) for place in places)))
+        try:
+            if _cures(on_reference, small, here) and _cures(run, small, here):
+                everywhere.applied(run, whole)  # a size that the cut has made fixed may be open in the model
+                yield everywhere
+        except CannotRewrite:
+            continue
 
-    for nodes, base in product((suspects, trials.case.nodes), bases):
-        defined = list(dict.fromkeys(node.op_type for node in nodes if edits.has_definition(node)))
-        if operators := smallest_subset(defined, partial(works, base)):
-            return replace(base, expanded=tuple(operators))
-    return None
+
+def _edits(run: Run, case: Case) -> Iterator[tuple[Edit, list[NodeProto]]]:
+    """Each that this target allows, with the nodes that it can be made to."""
+    if in_low_precision(run, case):
+        half = half_types(run, case).keys()
+        nodes = [node for node in case.nodes if not half.isdisjoint([*node.input, *node.output])]
+        plain = [node for node in nodes if not graph.has_bodies(node) and case.schema(node)]
+        yield (lambda keys: Change(in_float32=tuple(sorted(keys)))), plain
+    side = run.target.side
+    if side.engine.optimizes and side.facts.leaves_to_cpu:
+        yield (lambda keys: Change(on_cpu=tuple(sorted(keys)))), case.nodes
 
 
-def _fewest(trials: CureTrials, bases: Sequence[Cure], nodes: Nodes, suspects: Nodes, edited: Edited) -> Cure | None:
+def _fewest(
+    bases: Sequence[Change], edit: Edit, nodes: Sequence[NodeProto], suspects: Sequence[NodeProto], works: Works
+) -> Change | None:
     """The suspects, else all nodes of their operators, else all nodes. Of those, whole operators go first."""
-    operator_of = {edits.key_of(node): node.op_type for node in nodes}
-    suspected = [edits.key_of(node) for node in suspects if edits.key_of(node) in operator_of]
+    operator_of = {key_of(node): node.op_type for node in nodes}
+    suspected = [key_of(node) for node in suspects if key_of(node) in operator_of]
     suspected_operators = {operator_of[key] for key in suspected}
     alike = [key for key in operator_of if operator_of[key] in suspected_operators]
 
     widenings = (suspected, [*suspected, *alike], [*suspected, *alike, *operator_of])
     for widening, base in product(widenings, bases):
         keys = list(dict.fromkeys(widening))
-        if keys and trials.works(edited(base, tuple(sorted(keys)))):
+        if keys and works(base + edit(tuple(keys))):
             break
     else:
         return None
 
-    def works(keys: Sequence[str]) -> bool:
-        return trials.works(edited(base, tuple(sorted(keys))))
+    def works_at(some: Sequence[str]) -> bool:
+        return works(base + edit(tuple(some)))
 
     def of_operators(operators: Sequence[str]) -> list[str]:
         return [key for key in keys if operator_of[key] in operators]
 
     operators = list(dict.fromkeys(operator_of[key] for key in keys))
-    needed_operators = smallest_subset(operators, lambda some: works(of_operators(some)))
-    return edited(base, tuple(sorted(smallest_subset(of_operators(needed_operators), works))))
+    needed_operators = smallest_subset(operators, lambda some: works_at(of_operators(some)))
+    return base + edit(tuple(smallest_subset(of_operators(needed_operators), works_at)))

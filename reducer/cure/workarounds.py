@@ -1,22 +1,17 @@
-"""Find the smallest change of settings that makes a case pass."""
+"""The smallest change of settings that makes a case pass, and what keeps a search from slipping to another bug."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-from ..errors import SideCannotStart
+from ..model import graph
 from ..model.case import Case
-from ..oracle.run import Oracle
-from ..oracle.trial import Status
-from ..rounding.judge import RoundingJudge
-from ..rounding.number_types import largest_share
-from ..runtime.outcome import Outcome
-from ..runtime.providers import Setting
+from ..oracle.run import SMALL_NODES, Run
 from ..runtime.runner import trivial_case
 from ..runtime.sides import Side
 from ..search.minimize import smallest_subset
 from ..standalone.settings import LEVELS, REPEATED_KEYS, SINGLE_KEYS, split_key
+from .change import Change
 
 # The log shows these only as their rule-based transformer, but each can be disabled by name. Fusions come first:
 # where two rules clash, they are the likelier culprit.
@@ -29,75 +24,76 @@ REWRITE_RULES = (
 )
 INFO = 1  # a log level
 OPTIMIZER_RAN = re.compile(r"GraphTransformer (\S+) modified: (\d)")
+ATTRIBUTES_TO_TRY = 8
+
+Works = Callable[[Change], bool]
 
 
 @dataclass(frozen=True)
-class Workaround:
-    added: Sequence[Setting] = ()
-    removed: Sequence[str] = ()
-    cures_model: bool | None = None
-    share_left: float | None = None  # the error of the user's model with it
+class Remedies:
+    """What cures some nodes with the user's values, and so must cure their repro.
 
-    @property
-    def spares_optimizers(self) -> bool:
-        return any(key in ("opt", "disable") for key, _ in self.added)
+    An Attention that is wrong only with `softcap` can, on other values, also be wrong without it. That is another bug,
+    even if one setting cures both.
+    """
 
-    def applied_to(self, side: Side) -> Side:
-        return side.without(self.removed).with_settings(self.added)
+    change: Change | None = None
+    attributes: tuple[tuple[str, str], ...] = ()  # a node and its attribute, without which the case passes
 
-    def then(self, later: "Workaround") -> "Workaround":
-        return Workaround([*self.added, *later.added], [*self.removed, *later.removed])
-
-
-Works = Callable[[Workaround], bool]
+    def cure(self, run: Run, case: Case) -> bool:
+        """One that no longer applies, since the case would be invalid with it, does not count against the case."""
+        if self.change and run.on(self.change.on_side(run.target.side)).trial(case).failure:
+            return False
+        present = (pair for pair in self.attributes if graph.find_node(case.model, pair[0]))
+        return not any(run.trial(_without(case, *pair)).failure for pair in present)
 
 
-def find(case: Case, oracle: Oracle, works: Works | None = None) -> Workaround | None:
-    """`works` judges a change to the oracle's target. By default, the case has to pass with it."""
-    works = works or partial(_passes, case=case, oracle=oracle)
-    side = oracle.target.side
-    levels = list(LEVELS)
+def find(run: Run, case: Case, works: Works | None = None) -> Change | None:
+    """`works` judges a change to the run's target. By default, the case has to pass with it."""
+    side, levels = run.target.side, list(LEVELS)
+    works = works or (lambda change: run.on(change.on_side(side)).passes(case))
     lower_levels = levels[: levels.index(side.opt)] if side.engine.optimizes else []
-    if lower_levels and works(Workaround([("opt", "none")])):
-        if culprits := _culprits(case, oracle, works):
+    if lower_levels and works(Change(added=(("opt", "none"),))):
+        if culprits := _culprits(case, run, works):
             return _disabling(culprits)
-        changes = [Workaround([("opt", level)]) for level in reversed(lower_levels)]
+        changes = [Change(added=(("opt", level),)) for level in reversed(lower_levels)]
     else:
         changes = list(_other_changes(side))
     return next(filter(works, changes), None)
 
 
-def tried_on_model(change: Workaround, case: Case, expected: Outcome | None, judge: RoundingJudge) -> Workaround:
-    """With whether the user's whole model is then right, rounding apart, which stays None if no run could tell."""
-    changed = judge.aimed_at(change.applied_to(judge.oracle.target.side))
-    trial = changed.oracle.against(case, expected)
-    if trial.status is Status.UNKNOWN:
-        return change
-    if expected and trial.actual and not trial.actual.fault:
-        change = replace(change, share_left=largest_share(expected.runs, trial.actual.runs))
-    if trial.failure and trial.failure.is_mismatch:
-        trial = changed.test_steadied(case)
-    return replace(change, cures_model=trial.passed)
+def needed_attributes(run: Run, case: Case, repro: Case) -> tuple[tuple[str, str], ...]:
+    """Of those that the repro has lost, the ones without which the user's nodes pass.
+
+    For a mismatch. An error has its text to keep it the same one.
+    """
+    if len(case.nodes) > SMALL_NODES or run.repeat > 1 or run.user_set_limit:
+        return ()
+    kept = {node.name: {given.name for given in node.attribute} for node in graph.all_nodes(repro.model)}
+    remaining = [node for node in case.nodes if node.name in kept]
+    lost = [(node.name, one.name) for node in remaining for one in node.attribute if one.name not in kept[node.name]]
+    return tuple(pair for pair in lost[:ATTRIBUTES_TO_TRY] if run.trial(_without(case, *pair)).passed)
 
 
-def _passes(change: Workaround, case: Case, oracle: Oracle) -> bool:
-    try:
-        return oracle.aimed_at(change.applied_to(oracle.target.side)).observe(case).passed
-    except SideCannotStart:  # this release lacks the option
-        return False
+def _without(case: Case, node_name: str, attribute_name: str) -> Case:
+    model = graph.copy_of(case.model)
+    for node in graph.all_nodes(model):
+        if node.name == node_name:
+            graph.retain(node.attribute, [given.name != attribute_name for given in node.attribute])
+    return case.edited(model)
 
 
-def _disabling(optimizers: Sequence[str]) -> Workaround:
-    return Workaround([("disable", name) for name in optimizers])
+def _disabling(optimizers: Sequence[str]) -> Change:
+    return Change(added=tuple(("disable", name) for name in optimizers))
 
 
-def _culprits(case: Case, oracle: Oracle, works: Works) -> list[str]:
+def _culprits(case: Case, run: Run, works: Works) -> list[str]:
     """The fewest optimizers that have to be off."""
 
     def cures(optimizers: Sequence[str]) -> bool:
         return works(_disabling(optimizers))
 
-    for suspects in _suspects(case, oracle):
+    for suspects in _suspects(case, run):
         culprits = smallest_subset(suspects, cures)
         if culprits:
             return _with_single_rules(culprits, cures)
@@ -113,26 +109,26 @@ def _with_single_rules(culprits: list[str], cures: Callable[[Sequence[str]], boo
     return [*others, *rules] if rules else culprits
 
 
-def _suspects(case: Case, oracle: Oracle) -> Iterator[list[str]]:
+def _suspects(case: Case, run: Run) -> Iterator[list[str]]:
     """The optimizers that say they changed the graph; then all, in their order, since not every one says so."""
-    logging = replace(oracle.target, log_level=INFO)
-    outcome = logging.run(case, oracle.timeout)
+    logging = replace(run.target, log_level=INFO)
+    outcome = logging.run(case, run.timeout)
     ran = OPTIMIZER_RAN.findall(outcome.log)
     if not (outcome.fault and outcome.fault.kind == "crash"):  # the culprit of a crash has had no time to say so
         yield list(dict.fromkeys(name for name, modified in ran if modified == "1"))
-    ran += OPTIMIZER_RAN.findall(logging.run(trivial_case(), oracle.timeout).log)
+    ran += OPTIMIZER_RAN.findall(logging.run(trivial_case(), run.timeout).log)
     yield list(dict.fromkeys(name for name, _ in ran))
 
 
-def _other_changes(side: Side) -> Iterator[Workaround]:
+def _other_changes(side: Side) -> Iterator[Change]:
     """Without each of the user's own settings, then with each of the provider's switches."""
     for key, _ in side.settings():
         part, _ = split_key(key)
         if part == "env":
-            yield Workaround([(key, "")])
+            yield Change(added=((key, ""),))
         elif part not in (*SINGLE_KEYS, *REPEATED_KEYS) and key != "build_only":
-            yield Workaround(removed=[key])
+            yield Change(removed=(key,))
     options = (*side.facts.precision.exact[:1], *side.facts.switches)
     for switch in (side.tf32_off, *(side.spelled(*setting) for setting in options)):
         if switch and switch not in side.settings():
-            yield Workaround([switch])
+            yield Change(added=(switch,))

@@ -1,5 +1,6 @@
 """What the experiments found, as plain data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,9 +8,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..cure.workarounds import Workaround
+from ..cure.change import Change
 from ..model.case import Case
 from ..oracle.failure import Failure
+from ..oracle.run import Run
 from ..privacy.disclosure import Disclosure
 from ..privacy.receipt import Item
 from ..result import Verdict
@@ -63,7 +65,8 @@ class UsersNode(NamedTuple):
 
 @dataclass(frozen=True)
 class Explanation:
-    workaround: Workaround | None = None
+    workaround: Change | None = None
+    cures_model: bool = False  # the user's whole model is right with that workaround alone
     twins: Sequence[Twin] = ()
     opinion: Opinion | None = None
     rate: Rate | None = None
@@ -174,12 +177,10 @@ class Fix:
     side: Side  # what to run it on
     before: Measured
     after: Measured
-    within_bar: bool  # else only once its step functions and random operators are pinned
-    change: Workaround = field(default_factory=Workaround)  # how `side` differs from the target
-    in_float32: Sequence[str] = ()  # the user's nodes
-    on_cpu: Sequence[str] = ()
-    expanded: Sequence[str] = ()
-    restored: Sequence[str] = ()
+    is_right: bool  # else its bugs are cured, and rounding or random numbers leave it beyond the limit
+    checked_on: str  # which inputs, in words
+    nodes: Mapping[str, Sequence[str]]  # the user's, by what was done to them
+    in_float32: Sequence[str] = ()
 
 
 class Region(NamedTuple):
@@ -204,28 +205,84 @@ class Conversion:
 
 
 @dataclass(frozen=True)
-class Findings:
-    """Everything, in the user's own names."""
+class Bug:
+    """Nodes that are wrong on their own."""
+
+    case: Case  # with the user's values
+    run: Run  # on which it fails
+    simplest: Case  # as far as the search has got with other values
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause, in the user's own names."""
 
     conclusion: Conclusion
-    reference: str | None
-    target: str
-    nodes_before: int
-    failure: Failure | None = None
+    failure: Failure | None = None  # of the model, once the causes that were found before it are cured
+    error: float = 0.0  # what it adds to the outputs, as a share of their scale; infinite where that has no size
+    change: Change = field(default_factory=Change)  # takes it away, so that the next cause shows
     nodes: Sequence[UsersNode] = ()  # those that still fail
-    repro: Repro | None = None
     same_pattern: Sequence[str] = ()
     profile: Sequence[Point] = ()
     fault_ways: Sequence[float] = ()
     neighbourhood: Diagram = field(default_factory=Diagram)  # of the nodes that are blamed
+    notes: Sequence[str] = ()
+    bug: Bug | None = None
+    repro: Repro | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)  # the repro's, by suffix
+    receipt: Sequence[Item] = ()
+    unshared: Case | None = None  # the best case so far, where no repro was reached
+    sessions: int = 0  # of the target, to find and reduce it
+
+    @property
+    def node_names(self) -> list[str]:
+        return [node.name for node in self.nodes] or list(self.conclusion.nodes)
+
+    @property
+    def blames_target(self) -> bool:
+        return self.bug is not None and not (self.repro and self.repro.reference_is_wrong)
+
+
+@dataclass(frozen=True)
+class Workaround:
+    """The settings of all causes together."""
+
+    change: Change
+    side: Side  # the user's, with that change
+    cures_model: bool | None  # None if no run could tell
+    share_left: float | None  # the error of the user's model with it
+
+
+@dataclass(frozen=True)
+class Report:
+    """All that a reduction has found."""
+
+    findings: Sequence[Finding]  # the gravest first
+    reference: str | None
+    target: str
+    nodes_before: int
+    notes: Sequence[str] = ()
+    workaround: Workaround | None = None
+    conversion: Conversion | None = None
+    fix: Fix | None = None
     output_errors: Mapping[str, float] = field(default_factory=dict)  # the worst over all samples
     tried: Sequence[str] = ()  # where there was nothing to reduce
-    next_command: str = ""  # reduces the bug that is left after the workaround
-    notes: Sequence[str] = ()
     target_sessions: int = 0  # before the explanation
-    receipt: Sequence[Item] = ()
-    fix: Fix | None = None
-    conversion: Conversion | None = None
+
+    @property
+    def gravest(self) -> Finding:
+        return self.findings[0]
+
+    @property
+    def causes(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.conclusion.verdict is not Verdict.AGREE]
+
+    def share_of(self, finding: Finding) -> float | None:
+        """Its part in the errors of all causes together; None for a crash, a NaN or another label among several."""
+        total = sum(cause.error for cause in self.causes if math.isfinite(cause.error))
+        if len(self.causes) == 1:
+            return 1.0
+        return finding.error / total if math.isfinite(finding.error) and total else None
 
 
 class SampleResult(NamedTuple):

@@ -2,59 +2,59 @@
 
 from collections.abc import Collection, Mapping
 
-import numpy as np
 from onnx import AttributeProto, NodeProto
 
 from ..model import graph
 from ..model.case import Case
-from ..model.edit import cut
-from ..model.edit.cut import Fetch
 from ..model.names import Names
-from ..oracle.run import Oracle
 from .findings import Point
 
-POINTS = 32
-MAX_BYTES = 128 << 20
 VARIANT_TYPES = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING)
+Place = dict[str, NodeProto]  # nodes of the whole model, by the names of a pattern's nodes
 
 
-def same_pattern(whole: Case, small: Case) -> list[str]:
-    """The other nodes that end the same operators, wired and set as in the reduced case."""
+def places(whole: Case, small: Case, simplest: Case | None = None) -> list[Place]:
+    """Where the model has the small case's operators, wired alike. The case's own place comes first.
+
+    Of their attributes, only those count that the `simplest` form of the case still has, since it needs no others.
+    """
     producers = {name: node for node in graph.all_nodes(whole.model) for name in node.output if name}
+    needed = {node.name: node.attribute for node in graph.all_nodes(simplest.model)} if simplest else {}
 
-    def matches(ours: NodeProto, theirs: NodeProto | None, paired: dict[str, str]) -> bool:
+    def matches(ours: NodeProto, theirs: NodeProto | None, place: Place) -> bool:
         if theirs is None:
             return False
-        if ours.name in paired:
-            return paired[ours.name] == theirs.name
-        paired[ours.name] = theirs.name
-        if not _same_operator(ours, theirs):
+        if ours.name in place:
+            return place[ours.name].name == theirs.name
+        place[ours.name] = theirs
+        if (ours.domain, ours.op_type) != (theirs.domain, theirs.op_type):
             return False
-        computed = [(mine, other) for mine, other in zip(ours.input, theirs.input) if mine in small.producers]
-        return all(
-            matches(small.nodes[small.producers[mine]], producers.get(other), paired) for mine, other in computed
-        )
+        telling = [one for one in ours.attribute if one.type in VARIANT_TYPES and one in needed.get(ours.name, ())]
+        if any(one != graph.attribute(theirs, one.name) for one in telling):
+            return False
+        operands = zip(ours.input, [*theirs.input, *[""] * len(ours.input)])
+        computed = [(small.producers[mine], other) for mine, other in operands if mine in small.producers]
+        return all(matches(small.nodes[index], producers.get(other), place) for index, other in computed)
 
-    if not small.nodes:
-        return []
-    last = small.nodes[-1]
-    return [node.name for node in graph.all_nodes(whole.model) if node.name != last.name and matches(last, node, {})]
-
-
-def _same_operator(ours: NodeProto, theirs: NodeProto) -> bool:
-    """Ours may have lost operands and attributes in the search."""
-    if (ours.domain, ours.op_type) != (theirs.domain, theirs.op_type) or len(ours.input) > len(theirs.input):
-        return False
-    return all(given == graph.attribute(theirs, given.name) for given in ours.attribute if given.type in VARIANT_TYPES)
+    own_names = {node.name for node in graph.all_nodes(small.model)}
+    found = [{node.name: node for node in graph.all_nodes(whole.model) if node.name in own_names}]
+    for node in graph.all_nodes(whole.model):
+        place: Place = {}
+        if node.name != small.nodes[-1].name and matches(small.nodes[-1], node, place):
+            found.append(place)
+    return found
 
 
-def fault_indices(whole: Case, small: Case) -> list[int]:
-    """The nodes of the whole main graph that are, or hold, the reduced case's nodes."""
-    names = {node.name for node in graph.all_nodes(small.model)}
+def holders(whole: Case, names: Collection[str]) -> list[int]:
+    """The nodes of the main graph that are these nodes, or hold or call them."""
+    functions = {function.name: function for function in whole.model.functions}
 
     def holds(node: NodeProto) -> bool:
-        return node.name in names or any(holds(inner) for body in graph.bodies(node) for inner in body.node)
+        scopes = [functions[node.op_type]] if node.op_type in functions else graph.bodies(node)
+        # A function's node has a number after its name once it is inlined.
+        return node.name in own or any(holds(inner) for scope in scopes for inner in scope.node)
 
+    own = {*names, *(name.partition("__")[0] for name in names)}
     return [index for index, node in enumerate(whole.nodes) if holds(node)]
 
 
@@ -64,25 +64,6 @@ def named(whole: Case, users_names: Collection[str], names: Names) -> list[int]:
 
 def way(whole: Case, index: int) -> float:
     return index / max(len(whole.nodes) - 1, 1)
-
-
-def local_errors(whole: Case, fault: list[int], oracle: Oracle, fetch: Fetch) -> dict[str, float]:
-    """The error that arises in each stretch of the model, when it is fed the reference's values.
-
-    The fault's inside is not cut, to keep its fusion.
-    """
-    inside = {name for index in fault for name in whole.reads[index] if whole.producers.get(name) in fault}
-    candidates = [name for name in whole.producers if name in whole.varying and name not in inside]
-    ends = [name for name in whole.nodes[fault[-1]].output if name] if fault else []
-    stride = len(candidates) // POINTS + 1
-    values = fetch(whole, [*ends, *candidates[::stride]])
-    used = np.cumsum([sum(array.nbytes for array in value.arrays) for value in values.values()])
-    shown = {name: values[name] for name, total in zip(values, used) if total <= MAX_BYTES}
-    pinned = cut.pin(whole, [cut.Edge(reader, name) for name in shown for reader in whole.readers.get(name, ())], shown)
-    if not shown:
-        return {}
-    _, errors = oracle.against_recording(cut.expose(pinned, shown), shown)
-    return errors
 
 
 def profile(whole: Case, errors: Mapping[str, float], names: Names) -> list[Point]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..oracle.trial import Trial
+from ..oracle.failure import Trial
 from ..runtime.outcome import Runs
 from ..standalone.compare import Difference, Tolerance, difference
 

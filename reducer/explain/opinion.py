@@ -3,9 +3,11 @@
 import onnx
 
 from ..model.case import Case
+from ..oracle.failure import Trial
+from ..oracle.run import Run
 from ..oracle.specification import Specification
-from ..oracle.trial import Trial
 from ..runtime.outcome import Outcome
+from ..runtime.providers import ONNX_REFERENCE
 from ..standalone.compare import Tolerance, difference
 from .findings import Opinion
 
@@ -17,13 +19,24 @@ TEXTS = {
 }
 
 
-def third_opinion(case: Case, trial: Trial, tolerance: Tolerance, specification: Specification) -> Opinion:
+def third_opinion(run: Run, case: Case, trial: Trial, specification: Specification, own: Case | None = None) -> Opinion:
+    """`own` is the same case with the user's values and sizes. Shrinking can wake a bug of the evaluator's."""
     try:
         onnx.checker.check_model(case.model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-        return Opinion(
-            "invalid", "ONNX's strict type and shape check refuses the repro, so it may be outside the specification."
-        )
+        text = "ONNX's strict type and shape check refuses the repro, so it may be outside the specification."
+        return Opinion("invalid", text)
+    if any(runner and runner.side.engine is ONNX_REFERENCE for runner in (run.reference, run.target)):
+        return Opinion("unknown", "")  # no engine is evidence for itself
+    found = _opinion(case, trial, run.tolerance, specification)
+    if found.agrees_with == "target" and own is not None:
+        on_own = _opinion(own, run.trial(own), run.tolerance, specification)
+        if on_own.agrees_with in ("reference", "neither"):
+            return Opinion("unknown", "onnx.reference gives no clear answer, since it changes sides with the sizes.")
+    return found
+
+
+def _opinion(case: Case, trial: Trial, tolerance: Tolerance, specification: Specification) -> Opinion:
     evaluated = specification.evaluate(case, known_to_end=trial.expected is not None)
     if evaluated is None:
         return Opinion("unknown", "onnx.reference was not asked, since it might take too long.")

@@ -13,10 +13,9 @@ from ..model.case import Case
 from ..model.edit import cut, retype
 from ..model.edit.cut import Value
 from ..model.schemas import onnx_versions
-from ..oracle.failure import Failure
-from ..oracle.run import Oracle
+from ..oracle.failure import Failure, Status, Trial
+from ..oracle.run import Run
 from ..oracle.specification import Specification
-from ..oracle.trial import Status, Trial
 from ..search.passes.shrink import SMALL
 from ..values import sizes, slots
 from ..values.couplings import couplings
@@ -31,16 +30,16 @@ class Variant(NamedTuple):
     case: Case
 
 
-def twins(case: Case, failure: Failure, oracle: Oracle, specification: Specification, sessions: int) -> list[Twin]:
-    kinds = (_sizes(case, oracle, specification), _runs(case), _attributes(case), _operands(case), _types(case))
+def twins(case: Case, failure: Failure, run: Run, specification: Specification, sessions: int) -> list[Twin]:
+    kinds = (_sizes(case, run, specification), _runs(case), _attributes(case), _operands(case), _types(case))
     found: list[Twin] = []
     for variant in _taking_turns(kinds):
-        trial = oracle.observe(variant.case)
-        if trial.status is not Status.UNKNOWN and _ran_on(oracle.target.side.provider, trial):
+        trial = run.trial(variant.case)
+        if trial.status is not Status.UNKNOWN and _ran_on(run.target.side.provider, trial):
             found.append(Twin(variant.change, trial.passed))
         if len(found) >= sessions or len([twin for twin in found if twin.passes]) >= MAX_TWINS:
             break
-    if len(case.feeds) == 1 and failure.is_mismatch and _passes_on_second_run(case, oracle):
+    if len(case.feeds) == 1 and failure.is_mismatch and _passes_on_second_run(case, run):
         found.append(Twin("on a session's second run", True))
     return found
 
@@ -56,15 +55,15 @@ def _ran_on(provider: str, trial: Trial) -> bool:
     return trial.actual is not None and (not trial.actual.providers or provider in trial.actual.providers)
 
 
-def _passes_on_second_run(case: Case, oracle: Oracle) -> bool:
-    trial = oracle.observe(replace(case, feeds=case.feeds * 2))
+def _passes_on_second_run(case: Case, run: Run) -> bool:
+    trial = run.trial(replace(case, feeds=case.feeds * 2))
     if not (trial.failure and trial.expected and trial.actual) or trial.actual.fault:
         return False
-    second = oracle.compare(case.outputs, trial.expected.runs[1:], trial.actual.runs[1:])
+    second = run.compare(case.outputs, trial.expected.runs[1:], trial.actual.runs[1:])
     return not any(one.difference.kind for one in second)
 
 
-def _sizes(case: Case, oracle: Oracle, specification: Specification) -> Iterator[Variant]:
+def _sizes(case: Case, run: Run, specification: Specification) -> Iterator[Variant]:
     """Where a size had to stay large, one less shows the boundary."""
     everything = list(sizes.sizes(case))
     large = [size for size in everything if size.place == "dimension" and size.value > SMALL]
@@ -72,7 +71,7 @@ def _sizes(case: Case, oracle: Oracle, specification: Specification) -> Iterator
     for pivot in first_of_each_value.values():
         for coupling in couplings(pivot, everything):
             smaller = sizes.resize(case, coupling(pivot.value - 1))
-            if oracle.empty_outputs(smaller) is not None and not specification.shapes_clash(smaller):
+            if run.empty_outputs(smaller) is not None and not specification.shapes_clash(smaller):
                 where = f"axis {pivot.position} of {pivot.key}"
                 yield Variant(f"with size {pivot.value - 1} in place of {pivot.value} ({where})", smaller)
                 break

@@ -1,5 +1,6 @@
 """Put into words why there is nothing to reduce. `rounding/` has measured it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -38,7 +39,8 @@ def ends_well(side: Side) -> Conclusion:
 def small_difference(
     rounding: Rounding | None, share: float, side: Side, tolerance: Tolerance, lowered: str
 ) -> Conclusion:
-    if not share:
+    """Or a difference of any size that goes away once the sides compute in float32."""
+    if not share or share > (tolerance.share or math.inf):
         size = f"{measured(share)}."
     elif tolerance.share:
         size = f"{measured(share)}, and up to {percent(tolerance.share)} is normal here."
@@ -49,7 +51,7 @@ def small_difference(
         text = f"The target agrees with the reference. {size}"
         return Conclusion(Verdict.AGREE, text, cure if share and tolerance.share else "")
     if rounding.cause is Cause.TF32:
-        return tf32(rounding, side, size)
+        return _tf32(rounding, side, size)
     if rounding.cause is Cause.JITTER:
         return Conclusion(
             Verdict.JITTER,
@@ -75,7 +77,7 @@ def small_difference(
     )
 
 
-def tf32(rounding: Rounding, side: Side, size: str) -> Conclusion:
+def _tf32(rounding: Rounding, side: Side, size: str) -> Conclusion:
     assert side.tf32_off
     key, value = side.tf32_off
     part, name = split_key(key)
@@ -93,14 +95,28 @@ def stale_cache(side: Side, cache_off: Setting) -> Conclusion:
     )
 
 
+def unexplained(share: float) -> Conclusion:
+    return Conclusion(
+        Verdict.UNEXPLAINED,
+        f"{measured(share)}, which is more than normal. No rounding that was tried explains that, and no part of "
+        "the model fails on its own.",
+        "--rtol reduces the difference itself, and --fix FIXED.onnx looks for a model without it.",
+    )
+
+
+def random_numbers(nodes: Sequence[str], case: Case, names: Names) -> Conclusion:
+    node = _node(nodes[0], case, names)
+    text = f"The target agrees with the reference once {node}, which is random, gives both the same numbers."
+    cure = _untried("Feed the noise as an input to get comparable runs.")
+    return Conclusion(Verdict.AGREE, text, cure, list(map(names.restore, nodes)))
+
+
+def with_doubt(conclusion: Conclusion) -> Conclusion:
+    doubt = "Not every part of the model could be tried alone, so a bug could hide there"
+    return replace(conclusion, text=f"{conclusion.text} {doubt}; --rtol reduces the difference itself.")
+
+
 def large_difference(rounding: Rounding, case: Case, share: float, names: Names, half: bool) -> Conclusion:
-    if rounding.cause is Cause.UNEXPLAINED:
-        return Conclusion(
-            Verdict.UNEXPLAINED,
-            f"{measured(share)}, which is more than normal. No rounding that was tried explains that, and no part of "
-            "the model fails on its own.",
-            "--rtol reduces the difference itself, and --fix FIXED.onnx looks for a model without it.",
-        )
     if rounding.cause is Cause.HALF_PRECISION:
         return Conclusion(
             Verdict.FP16_ROUNDING,
@@ -117,14 +133,8 @@ def large_difference(rounding: Rounding, case: Case, share: float, names: Names,
             "--fix FIXED.onnx looks for a model without the difference.",
         )
     nodes = [names.restore(name) for name in rounding.nodes]
-    operator = next((node.op_type for node in case.nodes if node.name == rounding.nodes[0]), None)
-    node = f"'{nodes[0]}' ({operator})" if operator else f"'{nodes[0]}'"
+    node = _node(rounding.nodes[0], case, names)
     conclusion = {
-        Cause.RANDOM: Conclusion(
-            Verdict.AGREE,
-            f"The target agrees with the reference once {node}, which is random, gives both the same numbers.",
-            "Feed the noise as an input to get comparable runs.",
-        ),
         Cause.OVERFLOW: Conclusion(
             Verdict.FP16_OVERFLOW,
             f"fp16 overflow, not a bug in the runtime. In a float32 run, {node} gives values past 65504.",
@@ -148,11 +158,12 @@ def large_difference(rounding: Rounding, case: Case, share: float, names: Names,
             f"Keep that node and its operands in {'float32' if half else 'float64'}, or reformulate it.",
         ),
     }[rounding.cause]
-    text = conclusion.text
-    if not rounding.all_of_it:
-        text += " Several more nodes do the same, and a bug could hide among them;"
-        text += " --rtol reduces the difference itself."
-    return replace(conclusion, text=text, cure=_untried(conclusion.cure), nodes=nodes)
+    return replace(conclusion, cure=_untried(conclusion.cure), nodes=nodes)
+
+
+def _node(name: str, case: Case, names: Names) -> str:
+    operator = next((node.op_type for node in case.nodes if node.name == name), None)
+    return f"'{names.restore(name)}' ({operator})" if operator else f"'{names.restore(name)}'"
 
 
 def _untried(cure: str) -> str:
@@ -161,7 +172,7 @@ def _untried(cure: str) -> str:
 
 def broken_conversion(found: Conversion, error_text: str) -> Conclusion:
     symptom = f"fails to run ({last_words(error_text)})" if found.share is None else "is wrong"
-    text = f"The conversion is at fault, not the runtime: the model {symptom} where its original is right."
+    text = f"The conversion is at fault: the model {symptom} where its original is right."
     if not found.regions:
         return Conclusion(Verdict.CONVERSION, f"{text} No parts of the original were found that make it right.")
     nodes = dict.fromkeys(node for region in found.regions for node in region.converted)

@@ -77,6 +77,11 @@ def output_names(scope: Scope) -> list[str]:
     return [value if isinstance(value, str) else value.name for value in scope.output]
 
 
+def key_of(node: NodeProto) -> str:
+    """What a node is known by where it may have no name."""
+    return next(filter(None, node.output), "")
+
+
 def reads(node: NodeProto) -> list[str]:
     """The node's operands, then the outer values that its bodies capture."""
     names = [name for name in node.input if name]

@@ -1,8 +1,10 @@
-"""What goes wrong on the target, and when two failures are the same one."""
+"""What one try of a case has shown, and when two failures are the same one."""
 
+import enum
 import re
 from dataclasses import dataclass
 
+from ..runtime.outcome import Outcome
 from ..standalone.compare import gist
 
 MISMATCHES = ("values", "nonfinite", "shape")  # the later, the more telling
@@ -58,3 +60,39 @@ class Failure:
             return True
         least_share = next((share for share in LARGE_SHARES if earlier.share > share), earlier.share / 4)
         return self.share > least_share and self.gap >= min(SMALLEST_TELLING_GAP, earlier.gap / 1000)
+
+
+class Status(enum.Enum):
+    """A search may treat UNKNOWN like PASSED, since it only looks for failures. A cure may not."""
+
+    PASSED = "passes"
+    FAILED = "fails"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Trial:
+    status: Status
+    failure: Failure | None = None
+    expected: Outcome | None = None  # None where there is no reference
+    actual: Outcome | None = None  # None where the reference refused the case
+    remark: str = ""  # why it is unknown, or why a difference does not count
+    share: float | None = None  # the largest error, even if it is within the tolerance; None if nothing was compared
+
+    @property
+    def passed(self) -> bool:
+        return self.status is Status.PASSED
+
+    @property
+    def mismatch(self) -> Failure | None:
+        return self.failure if self.failure and self.failure.is_mismatch else None
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        """Of the sides that ran, by role."""
+        both = {"reference": self.expected, "target": self.actual}
+        return {role: outcome for role, outcome in both.items() if outcome}
+
+    def excused(self, remark: str) -> "Trial":
+        """The same runs, whose difference is no failure after all."""
+        return Trial(Status.PASSED, None, self.expected, self.actual, remark, self.share)

@@ -6,6 +6,7 @@ Only what a cut asks for is computed, starting from the nearest values that are 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,8 +16,10 @@ from ..model.edit import cut
 from ..model.edit.cut import Value
 from ..runtime.outcome import Outcome
 from ..runtime.runner import Runner
+from ..runtime.sides import Side
 from .spill import Spill
 
+NO_PACKING = ("config.session.disable_prepacking", "1")  # it would only cost a recording time and memory
 MEMORY_BYTES = 128 << 20  # beyond this, values lie on disk; also about what one run is asked to return
 FIRST_BATCH = 8
 HUGE_BYTES = MEMORY_BYTES // FIRST_BATCH
@@ -34,6 +37,7 @@ class Recorder:
 
     def __post_init__(self) -> None:
         self._spill = Spill(self.folder)
+        self._types: WeakKeyDictionary[Case, dict[str, int]] = WeakKeyDictionary()
 
     def fetch(self, case: Case, names: Iterable[str]) -> dict[str, Value]:
         known, wanted = self._known.setdefault(case.lineage, {}), list(dict.fromkeys(names))
@@ -46,11 +50,16 @@ class Recorder:
             self._record(case, missing[: self._batch_size()], known)
         return {name: value for name in wanted if (value := known.get(name))}
 
+    def records_as(self, side: Side) -> bool:
+        """Whether the recording holds this side's own values, which spares it a run."""
+        return self.runners[0].side == side.with_settings([NO_PACKING])
+
     def types(self, case: Case) -> dict[str, int]:
         """The element type of every computed tensor. It takes a session, but no run."""
-        probe = replace(cut.expose(case, case.producers), feeds=())
-        outcome = self.run(probe)
-        return {name: found for name, text, _ in outcome.declared if (found := tensors.parse_type(text))}
+        if case not in self._types:
+            declared = self.run(replace(cut.expose(case, case.producers), feeds=())).declared
+            self._types[case] = {name: found for name, text, _ in declared if (found := tensors.parse_type(text))}
+        return self._types[case]
 
     def arrays(self) -> Iterator[np.ndarray]:
         """All that was recorded, which is as private as the weights."""

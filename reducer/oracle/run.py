@@ -1,25 +1,32 @@
-"""Run a case on both sides, and compare. Whether a difference is rounding is for `rounding/` to say."""
+"""The owner of a run: its two sides, the limit between right and wrong, the budget, and all that has been run.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+Finding a bug, naming rounding, blaming a conversion and curing a model are one act: change something, and ask for a
+trial. Whether a difference is rounding is for `rounding/` to say.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import OutOfTime
+from ..errors import OutOfTime, SideCannotStart
 from ..model.case import Case
 from ..model.edit.cut import Value
+from ..runtime import precision
 from ..runtime.outcome import Fault, Outcome, Runs
 from ..runtime.runner import LARGE_MODEL_BYTES, Runner
 from ..runtime.sides import Side
 from ..standalone.compare import Difference, Tolerance, difference
-from .failure import MISMATCHES, Failure
-from .trial import Status, Trial
+from .failure import MISMATCHES, Failure, Status, Trial
+from .recording import Recorder
 from .validity import infers_strictly
 
 SMALL_NODES = 32
 LARGE_OUTPUT_BYTES = 64 << 20
+REMEMBERED_BYTES, REMEMBERED_OUTCOMES = 8 << 20, 16  # of one outcome, and how many of the latest
 
 # One thread that lives on, because Linux ties a worker's life to the thread that started it.
 beside = ThreadPoolExecutor(1, "ortreduce-reference")
@@ -33,56 +40,101 @@ class Comparison(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Oracle:
+class Run:
+    """A variant, such as `run.on(side)`, shares the recording, the outcomes and the count of sessions."""
+
     reference: Runner | None
     target: Runner
+    recorder: Recorder
     tolerance: Tolerance
     timeout: float | None
     repeat: int = 1
-    # Part of the bar: whether this output of this case may be off in this way, although it is beyond the tolerance.
+    # Part of the limit: whether this output of this case may be off in this way, although it is beyond the tolerance.
     excuses: Callable[[Case, str, Difference], bool] | None = None
+    should_stop: Callable[[], bool] = lambda: False
+    session_limit: float = math.inf  # for `passes`
     shortages: list[Fault] = field(default_factory=list)  # runs lost for want of memory or disk
+    _outcomes: dict[Hashable, Outcome] = field(default_factory=dict)
 
     @property
-    def user_set_bar(self) -> bool:
+    def user_set_limit(self) -> bool:
         """With --atol or --rtol, that difference is what gets reduced, rounding or not."""
         return not self.tolerance.share
 
-    def aimed_at(self, side: Side) -> "Oracle":
+    @property
+    def lowered(self) -> str:
+        """The coarser type in which a side computes float32 tensors, if any."""
+        return precision.coarsest([self.target.lowered, self.reference.lowered if self.reference else ""])
+
+    @property
+    def is_spent(self) -> bool:
+        return self.target.sessions >= self.session_limit or self.should_stop()
+
+    def on(self, side: Side) -> "Run":
         return replace(self, target=self.target.on(side))
 
-    def observe(self, case: Case) -> Trial:
+    def within(self, sessions: int) -> "Run":
+        return replace(self, session_limit=self.target.sessions + sessions)
+
+    def fetch(self, case: Case, names: Iterable[str]) -> dict[str, Value]:
+        return self.recorder.fetch(case, names)
+
+    def trial(self, case: Case) -> Trial:
         """A small case goes to the reference first, which spares the target the invalid ones."""
         expected = actual = None
         if self.reference and len(case.nodes) > SMALL_NODES and case.external_bytes <= LARGE_MODEL_BYTES:
-            pending = beside.submit(self._run, self.reference, case)
+            pending = beside.submit(self.outcome, self.reference, case)
             try:
-                actual = self._run(self.target, case)
+                actual = self.outcome(self.target, case)
             except OutOfTime:
                 wait([pending])  # the report still needs that worker, and would get the answer to this run
                 raise
             expected = pending.result()
         elif self.reference:
-            expected = self._run(self.reference, case)
+            expected = self.outcome(self.reference, case)
         if expected and expected.fault:
             return Trial(Status.UNKNOWN, expected=expected, remark="the reference refuses it")
         return self.against(case, expected, actual)
 
     def against(self, case: Case, expected: Outcome | None, first: Outcome | None = None) -> Trial:
         """Run the target until it fails, at most `repeat` times. `first` is a run that was already made."""
-        trial = self.judge(case, expected, first or self._run(self.target, case))
+        trial = self.judge(case, expected, first or self.outcome(self.target, case))
         for _ in range(self.repeat - 1):
             if trial.failure:
                 break
-            later = self.judge(case, expected, self._run(self.target, case))
+            later = self.judge(case, expected, self._new_outcome(self.target, case))
             if not later.passed:
                 trial = later
         return trial
 
-    def _run(self, runner: Runner, case: Case) -> Outcome:
+    def passes(self, case: Case, expected: Outcome | None = None) -> bool:
+        """For a cure. Past the budget nothing new does, so a search keeps the last one that ran."""
+        if self.is_spent and self._key(self.target, case) not in self._outcomes:
+            return False
+        try:
+            return (self.against(case, expected) if expected else self.trial(case)).passed
+        except SideCannotStart:  # this release lacks an option
+            return False
+
+    def outcome(self, runner: Runner, case: Case) -> Outcome:
+        """A case is not run twice on a side, unless the failure comes and goes."""
+        if runner.fresh_process or (self.repeat > 1 and runner is self.target) or len(case.nodes) > SMALL_NODES:
+            return self._new_outcome(runner, case)
+        key = self._key(runner, case)
+        outcome = self._outcomes.pop(key, None) or self._new_outcome(runner, case)
+        if _size(outcome) <= REMEMBERED_BYTES:
+            self._outcomes[key] = outcome
+            for oldest in list(self._outcomes)[:-REMEMBERED_OUTCOMES]:
+                del self._outcomes[oldest]
+        return outcome
+
+    def _key(self, runner: Runner, case: Case) -> Hashable:
+        return runner.role, repr(runner.side), repr(runner.profile), case.fingerprint
+
+    def _new_outcome(self, runner: Runner, case: Case) -> Outcome:
         """A session keeps several times its outputs' memory, which comparing them is about to need."""
         outcome = runner.run(case, self.timeout)
-        if sum(array.nbytes for run in outcome.runs for array in run) > LARGE_OUTPUT_BYTES:
+        if _size(outcome) > LARGE_OUTPUT_BYTES:
             runner.release()
         return outcome
 
@@ -94,13 +146,25 @@ class Oracle:
             return Trial(Status.FAILED, failure, expected, actual)
         if fault and fault.out_of_resources:
             self.shortages.append(fault)
-        compared = self.compare(case.outputs, expected.runs if expected else [], actual.runs)
-        if worst := max(self._wrong(case, compared), key=_gravity, default=None):
-            return Trial(Status.FAILED, _as_failure(worst, on_provider), expected, actual)
+        compared = list(self.compare(case.outputs, expected.runs if expected else [], actual.runs))
+        share = max((one.difference.share for one in compared), default=None)
+        if wrong := self.wrong(case, compared):
+            return Trial(Status.FAILED, _as_failure(wrong[0], on_provider), expected, actual, share=share)
         if fault:
             remark = "out of memory or disk" if fault.out_of_resources else "the target cannot tell"
             return Trial(Status.UNKNOWN, None, expected, actual, remark)
-        return Trial(Status.PASSED, None, expected, actual)
+        return Trial(Status.PASSED, None, expected, actual, share=share)
+
+    def compare(self, outputs: Sequence[str], expected: Runs, actual: Runs) -> Iterator[Comparison]:
+        for run, (expected_run, actual_run) in enumerate(zip(expected, actual)):
+            for name, wanted, got in zip(outputs, expected_run, actual_run):
+                yield Comparison(run, name, wanted, difference(wanted, got, self.tolerance))
+
+    def wrong(self, case: Case, compared: Iterable[Comparison]) -> list[Comparison]:
+        """Those beyond the limit, the gravest first."""
+        beyond = [one for one in compared if one.difference.kind]
+        counted = [one for one in beyond if not (self.excuses and self.excuses(case, one.output, one.difference))]
+        return sorted(counted, key=_gravity, reverse=True)
 
     def up_to_failure(self, case: Case, failure: Failure) -> Case:
         """Later feeds cannot have caused it, unless threads ran them at the same time."""
@@ -108,34 +172,16 @@ class Oracle:
             return case
         return replace(case, feeds=case.feeds[: failure.run + 1], lineage=object())
 
-    def against_recording(self, case: Case, recorded: Mapping[str, Value]) -> tuple[list[str], dict[str, float]]:
-        """Which of these outputs the target gets wrong, the worst first, and by what share each is off.
-
-        It spares the reference a run, but is only a hint.
-        """
-        actual = self.target.run(replace(case, state={}), self.timeout)
-        positions = {name: position for position, name in enumerate(case.outputs)}
-        expected_runs = list(zip(*(value.arrays for value in recorded.values())))
-        actual_runs = [[outputs[positions[name]] for name in recorded] for outputs in actual.runs]
-        compared = list(self.compare(list(recorded), expected_runs, actual_runs))
-        wrong = sorted(self._wrong(case, compared), key=_gravity, reverse=True)
-        return list(dict.fromkeys(one.output for one in wrong)), {one.output: one.difference.share for one in compared}
-
-    def compare(self, outputs: Sequence[str], expected: Runs, actual: Runs) -> Iterator[Comparison]:
-        for run, (expected_run, actual_run) in enumerate(zip(expected, actual)):
-            for name, wanted, got in zip(outputs, expected_run, actual_run):
-                yield Comparison(run, name, wanted, difference(wanted, got, self.tolerance))
-
-    def _wrong(self, case: Case, compared: Iterable[Comparison]) -> list[Comparison]:
-        wrong = [one for one in compared if one.difference.kind]
-        return [one for one in wrong if not (self.excuses and self.excuses(case, one.output, one.difference))]
-
     def empty_outputs(self, case: Case) -> int | None:
         """How many of the case's outputs have no elements; None if it is invalid. The target is not asked."""
         if self.reference:
-            outcome = replace(self.reference, single_thread=True).run(case, self.timeout)
+            outcome = self.outcome(replace(self.reference, single_thread=True), case)
             return None if outcome.fault else sum(not array.size for run in outcome.runs for array in run)
         return 0 if infers_strictly(case) else None
+
+
+def _size(outcome: Outcome) -> int:
+    return sum(array.nbytes for run in outcome.runs for array in run)
 
 
 def _gravity(wrong: Comparison) -> tuple[int, float, int]:

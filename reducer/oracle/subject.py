@@ -1,12 +1,15 @@
-"""Load the user's model, and settle what to feed it."""
+"""Load the user's model, and settle what to feed it: their samples, or generated ones that it accepts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
 
 from ..errors import UsageError
 from ..model import graph
 from ..model.case import Case, Feed
-from ..model.io import inputs, state
+from ..model.io import generate, inputs, state
 from ..model.io import load as model_file
 from ..model.io.inputs import NamedSample
 from ..model.io.load import Original
@@ -18,8 +21,9 @@ from ..runtime.choose_runner import runner_for
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
 from ..runtime.runner import LARGE_MODEL_BYTES, Runner
-from . import feeds as feeding
-from .refusals import reference_timeout
+from .refusals import reference_timeout, refuse_if_not_a_failure
+
+TRIES_FOR_FINITE = 3
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,16 @@ class Subject:
     def names(self) -> Names:
         return self.original.names
 
+    def with_model(self, path: Path) -> "Subject":
+        """Another model with the same inputs and outputs."""
+        original = replace(model_file.load(path), state=self.original.state)
+        case = replace(original.case(self.feeds), runtime_schemas=self.case.runtime_schemas)
+        return replace(self, original=original, case=case)
+
 
 def load(options: Options, plan: Plan, pool: Pool) -> Subject:
     original = load_model(options, pool)
-    samples = list(inputs.named_samples(options.inputs, feeding.input_ports(original)))
+    samples = list(inputs.named_samples(options.inputs, input_ports(original)))
     if original.state and len(samples) < 2:
         raise UsageError("--state acts from the second sample on; give at least two with --inputs")
     subject = with_samples(original, samples, options, plan, pool)
@@ -60,11 +70,11 @@ def with_samples(
     recorders = [runner_for(side, "reference", pool) for side in plan.recording]
     with_outputs = [side for side in plan.targets[:1] if side.gives_outputs]
     targets = [runner_for(caches.for_any_model(side), "target", pool) for side in with_outputs]
-    feeds, generated, sample_names = feeding.choose(original, samples, options, [*recorders, *targets])
+    feeds, generated = _feeds(original, samples, options, [*recorders, *targets])
     case = original.case(feeds)
     if unknown := {operator_key(node) for node in graph.all_nodes(case.model) if not case.schema(node)}:
         case = replace(case, runtime_schemas=recorders[-1].schemas(unknown))
-    return Subject(original, feeds, generated, sample_names, case)
+    return Subject(original, feeds, generated, [sample.name for sample in samples], case)
 
 
 def _with_recorded_state(subject: Subject, runner: Runner, timeout: float | None) -> Subject:
@@ -79,3 +89,71 @@ def _with_recorded_state(subject: Subject, runner: Runner, timeout: float | None
     return replace(
         subject, feeds=feeds, case=replace(original.case(feeds), runtime_schemas=subject.case.runtime_schemas)
     )
+
+
+def input_ports(original: Original) -> dict[str, inputs.Port]:
+    main = original.as_written.graph
+    known = inputs.ports((v for v in main.input if v.name in original.inputs), {t.name for t in main.initializer})
+    for port in known.values():
+        if port.required and not port.element_type:
+            raise UsageError(f"the input '{port.name}' is not a plain tensor; export the model with tensor inputs")
+    return known
+
+
+def _feeds(
+    original: Original, named: Sequence[inputs.NamedSample], options: Options, runners: Sequence[Runner]
+) -> tuple[list[Feed], list[str]]:
+    """The feeds by the user's names, and the inputs in them that we made up."""
+    needed = {name: port for name, port in input_ports(original).items() if port.required}
+    samples = [sample.arrays for sample in named]
+    shapes = generate.parse_shapes(options.shapes, needed)
+    missing = [port for name, port in needed.items() if not samples or name not in samples[0]]
+    if samples and (unsized := [port for port in missing if port.name not in shapes]):
+        raise UsageError(f"the inputs lack '{unsized[0].name}'; add it to --inputs, or have it generated with --shape")
+    for sample in named:
+        refuse_other_names(sample, samples[0])
+    if not missing:
+        return list(samples or [{}]), []
+    feeds = _accepted(original, samples or [{}], missing, shapes, runners, options)
+    return feeds, [port.name for port in missing]
+
+
+def refuse_other_names(sample: inputs.NamedSample, first: Feed) -> None:
+    if not sample.arrays.keys() <= first.keys():
+        raise UsageError(f"{sample.name} has an input that the first sample lacks; give the same names in each")
+
+
+def _accepted(
+    original: Original,
+    samples: Sequence[Feed],
+    missing: Sequence[inputs.Port],
+    shapes: Mapping[str, Sequence[int]],
+    runners: Sequence[Runner],
+    options: Options,
+) -> list[Feed]:
+    """The first guess that runs, and if possible gives finite outputs."""
+    complaint = None
+    for runner in runners:
+        ran: list[list[Feed]] = []
+        for guess in generate.guesses(missing, shapes, options.seed, options.shares_shapes):
+            feeds: list[Feed] = [{**sample, **guess} for sample in samples]
+            outcome = runner.run(original.case(feeds[:1]), reference_timeout(options.timeout))
+            if outcome.fault and outcome.fault.out_of_resources and not (ran or complaint):
+                refuse_if_not_a_failure(outcome.fault, runner, options.timeout, original.names)
+            if outcome.fault and outcome.fault.stage != "run":
+                break
+            if outcome.fault and outcome.fault.kind == "error":
+                complaint = complaint or outcome.fault.text
+                continue
+            if all(np.isfinite(array).all() for run in outcome.runs for array in run if array.dtype.kind == "f"):
+                return feeds
+            ran.append(feeds)
+            if len(ran) == TRIES_FOR_FINITE:
+                break
+        if ran:
+            return ran[0]
+        if complaint:
+            said = original.names.quote(complaint)
+            raise UsageError(f"the model accepts none of the generated inputs ({said}); give --inputs or --shape")
+    guess = next(generate.guesses(missing, shapes, options.seed))  # no side loads the model, so any feed will do
+    return [{**sample, **guess} for sample in samples]

@@ -21,10 +21,10 @@ from ..runtime.pool import Pool
 from . import anonymize_runs
 from .anonymize_runs import SECONDS_FOR_A_RUN
 from .audit import Auditor, users_name
-from .whole import judge_for, oracle_for
+from .job import Job
 
 
-def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
+def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     outputs = OutputSet(options.out)
     outputs.check(ANONYMIZED_SUFFIXES, [".json", ".html"], options.files_read)
     control.show("load")
@@ -53,9 +53,8 @@ def _anonymize(
     work = anonymize_runs.compare_work(before, rebuilt.case, subject, runner)
     survived = None
     if plan.targets:
-        oracle = oracle_for(subject, plan.reference, plan.targets[0], options, pool)
-        judge = judge_for(replace(oracle, timeout=SECONDS_FOR_A_RUN), plan, pool)
-        survived = anonymize_runs.failure_survives(subject.case, rebuilt.case, judge, runner)
+        run = replace(Job.of(options, plan, pool, control).run_on(subject, plan.targets[0]), timeout=SECONDS_FOR_A_RUN)
+        survived = anonymize_runs.failure_survives(subject.case, rebuilt.case, run, runner)
 
     control.show("audit")
     with outputs.staging() as staged:

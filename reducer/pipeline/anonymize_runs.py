@@ -17,10 +17,11 @@ from ..model.names import Names
 from ..options import Options
 from ..oracle.failure import Failure
 from ..oracle.recording import Recorder
+from ..oracle.run import Run
 from ..oracle.subject import Subject
 from ..privacy import anonymize
 from ..privacy.shapes.experiment import Experiment
-from ..rounding.judge import RoundingJudge
+from ..rounding import number_types, step_functions
 from ..runtime.outcome import Outcome
 from ..runtime.runner import Runner
 from ..values import policy
@@ -73,12 +74,18 @@ def compare_work(before: Outcome, public: Case, subject: Subject, runner: Runner
     return Work(before.last_run_seconds, after.last_run_seconds, list(changed.values()))
 
 
-def failure_survives(original: Case, public: Case, judge: RoundingJudge, runner: Runner) -> bool | None:
-    """None if the original does not fail."""
+def failure_survives(original: Case, public: Case, run: Run, runner: Runner) -> bool | None:
+    """None if the original does not fail. What step functions and random operators make of rounding is no failure."""
+    run = number_types.for_nodes(run, original)
 
     def failure(case: Case) -> Failure | None:
-        found = judge.test(case).failure
-        return judge.test_steadied(case).failure if found and found.is_mismatch else found
+        trial = run.trial(case)
+        if not trial.mismatch:
+            return trial.failure
+        random = step_functions.random_nodes(case, run.recorder)
+        if random:
+            case = cut.without(case, random, run.fetch) or case
+        return run.trial(step_functions.steadied(case, run.fetch)).failure
 
     before = failure(original)
     if before is None:

@@ -11,11 +11,10 @@ from ..model import graph
 from ..model.case import Case
 from ..model.io import load as model_file
 from ..options import NO_REFERENCE, Options
-from ..oracle.failure import Failure
-from ..oracle.run import Oracle
+from ..oracle.failure import Failure, Status
+from ..oracle.run import Run
 from ..oracle.specification import Specification
 from ..oracle.subject import load
-from ..oracle.trial import Status
 from ..privacy.text import public_side
 from ..report import script, summary
 from ..result import Result, Verdict, result_of
@@ -23,7 +22,7 @@ from ..runtime import defaults, releases, sides
 from ..runtime.pool import Pool
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance, alike
-from .whole import oracle_for
+from .job import Job
 
 
 class Reported(NamedTuple):
@@ -37,7 +36,7 @@ class Reported(NamedTuple):
         return found.category == self.category and (self.category != "error" or alike(found.text, self.message))
 
 
-def run(options: Options, pool: Pool, control: Control) -> Result:
+def command(options: Options, pool: Pool, control: Control) -> Result:
     beside = options.model.with_suffix(".py")
     settings = script.read_settings(beside) if beside.exists() and options.target is None else {}
     if options.target is None and not settings.get("target"):
@@ -50,19 +49,19 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
     control.show("load")
     subject = load(options, plan, pool)
     case = subject.case
-    oracle = oracle_for(subject, plan.reference, side, options, pool)
-    oracle = replace(oracle, timeout=options.timeout or side.facts.patience.seconds)
+    run = Job.of(options, plan, pool, control).run_on(subject, side)
+    run = replace(run, timeout=options.timeout or side.facts.patience.seconds)
     if settings:
-        oracle = replace(oracle, tolerance=Tolerance(**settings["tolerance"]), repeat=settings["sessions"])
+        run = replace(run, tolerance=Tolerance(**settings["tolerance"]), repeat=settings["sessions"])
     note = ""
-    if swapped := _if_reference_is_wrong(case, oracle, pool):
+    if swapped := _if_reference_is_wrong(case, run, pool):
         note = f"The reference, {plan.reference}, is the wrong side by onnx.reference, so its releases were tried."
-        oracle, side = swapped, swapped.target.side
-        reported = Reported("mismatch", "", oracle.target.about()["version"])
+        run, side = swapped, swapped.target.side
+        reported = Reported("mismatch", "", run.target.about()["version"])
     elif settings:
         reported = Reported(settings["failure"], settings["message"], settings["target"]["seen_with"])
-    elif found := oracle.observe(case).failure:
-        reported = Reported(found.category, found.text, oracle.target.about()["version"])
+    elif found := run.trial(case).failure:
+        reported = Reported(found.category, found.text, run.target.about()["version"])
     else:
         raise UsageError(
             f"the model does not fail on '{side}'; give a --target that fails, with ort=VERSION if need be"
@@ -71,7 +70,7 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
     def fails(release: str) -> bool | str:
         control.show(release)
         try:
-            return _fails(case, oracle.aimed_at(replace(oracle.target.side, python="", release=release)), reported)
+            return _fails(case, run.on(replace(run.target.side, python="", release=release)), reported)
         finally:
             pool.stop_workers(keep_role="reference")
 
@@ -80,24 +79,22 @@ def run(options: Options, pool: Pool, control: Control) -> Result:
     return result_of(verdict, summary.history(history, note), findings=asdict(history))
 
 
-def _if_reference_is_wrong(case: Case, oracle: Oracle, pool: Pool) -> Oracle | None:
-    """The oracle with its sides swapped. Against a wrong reference, each release that is right would seem to fail."""
-    if oracle.reference is None or not oracle.reference.side.engine.optimizes:
+def _if_reference_is_wrong(case: Case, run: Run, pool: Pool) -> Run | None:
+    """The run with its sides swapped. Against a wrong reference, each release that is right would seem to fail."""
+    if run.reference is None or not run.reference.side.engine.optimizes:
         return None
-    trial = oracle.observe(case)
+    trial = run.trial(case)
     if not (trial.failure and trial.failure.is_mismatch):
         return None
-    if opinion.third_opinion(case, trial, oracle.tolerance, Specification(pool)).agrees_with != "target":
+    if opinion.third_opinion(run, case, trial, Specification(pool)).agrees_with != "target":
         return None
-    return replace(
-        oracle, reference=oracle.reference.on(oracle.target.side), target=oracle.target.on(oracle.reference.side)
-    )
+    return replace(run, reference=run.reference.on(run.target.side), target=run.target.on(run.reference.side))
 
 
-def _fails(case: Case, oracle: Oracle, reported: Reported) -> bool | str:
+def _fails(case: Case, run: Run, reported: Reported) -> bool | str:
     """Or else why this release cannot tell."""
     try:
-        trial = oracle.observe(case)
+        trial = run.trial(case)
     except SideCannotStart as reason:
         return str(reason).partition("; ")[0]
     if trial.actual is None:

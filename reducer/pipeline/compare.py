@@ -10,31 +10,33 @@ from ..errors import SideCannotStart, UsageError, last_words
 from ..explain import verdict
 from ..explain.findings import Compared, SampleResult
 from ..model import graph
+from ..model.case import Feed
 from ..model.io import inputs, state
 from ..model.io import load as model_file
 from ..model.io.inputs import NamedSample
+from ..model.io.load import Original
 from ..options import Options
-from ..oracle import feeds as feeding
 from ..oracle import refusals
-from ..oracle.run import Oracle, beside
-from ..oracle.stream import Stream
-from ..oracle.subject import Subject, load_model, with_samples
+from ..oracle.run import Run, beside
+from ..oracle.subject import Subject, input_ports, load_model, refuse_other_names, with_samples
 from ..report import compared
 from ..result import Result, Verdict, result_of
+from ..runtime import profiles
 from ..runtime.defaults import Plan
 from ..runtime.outcome import Outcome
 from ..runtime.pool import Pool
+from ..runtime.runner import Runner
 from ..runtime.sides import Side
 from ..standalone.shell import command_line
-from .whole import oracle_for
+from .job import Job
 
 
-def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
+def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     if plan.reference is None:
         raise UsageError("compare needs a reference; name one with --reference, or leave that out")
     control.show("load")
     model = load_model(options, pool)
-    known = feeding.input_ports(model)
+    known = input_ports(model)
     first = list(itertools.islice(inputs.named_samples(options.inputs, known), 1))
     subject = with_samples(model, first, options, plan, pool)
     for side in plan.targets:
@@ -49,15 +51,15 @@ def run(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
 
 
 def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: Pool, control: Control) -> Compared:
-    oracle = replace(oracle_for(subject, plan.reference, side, options, pool), excuses=None)
+    run = replace(Job.of(options, plan, pool, control).run_on(subject, side), excuses=None)
     truth, link = subject.original, None
     if options.original:
         truth = model_file.load(options.original)
         link = ports.link(truth, subject.original)
         truth = replace(truth, state=link.state_of_original(subject.original.state))
-        oracle = bar.for_conversion(oracle, subject.case)
-    assert oracle.reference and plan.reference
-    reference, target = Stream(oracle.reference, truth), Stream(oracle.target.on(side), subject.original)
+        run = bar.for_conversion(run, subject.case)
+    assert run.reference and plan.reference
+    reference, target = _Stream(run.reference, truth), _Stream(run.target.on(side), subject.original)
     results: list[SampleResult] = []
     samples = _samples(subject, options)
     while batch := list(itertools.islice(samples, side.threads)):
@@ -68,56 +70,77 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
         pending = beside.submit(reference.run, [link.feed(feed) for feed in feeds] if link else feeds, patience)
         actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))
         expected = pending.result()
-        _refuse_if_not_comparable(batch[0].name, expected, actual, oracle.aimed_at(side), subject)
+        _refuse_if_not_comparable(batch[0].name, expected, actual, run.on(side), subject)
         if link:
             expected = replace(expected, runs=[link.in_converted_order(outputs) for outputs in expected.runs])
-        results += _judged(batch, expected, actual, oracle, subject)
+        results += _judged(batch, expected, actual, run, subject)
         if actual.fault and subject.original.state:
             break  # the target's state is lost
     return Compared(
         str(plan.reference.own_settings()) + (f" with {options.original}" if link else ""),
         str(side.own_settings()),
-        oracle.tolerance,
+        run.tolerance,
         results,
         _command(results, side, options),
         [*plan.notes, *_notes(subject)],
     )
 
 
+class _Stream:
+    """One session for all samples. After a failure in a run, the next sample gets a new one."""
+
+    def __init__(self, runner: Runner, model: Original) -> None:
+        self.runner, self.model = runner, model
+        self._session: Outcome | None = None
+        self._built_for: object = None
+
+    def run(self, feeds: Sequence[Feed], timeout: float | None) -> Outcome:
+        side = self.runner.side
+        needs_these_shapes = side.engine.builds_for_feeds and not profiles.is_given(side) and not self.model.state
+        shapes = [[array.shape for array in feed.values()] for feed in feeds] if needs_these_shapes else None
+        if self._session is None or shapes != self._built_for:
+            self._session = self.runner.open(self.model.as_written_case(feeds), timeout, self.model.loadable_path)
+            self._built_for = shapes
+        if self._session.fault:
+            return self._session
+        outcome = self.runner.resume(self._session, feeds, timeout)
+        if outcome.fault:
+            self._session = None
+        return outcome
+
+
 def _samples(subject: Subject, options: Options) -> Iterator[NamedSample]:
     generated = {name: subject.feeds[0][name] for name in subject.generated}
     if not options.inputs:
         yield NamedSample("generated inputs", dict(generated))
-    for sample in inputs.named_samples(options.inputs, feeding.input_ports(subject.original)):
-        feeding.refuse_other_names(sample, subject.feeds[0])
+    for sample in inputs.named_samples(options.inputs, input_ports(subject.original)):
+        refuse_other_names(sample, subject.feeds[0])
         yield sample._replace(arrays={**generated, **sample.arrays})
 
 
-def _refuse_if_not_comparable(name: str, expected: Outcome, actual: Outcome, oracle: Oracle, subject: Subject) -> None:
-    assert oracle.reference
-    for outcome, runner in ((expected, oracle.reference), (actual, oracle.target)):
+def _refuse_if_not_comparable(name: str, expected: Outcome, actual: Outcome, run: Run, subject: Subject) -> None:
+    assert run.reference
+    for outcome, runner in ((expected, run.reference), (actual, run.target)):
         if outcome.fault and (outcome.fault.stage != "run" or outcome.fault.tells_nothing):
-            refusals.refuse_if_not_a_failure(outcome.fault, runner, oracle.timeout, subject.names)
+            refusals.refuse_if_not_a_failure(outcome.fault, runner, run.timeout, subject.names)
             refusals.refuse_if_unloadable(outcome.fault, runner.side, subject.names)
     if expected.fault:
         said = last_words(expected.fault.text)
         raise UsageError(f"the reference cannot run {name} ({said}); leave that out, or choose another --reference")
-    refusals.prove_placement(oracle.target.side, actual)
+    refusals.prove_placement(run.target.side, actual)
 
 
 def _judged(
-    batch: Sequence[NamedSample], expected: Outcome, actual: Outcome, oracle: Oracle, subject: Subject
+    batch: Sequence[NamedSample], expected: Outcome, actual: Outcome, run: Run, subject: Subject
 ) -> Iterator[SampleResult]:
     outputs = graph.output_names(subject.original.as_written.graph)
-    for run, sample in enumerate(batch):
+    for index, sample in enumerate(batch):
         if actual.fault:
             yield SampleResult(sample.name, False, {}, actual.fault, sample.is_whole_file)
             continue
-        wanted, got = Outcome(expected.runs[run : run + 1]), Outcome(actual.runs[run : run + 1])
-        errors = {one.output: one.difference.share for one in oracle.compare(outputs, wanted.runs, got.runs)}
-        yield SampleResult(
-            sample.name, oracle.judge(subject.case, wanted, got).passed, errors, None, sample.is_whole_file
-        )
+        wanted, got = Outcome(expected.runs[index : index + 1]), Outcome(actual.runs[index : index + 1])
+        errors = {one.output: one.difference.share for one in run.compare(outputs, wanted.runs, got.runs)}
+        yield SampleResult(sample.name, run.judge(subject.case, wanted, got).passed, errors, None, sample.is_whole_file)
 
 
 def _command(results: Sequence[SampleResult], side: Side, options: Options) -> str:

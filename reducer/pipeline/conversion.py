@@ -1,29 +1,34 @@
-"""With --original: settle whether the conversion is at fault, and if so, which regions."""
+"""With --original: settle whether the conversion is at fault, and if so, which regions.
 
-from collections.abc import Callable, Mapping, Sequence
+The runtime is then tried on the model with those regions restored.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import mkdtemp
 
 from ..conversion import bar, blame, match, ports
 from ..conversion.blame import Restorations
-from ..conversion.pair import Pair, pair_of
+from ..conversion.pair import pair_of
 from ..conversion.restore import Regions
-from ..cure.edits import key_of
 from ..errors import UsageError, last_words
 from ..explain import locate, verdict
-from ..explain.findings import Conversion, Findings, Fix, Point, Region
+from ..explain.findings import Conversion, Finding, Point, Region, Report
 from ..model.case import Case
+from ..model.graph import key_of
 from ..model.io import load as model_file
-from ..model.io.load import Original
+from ..model.io import save
 from ..oracle import checker
-from ..oracle.recording import Recorder
 from ..oracle.refusals import reference_timeout
-from ..oracle.run import Oracle
+from ..oracle.run import Run
 from ..oracle.subject import Subject
-from ..oracle.trial import Trial
-from ..rounding.number_types import has_half_types, largest_share
+from ..report import fixed_file
+from ..rounding.number_types import has_half_types
 from ..runtime.outcome import Outcome
-from . import fix
+from .diagnosis import by_gravity
+from .job import Job
 
 ERRORS_MEASURED = 12  # after so many regions, only the error with all of them is
 NEAR = 5  # tensors are matched within so many times the normal error
@@ -32,97 +37,129 @@ MOST_NEAR = 0.3
 
 
 @dataclass(frozen=True)
-class Judged:
+class Converted:
     """The converted model against its original."""
 
-    pair: Pair
+    given: Subject
+    subject: Subject  # with the chosen regions restored
     truth: Outcome
-    trial: Trial
-    judging: Oracle  # its target is the side that ran the converted model: the reference, if that can
-    on_target: Oracle
+    on_target: Run  # with the limit of a conversion
+    measured: Conversion | None  # None if the model cannot be loaded
+    finding: Finding | None = None  # None if the conversion is right
+    regions: Regions | None = None
+    chosen: Sequence[str] = ()
+    runs: bool = True
+    sessions: int = 0
 
     @property
-    def share(self) -> float | None:
-        actual = self.trial.actual
-        return largest_share(self.truth.runs, actual.runs) if actual and not actual.fault else None
+    def restored_nodes(self) -> list[str]:
+        regions = self.regions
+        if regions is None:
+            return []
+        indices = (regions.in_converted.get(region, set()) for region in self.chosen)
+        return list(dict.fromkeys(name for some in indices for name in _names(regions.pair.converted, some)))
+
+    def added_to(self, report: Report | None) -> Report:
+        run = self.on_target
+        assert run.reference
+        sides = str(run.reference.side.own_settings()), str(run.target.side.own_settings())
+        report = replace(
+            report or Report([], *sides, 0), conversion=self.measured, nodes_before=self.given.case.node_count
+        )
+        if self.finding is None:
+            return report
+        findings = by_gravity([self.finding, *report.findings])
+        notes, sessions = [*self.finding.notes, *report.notes], self.sessions + report.target_sessions
+        return replace(report, findings=findings, notes=notes, target_sessions=sessions)
+
+    def with_more_regions(self, job: Job, run: Run) -> "Converted | None":
+        """For a target that rounds more than the reference does, or fuses."""
+        if self.regions is None:
+            return None
+        trials = Restorations(self.regions, self.truth, run)
+        more = blame.fewest(trials, self.chosen)
+        if not more or set(more) == set(self.chosen):
+            return None
+        assert self.measured
+        measured = _described(more, trials, self.measured)
+        return replace(self, subject=_restored(job, self.given, self.regions, more), chosen=more, measured=measured)
 
 
-def judge(subject: Subject, original: Original, oracle: Oracle) -> Judged:
-    assert oracle.reference
+def judged(job: Job, subject: Subject) -> Converted:
+    assert job.options.original
+    job.control.show("original")
+    original = model_file.load(job.options.original)
+    if job.options.fix:
+        fixed_file.check(job.options.fix, original.weight_paths)
     pair = pair_of(original, subject.original, ports.link(original, subject.original), subject.feeds)
-    on_target = replace(bar.for_conversion(oracle, pair.converted), timeout=reference_timeout(oracle.timeout))
-    truth = oracle.reference.run(pair.original, on_target.timeout)
+    on_target = bar.for_conversion(job.run_on(subject, job.plan.required_target), pair.converted)
+    on_target = replace(on_target, timeout=reference_timeout(on_target.timeout))
+    assert on_target.reference
+    truth = on_target.reference.run(pair.original, on_target.timeout)
     if truth.fault:
         said = last_words(truth.fault.text.replace(pair.suffix, ""))
         raise UsageError(f"the reference cannot run {original.path} ({said}); choose another --reference")
-    on_reference = replace(on_target, target=oracle.reference, repeat=1)
-    trial = on_reference.against(pair.converted, truth)
-    if trial.actual and trial.actual.fault and oracle.target.side.gives_outputs:  # it may be made for the target alone
+    run = replace(on_target, target=on_target.reference, repeat=1)
+    trial = run.against(pair.converted, truth)
+    if trial.actual and trial.actual.fault and on_target.target.side.gives_outputs:  # it may be for the target alone
         other = on_target.against(pair.converted, truth)
         if other.actual and not other.actual.fault:
-            return Judged(pair, truth, other, on_target, on_target)
+            run, trial = on_target, other
     if trial.failure is None and not trial.passed:
         raise UsageError("the reference ran out of memory or disk; free some, or use smaller inputs")
-    return Judged(pair, truth, trial, on_reference, on_target)
-
-
-def invalid(path: Path, said: str, reference: str | None, target: str) -> Findings:
-    """For a converted model that cannot be loaded. `said` is why not."""
-    model = model_file.parse(path)
-    found = checker.complaint(model)
-    conclusion = verdict.invalid_conversion(found or checker.naming_nodes(said, model), by_checker=found is not None)
-    return Findings(conclusion, reference, target, len(model.graph.node))
-
-
-def blamed(
-    judged: Judged, subject: Subject, recorder: Recorder, fix_path: Path | None, should_stop: Callable[[], bool]
-) -> Findings:
-    failure, oracle = judged.trial.failure, judged.judging
-    assert failure and oracle.reference
-    sides = str(oracle.reference.side.own_settings()), str(judged.on_target.target.side.own_settings())
+    converted = Converted(subject, subject, truth, on_target, Conversion(trial.share, run.tolerance))
+    failure = trial.failure
+    if failure is None:
+        return converted
     if not failure.is_mismatch and failure.stage != "run":
-        return invalid(subject.original.path, failure.text, *sides)
-    near = min(max(NEAR * bar.normal_share(judged.pair.converted), LEAST_NEAR), MOST_NEAR)
-    matches = match.match(judged.pair.on_sample(failure.run), recorder.fetch, near)
-    regions = Regions(judged.pair, matches)
-    trials = Restorations(regions, judged.truth, oracle, should_stop)
-    chosen, fixed, notes = blame.fewest(trials), None, []
-    if chosen and fix_path:
-        fixed = _fixed(chosen, regions, judged, subject, fix_path)
-        if fixed is None and oracle is not judged.on_target:  # the target rounds more, or fuses
-            on_target = Restorations(regions, judged.truth, judged.on_target, should_stop)
-            if more := blame.fewest(on_target, chosen):
-                trials, chosen, fixed = on_target, more, _fixed(more, regions, judged, subject, fix_path)
-    if fix_path and fixed is None:
-        notes.append("No fixed model was written: none with regions of the original was right on the target.")
+        return replace(converted, measured=None, finding=_invalid(subject.original.path, failure.text), runs=False)
+
+    job.control.show("restore")
+    job.control.wrap_up_on_interrupt()
+    recorder = job.recorder(run.timeout, run.target if run is on_target else None)
+    near = min(max(NEAR * bar.normal_share(pair.converted), LEAST_NEAR), MOST_NEAR)
+    regions = Regions(pair, match.match(pair.on_sample(failure.run), recorder.fetch, near))
+    trials = Restorations(regions, truth, run)
+    chosen, notes = blame.fewest(trials), []
     if trials.was_cut_short and chosen:
         notes.append("The search was cut short, so fewer regions may do.")
     if len(subject.sample_names) > 1:
         notes.append(f"Of your {len(subject.sample_names)} samples, the worst is {subject.sample_names[failure.run]}.")
-    found = _described(chosen, trials, judged)
-    return Findings(
-        verdict.broken_conversion(found, failure.text),
-        *sides,
-        subject.case.node_count,
-        conversion=found,
-        notes=notes,
-        target_sessions=oracle.target.sessions
-        + (judged.on_target.target.sessions if oracle is not judged.on_target else 0),
-        fix=fixed,
+    measured = _described(chosen, trials, Conversion(trial.share, run.tolerance))
+    error = math.inf if trial.share is None else trial.share
+    return replace(
+        converted,
+        subject=_restored(job, subject, regions, chosen) if chosen else subject,
+        measured=measured,
+        finding=Finding(verdict.broken_conversion(measured, failure.text), error=error, notes=notes),
+        regions=regions,
+        chosen=chosen,
+        runs=bool(chosen) or failure.is_mismatch,
+        sessions=run.target.sessions,
     )
 
 
-def _fixed(chosen: Sequence[str], regions: Regions, judged: Judged, subject: Subject, path: Path) -> Fix | None:
-    nodes = [
-        name for region in chosen for name in _names(regions.pair.converted, regions.in_converted.get(region, set()))
-    ]
-    return fix.with_restored(
-        regions.restored(chosen), list(dict.fromkeys(nodes)), judged.truth, judged.on_target, subject, path
-    )
+def unloadable(job: Job, said: str) -> Report:
+    """For a converted model whose nodes make no graph."""
+    nodes = len(model_file.parse(job.options.model).graph.node)
+    return Report([_invalid(job.options.model, said)], str(job.plan.reference), str(job.plan.required_target), nodes)
 
 
-def _described(chosen: Sequence[str], trials: Restorations, judged: Judged) -> Conversion:
-    regions, pair = trials.regions, judged.pair
+def _invalid(path: Path, said: str) -> Finding:
+    model = model_file.parse(path)
+    found = checker.complaint(model)
+    conclusion = verdict.invalid_conversion(found or checker.naming_nodes(said, model), by_checker=found is not None)
+    return Finding(conclusion, error=math.inf)
+
+
+def _restored(job: Job, subject: Subject, regions: Regions, chosen: Sequence[str]) -> Subject:
+    case, path = regions.restored(chosen), Path(mkdtemp(dir=job.pool.folder), subject.original.path.name)
+    save.write_model(case.model, case.folder, path)
+    return subject.with_model(path)
+
+
+def _described(chosen: Sequence[str], trials: Restorations, measured: Conversion) -> Conversion:
+    regions, pair = trials.regions, trials.regions.pair
     described = []
     for count, name in enumerate(chosen, 1):
         is_measured = count <= ERRORS_MEASURED or count == len(chosen)
@@ -130,7 +167,7 @@ def _described(chosen: Sequence[str], trials: Restorations, judged: Judged) -> C
             Region(
                 _names(pair.converted, regions.in_converted.get(name, set())),
                 [pair.users_name(node) for node in _names(pair.original, regions.in_original[name])],
-                trials.error(chosen[:count]) if is_measured else None,
+                trials.trial(chosen[:count]).share if is_measured else None,
             )
         )
 
@@ -142,8 +179,8 @@ def _described(chosen: Sequence[str], trials: Restorations, judged: Judged) -> C
     if bar.is_quantized(pair.converted) and not bar.is_quantized(pair.original):
         option = "nodes_to_exclude"
     return Conversion(
-        judged.share,
-        judged.judging.tolerance,
+        measured.share,
+        measured.tolerance,
         described,
         option,
         points(regions.matches.errors),

@@ -1,120 +1,138 @@
-"""Cut the model down with the user's own values, and judge whether what is left is a bug or rounding."""
+"""The loop: find a cause of the model's failure, take it away, and run the whole model again."""
 
-import hashlib
-from dataclasses import dataclass, replace
-from functools import partial
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from ..errors import Lost
+from ..cure import workarounds
+from ..cure.change import Change
+from ..errors import Lost, NotShareable, OutOfTime
 from ..explain import locate
-from ..model.case import Case
-from ..model.edit.cut import Fetch
-from ..model.names import Names
-from ..oracle.failure import Failure
-from ..oracle.run import SMALL_NODES, Oracle
-from ..rounding import amplifiers
-from ..rounding.amplifiers import Part
-from ..rounding.causes import Rounding
-from ..rounding.judge import RoundingJudge
-from ..search import table
-from ..search.passes import hints
-from ..search.state import NOT_UNDER_NEUTRAL_NAMES, Found, Lab, Search
-from ..standalone.compare import alike
+from ..explain.findings import Finding
+from ..model import graph
+from ..oracle.run import SMALL_NODES
+from ..report import wording
+from . import conclude, repro
+from .investigate import Culprit, investigate
+from .job import Job
 from .progress import Progress
+from .whole import Whole, refuse_if_file_is_at_fault
 
-OTHER_ERROR = (
-    "under neutral names the same graph fails in another way than your file, so the failure depends on a name or on "
-    "how the file is laid out"
-)
-
-
-@dataclass(frozen=True)
-class Cut:
-    found: Found
-    local_errors: dict[str, float]  # of each stretch of the model, from the run that first located the fault
-    built_up: Rounding | None = None  # no stretch is wrong on its own, and this moves the output as far
+MOST_ROUNDS = 8
+STOPPED_EARLY = "it was stopped before a repro could be verified"
 
 
-def cut(
-    whole: Case, failure: Failure, names: Names, judge: RoundingJudge, lab: Lab, progress: Progress
-) -> Cut | Rounding:
-    if failure.kind == "error":
-        return _cut_down(_under_neutral_names(whole, failure, names, lab), whole, judge, lab, progress)
-    if not failure.is_mismatch:
-        return _cut_down(Found(whole, failure, confirmed=False), whole, judge, lab, progress)
-    cuts: dict[Case, Cut] = {}
+class Round(NamedTuple):
+    finding: Finding | None  # None for nodes that are wrong, but add nothing new to the user's error
+    change: Change
+    after: Whole | None  # the model with that change; None where it cannot be run
+    note: str = ""
 
-    def cut_down(start: Case, seen: Failure) -> Part:
-        shortened = judge.oracle.up_to_failure(start, seen)
-        small = _cut_down(
-            Found(shortened, seen, confirmed=seen is not failure), whole, judge, lab, progress, bool(cuts)
+
+def diagnose(job: Job, whole: Whole) -> Iterator[Round]:
+    """Until the model is right, or nothing takes away what is left."""
+    found: list[Finding] = []
+    for _ in range(MOST_ROUNDS):
+        latest = _round(job, whole, found)
+        yield latest
+        found += [latest.finding] if latest.finding else []
+        if latest.after is None or job.control.should_stop():
+            return
+        if latest.after.trial.passed and any(finding.bug for finding in found):
+            return
+        whole = latest.after
+
+
+def _round(job: Job, whole: Whole, earlier: Sequence[Finding]) -> Round:
+    """A failure that is lost may depend on what its process did before, so it gets a second try in new ones."""
+    progress = Progress(job, whole)
+    job.pool.meter.enforce(job.control.seconds_late)
+    try:
+        found = investigate(job, whole, progress)
+        if isinstance(found, Culprit):
+            return _with_bug(job, whole, found, earlier, progress)
+        finding, after = found
+        return Round(finding, finding.change, after)
+    except Lost as lost:
+        refuse_if_file_is_at_fault(whole)
+        if not job.control.should_stop() and not whole.run.target.fresh_process:
+            return _round(job, whole.in_fresh_processes(), earlier)
+        reason = STOPPED_EARLY if job.control.should_stop() else str(lost)
+    except OutOfTime:
+        reason = STOPPED_EARLY
+    finally:
+        job.pool.meter.relax()
+    return Round(conclude.without_repro(job, whole, progress, reason), Change(), None)
+
+
+def _with_bug(job: Job, whole: Whole, culprit: Culprit, earlier: Sequence[Finding], progress: Progress) -> Round:
+    """It is the user's bug only if their outputs change once it is cured."""
+    before = whole.run.target.sessions
+    setting = _setting_that_cures(culprit) if not progress.stopped else None
+    change = setting or _pinning(whole, culprit)
+    after = _after(whole, change) if change and not progress.stopped else None
+    trying_sessions, error = whole.run.target.sessions - before, whole.error_gone(after)
+    nodes = wording.some([node.name for node in conclude.users_nodes(culprit.found.case, whole)], 4)
+    if not _matters(error, whole):
+        return Round(
+            None, change, after, f"These nodes are wrong on their own, but your outputs do not show it: {nodes}."
         )
-        cuts[small.found.case] = small
-        return Part(small.found.case, small.built_up)
+    if any(_is_same_bug(finding, culprit) for finding in earlier):
+        return Round(None, change, after, f"The same operators are also wrong at {nodes}.")
 
-    outcome = amplifiers.rounding_or_bug(whole, failure, judge, cut_down, partial(locate.same_pattern, whole))
-    if outcome is None:
-        raise Lost(NOT_UNDER_NEUTRAL_NAMES)
-    if isinstance(outcome, Rounding):
-        return outcome
-    progress.cutting(cuts[outcome].found)
-    return cuts[outcome]
-
-
-def _under_neutral_names(whole: Case, failure: Failure, names: Names, lab: Lab) -> Found:
-    """An error's text is its signature, so the search needs it as the neutral model words it."""
-    found = lab.test(whole).failure
-    if found is None:
-        raise Lost(NOT_UNDER_NEUTRAL_NAMES)
-    if found.kind != "error" or not alike(names.restore(found.text), failure.text):
-        raise Lost(OTHER_ERROR)
-    return Found(whole, found)
+    progress.is_bug = True
+    cures_model = setting is not None and not earlier and after is not None and after.trial.passed
+    is_last = not job.options.fix and (after is None or after.trial.passed)
+    try:
+        finding = repro.reduced(job, whole, culprit, setting, progress, cures_model, is_last)
+    except Lost:
+        raise
+    except NotShareable as refusal:
+        finding = conclude.without_repro(job, whole, progress, str(refusal), culprit.run)
+    sessions = finding.sessions - trying_sessions
+    return Round(
+        replace(finding, error=error, change=change, profile=culprit.profile, sessions=sessions), change, after
+    )
 
 
-class _Stretches:
-    """Runs all stretches of a model at once, each on its recorded inputs, and remembers what that has shown."""
-
-    def __init__(self, oracle: Oracle, fetch: Fetch) -> None:
-        self._oracle, self._fetch = oracle, fetch
-        self._wrong: dict[bytes, list[str]] = {}
-        self.errors: dict[str, float] = {}  # from the first run that found a wrong one
-
-    def suspects(self, pinned: Case, names: list[str]) -> list[str] | None:
-        key = hashlib.sha256(pinned.serialized).digest()
-        if key not in self._wrong:
-            wrong, errors = self._oracle.against_recording(pinned, self._fetch(pinned, names))
-            if not errors:
-                return None
-            self._wrong[key] = wrong
-            if wrong and not self.errors:
-                self.errors = errors
-        return self._wrong[key]
+def _setting_that_cures(culprit: Culprit) -> Change | None:
+    run, case = culprit.run, culprit.found.case
+    return (
+        workarounds.find(run, case) if run.target.side.engine.has_sessions and len(case.nodes) <= SMALL_NODES else None
+    )
 
 
-def _cut_down(
-    start: Found, whole: Case, judge: RoundingJudge, lab: Lab, progress: Progress, past_rounding: bool = False
-) -> Cut:
-    """With `past_rounding`, one amplifier has been named already, and stretches that only amplify are passed over."""
-    stretches = _Stretches(judge.oracle, lab.fetch)
-    lab = replace(lab, suspects=stretches.suspects)
-    but_for_rounding = replace(lab, test=judge.test_other_values)
+def _pinning(whole: Whole, culprit: Culprit) -> Change:
+    """Of all places with the same operators, since the same bug in another place is no second bug.
 
-    def search_from(found: Found, with_lab: Lab) -> Search:
-        return Search(found, with_lab, progress.should_stop, progress.cutting)
+    Under the user's own limit nearly any node may be off, and without a reference there is nothing to pin one to.
+    """
+    if whole.run.user_set_limit or whole.run.reference is None or not whole.side.engine.has_sessions:
+        return Change()
+    places = locate.places(whole.case, culprit.found.case)
+    holders = locate.holders(whole.case, {node.name for place in places for node in place.values()})
+    return Change(pinned=tuple(whole.case.nodes[index].name for index in holders))
 
-    # Rounding that builds up over many nodes cannot be cut down, and trying would take a session for each of them.
-    search = search_from(start, but_for_rounding if past_rounding else lab)
-    search.run(table.LOCATE)
-    if hints.all_are_right(search) and (built_up := judge.cause_of_build_up(search.best, whole)):
-        return Cut(search.found, {}, built_up)
-    # A corner has other values than the whole, so it is checked for rounding as synthetic ones are.
-    cropping = search_from(search.found, but_for_rounding)
-    if judge.oracle.reference and judge.oracle.target.side.engine.has_sessions:
-        cropping.run(table.CROP)
-    if past_rounding or cropping.best is not search.best:
-        search = search_from(cropping.found, lab)
-    search.run(table.NARROW)
-    may_build_up = start.failure.is_mismatch and len(search.best.nodes) > SMALL_NODES
-    if not (may_build_up and judge.cause_of_part(search.best, whole)):
-        search.run(table.CUT)
-    progress.cutting(search.found)
-    return Cut(search.found, stretches.errors)
+
+def _after(whole: Whole, change: Change) -> Whole | None:
+    """Where a model that ran no longer does once it is cut, that failure is of our own making."""
+    after = whole.after(change)
+    ran = whole.trial.actual is not None and not whole.trial.actual.fault
+    breaks = after is not None and after.trial.failure is not None and not after.trial.mismatch
+    return None if change.pinned and ran and breaks else after
+
+
+def _matters(error: float, whole: Whole) -> bool:
+    """However small the user's error is, if it is most of that. A failure that comes and goes could pass by chance."""
+    if whole.run.user_set_limit or whole.run.repeat > 1 or math.isinf(error):
+        return True
+    return error > whole.run.tolerance.share or error >= whole.share / 2
+
+
+def _is_same_bug(finding: Finding, culprit: Culprit) -> bool:
+    if finding.bug is None or finding.failure is None or finding.failure.category != culprit.found.failure.category:
+        return False
+    cases = (finding.bug.case, culprit.found.case)
+    first, second = ({node.op_type for node in graph.all_nodes(case.model)} for case in cases)
+    return first == second

@@ -9,12 +9,10 @@ from ..errors import Lost, SideCannotStart
 from ..explain.findings import Explanation, PublicSetup, Rate, Repro
 from ..model.case import Case
 from ..model.edit import cut
-from ..model.edit.cut import Fetch
 from ..model.io import save
 from ..options import Options
-from ..oracle.failure import LARGE_SHARES, Failure
-from ..oracle.run import Oracle
-from ..oracle.trial import Trial
+from ..oracle.failure import LARGE_SHARES, Failure, Trial
+from ..oracle.run import Run
 from ..privacy import disclosure, receipt
 from ..privacy import rebuild as builder
 from ..privacy.rebuild import Rebuilt
@@ -52,40 +50,40 @@ class Draft:
     script_arguments: list[str]  # private: what repro.py needs to run here
 
 
-def rebuild(found: Found, oracle: Oracle, fetch: Fetch, clean: Callable[[str], str], options: Options) -> Draft:
+def drafted(found: Found, run: Run, clean: Callable[[str], str], options: Options) -> Draft:
     """`clean` gives what may be shared of a message."""
-    declared = cut.declare_edges(found.case, fetch)
+    declared = cut.declare_edges(found.case, run.fetch)
     rebuilt = builder.rebuild(declared, options.allow_real_values, options.allow_custom_ops)
     files = {".onnx": rebuilt.case.serialized, ".npz": save.npz_bytes(rebuilt.case.feeds)}
     case = receipt.read_back(rebuilt.case, files[".onnx"], files[".npz"])
-    oracle = _without_needless_profile(oracle, case, found.failure)
-    trial = _still_failing(oracle, case, found.failure)
-    needless = _needless_settings(oracle, case, found.failure)
-    setups = {runner.role: _setup(runner, needless, case) for runner in script_runners(oracle)}
-    repro = _describe(case, trial, oracle, setups, clean, options.timeout)
-    arguments = _script_arguments(oracle, needless)
+    run = _without_needless_profile(run, case, found.failure)
+    trial = _still_failing(run, case, found.failure)
+    needless = _needless_settings(run, case, found.failure)
+    setups = {runner.role: _setup(runner, needless, case) for runner in script_runners(run)}
+    repro = _describe(case, trial, run, setups, clean, options.timeout)
+    arguments = _script_arguments(run, needless)
     return Draft(rebuilt, repro, trial, {**files, ".py": script.script(repro).encode()}, arguments)
 
 
-def script_runners(oracle: Oracle) -> list[Runner]:
+def script_runners(run: Run) -> list[Runner]:
     """The sides that repro.py runs itself. A command is its own judge, so with one there are none."""
-    if not oracle.target.side.engine.has_sessions:
+    if not run.target.side.engine.has_sessions:
         return []
-    return [oracle.reference, oracle.target] if oracle.reference else [oracle.target]
+    return [run.reference, run.target] if run.reference else [run.target]
 
 
-def _without_needless_profile(oracle: Oracle, case: Case, failure: Failure) -> Oracle:
+def _without_needless_profile(run: Run, case: Case, failure: Failure) -> Run:
     """The ranges of the user's shape profile are published only if the failure needs them."""
-    narrow = replace(oracle, target=replace(oracle.target, profile=Profile()))
-    if oracle.target.profile is None or narrow.target.side_for(case) == oracle.target.side_for(case):
-        return oracle
-    found = narrow.observe(case).failure
-    return narrow if found and found.same_as(failure) else oracle
+    narrow = replace(run, target=replace(run.target, profile=Profile()))
+    if run.target.profile is None or narrow.target.side_for(case) == run.target.side_for(case):
+        return run
+    found = narrow.trial(case).failure
+    return narrow if found and found.same_as(failure) else run
 
 
-def _still_failing(oracle: Oracle, case: Case, failure: Failure) -> Trial:
-    for _ in range(1 if oracle.repeat == 1 else 3):
-        trial = oracle.observe(case)
+def _still_failing(run: Run, case: Case, failure: Failure) -> Trial:
+    for _ in range(1 if run.repeat == 1 else 3):
+        trial = run.trial(case)
         if trial.failure and trial.failure.same_as(failure):
             return trial
     raise Lost(NOT_ONCE_REBUILT)
@@ -94,36 +92,36 @@ def _still_failing(oracle: Oracle, case: Case, failure: Failure) -> Trial:
 def _describe(
     case: Case,
     trial: Trial,
-    oracle: Oracle,
+    run: Run,
     setups: Mapping[str, PublicSetup],
     clean: Callable[[str], str],
     timeout: float | None,
 ) -> Repro:
     assert trial.failure and trial.actual
-    failure, provider = trial.failure, oracle.target.side.facts
-    rate, sessions = _failure_rate(oracle, case), 1
+    failure, provider = trial.failure, run.target.side.facts
+    rate, sessions = _failure_rate(run, case), 1
     if rate:
-        sessions = max(oracle.repeat, math.ceil(EXPECTED_FAILURES * rate.sessions / max(rate.failed, 1)))
+        sessions = max(run.repeat, math.ceil(EXPECTED_FAILURES * rate.sessions / max(rate.failed, 1)))
     return Repro(
         case,
         replace(failure, text=gist(clean(failure.text))) if failure.kind == "error" else failure,
         trial.actual.providers,
         setups.get("reference"),
         setups.get("target"),
-        _script_tolerance(oracle.tolerance, failure),
+        _script_tolerance(run.tolerance, failure),
         timeout=timeout if timeout and failure.kind in ("hang", "check") else provider.patience.seconds,
         sessions=sessions,
         disclosure=disclosure.disclose(case, receipt.items(case)),
-        machine=machine.describe(provider, oracle.target.about(), oracle.target.libraries()),
+        machine=machine.describe(provider, run.target.about(), run.target.libraries()),
         explanation=Explanation(rate=rate),
     )
 
 
-def _failure_rate(oracle: Oracle, case: Case) -> Rate | None:
-    if oracle.repeat == 1:
+def _failure_rate(run: Run, case: Case) -> Rate | None:
+    if run.repeat == 1:
         return None
-    once, sessions = replace(oracle, repeat=1), max(LEAST_SESSIONS_FOR_RATE, 2 * oracle.repeat)
-    failures = [once.observe(case).failure for _ in range(sessions)]
+    once, sessions = replace(run, repeat=1), max(LEAST_SESSIONS_FOR_RATE, 2 * run.repeat)
+    failures = [once.trial(case).failure for _ in range(sessions)]
     return Rate(sessions - failures.count(None), sessions)
 
 
@@ -136,9 +134,9 @@ def _setup(runner: Runner, needless: Sequence[SideSetting], case: Case) -> Publi
     return PublicSetup(public.side, runner.about()["version"], needs)
 
 
-def _script_arguments(oracle: Oracle, needless: Sequence[SideSetting]) -> list[str]:
+def _script_arguments(run: Run, needless: Sequence[SideSetting]) -> list[str]:
     arguments = []
-    for runner in script_runners(oracle) or [oracle.target]:
+    for runner in script_runners(run) or [run.target]:
         arguments += runner.script_arguments(public_side(_without(runner, needless)).withheld)
     return arguments
 
@@ -149,21 +147,21 @@ def _script_tolerance(normal: Tolerance, failure: Failure) -> Tolerance:
     return normal._replace(share=max(normal.share, halfway)) if normal.share else normal
 
 
-def _needless_settings(oracle: Oracle, case: Case, failure: Failure) -> list[SideSetting]:
+def _needless_settings(run: Run, case: Case, failure: Failure) -> list[SideSetting]:
     """Of the settings that may be the user's own text, those without which the repro fails as well."""
     in_doubt = [
         SideSetting(runner.role, setting)
-        for runner in script_runners(oracle)
+        for runner in script_runners(run)
         for setting in runner.side.settings()
         if is_in_doubt(setting) and not _keeps_a_cache_off(runner.side, setting)
     ]
 
     def fails_with_only(kept: Sequence[SideSetting]) -> bool:
         dropped = [one for one in in_doubt if one not in kept]
-        reference = oracle.reference and _with_none_inherited(oracle.reference, dropped)
-        target = _with_none_inherited(oracle.target, dropped)
+        reference = run.reference and _with_none_inherited(run.reference, dropped)
+        target = _with_none_inherited(run.target, dropped)
         try:
-            trial = replace(oracle, reference=reference, target=target).observe(case)
+            trial = replace(run, reference=reference, target=target).trial(case)
         except SideCannotStart:
             return False
         return trial.failure is not None and trial.failure.same_as(failure)

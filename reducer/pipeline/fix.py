@@ -1,146 +1,252 @@
-"""Write the user's model with a cure in it, once a new process has run that file on all their samples."""
+"""Write the user's model with the cures of all its causes, once a new process has run that file."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+import errno
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..cure import edits, find
-from ..cure.change import Cure
-from ..cure.trials import CureTrials
-from ..cure.workarounds import Workaround
-from ..explain.findings import Findings, Fix, Measured
+from ..cure import find
+from ..cure.change import Change, half_types
+from ..cure.rewrites import CannotRewrite
+from ..errors import SideCannotStart
+from ..explain import locate
+from ..explain.findings import Finding, Fix, Measured, Report
 from ..model import graph
 from ..model.case import Case
 from ..model.edit import normalize
 from ..model.io.load import inline_attributes
-from ..oracle.refusals import Triaged, run_as_written
-from ..oracle.run import Oracle
+from ..oracle.failure import Trial
+from ..oracle.run import Run
 from ..oracle.subject import Subject
 from ..report import fixed_file
-from ..result import Verdict
-from ..rounding.judge import RoundingJudge
-from ..rounding.number_types import largest_share
 from ..runtime import caches
 from ..runtime.outcome import Outcome
 from ..runtime.sides import Side
+from .conversion import Converted
+from .diagnosis import Diagnosis
+from .job import Job
+from .notes import checked_on
+from .whole import Whole, run_as_written, seconds_of_a_run
 
+SESSIONS = 96
+ROLE = "fixed model's target"
 NO_CURE = "no setting, and no nodes in float32, on the CPU or in another form, made the model right on the target"
 NOT_AS_A_FILE = "a cure worked in our workers, but not as a file in a new process"
+NO_REGIONS = "none with regions of the original was right on the target"
 
 
-def with_fix(
-    found: Findings,
-    path: Path,
-    subject: Subject,
-    triaged: Triaged,
-    judge: RoundingJudge,
-    suspects: Sequence[int],
-    should_stop: Callable[[], bool],
-) -> Findings:
-    """`suspects` are the indices of the nodes to start from."""
-    if found.repro and found.repro.reference_is_wrong:
-        return _without_fix(found, "the target is the side that is right")
-    longest = max(subject.case, triaged.case, key=lambda case: len(case.feeds))
-    trials = CureTrials(longest, triaged.trial.expected, judge, should_stop)
-    known = _known_change(found, triaged)
-    if triaged.trial.passed and triaged.side.build_only:
-        return _without_fix(found, "the model already builds")
-    if triaged.trial.passed and known is None:
-        return _without_fix(found, "the model is already within the bar on the target; --atol and --rtol set your own")
-    # Where no setting cures the repro, none can cure the model.
-    settings_may_help = found.repro is None or known is not None
-    cure = find.find(trials, [trials.case.nodes[index] for index in suspects], known, settings_may_help)
-    if cure is None:
-        return _without_fix(found, "it was stopped before a cure was found" if should_stop() else NO_CURE)
-    fix = _write(cure, trials, subject, triaged, path)
-    if fix is None and (surer := trials.surer_than(cure)):
-        fix = _write(surer, trials, subject, triaged, path)
-    return replace(found, fix=fix) if fix else _without_fix(found, NOT_AS_A_FILE)
+def with_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: Converted | None) -> Report:
+    assert job.options.fix
+    job.control.show("fix")
+    broken = converted if converted and converted.finding else None
+    try:
+        found = _fix(job, job.options.fix, diagnosis, broken) if diagnosis else NO_REGIONS
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        found = "the disk has no room for it"
+    if isinstance(found, str):
+        return replace(report, notes=[*report.notes, f"No fixed model was written: {found}."])
+    fix, restored = found
+    return replace(report, fix=fix, conversion=restored.measured if restored else report.conversion)
 
 
-def _known_change(found: Findings, triaged: Triaged) -> Workaround | None:
-    """What earlier experiments have shown to help."""
-    if found.repro:
-        return found.repro.explanation.workaround
-    if found.conclusion.verdict is Verdict.TF32 and triaged.side.tf32_off:
-        return Workaround([triaged.side.tf32_off])
-    if found.conclusion.verdict is Verdict.STALE_CACHE and (cache_off := caches.engine_cache_off(triaged.side)):
-        return Workaround([cache_off])
-    return None
+def _fix(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted | None) -> tuple[Fix, Converted | None] | str:
+    """Or else why there is none."""
+    whole, bugs = diagnosis.first, [finding for finding in diagnosis.findings if finding.bug]
+    if broken:
+        return _with_regions(job, path, diagnosis, broken) or NO_REGIONS
+    if bugs and not any(finding.blames_target for finding in bugs):
+        return "the target is the side that is right"
+    if whole.trial.passed and not bugs and not diagnosis.settings:
+        if whole.side.build_only:
+            return "the model already builds"
+        return "the model is already within the bar on the target; --atol and --rtol set your own"
+    before = Measured(whole.share if whole.trial.share is not None else None, whole.seconds)
+    goal = _Goal(whole, whole.subject, whole.run, whole.trial.expected, before, _rounding_left(diagnosis))
+    for change in _proven_on_nodes(diagnosis):
+        if fix := goal.written(change, path):
+            return fix, None
+    searched = list(_searched(diagnosis))
+    for change in searched:
+        if fix := replace(goal, left={}).written(change, path):
+            return fix, None
+    if searched:
+        return NOT_AS_A_FILE
+    return "it was stopped before a cure was found" if job.control.should_stop() else NO_CURE
 
 
-def _without_fix(found: Findings, reason: str) -> Findings:
-    return replace(found, notes=[*found.notes, f"No fixed model was written: {reason}."])
-
-
-def _write(cure: Cure, trials: CureTrials, subject: Subject, triaged: Triaged, path: Path) -> Fix | None:
-    original, oracle = subject.original, trials.judge.oracle
-    as_written = graph.copy_of(original.as_written)
-    inline_attributes(as_written, original.folder)
-    normalize.sort_nodes(as_written.graph)
-    half_types = trials.half_types if cure.in_float32 else {}
-    model, change = cure.applied_to(as_written, original.folder, half_types, subject.names.restore)
-    side = change.applied_to(triaged.side)
-    case = Case(model, tuple(subject.feeds), original.folder, state=original.state)
-    written = _checked(case, side, triaged.side, trials.expected, oracle, subject, path, lambda: bool(trials.steadied))
-    if written is None:
+def _with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted) -> tuple[Fix, Converted] | None:
+    """The file is judged against the original."""
+    whole, given = diagnosis.first, broken.given
+    if not broken.chosen:
         return None
-    expanded = [edits.key_of(node) for node in subject.case.nodes if node.op_type in cure.expanded]
-    return replace(
-        written,
-        change=change,
-        in_float32=_users_nodes(cure.in_float32, subject),
-        on_cpu=_users_nodes(cure.on_cpu, subject),
-        expanded=_users_nodes(expanded, subject),
-    )
+    run = replace(broken.on_target, target=whole.run.target)
+    as_it_was = run_as_written(run.target.on(whole.side), given.original, given.feeds, run.timeout)
+    seconds = None if as_it_was.fault else seconds_of_a_run(run.target.on(whole.side), as_it_was, given, run.timeout)
+    before = Measured(run.judge(given.case, broken.truth, as_it_was).share, seconds)
+    cures = list(_proven_on_nodes(diagnosis)) or [Change()]
 
-
-def with_restored(
-    case: Case, nodes: Sequence[str], truth: Outcome, oracle: Oracle, subject: Subject, path: Path
-) -> Fix | None:
-    """`case` has parts of the original model in the place of these `nodes`."""
-    side = oracle.target.side
-    written = _checked(case, side, side, truth, oracle, subject, path, lambda: False)
-    return written and replace(written, restored=nodes)
-
-
-def _checked(
-    fixed: Case,
-    side: Side,
-    side_before: Side,
-    expected: Outcome | None,
-    oracle: Oracle,
-    subject: Subject,
-    path: Path,
-    amplifies_rounding: Callable[[], bool],
-) -> Fix | None:
-    """Write the file, and keep it if it is right. Step functions and random operators may leave a difference."""
-    # The first feed comes again at the end, since a session's first run says little about its speed.
-    feeds = subject.feeds if fixed.state else [*subject.feeds, subject.feeds[0]]
-    fixed = replace(fixed, feeds=tuple(feeds))
-    expected = expected and replace(expected, runs=expected.runs[: len(subject.feeds)])
-    with fixed_file.drafting(path) as draft:
-        fixed_file.write(graph.copy_of(fixed.model), fixed.folder, draft)
-        # The user's engine cache would take the fixed model for the old one, whose names it has.
-        runner = replace(oracle.target, fresh_process=True).on(caches.for_any_model(side))
-        after = runner.run(fixed, oracle.timeout, draft)
-        runner.release()
-        if side.build_only and oracle.reference and not after.fault:
-            after = oracle.reference.run(fixed, oracle.timeout, draft)
-            oracle.reference.release()
-        trial = oracle.judge(subject.case, expected, after)
-        if not trial.passed and not (trial.failure and trial.failure.is_mismatch and amplifies_rounding()):
+    def with_regions_of(converted: Converted | None) -> tuple[Fix, Converted] | None:
+        if converted is None:
             return None
-        before = run_as_written(oracle.target.on(side_before), subject.original, feeds, oracle.timeout)
-        files = fixed_file.publish(draft, path)
-    return Fix(files, side.own_settings(), _measured(expected, before), _measured(expected, after), trial.passed)
+        goal = _Goal(whole, converted.subject, run, broken.truth, before, {}, converted.restored_nodes)
+        fix = next(filter(None, (goal.written(change, path) for change in cures)), None)
+        return (fix, converted) if fix else None
+
+    cured_target = run.on(diagnosis.settings.on_side(run.target.side))
+    return with_regions_of(broken) or with_regions_of(broken.with_more_regions(job, cured_target))
 
 
-def _users_nodes(keys: Collection[str], subject: Subject) -> list[str]:
-    return [subject.names.restore(node.name) for node in subject.case.nodes if edits.key_of(node) in keys]
+def _proven_on_nodes(diagnosis: Diagnosis) -> Iterator[Change]:
+    """Sums of a cure for each bug: at all places like it, at all with its operators, and by settings alone."""
+    bugs, tried = [finding for finding in diagnosis.findings if finding.blames_target], []
+    of_bugs = sum((finding.change.settings for finding in bugs), Change())
+    of_others = Change(added=tuple(setting for setting in diagnosis.settings.added if setting not in of_bugs.added))
+    for is_wide in (False, True):
+        cures = [_cure_for(finding, diagnosis.first.subject.case, is_wide) for finding in bugs]
+        if all(cures) and (total := sum(filter(None, cures), of_others)) and total not in tried:
+            tried.append(total)
+            yield total
+    if diagnosis.settings and all(finding.change.settings for finding in bugs) and diagnosis.settings not in tried:
+        yield diagnosis.settings
 
 
-def _measured(expected: Outcome | None, actual: Outcome) -> Measured:
-    if actual.fault:
-        return Measured(None, None)
-    return Measured(largest_share(expected.runs, actual.runs) if expected else None, actual.last_run_seconds)
+def _cure_for(finding: Finding, model: Case, is_wide: bool) -> Change | None:
+    assert finding.bug
+    small, setting = finding.bug.case, finding.change.settings or None
+    places = locate.places(model, small, None if is_wide else finding.bug.simplest)
+    if setting and ("opt", "none") in setting.added:  # that gives up more than a few nodes do
+        setting = None
+    return next(find.for_bug(finding.bug.run, small, model, places, setting), None)
+
+
+def _searched(diagnosis: Diagnosis) -> Iterator[Change]:
+    """What a search on the whole model finds.
+
+    The fewest nodes are those that only just pass, so on a GPU the next run may be beyond the limit. The last other
+    change that left at most half as large an error follows it.
+    """
+    whole, names = diagnosis.first, diagnosis.first.subject.names
+    budgeted, errors = whole.run.within(SESSIONS), dict[Change, float | None]()
+
+    def works(change: Change) -> bool:
+        if change not in errors and not budgeted.is_spent:
+            trial = _trial(change, budgeted, whole)
+            errors[change] = (trial.share or 0) if trial and trial.passed else None
+        return errors.get(change) is not None
+
+    named = [name for finding in diagnosis.findings for name in finding.node_names]
+    suspects = [whole.case.nodes[index] for index in locate.named(whole.case, named, names)]
+    bugs = [finding for finding in diagnosis.findings if finding.blames_target]
+    # Where no setting cures a bug's nodes, none can cure the model.
+    settings_may_help = all(finding.change.settings for finding in bugs)
+    if found := find.for_model(budgeted, whole.case, diagnosis.settings, suspects, works, settings_may_help):
+        yield found
+        passing = {change: error for change, error in errors.items() if error is not None}
+        yield from [change for change, error in passing.items() if change != found and error <= passing[found] / 2][-1:]
+
+
+def _trial(change: Change, run: Run, whole: Whole) -> Trial | None:
+    try:
+        changed, case = change.applied(run, whole.case)
+        return changed.against(case, whole.trial.expected)
+    except SideCannotStart:  # this release lacks an option
+        return None
+
+
+def _rounding_left(diagnosis: Diagnosis) -> dict[str, float]:
+    """The error of each output that rounding or random numbers have been shown to leave, once the bugs are gone."""
+    rounding = [finding for finding in diagnosis.findings if finding.conclusion.verdict.exit_code == 1]
+    if diagnosis.is_healthy or not rounding:
+        return {}
+    errors, case = diagnosis.last.errors(), diagnosis.first.case
+    left = {name: max(sample[name] for sample in errors) for name in (errors[0] if errors else ())}
+    random = {name for finding in rounding for name in finding.change.pinned}
+    drawn = [name for node in case.nodes if node.name in random for name in node.output]
+    return left | dict.fromkeys(graph.computed_from(case.model, drawn), math.inf)
+
+
+@dataclass(frozen=True)
+class _Goal:
+    """What a written file has to give."""
+
+    whole: Whole  # whose names the changes have
+    subject: Subject  # the model to change
+    run: Run
+    expected: Outcome | None
+    before: Measured
+    left: dict[str, float]  # by output: an error that is no bug's
+    restored: Sequence[str] = ()
+
+    def written(self, change: Change, path: Path) -> Fix | None:
+        """Write the file, and keep it if it is right."""
+        original, restore = self.subject.original, self.whole.subject.names.restore
+        as_written = graph.copy_of(original.as_written)
+        inline_attributes(as_written, original.folder)
+        normalize.sort_nodes(as_written.graph)
+        types = half_types(self.whole.run, self.whole.case) if change.in_float32 else {}
+        try:
+            model, settings = change.renamed(restore).on_model(
+                as_written, original.folder, {restore(name): kind for name, kind in types.items()}
+            )
+        except CannotRewrite:
+            return None
+        side = settings.on_side(self.whole.side)
+        with fixed_file.drafting(path) as draft:
+            fixed_file.write(graph.copy_of(model), original.folder, draft)
+            outcome = self._run_file(
+                Case(model, tuple(self.subject.feeds), original.folder, state=original.state), side, draft
+            )
+            trial = self.run.judge(self.subject.case, self.expected, outcome)
+            if not trial.passed and not self._has_only_rounding_left(trial):
+                return None
+            files = fixed_file.publish(draft, path)
+        after = Measured(trial.share, outcome.last_run_seconds)
+        nodes = self._nodes(change)
+        return Fix(
+            files,
+            side.own_settings(),
+            self.before,
+            after,
+            trial.passed,
+            checked_on(self.whole),
+            nodes,
+            self._named(change.in_float32),
+        )
+
+    def _run_file(self, fixed: Case, side: Side, draft: Path) -> Outcome:
+        run = self.run
+        run.target.release()
+        # The user's engine cache would take the fixed model for the old one, whose names it has.
+        runner = replace(run.target, role=ROLE, side=caches.for_any_model(side))
+        outcome = runner.run(fixed, run.timeout, draft)
+        if side.build_only and run.reference and not outcome.fault:
+            outcome = run.reference.run(fixed, run.timeout, draft)
+            run.reference.release()
+        elif not outcome.fault:
+            outcome = replace(outcome, last_run_seconds=seconds_of_a_run(runner, outcome, self.subject, run.timeout))
+        runner.pool.stop_workers(only_role=ROLE)
+        return outcome
+
+    def _has_only_rounding_left(self, trial: Trial) -> bool:
+        if not (trial.mismatch and trial.expected and trial.actual):
+            return False
+        compared = self.run.compare(self.subject.case.outputs, trial.expected.runs, trial.actual.runs)
+        return all(one.difference.share <= 2 * self.left.get(one.output, 0) for one in compared if one.difference.kind)
+
+    def _nodes(self, change: Change) -> dict[str, Sequence[str]]:
+        found: dict[str, Sequence[str]] = {"replaced by the original's": self.restored}
+        for rewrite in dict.fromkeys(name for _, name in change.rewritten):
+            found[rewrite] = self._named([key for key, name in change.rewritten if name == rewrite])
+        found |= {"in float32": self._named(change.in_float32), "on the CPU": self._named(change.on_cpu)}
+        return {what: nodes for what, nodes in found.items() if nodes}
+
+    def _named(self, keys: Sequence[str]) -> list[str]:
+        subject = self.whole.subject
+        return [
+            subject.names.restore(node.name)
+            for node in graph.all_nodes(subject.case.model)
+            if graph.key_of(node) in keys
+        ]

@@ -1,14 +1,12 @@
 """What is worth keeping from a search, however it ends."""
 
-from ..control import Control
 from ..model.case import Case
 from ..model.edit import cut
-from ..model.edit.cut import Fetch
-from ..model.names import Names
 from ..oracle.run import SMALL_NODES
-from ..report.files import OutputSet
 from ..search.ordering import data_left
 from ..search.state import Found
+from .job import Job
+from .whole import Whole
 
 CHECKPOINT_SECONDS = 3
 
@@ -16,8 +14,10 @@ CHECKPOINT_SECONDS = 3
 class Progress:
     """Shows the search's best case, and saves it now and then, spending at most a tenth of the time on that."""
 
-    def __init__(self, start: Case, control: Control, outputs: OutputSet, names: Names, fetch: Fetch) -> None:
-        self._control, self._outputs, self._names, self._fetch = control, outputs, names, fetch
+    def __init__(self, job: Job, whole: Whole) -> None:
+        self._control, self._outputs = job.control, job.outputs
+        self._names, self._fetch, start = whole.subject.names, whole.run.fetch, whole.case
+        self.has_begun = False
         self.is_bug = False  # set once rounding has been ruled out
         self._start = start
         self._best = start
@@ -45,6 +45,12 @@ class Progress:
         if self._control.should_stop():
             self._stopped = True
         return self._stopped
+
+    def begin(self) -> None:
+        """From here on there is work that Ctrl-C should not lose."""
+        self.has_begun = True
+        self._control.wrap_up_on_interrupt()
+        self._control.show("cut", self._best.node_count)
 
     def cutting(self, found: Found) -> None:
         self._with_own_values = found.case

@@ -1,24 +1,99 @@
-"""Replace the values and shrink, until the policy lets all that is left be shared."""
+"""Connect a search to a run, and replace values and shrink until the policy lets all that is left be shared."""
+
+from dataclasses import replace
 
 import numpy as np
 
+from ..cure.workarounds import Remedies
 from ..errors import NotShareable
 from ..model import graph
 from ..model.case import Case
+from ..model.edit import cut
 from ..model.names import Names
+from ..oracle.failure import Status, Trial
+from ..oracle.growth import Growth
 from ..oracle.recording import Recorder
-from ..oracle.run import SMALL_NODES
+from ..oracle.run import SMALL_NODES, Run
+from ..oracle.specification import Specification
+from ..oracle.validity import Validity
 from ..privacy.shapes.experiment import Experiment, with_sizes_marked
 from ..privacy.shapes.steering import steered_from_ones
+from ..rounding import causes
+from ..runtime import sides
+from ..runtime.choose_runner import runner_for
+from ..runtime.pool import Pool
+from ..runtime.providers import DEFAULT_REFERENCE
 from ..search import table
 from ..search.ordering import data_left
 from ..search.passes import numbers, synthesize
 from ..search.state import Found, Lab, Search
-from ..values import policy, slots
+from ..values import operator_terms, policy, slots
 from .audit import users_place
+from .job import Job
 from .progress import Progress
 
 PLACES_NAMED = 6
+
+
+def lab_for(job: Job, run: Run) -> Lab:
+    def trial_if_declared(case: Case) -> Trial:
+        """The user's program may be stricter about declarations than a runtime is."""
+        return run.trial(cut.declare_edges(case, run.fetch))
+
+    return Lab(
+        run.trial if run.target.side.engine.has_sessions else trial_if_declared,
+        run.fetch,
+        run.empty_outputs,
+        Specification(job.pool).shapes_clash,
+        sessions=lambda: run.target.sessions,
+        keeps_size=not run.user_set_limit,
+        seed=job.options.seed,
+        log=job.log,
+    )
+
+
+def but_for_rounding(lab: Lab, run: Run) -> Lab:
+    """Values of our own could make a difference that is only rounding, and so not the user's failure."""
+
+    def test(case: Case) -> Trial:
+        trial = lab.test(case)
+        return trial.excused("rounding") if causes.in_nodes(run, case, trial) else trial
+
+    return replace(lab, test=test)
+
+
+def kept_valid(lab: Lab, start: Case, run: Run, pool: Pool) -> Lab:
+    """For candidates with values of our own, which could break rules that `start` obeys, or need far more memory."""
+    reference = run.reference.side if run.reference else None
+    is_other_release = reference is not None and bool(reference.release or reference.python)
+    newest = runner_for(sides.parse(DEFAULT_REFERENCE), "newest", pool) if is_other_release else None
+    validity, growth = Validity(start, newest), Growth(start, lab.fetch)
+    repair = operator_terms.obeyed if operator_terms.obeyed(start) is start else lab.repair
+
+    def test(case: Case) -> Trial:
+        if not growth.is_affordable(case):
+            return Trial(Status.UNKNOWN, remark="too large")
+        if not validity.holds(case):
+            return Trial(Status.UNKNOWN, remark="invalid")
+        return lab.test(case)
+
+    def empty_outputs(case: Case) -> int | None:
+        return lab.empty_outputs(repair(case)) if growth.is_affordable(case) else None
+
+    def shapes_clash(case: Case) -> bool:
+        return not growth.is_affordable(case) or not validity.holds(repair(case)) or lab.shapes_clash(case)
+
+    return replace(lab, test=test, repair=repair, empty_outputs=empty_outputs, shapes_clash=shapes_clash)
+
+
+def kept_to_one_bug(lab: Lab, remedies: Remedies, run: Run) -> Lab:
+    """A candidate counts only if the remedies cure it, which costs more sessions for each that fails."""
+
+    def test(case: Case) -> Trial:
+        trial = lab.test(case)
+        return trial.excused("another bug") if trial.failure and not remedies.cure(run, case) else trial
+
+    return replace(lab, test=test)
 
 
 def rewrite(start: Found, lab: Lab, recorder: Recorder, progress: Progress) -> Found:

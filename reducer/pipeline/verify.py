@@ -1,17 +1,24 @@
-"""Run repro.py in new processes, and take the results that may be published from there."""
+"""Run repro.py and the short script of repro.md in new processes. The results that are published come from there."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from ..errors import Lost
 from ..explain.findings import Repro
-from ..runtime import witness
+from ..oracle.failure import Failure
+from ..oracle.run import Run
+from ..report.snippet import snippets
+from ..runtime import snippet_run, witness
+from ..runtime.snippet_run import Ending
 from ..runtime.witness import Witness
-from ..standalone.compare import difference
-from .draft import Draft
+from ..standalone.compare import alike, difference
+from ..standalone.endings import crash_name
+from .draft import Draft, script_runners
 
+START_SECONDS = 60
 NOT_BY_THE_SCRIPT = (
     "the repro fails in our workers, but not when repro.py runs it in a new process. If the failure comes and goes, "
     "pass --repeat 20; else it depends on what the process did before"
@@ -44,3 +51,43 @@ def as_witnessed(repro: Repro, seen: Witness, clean: Callable[[str], str]) -> Re
     in_each_session = seen.actual[position :: len(outputs) * len(repro.case.feeds)]
     worst = max(in_each_session, key=lambda array: difference(expected, array, repro.tolerance).share, default=None)
     return replace(repro, failure=failure, expected=expected, actual=worst)
+
+
+@contextlib.contextmanager
+def trying_snippets(draft: Repro, run: Run, work: Path) -> Iterator[Callable[[Repro], str]]:
+    """Yields a function that gives the finished repro's script, or "" if it has none that shows the failure.
+
+    The draft's first script is nearly always the one, so it runs meanwhile.
+    """
+    interpreters = {runner.role: (runner.side, runner.python) for runner in script_runners(run)}
+    with contextlib.ExitStack() as processes:
+        endings: dict[str, Callable[[], Ending | None]] = {}
+
+        def start(text: str, repro: Repro) -> Callable[[], Ending | None]:
+            if text not in endings:
+                side, python = interpreters["reference" if repro.reference_is_wrong else "target"]
+                running = snippet_run.running(
+                    text, side, python, work, START_SECONDS + (1 + repro.sessions) * repro.timeout
+                )
+                endings[text] = processes.enter_context(running)
+            return endings[text]
+
+        def proven(repro: Repro) -> str:
+            for text in snippets(repro):
+                ending = start(text, repro)()
+                if ending and _shows(repro.failure, ending):
+                    return text
+            return ""
+
+        for text in snippets(draft)[:1]:
+            start(text, draft)
+        yield proven
+
+
+def _shows(failure: Failure, ending: Ending) -> bool:
+    if failure.kind == "crash":
+        return crash_name(ending.status) == failure.text
+    if failure.kind == "hang":
+        return ending.status == 1 and re.search(r"^Timeout \(", ending.printed, re.MULTILINE) is not None
+    is_asserted = ending.status == 1 and re.search(r"^AssertionError", ending.printed, re.MULTILINE) is not None
+    return is_asserted and (failure.is_mismatch or alike(failure.text, ending.printed))

@@ -1,69 +1,215 @@
-"""Set up a pair of sides, and run the user's own file on them."""
+"""The user's whole model on a target: first their own file, as their program would run it, then with changes."""
 
-from dataclasses import replace
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from ..options import Options
-from ..oracle.recording import Recorder
-from ..oracle.refusals import Triaged, first_runs
-from ..oracle.run import Oracle
+from ..cure.change import Change
+from ..errors import SideCannotStart, UsageError, last_words
+from ..model.case import Case, Feed
+from ..model.edit import cut
+from ..model.io import generate, inputs
+from ..model.io.load import Original
+from ..oracle import refusals
+from ..oracle.failure import Status, Trial
+from ..oracle.run import Run
 from ..oracle.subject import Subject
-from ..rounding import number_types, step_functions
-from ..rounding.judge import RoundingJudge
-from ..runtime import caches, precision, profiles
-from ..runtime.choose_runner import runner_for
-from ..runtime.defaults import Plan
-from ..runtime.pool import Pool
+from ..rounding import number_types
+from ..runtime import precision, profiles
+from ..runtime.outcome import Fault, Outcome
 from ..runtime.runner import Runner
 from ..runtime.sides import Side
-from ..standalone.compare import Tolerance
-
-NO_PACKING = ("config.session.disable_prepacking", "1")  # it would only cost a recording time and memory
-SESSIONS_FOR_A_RACE = 2  # with more than one, a failure is treated as one that comes and goes
+from ..standalone.compare import Tolerance, difference
+from .job import Job
 
 
-def triage(subject: Subject, oracle: Oracle, side: Side) -> Triaged:
-    triaged = first_runs(subject.original, subject.case, subject.feeds, oracle, side)
-    oracle.target.on(side).release()
-    return triaged
+class OnlyTheTargetRuns(UsageError):
+    """So there is nothing to compare it with."""
 
 
-def oracle_for(subject: Subject, reference: Side | None, target: Side, options: Options, pool: Pool) -> Oracle:
-    def runner(side: Side, role: str) -> Runner:
-        profile = profiles.read(side, subject.case, subject.names)
-        return replace(runner_for(caches.for_any_model(side), role, pool), profile=profile)
+@dataclass(frozen=True)
+class Whole:
+    subject: Subject
+    case: Case  # with all the user's samples, and any of ours that the failure needs
+    side: Side  # the target with all the user's settings; the run's has those that suit any model
+    run: Run
+    trial: Trial  # with no difference excused
+    reference_fault: Fault | None = None  # why there is no reference, if one was asked for
+    varied: bool = False  # the failing feed is a variation of ours
+    seconds: float | None = None  # of one run
 
-    reference_runner = runner(reference, "reference") if reference else None
-    target_runner = runner(target, "target")
-    oracle = Oracle(
-        reference_runner,
-        target_runner,
-        number_types.normal_tolerance(subject.case, _lowered(reference_runner, target_runner)),
-        options.timeout,
-        max(options.repeat, SESSIONS_FOR_A_RACE if target.threads > 1 else 1),
-        excuses=step_functions.is_flip,
+    @property
+    def share(self) -> float:
+        """How far the sides are apart on the case's feeds."""
+        if self.trial.failure:
+            return self.trial.failure.share if self.trial.failure.is_mismatch else math.inf
+        return max((max(errors.values(), default=0) for errors in self.errors()), default=0)
+
+    def errors(self) -> list[dict[str, float]]:
+        """For each feed, the error of each output."""
+        if self.trial.expected is None or self.trial.actual is None:
+            return []
+        pairs = zip(self.trial.expected.runs[: len(self.case.feeds)], self.trial.actual.runs)
+        compared = (self.run.compare(self.case.outputs, [wanted], [got]) for wanted, got in pairs)
+        return [{one.output: one.difference.share for one in sample} for sample in compared]
+
+    def after(self, change: Change) -> "Whole | None":
+        """The same model with this change of settings or these nodes pinned. None if no run can tell."""
+        case = cut.without(self.case, change.pinned, self.run.fetch) if change.pinned else self.case
+        if case is None:
+            return None
+        run = self.run.on(change.on_side(self.run.target.side))
+        changed = replace(self, case=case, side=change.on_side(self.side), run=run)
+        return changed._tried(None if change.pinned else self.trial.expected)
+
+    def in_float32(self) -> "Whole | None":
+        """With both sides told not to round float32 tensors to a coarser type. None if they do not anyway."""
+        run, change = self.run, self.change_to_float32()
+        reference = run.reference
+        if reference and reference.lowered:
+            reference = reference.on(precision.in_float32(reference.side))
+        if run.user_set_limit or (reference is run.reference and not change):
+            return None
+        exact = replace(run.on(change.on_side(run.target.side)), reference=reference)
+        exact = replace(exact, tolerance=number_types.normal_tolerance(self.case, exact.lowered))
+        changed = replace(self, side=change.on_side(self.side), run=exact)
+        return changed._tried(self.trial.expected if reference is run.reference else None)
+
+    def change_to_float32(self) -> Change:
+        """In a model of 16 bits, TF32 adds nothing that matters."""
+        side = self.run.target.side
+        exact = precision.in_float32(side) if self.run.target.lowered else side
+        added = [setting for setting in exact.settings() if setting not in side.settings()]
+        if side.tf32_off and number_types.uses_tf32(self.run, self.case) and not number_types.has_half_types(self.case):
+            added.append(side.tf32_off)
+        return Change(added=tuple(added))
+
+    def error_gone(self, after: "Whole | None") -> float:
+        """How far the target's outputs have moved with a change. One that is no longer computed is now right."""
+        expected, actual = self.trial.expected, self.trial.actual
+        if (
+            after is None
+            or not after.trial.actual
+            or after.trial.actual.fault
+            or not expected
+            or not actual
+            or actual.fault
+        ):
+            return self.share
+        shares = [0.0]
+        for right, old, new in zip(expected.runs, actual.runs, after.trial.actual.runs):
+            now = dict(zip(self.case.outputs, right)) | dict(zip(after.case.outputs, new))
+            shares += [difference(now[name], was, Tolerance()).share for name, was in zip(self.case.outputs, old)]
+        return max(shares)
+
+    def in_fresh_processes(self) -> "Whole":
+        return replace(self, run=replace(self.run, target=replace(self.run.target, fresh_process=True)))
+
+    def _tried(self, expected: Outcome | None) -> "Whole | None":
+        strict = replace(self.run, excuses=None)
+        try:
+            trial = strict.against(self.case, expected) if expected else strict.trial(self.case)
+        except SideCannotStart:  # this release lacks an option
+            return None
+        return None if trial.status is Status.UNKNOWN else replace(self, trial=trial)
+
+
+def first_runs(job: Job, subject: Subject, side: Side) -> Whole:
+    refusals.refuse_other_shapes(subject.feeds, side)
+    run, given_timeout = job.run_on(subject, side), job.options.timeout
+    expected = run.reference.run(subject.case, refusals.reference_timeout(given_timeout)) if run.reference else None
+    reference_fault = expected.fault if expected else None
+    if run.reference and reference_fault:
+        refusals.refuse_if_not_a_failure(reference_fault, run.reference, given_timeout, subject.names)
+        run, expected = replace(run, reference=None), None
+    timeout = given_timeout or refusals.target_timeout(side, expected)
+    run = replace(run, timeout=timeout, recorder=job.recorder(timeout, None if run.reference else run.target))
+
+    target = run.target.on(side)
+    for _ in range(run.repeat):
+        actual = run_as_written(target, subject.original, subject.feeds, timeout)
+        if actual.fault:
+            refusals.refuse_if_not_a_failure(actual.fault, target, given_timeout, subject.names)
+            refusals.refuse_if_unloadable(actual.fault, side, subject.names)
+        trial = _without_placement(replace(run, excuses=None).judge(subject.case, expected, actual))
+        if trial.failure:
+            break
+    whole = Whole(subject, subject.case, side, run, trial, reference_fault)
+    if job.options.fix and not actual.fault:
+        whole = replace(whole, seconds=seconds_of_a_run(target, actual, subject, timeout))
+    if side.gives_outputs and not trial.failure:
+        if expected is None:
+            raise OnlyTheTargetRuns(_nothing_to_compare(reference_fault, subject))
+        refusals.prove_placement(side, actual)
+        whole = whole if subject.case.state else _with_more_runs(whole)  # ours would not follow from the last
+    target.release()
+    return whole
+
+
+def run_as_written(runner: Runner, original: Original, feeds: list[Feed], timeout: float | None) -> Outcome:
+    return runner.run(original.as_written_case(feeds), timeout, original.loadable_path)
+
+
+def seconds_of_a_run(runner: Runner, session: Outcome, subject: Subject, timeout: float | None) -> float:
+    """A session's first run says little about its speed, so a model with one sample runs that again."""
+    if len(subject.feeds) > 1:
+        return session.last_run_seconds
+    return runner.resume(session, subject.feeds, timeout).last_run_seconds
+
+
+def refuse_if_file_is_at_fault(whole: Whole) -> None:
+    """For an error at load that the same graph has not shown under neutral names."""
+    original, reference, failure = whole.subject.original, whole.run.reference, whole.trial.failure
+    if failure is None or failure.kind != "error" or failure.stage == "run" or reference is None:
+        return
+    case, said = original.as_written_case(whole.subject.feeds), last_words(failure.text)
+    if not reference.open(case, whole.run.timeout, original.loadable_path).fault:
+        return
+    if reference.open(case, whole.run.timeout, None).fault:
+        raise UsageError(f"no side loads {original.path} ({said}); export it again, or tell its converter's authors")
+    raise UsageError(f"the runtime cannot open the path {original.path} ({said}); copy the model to a plainer one")
+
+
+def _without_placement(trial: Trial) -> Trial:
+    """It has the user's names for the nodes, and the search has others."""
+    return replace(trial, failure=replace(trial.failure, on_provider=None)) if trial.failure else trial
+
+
+def _nothing_to_compare(fault: Fault | None, subject: Subject) -> str:
+    if fault is None:
+        return "the target runs the model, and there is no reference to compare it with; name one with --reference"
+    said = subject.names.quote(fault.text)
+    return (
+        f"the target runs the model, but the reference does not ({said}); choose another --reference, or swap the two"
     )
-    if options.atol is None and options.rtol is None:
-        return oracle
-    return replace(oracle, tolerance=Tolerance(atol=options.atol or 0, rtol=options.rtol or 0), excuses=None)
 
 
-def judge_for(oracle: Oracle, plan: Plan, pool: Pool) -> RoundingJudge:
-    recorder = recorder_for(oracle, plan, pool, target_records=oracle.reference is None)
-    return RoundingJudge(oracle, recorder, _lowered(oracle.reference, oracle.target))
+def _with_more_runs(passed: Whole) -> Whole:
+    """Go on in the target's session: the last feed again, then with other values and shapes."""
+    run, expected, actual = passed.run, passed.trial.expected, passed.trial.actual
+    original, feeds = passed.subject.original, passed.subject.feeds
+    assert run.reference and expected and actual
+    more, runs = [feeds[-1]], [*expected.runs, expected.runs[-1]]
+    for variation in _variations(feeds[-1], original, passed.side, run.reference):
+        outcome = run.reference.resume(Outcome(), original.case([variation]).feeds, run.timeout)
+        if not outcome.fault:  # else the model does not take it, or was too large to keep a session on each side
+            more.append(variation)
+            runs += outcome.runs
+    actual = run.target.on(passed.side).resume(actual, more, run.timeout)
+    longer = replace(original.case([*feeds, *more]), runtime_schemas=passed.case.runtime_schemas)
+    trial = _without_placement(run.judge(longer, replace(expected, runs=runs), actual))
+    if trial.failure is None:
+        return replace(passed, trial=trial)
+    shortened = run.up_to_failure(longer, trial.failure)
+    return replace(passed, case=shortened, trial=trial, varied=len(shortened.feeds) > len(feeds) + 1)
 
 
-def recorder_for(oracle: Oracle, plan: Plan, pool: Pool, target_records: bool) -> Recorder:
-    """A new recording. The target has to record too where nothing else runs the model."""
-    recorders = [runner_for(side.with_settings([NO_PACKING]), "reference", pool) for side in plan.recording]
-    target = oracle.target.side
-    if target_records and target.engine.records:
-        recorders.append(oracle.target.on(target.unoptimized()))
-    return Recorder(recorders, pool.folder, oracle.timeout)
-
-
-def in_fresh_processes(oracle: Oracle) -> Oracle:
-    return replace(oracle, target=replace(oracle.target, fresh_process=True))
-
-
-def _lowered(reference: Runner | None, target: Runner) -> str:
-    return precision.coarsest([target.lowered, reference.lowered if reference else ""])
+def _variations(feed: Feed, original: Original, target: Side, reference: Runner) -> Iterator[Feed]:
+    """So many that each thread has other values. A side that was built for some shapes is asked for no others."""
+    keeps_shapes = any(side.replays_graph or side.engine.builds_for_feeds for side in (target, reference.side))
+    keeps_shapes = keeps_shapes or profiles.is_given(target) or reference.profile is not None
+    whole_numbers = {name: array for name, array in feed.items() if array.dtype.kind == "i" and array.ndim == 1}
+    for places in range(1, max(target.threads, 2)):
+        yield generate.moved(feed, places) | (whole_numbers if keeps_shapes else {})  # these may be shapes
+    if not keeps_shapes:
+        yield from generate.reshaped(feed, inputs.ports(original.as_written.graph.input))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..explain.findings import Findings, Repro
+from ..explain.findings import Report, Repro
 from ..runtime import trackers
 
 WHEN_ALL_IS_RIGHT = (
@@ -12,16 +12,18 @@ WHEN_ALL_IS_RIGHT = (
 )
 
 
-def next_step(found: Findings, shareable: Sequence[Path]) -> str:
-    if found.repro:
-        return _with_repro(found.repro, {path.suffix: path for path in shareable})
-    return without_repro(found)
+def next_step(report: Report, files: Sequence[Sequence[Path]]) -> str:
+    if report.gravest.repro is None:
+        return without_repro(report)
+    step = _with_repro(report.gravest.repro, {path.suffix: path for path in files[0]})
+    others = [str(path) for paths in files[1:] for path in paths if path.suffix == ".md"]
+    return f"{step} Each other bug needs an issue of its own: {', '.join(others)}." if others else step
 
 
-def without_repro(found: Findings) -> str:
-    if found.fix:
-        return f"Use {found.fix.files[0]} in the place of your model, with the lines under 'Load it'."
-    return found.conclusion.cure or WHEN_ALL_IS_RIGHT
+def without_repro(report: Report) -> str:
+    if report.fix:
+        return f"Use {report.fix.files[0]} in the place of your model, with the lines under 'Load it'."
+    return report.gravest.conclusion.cure or WHEN_ALL_IS_RIGHT
 
 
 def _with_repro(repro: Repro, files: dict[str, Path]) -> str:

@@ -15,7 +15,7 @@ OUTPUTS_NAMED = 3
 
 def summary(found: Compared) -> str:
     wrong = [sample for sample in found.samples if not sample.ok]
-    total, bar = wording.count(len(found.samples), "sample"), wording.bar(found.tolerance)
+    total, bar = wording.count(len(found.samples), "sample"), wording.limit(found.tolerance)
     result = f"{len(wrong):,} of {total} failed. {bar}" if wrong else f"{total} passed. {bar}"
     compared = f"{found.target} (the target) against {found.reference} (the reference)"
     rows: Rows = [("Compared", compared), ("Result", result)]

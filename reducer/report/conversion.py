@@ -4,7 +4,7 @@ from html import escape
 from typing import Any
 
 from ..explain import shares
-from ..explain.findings import Conversion, Findings, Region
+from ..explain.findings import Conversion, Region
 from ..standalone.compare import Tolerance
 from . import fix, markup, plot, wording
 
@@ -13,7 +13,7 @@ NODES_NAMED = 4
 
 
 def size(share: float | None, tolerance: Tolerance) -> str:
-    return "" if share is None else f"Against the original, {shares.error(share)}. {wording.bar(tolerance)}"
+    return "" if share is None else f"Against the original, {shares.error(share)}. {wording.limit(tolerance)}"
 
 
 def rows(found: Conversion) -> list[tuple[str, str]]:
@@ -36,25 +36,22 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
     return listed
 
 
-def page(findings: Findings) -> str:
-    found = findings.conversion
-    assert found
+def section(found: Conversion) -> list[str]:
+    """Of the private page."""
     lines = {
         "the converted model against its original": found.errors,
         "the error that arises in each part, when it is fed the original's values": found.local_errors,
     }
     cells = [(", ".join(one.converted), ", ".join(one.original), _left(one)) for one in found.regions]
     parts = [
-        f"<p>{escape(findings.conclusion.text)} {escape(size(found.share, found.tolerance))}</p>",
+        f"<p>{escape(size(found.share, found.tolerance))}</p>",
         f"<h2>Error along your model</h2>{plot.errors(lines, found.region_ways, 'restored')}",
         "<h2>The parts that make it right</h2>",
         markup.table(cells, ("In the converted model", "In the original", "With it and those above")),
     ]
     if found.option and found.regions:
         parts.append(f"<h2>For your converter</h2><pre>{escape(f'{found.option}={found.original_nodes!r}')}</pre>")
-    if findings.fix:
-        parts += ["<h2>Your fixed model</h2>", markup.table(fix.rows(findings.fix))]
-    return markup.document("The conversion broke the model", [*parts, markup.bullets(findings.notes)])
+    return parts
 
 
 def as_json(found: Conversion) -> dict[str, Any]:

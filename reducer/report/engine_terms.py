@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..cure.workarounds import Workaround
+from ..cure.change import Change
 from ..runtime.providers import Setting
 from ..runtime.sides import Side
 from ..standalone.settings import LEVELS, split_key
@@ -23,7 +23,7 @@ def of_side(side: Side) -> str:
     return listed(terms) if terms else "its default settings"
 
 
-def of_change(change: Workaround, side: Side) -> str:
+def of_change(change: Change, side: Side) -> str:
     """To follow "It passes"."""
     before = dict(side.settings())
     added = [f"with {of_setting(setting)}" for setting in change.added]

@@ -18,6 +18,7 @@ REPRO_SUFFIXES = (".onnx", ".npz", ".py", ".md", ".zip")
 PAGE, PAGE_BESIDE_EARLIER_FILES = ".html", ".latest.html"
 PRIVATE_SUFFIXES = (".onnx", ".onnx.data", ".npz", PAGE, PAGE_BESIDE_EARLIER_FILES)
 ANONYMIZED_SUFFIXES = (".onnx", ".onnx.data", ".npz")
+MOST_REPROS = 8
 MARKER_REACH = 160  # the marker lies within so many bytes of a file's start, or is an archive's comment
 
 
@@ -25,12 +26,18 @@ MARKER_REACH = 160  # the marker lies within so many bytes of a file's start, or
 class OutputSet:
     out: Path
     _wrote_checkpoint: bool = False
+    _wrote_repro: bool = False
 
     def public(self, suffix: str) -> Path:
         return self.out.with_name(self.out.stem + suffix)
 
     def private(self, suffix: str) -> Path:
         return self.out.with_name(PRIVATE_PREFIX + self.out.stem + suffix)
+
+    def later_bugs(self) -> list["OutputSet"]:
+        """Where the repros of further bugs go. A name that has a private page belongs to a run of its own."""
+        sets = (OutputSet(self.out.with_name(f"{self.out.stem}-{number}.onnx")) for number in range(2, 2 * MOST_REPROS))
+        return [one for one in sets if not one._is_taken()]
 
     def check(self, public: Sequence[str], private: Sequence[str], inputs: Iterable[Path]) -> None:
         """Refuse, before any work, whatever would keep the files from being written or would cost the user one."""
@@ -65,7 +72,7 @@ class OutputSet:
                 raise UsageError(f"{path} has appeared meanwhile, and ortreduce did not write it; choose another --out")
         for draft in drafts.private:
             draft.chmod(0o600)
-        replaced_at_once = places.values() if self._wrote_checkpoint else ()
+        replaced_at_once = places.values() if self._wrote_checkpoint or self._wrote_repro else ()
         if not keep_earlier:
             _remove([path for path in self._earlier() if path not in replaced_at_once])
         try:
@@ -74,6 +81,7 @@ class OutputSet:
         except BaseException:
             _remove(places.values())
             raise
+        self._wrote_repro = self._wrote_repro or bool(drafts.shareable)
         return Written(tuple(places[d] for d in drafts.shareable), tuple(places[d] for d in drafts.private))
 
     def publish_page(self, content: bytes) -> Written:
@@ -87,7 +95,7 @@ class OutputSet:
     def checkpoint(self, case: Case, known: names.Names) -> None:
         with self.staging() as staged:
             staged.write_private_case(case, known)
-            self.publish(staged)
+            self.publish(staged, keep_earlier=self._wrote_repro)  # that of a bug which was found before
         self._wrote_checkpoint = True
 
     def discard_checkpoint(self) -> None:
@@ -103,7 +111,12 @@ class OutputSet:
     def all_paths(self) -> list[Path]:
         """All that a run with this --out may write or remove."""
         public, private = {*REPRO_SUFFIXES, *ANONYMIZED_SUFFIXES}, (*PRIVATE_SUFFIXES, ".json")
-        return [*map(self.public, public), *map(self.private, private)]
+        later = [one.public(suffix) for one in self.later_bugs() for suffix in REPRO_SUFFIXES]
+        return [*map(self.public, public), *map(self.private, private), *later]
+
+    def _is_taken(self) -> bool:
+        has_page = any(self.private(suffix).exists() for suffix in PRIVATE_SUFFIXES)
+        return has_page or any(_is_foreign(self.public(suffix)) for suffix in REPRO_SUFFIXES)
 
     def _earlier(self) -> list[Path]:
         return list(filter(_is_ours, self.all_paths()))
@@ -118,9 +131,10 @@ class Staging:
         self._shareable: set[Path] = set()
         self._private: set[Path] = set()
 
-    def shareable(self, suffix: str) -> Path:
-        self._shareable.add(self._drafts.public(suffix))
-        return self._drafts.public(suffix)
+    def shareable(self, suffix: str, of: OutputSet | None = None) -> Path:
+        path = self.folder / (of or self._drafts).public(suffix).name
+        self._shareable.add(path)
+        return path
 
     def private(self, suffix: str) -> Path:
         self._private.add(self._drafts.private(suffix))

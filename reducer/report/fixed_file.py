@@ -65,6 +65,15 @@ def publish(draft: Path, path: Path) -> tuple[Path, ...]:
     return tuple(sorted(written.values()))
 
 
+def withdraw(path: Path) -> bool:
+    """Remove an earlier run's fixed model, which would pass for this run's. Returns whether there was one."""
+    if not _is_earlier_fix(path):
+        return False
+    path.unlink()
+    data_path(path).unlink(missing_ok=True)
+    return True
+
+
 def _marker() -> bytes:
     marked = ModelProto()
     marked.metadata_props.add(key=MARKER_KEY, value=save.MARKER)

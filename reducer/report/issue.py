@@ -2,7 +2,7 @@
 
 import re
 
-from ..cure.workarounds import Workaround
+from ..cure.change import Change
 from ..explain.findings import PublicSetup, Repro
 from ..model.case import Case
 from ..model.io.save import MARKER
@@ -57,7 +57,7 @@ def _description(repro: Repro) -> str:
         sentences.append(f"{what} {_release(right)} with {engine_terms.of_side(right.side)}.")
     if size := wording.size(repro.failure):
         sentences.append(f"Against that, {size}.")
-    if opinion := repro.explanation.opinion:
+    if (opinion := repro.explanation.opinion) and opinion.text:
         is_decisive = repro.failure.is_mismatch and opinion.agrees_with in ("reference", "target")
         sentences.append("`onnx.reference` gives the expected result too." if is_decisive else opinion.text)
     if repro.fixed_in:
@@ -120,12 +120,11 @@ def _passing(repro: Repro) -> list[str]:
     found, lines = repro.explanation, []
     if found.workaround and repro.target and _is_public(found.workaround, repro.target.side):
         change = engine_terms.of_change(found.workaround, repro.target.side)
-        of_full_model = {None: "", True: " So does the full model.", False: " The full model is still wrong then."}
-        lines.append(f"It passes {change}.{of_full_model[found.workaround.cures_model]}")
+        lines.append(f"It passes {change}.{' So does the full model.' if found.cures_model else ''}")
     return [*lines, *(f"It passes {twin.change}." for twin in found.twins if twin.passes)]
 
 
-def _is_public(change: Workaround, public: Side) -> bool:
+def _is_public(change: Change, public: Side) -> bool:
     """What it adds is ours or the engine's. What it takes away is the user's, and may have been withheld."""
     taken_away = [*change.removed, *(key for key, value in change.added if not value)]
     return dict(public.settings()).keys() >= set(taken_away)

@@ -6,41 +6,62 @@ from html import escape
 import numpy as np
 
 from ..explain import diagram, shares
-from ..explain.findings import Findings, Repro
+from ..explain.findings import Finding, Report, Repro
+from ..result import Verdict
 from ..standalone.compare import show
-from . import advice, drawing, fix, markup, plot, receipt, wording
+from . import advice, conversion, drawing, fix, markup, plot, receipt, wording
 
 
-def page(found: Findings) -> str:
-    if found.failure:
-        headline = f"{found.target} {wording.failure(found.failure)}"
-    else:
-        headline = f"{found.target} against {found.reference}" if found.reference else found.target
-    parts = [f"<p>{escape(found.conclusion.text)}</p>"]
-    if found.repro is None:
-        parts.append(f"<p><b>Next:</b> {escape(advice.without_repro(found))}</p>")
-    if found.output_errors:
-        errors = ((name, shares.error(share)) for name, share in found.output_errors.items())
+def page(report: Report) -> str:
+    gravest, parts = report.gravest, []
+    is_conversion = gravest.conclusion.verdict is Verdict.CONVERSION
+    if len(report.causes) > 1:
+        parts += [
+            "<h2>Causes</h2>",
+            markup.bullets([wording.cause(one, report.share_of(one)) for one in report.causes]),
+        ]
+    parts.append(f"<p>{escape(gravest.conclusion.text)}</p>")
+    if gravest.repro is None:
+        parts.append(f"<p><b>Next:</b> {escape(advice.without_repro(report))}</p>")
+    if report.output_errors and not is_conversion:
+        errors = ((name, shares.error(share)) for name, share in report.output_errors.items())
         parts += ["<h2>The error of each output</h2>", markup.table(errors)]
+    for number, finding in enumerate(report.causes or [gravest], 1):
+        if number > 1:
+            parts.append(f"<h1>Cause {number}</h1><p>{escape(finding.conclusion.text)}</p>")
+        parts += _finding(report, finding)
+    if found := report.workaround:
+        code = "\n".join(wording.workaround_lines(found))
+        parts.append(f"<h2>Workaround, which {wording.what_it_cures(found)}</h2><pre>{escape(code)}</pre>")
+        parts.append(f"<p>{wording.error_left(found)}</p>")
+    if report.fix:
+        parts += ["<h2>Your fixed model</h2>", markup.table(fix.rows(report.fix))]
+    if report.tried and not is_conversion:
+        parts += ["<h2>What was tried</h2>", markup.bullets(report.tried)]
+    if report.notes:
+        parts += ["<h2>Notes</h2>", markup.bullets(report.notes)]
+    return markup.document("The conversion broke the model" if is_conversion else _headline(report), parts)
+
+
+def _headline(report: Report) -> str:
+    if report.gravest.failure:
+        return f"{report.target} {wording.failure(report.gravest.failure)}"
+    return f"{report.target} against {report.reference}" if report.reference else report.target
+
+
+def _finding(report: Report, found: Finding) -> list[str]:
+    if found.conclusion.verdict is Verdict.CONVERSION and report.conversion:
+        return conversion.section(report.conversion)
+    parts = []
     if found.profile:
         caption = "the error that arises in each part, when it is fed the reference's values"
-        parts += [
-            "<h2>Error along your model</h2>",
-            plot.errors({caption: found.profile}, found.fault_ways[-1:], "the nodes below"),
-        ]
-    parts += _nodes(found)
-    if found.fix:
-        parts += ["<h2>Your fixed model</h2>", markup.table(fix.rows(found.fix))]
-    if found.repro:
-        parts += _experiments(found, found.repro)
-    if found.tried:
-        parts += ["<h2>What was tried</h2>", markup.bullets(found.tried)]
-    if found.notes:
-        parts += ["<h2>Notes</h2>", markup.bullets(found.notes)]
-    return markup.document(headline, parts)
+        drawn = plot.errors({caption: found.profile}, found.fault_ways[-1:], "the nodes below")
+        parts += ["<h2>Error along your model</h2>", drawn]
+    parts += _nodes(found, report.nodes_before)
+    return [*parts, *_experiments(report, found, found.repro)] if found.repro else parts
 
 
-def _nodes(found: Findings) -> list[str]:
+def _nodes(found: Finding, nodes_before: int) -> list[str]:
     pictures = {}
     if found.neighbourhood.boxes:
         pictures["In your model, among their neighbours"] = found.neighbourhood
@@ -50,7 +71,7 @@ def _nodes(found: Findings) -> list[str]:
         return []
     heading = "The nodes that the verdict names"
     if found.nodes:
-        heading = f"What still fails: {wording.count(len(found.nodes), 'node')} out of {found.nodes_before:,}"
+        heading = f"What still fails: {wording.count(len(found.nodes), 'node')} out of {nodes_before:,}"
     parts = [
         f"<h2>{heading}</h2>",
         _side_by_side((caption, drawing.graph(picture, caption)) for caption, picture in pictures.items()),
@@ -61,19 +82,14 @@ def _nodes(found: Findings) -> list[str]:
     return parts
 
 
-def _experiments(found: Findings, repro: Repro) -> list[str]:
-    explained = repro.explanation
+def _experiments(report: Report, found: Finding, repro: Repro) -> list[str]:
+    explained, told = repro.explanation, repro.disclosure
     results = [
-        (f"Reference: {found.reference}", _result(repro.expected, "No reference ran this model.")),
-        (f"Target: {found.target}", _result(repro.actual, repro.failure.text)),
+        (f"Reference: {report.reference}", _result(repro.expected, "No reference ran this model.")),
+        (f"Target: {report.target}", _result(repro.actual, repro.failure.text)),
     ]
     lines = [*wording.evidence(explained), *(f"It passes {twin.change}." for twin in explained.twins if twin.passes)]
     parts = ["<h2>Both results, on the repro</h2>", _side_by_side(results), markup.bullets(lines)]
-    if change := explained.workaround:
-        code = "\n".join(wording.workaround_lines(change))
-        parts.append(f"<h2>Workaround, which {wording.what_it_cures(change)}</h2><pre>{escape(code)}</pre>")
-        parts.append(f"<p>{wording.error_left(change)}</p>")
-    told = repro.disclosure
     return [*parts, markup.bullets(wording.warnings(told)), receipt.section(told, found.receipt)]
 
 

@@ -7,8 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..cure.workarounds import Workaround
-from ..explain.findings import Explanation, Findings
+from ..explain.findings import Explanation, Finding, Report, Workaround
 from ..explain.first_release import History
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
@@ -16,52 +15,68 @@ from ..result import Verdict
 from . import advice, conversion, fix, receipt, wording
 from .terminal import Rows, layout, table
 
+Files = Sequence[Sequence[Path]]  # the shareable ones of each finding
 
-def summary(found: Findings, shareable: Sequence[Path], private: Sequence[Path]) -> str:
-    rows: Rows = []
-    if found.repro:
-        rows += [("Warning", line) for line in wording.warnings(found.repro.disclosure)]
-    rows += _failure(found, found.failure) if found.failure else _no_failure(found)
-    if found.conversion:
-        rows += conversion.rows(found.conversion)
-    if found.fix:
-        rows += fix.rows(found.fix)
-    rows += [("Note", note) for note in found.notes]
+
+def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
+    gravest, repros = report.gravest, [finding.repro for finding in report.findings if finding.repro]
+    rows: Rows = [("Warning", line) for repro in repros for line in wording.warnings(repro.disclosure)]
+    rows += _failure(report, gravest, gravest.failure) if gravest.failure else _no_failure(report)
+    rows += _causes(report, files)
+    if report.workaround and not report.fix:
+        rows += _workaround(report.workaround)
+    if report.conversion:
+        rows += conversion.rows(report.conversion)
+    if report.fix:
+        rows += fix.rows(report.fix)
+    rows += [("Note", note) for note in report.notes]
     if private:
         rows.append(("Keep", f"{', '.join(map(str, private))} (private; do not post)"))
-    told = disclosure(found.repro.disclosure, private[0]) if found.repro else ""
-    return layout(rows, told, advice.next_step(found, shareable))
+    pages = [path for path in private if path.suffix == ".html"]
+    subjects = ["the shared files"] if len(repros) == 1 else [f"{paths[0].stem}.*" for paths in files if paths]
+    told = [disclosure(repro.disclosure, pages[0], subject) for repro, subject in zip(repros, subjects)]
+    return layout(rows, "\n\n".join(told), advice.next_step(report, files))
 
 
-def disclosure(told: Disclosure, page: Path) -> str:
+def disclosure(told: Disclosure, page: Path, subject: str = "the shared files") -> str:
     rows = [*wording.disclosure(told), ("receipt", f"{page} lists all of it, each with the reason that it stayed")]
-    return "What the shared files still tell about your model:\n" + table(rows, "  ")
+    return f"What {subject} still tell about your model:\n" + table(rows, "  ")
 
 
-def _no_failure(found: Findings) -> Rows:
-    compared = f"{found.target} (the target)"
-    if found.conclusion.verdict is Verdict.CONVERSION:
+def _no_failure(report: Report) -> Rows:
+    conclusion, compared = report.gravest.conclusion, f"{report.target} (the target)"
+    if conclusion.verdict is Verdict.CONVERSION:
         compared = "the model against its original"
-    elif found.reference:
-        compared += f" against {found.reference} (the reference)"
-    return [("Compared", compared), ("Verdict", found.conclusion.text)]
+    elif report.reference:
+        compared += f" against {report.reference} (the reference)"
+    return [("Compared", compared), ("Verdict", conclusion.text)]
 
 
-def _failure(found: Findings, failure: Failure) -> Rows:
-    against = f"; the reference is {found.reference}" if found.reference else ""
-    rows = [("Failure", f"{found.target} {wording.failure(failure)}{against}")]
+def _failure(report: Report, found: Finding, failure: Failure) -> Rows:
+    against = f"; the reference is {report.reference}" if report.reference else ""
+    rows = [("Failure", f"{report.target} {wording.failure(failure)}{against}")]
     if found.repro and found.repro.reference_is_wrong:
-        rows = [("Failure", f"{found.reference} {wording.failure(failure)}; {found.target} is right")]
+        rows = [("Failure", f"{report.reference} {wording.failure(failure)}; {report.target} is right")]
     if failure.kind == "error":
         rows.append(("", brief(failure.text)))
-    return [*rows, ("Verdict", found.conclusion.text), *_reduction(found), *_explanation(found)]
+    return [*rows, ("Verdict", found.conclusion.text), *_reduction(report, found), *_explanation(found)]
+
+
+def _causes(report: Report, files: Files) -> Rows:
+    if len(report.causes) < 2:
+        return []
+    rows = [("Causes", f"There are {len(report.causes)}, the gravest first:")]
+    for number, (cause, paths) in enumerate(zip(report.causes, [*files, *[()] * len(report.causes)]), 1):
+        where = f" Its repro is {paths[0].stem}.*." if paths else ""
+        rows.append(("", f"  {number}. {wording.cause(cause, report.share_of(cause))}{where}"))
+    return rows
 
 
 def brief(message: str) -> str:
     return textwrap.shorten(re.sub(r"^\[ONNXRuntimeError\] : \d+ : ", "", message), 300, placeholder=" ...")
 
 
-def _reduction(found: Findings) -> Rows:
+def _reduction(report: Report, found: Finding) -> Rows:
     if not found.nodes:
         return []
     after, size = len(found.nodes), ""
@@ -69,53 +84,65 @@ def _reduction(found: Findings) -> Rows:
         values = sum(array.size for array in found.repro.case.feeds[0].values())
         after, size = found.repro.case.node_count, f" with {wording.count(values, 'input value')}"
     return [
-        ("Reduced", f"{wording.count(found.nodes_before, 'node')} to {after}{size}"),
+        ("Reduced", f"{wording.count(report.nodes_before, 'node')} to {after}{size}"),
         ("Your nodes", wording.some([f"{node.name} ({node.operator})" for node in found.nodes], 8)),
         ("Also at", wording.some(found.same_pattern, 4)),
     ]
 
 
-def _explanation(found: Findings) -> Rows:
+def _explanation(found: Finding) -> Rows:
     if found.repro is None:
         return []
     explained = found.repro.explanation
-    rows = [("Evidence", " ".join(wording.evidence(explained)))]
-    rows.append(("It passes", "; ".join([twin.change for twin in explained.twins if twin.passes][:4])))
-    change = explained.workaround
-    if change and not found.fix:
-        rows.append(("Workaround", f"{wording.workaround(change)} {wording.what_it_cures(change)}:"))
-        rows += [("", f"    {line}") for line in wording.workaround_lines(change)]
-        rows.append(("", wording.error_left(change)))
-    if found.next_command:
-        rows.append(("Second bug", f"reduce it with: {found.next_command}"))
-    return rows
+    passing = [twin.change for twin in explained.twins if twin.passes]
+    return [("Evidence", " ".join(wording.evidence(explained))), ("It passes", "; ".join(passing[:4]))]
 
 
-def as_json(found: Findings) -> dict[str, Any]:
-    repro = found.repro
+def _workaround(found: Workaround) -> Rows:
+    rows = [("Workaround", f"{wording.workaround(found.change)} {wording.what_it_cures(found)}:")]
+    return [*rows, *(("", f"    {line}") for line in wording.workaround_lines(found)), ("", wording.error_left(found))]
+
+
+def as_json(report: Report, files: Files) -> dict[str, Any]:
+    """But for `causes`, the keys describe the gravest."""
+    found, repro = report.gravest, report.gravest.repro
     explained = repro.explanation if repro else Explanation()
+    with_files = zip(report.causes, [*files, *[()] * len(report.causes)])
     return {
         "explanation": found.conclusion.text,
         "cure": found.conclusion.cure or None,
-        "reference": found.reference,
-        "target": found.target,
+        "causes": [_cause_as_json(cause, report.share_of(cause), paths) for cause, paths in with_files],
+        "reference": report.reference,
+        "target": report.target,
         "failure": _failure_as_json(found.failure) if found.failure else None,
-        "nodes_before": found.nodes_before,
+        "nodes_before": report.nodes_before,
         "nodes_after": repro.case.node_count if repro else len(found.nodes) or None,
-        "nodes": [node.name for node in found.nodes] or list(found.conclusion.nodes),
+        "nodes": found.node_names,
         "same_pattern": list(found.same_pattern),
-        "workaround": _workaround_as_json(explained.workaround) if explained.workaround else None,
-        "next_command": found.next_command or None,
+        "workaround": _workaround_as_json(report.workaround) if report.workaround else None,
+        "next_command": None,
         "twins": [asdict(twin) for twin in explained.twins],
         "third_opinion": explained.opinion.agrees_with if explained.opinion else None,
         "rate": explained.rate._asdict() if explained.rate else None,
         "fails_on_cuda": explained.behind.fails if explained.behind else None,
         "needs": dict(explained.needs),
         "disclosure": receipt.as_json(repro.disclosure, found.receipt) if repro else None,
-        "fix": fix.as_json(found.fix) if found.fix else None,
-        "conversion": conversion.as_json(found.conversion) if found.conversion else None,
-        "notes": list(found.notes),
-        "target_sessions": found.target_sessions,
+        "fix": fix.as_json(report.fix) if report.fix else None,
+        "conversion": conversion.as_json(report.conversion) if report.conversion else None,
+        "notes": list(report.notes),
+        "target_sessions": report.target_sessions,
+    }
+
+
+def _cause_as_json(cause: Finding, share: float | None, files: Sequence[Path]) -> dict[str, Any]:
+    return {
+        "verdict": cause.conclusion.verdict.key,
+        "nodes": cause.node_names,
+        "share": share,
+        "error": fix.finite(cause.error),
+        "files": list(map(str, files)),
+        "explanation": cause.conclusion.text,
+        "disclosure": receipt.as_json(cause.repro.disclosure, cause.receipt) if cause.repro else None,
     }
 
 
@@ -130,12 +157,12 @@ def _failure_as_json(failure: Failure) -> dict[str, Any]:
     }
 
 
-def _workaround_as_json(change: Workaround) -> dict[str, Any]:
+def _workaround_as_json(found: Workaround) -> dict[str, Any]:
     return {
-        "change": wording.workaround(change),
-        "python": wording.workaround_lines(change),
-        "cures_model": change.cures_model,
-        "share": fix.finite(change.share_left),
+        "change": wording.workaround(found.change),
+        "python": wording.workaround_lines(found),
+        "cures_model": found.cures_model,
+        "share": fix.finite(found.share_left),
     }
 
 

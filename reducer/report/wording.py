@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from ..cure.workarounds import Workaround
+from ..cure.change import Change
 from ..explain import shares
-from ..explain.findings import Explanation
+from ..explain.findings import Explanation, Finding, Workaround
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
-from ..runtime.providers import Engine
+from ..runtime.providers import Engine, Setting
 from ..standalone.compare import Tolerance
 from ..standalone.settings import LEVELS, split_key
 from . import engine_terms
@@ -27,7 +27,7 @@ def some(items: Sequence[str], most: int = ITEMS_IN_A_ROW) -> str:
     return f"{named}, and {len(items) - most} more" if len(items) > most else named
 
 
-def bar(tolerance: Tolerance) -> str:
+def limit(tolerance: Tolerance) -> str:
     if tolerance.share:
         return f"An error of up to {shares.percent(tolerance.share)} of an output's largest value is normal here."
     return f"The limit is your --atol {tolerance.atol:g} and --rtol {tolerance.rtol:g}."
@@ -61,18 +61,29 @@ def failure(found: Failure, with_size: bool = True) -> str:
     }[found.kind]
 
 
-def workaround_lines(change: Workaround) -> list[str]:
-    """Python to paste, for a session made with SessionOptions `options`."""
-    lines = setting_lines(change)
-    if disabled := [value for key, value in change.added if key == "disable"]:
+def cause(found: Finding, share: float | None) -> str:
+    size = "" if share is None else f"{shares.percent(share)} of the error. "
+    if found.nodes and found.failure:
+        nodes = some([f"{node.name} ({node.operator})" for node in found.nodes], 4)
+        what = "A bug" if found.repro else found.conclusion.text
+        return f"{size}{what.removesuffix('.')}: the target {failure(found.failure, with_size=False)} at {nodes}."
+    return f"{size}{found.conclusion.text}"
+
+
+def workaround_lines(found: Workaround) -> list[str]:
+    """Python to paste, for a session made with the user's own SessionOptions `options`."""
+    lines = [f"# {WITHOUT.get(key) or f'leave out the setting {key}'}" for key in found.change.removed]
+    lines += setting_lines(found.change.added)
+    if any(key == "disable" for key, _ in found.change.added):
+        disabled = list(found.side.disable)
         lines.append(f"onnxruntime.InferenceSession(model, options, providers, disabled_optimizers={disabled!r})")
     return lines
 
 
-def setting_lines(change: Workaround) -> list[str]:
+def setting_lines(settings: Iterable[Setting]) -> list[str]:
     """For all but the optimizers to disable, which are an argument of the session."""
-    lines = [f"# {WITHOUT.get(key) or f'leave out the setting {key}'}" for key in change.removed]
-    for key, value in change.added:
+    lines = []
+    for key, value in settings:
         part, name = split_key(key)
         if part == "opt":
             lines.append(f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_{LEVELS[value]}")
@@ -81,29 +92,31 @@ def setting_lines(change: Workaround) -> list[str]:
         elif part == "env":
             statement = f"os.environ[{name!r}] = {value!r}" if value else f"os.environ.pop({name!r}, None)"
             lines.append(f"{statement}  # before onnxruntime is imported")
+        elif part == "ops":
+            lines.append(f"options.register_custom_ops_library({value!r})")
         elif part == "options":
             lines.append(f"provider_options[{name!r}] = {value!r}")
     return lines
 
 
-def workaround(change: Workaround) -> str:
+def workaround(change: Change) -> str:
     added = [f"{key}={value}" if value else f"unsetting {key.removeprefix('env.')}" for key, value in change.added]
     return ", ".join([*added, *(f"leaving out {key}" for key in change.removed)])
 
 
-def what_it_cures(change: Workaround) -> str:
-    if change.cures_model is None:
+def what_it_cures(found: Workaround) -> str:
+    if found.cures_model is None:
         return "cures the repro"
-    return "cures your full model" if change.cures_model else "cures the repro, but not your full model"
+    return "cures your full model" if found.cures_model else "cures the repro, but not your full model"
 
 
-def error_left(change: Workaround) -> str:
+def error_left(found: Workaround) -> str:
     """It is a figure of the user's model, so it is for the private reports alone."""
-    return "" if change.share_left is None else f"With it, {shares.error(change.share_left)}."
+    return "" if found.share_left is None else f"With it, {shares.error(found.share_left)}."
 
 
 def evidence(found: Explanation) -> list[str]:
-    return [found.opinion.text, *circumstances(found)] if found.opinion else circumstances(found)
+    return [found.opinion.text, *circumstances(found)] if found.opinion and found.opinion.text else circumstances(found)
 
 
 def circumstances(found: Explanation) -> list[str]:

@@ -1,30 +1,110 @@
-"""Why a difference is no bug."""
+"""Name the rounding behind a difference. Only `stretches.py` can clear the target, and these say what it was."""
 
 import enum
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..model.case import Case
+from ..model.edit.cut import PINNED
+from ..oracle.failure import Trial
+from ..oracle.run import Run
+from . import noise, number_types, step_functions
+from .number_types import FLOAT32_ROUNDING, in_low_precision, largest_share
+
+BEYOND_FLIPS = 0.15  # of a float output's scale; flipped quantizers move a healthy model by a few percent
+LEAST_FALL = 4  # so many times smaller a difference must get, for what was taken away to be called its cause
 
 
 class Cause(enum.Enum):
-    # Of a small difference.
     TF32 = enum.auto()
     JITTER = enum.auto()
     HALF_PRECISION = enum.auto()
     LOWERED = enum.auto()  # a side computes float32 tensors in a coarser type
-    # Of a large one.
     FLIP = enum.auto()
     AMPLIFIED = enum.auto()
     QUANTIZED = enum.auto()
     OVERFLOW = enum.auto()
-    RANDOM = enum.auto()
-    UNEXPLAINED = enum.auto()  # nor is it a bug that a part of the model shows
 
 
 @dataclass(frozen=True)
 class Rounding:
     cause: Cause
     nodes: tuple[str, ...] = ()
-    all_of_it: bool = True  # False if the search for a bug behind such nodes was given up
-    shown_on_whole: bool = False  # no part showed it, so the experiment was made on the whole model
     # What the experiment measured, as shares of the output's scale.
     left: float = 0.0  # with TF32 off, in float32, or between two runs of the target
     against_float32: tuple[float, float] | None = None  # of the reference and of the target
+
+
+def in_nodes(run: Run, case: Case, trial: Trial) -> Rounding | None:
+    """The rounding that the types of these few nodes allow; None if they are off by more, which is a bug."""
+    failure = trial.mismatch
+    if failure is None or run.user_set_limit or not noise.moves_as_far(run, case, trial):
+        return None
+    behind = [case.nodes[index] for index in sorted(case.ancestors([failure.output]))]
+    if steps := [node for node in behind if step_functions.holds_step(node)]:
+        return Rounding(Cause.FLIP, (steps[-1].name,))
+    if quantizing := [node for node in behind if step_functions.may_quantize_operand(case, node)]:
+        return Rounding(Cause.QUANTIZED, (quantizing[-1].name,))
+    return Rounding(Cause.AMPLIFIED, tuple(node.name for node in behind[-1:]))
+
+
+def in_part(run: Run, part: Case, whole: Case) -> Rounding | None:
+    """The same for a part of the user's model with their values, which may also be more than its types can hold."""
+    if run.user_set_limit:
+        return None
+    if found := in_nodes(run, part, run.trial(part)):
+        return found
+    if not in_low_precision(run, part) or not number_types.is_out_of_range(run, part):
+        return None
+    beyond = number_types.overflowing(run, whole)
+    is_here = any(name.removesuffix(PINNED) in beyond for name in (*part.producers, *part.feeds[0]))
+    if not is_here or not number_types.passes_in_float32(run, part):
+        return None
+    return Rounding(Cause.OVERFLOW, tuple(dict.fromkeys(whole.nodes[whole.producers[name]].name for name in beyond)))
+
+
+def of_small_difference(run: Run, case: Case, trial: Trial) -> Rounding | None:
+    """Within the tolerance. The trial's first run after the case's feeds, if it has one, repeats the last."""
+    assert trial.expected and trial.actual
+    count = len(case.feeds)
+    expected, actual = trial.expected.runs[:count], trial.actual.runs[:count]
+    share, jitter = largest_share(expected, actual), largest_share(actual[-1:], trial.actual.runs[count : count + 1])
+    if jitter and jitter >= share / LEAST_FALL:
+        return Rounding(Cause.JITTER, left=jitter)
+    if share <= FLOAT32_ROUNDING or not number_types.has_half_types(case):
+        return None
+    precise = run.recorder.run(number_types.widened(case)).runs
+    errors = (largest_share(precise, expected), largest_share(precise, actual))
+    return Rounding(Cause.HALF_PRECISION, against_float32=errors if precise else None)
+
+
+def of_large_difference(
+    run: Run, case: Case, trial: Trial, in_parts: Sequence[Rounding], flipped: Sequence[str]
+) -> Rounding | None:
+    """Beyond the tolerance, in a model whose stretches are all right. None if no rounding explains that.
+
+    `in_parts` and `flipped` are what its stretches have shown.
+    """
+    assert trial.failure and trial.expected and trial.actual
+    share, behind = trial.failure.share, sorted(case.ancestors([trial.failure.output]))
+    steps = [case.nodes[index] for index in behind if step_functions.holds_step(case.nodes[index])]
+    if steps:
+        named = [*flipped, *(name for found in in_parts if found.cause is Cause.FLIP for name in found.nodes)]
+        flip = Rounding(Cause.FLIP, (named[0] if named else steps[-1].name,))
+        # Any other step, such as an order of boxes, can move a model by any amount.
+        is_in_reach = not (any(map(step_functions.quantizes, steps)) and BEYOND_FLIPS < share < math.inf)
+        if run.judge(case, trial.expected, trial.actual).passed or (flipped and is_in_reach):
+            return flip
+        steadied = step_functions.steadied(case, run.fetch)
+        left = run.trial(steadied) if steadied is not case else trial
+        if left.passed or (left.mismatch and left.mismatch.share < min(share, 1) / LEAST_FALL):
+            return flip if is_in_reach or noise.moves_as_far(run, case, trial) else None
+        if left.mismatch:
+            case, trial = steadied, left
+    if found := in_nodes(run, case, trial):
+        telling = [one for one in in_parts if one.cause is not Cause.OVERFLOW]
+        return telling[0] if telling else replace(found, nodes=() if found.cause is Cause.AMPLIFIED else found.nodes)
+    if in_low_precision(run, case) and number_types.passes_in_float32(run, case):
+        return Rounding(Cause.HALF_PRECISION)
+    return None

@@ -1,10 +1,12 @@
-"""Round differently on the CPU, and see whether the output moves as far as the target is off.
+"""How far rounding can move a result: round differently on the CPU, each value as coarsely as its type allows.
 
 Take y = a - b, where a and b are both near 1000 and y is near 0.001. Noise of a millionth on a and b moves y by as much
 as y is. So a target that is off by that much may only have added in another order. With y = Softsign(a), it may not.
 """
 
+import math
 import zlib
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,18 +15,18 @@ from onnx import NodeProto, TensorProto, helper
 from ..model import graph
 from ..model.case import Case
 from ..model.edit import rewire
-from ..oracle.recording import Recorder
-from ..oracle.run import SMALL_NODES
-from ..oracle.trial import Trial
+from ..oracle.failure import Trial
+from ..oracle.run import SMALL_NODES, Run
 from ..runtime.providers import BFLOAT16, FLOAT16, INT8
-from ..standalone.compare import Tolerance, difference
+from ..standalone.compare import difference
 from ..values import slots
+from ..values.recipes import Shape
 from ..values.slots import Slot
 from . import step_functions
-from .number_types import widened
+from .number_types import coarsest, widened
 
-MARGIN = 3  # how many times the reference's own movement still counts as rounding
-RUNS, RUNS_IF_LARGE = 24, 4
+MARGIN = 5  # how many times the noise's own reach still counts as rounding
+DRAWS, DRAWS_IF_LARGE = 24, 4
 LARGE_OUTPUT = 1 << 16
 # Relative noise. Inputs get the small one even in float16: both sides have the same inputs, and 1e-3 hides real bugs.
 NOISE: dict[int, float] = {
@@ -40,88 +42,130 @@ EXACT = {
     *("Expand", "Tile", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "Min", "Max", "MaxPool", "ConstantOfShape"),
     *step_functions.ROUNDING,
 }
+# A sum of n terms that is kept in its own type is off by about the root of n, times this share of that type's noise.
+PER_ROOT_OF_TERMS = 0.15
 
 
-def moves_as_far(case: Case, trial: Trial, tolerance: Tolerance, recorder: Recorder, lowered: str) -> bool:
-    """Whether noise of the size of rounding moves most of the wrong elements as far as the target did."""
+def moves_as_far(run: Run, case: Case, trial: Trial) -> bool:
+    """Whether rounding moves as many elements as far as the target did."""
     assert trial.failure and trial.expected and trial.actual
-    run, position = trial.failure.run, case.outputs.index(trial.failure.output)
-    wanted, got = trial.expected.runs[run][position], trial.actual.runs[run][position]
-    count = RUNS if len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state else RUNS_IF_LARGE
-    types = recorder.types(case)
+    sample, position = trial.failure.run, case.outputs.index(trial.failure.output)
+    wanted, got = trial.expected.runs[sample][position], trial.actual.runs[sample][position]
+    is_small = len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state
+    noise = _relative_noise(run, case)
 
-    if case.state:  # the noise has to go round with the state, so each result takes a session
-        noisy_cases = [perturbed(case, types, lowered, draw) for draw in range(count)]
-        compared = slice(run, run + 1)
-    else:
-        noisy = perturbed(case, types, lowered)
-        noisy_cases = [replace(noisy, feeds=(noisy.feeds[run],) * count)]
-        compared = slice(None)
+    def results(strength: float, draws: int) -> list[np.ndarray]:
+        if case.state:  # the noise has to go round with the state, so each result takes a session
+            outcomes = (run.recorder.run(_noisy(case, noise, strength, draw)) for draw in range(draws))
+            return [outputs[position] for outcome in outcomes for outputs in outcome.runs[sample : sample + 1]]
+        noisy = _noisy(case, noise, strength)
+        repeated = replace(noisy, feeds=(noisy.feeds[sample],) * draws)
+        return [outputs[position] for outputs in run.recorder.run(repeated).runs]
 
-    def noisy_results() -> list[np.ndarray]:
-        return [outputs[position] for noisy in noisy_cases for outputs in recorder.run(noisy).runs[compared]]
-
-    results = noisy_results()
-    if len({result.shape for result in results}) > 1:
+    moved = results(1, DRAWS if is_small else DRAWS_IF_LARGE)
+    if len({result.shape for result in moved}) > 1:
         return True
-    if not results or not wanted.shape == got.shape == results[0].shape:
+    if not moved or not wanted.shape == got.shape == moved[0].shape:
         return False
-    wrong = difference(wanted, got, tolerance).wrong
-    if _within_reach(wanted, got, np.stack(results))[wrong].mean() < 0.5:
+    last = case.nodes[case.producers[trial.failure.output]] if trial.failure.output in case.producers else None
+    has_sizes = wanted.dtype.kind == "f" or (last is not None and step_functions.quantizes(last))
+    wrong = difference(wanted, got, run.tolerance).wrong
+    errors = np.sort(_gaps(wanted[wrong], got[wrong]) if has_sizes else np.ones(wrong.sum()))
+    reach = np.sort(_reach(np.stack(moved), has_sizes), axis=None)[-errors.size :]
+    if (errors > MARGIN * reach).any() or _is_scaled(wanted, got, moved, run.tolerance.share):
         return False
-    if any(map(step_functions.is_random, case.nodes)):
-        return True
-    # The noise is seeded. If it gives other results the second time, it was a race on the CPU that moved them.
-    return not any(difference(first, again, tolerance).kind for first, again in zip(results, noisy_results()))
+    # If the results move without any noise too, it was a race or unwritten memory on the CPU that moved them.
+    calm = results(0, len(moved) if is_small else 2)
+    return not any(difference(calm[0], again, run.tolerance).kind for again in calm)
 
 
-def perturbed(case: Case, types: dict[str, int], lowered: str, draw: int = 0) -> Case:
-    """The case in float32, where each inexact value gets fresh noise in every run. `types` are those of its values."""
-    noise, wide = _relative_noise(case, types, lowered), widened(case)
+def _is_scaled(wanted: np.ndarray, got: np.ndarray, moved: list[np.ndarray], normal: float) -> bool:
+    """Rounding goes up as often as down. So a long sum that is 3% too large everywhere is wrong, however it is kept."""
+    if wanted.dtype.kind != "f" or not all(np.isfinite(one).all() for one in (wanted, got, *moved)):
+        return False
+    direction = wanted.astype(float).ravel()
+    with np.errstate(all="ignore"):
+        own, *others = (np.sum(direction * one.ravel()) / np.sum(direction**2) for one in (got, *moved))
+    return bool(abs(own - 1) > normal + MARGIN * np.ptp(others))
+
+
+def _gaps(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(np.abs(wanted.astype(float) - got), nan=np.inf, posinf=np.inf)
+
+
+def _reach(draws: np.ndarray, has_sizes: bool) -> np.ndarray:
+    """For each element, how far the noise moves it to either side. Few draws show less than all of that."""
+    if not has_sizes:
+        return np.asarray((draws != draws[0]).any(axis=0), float)
+    finite = np.isfinite(draws)
+    with np.errstate(all="ignore"):
+        reach = np.ptp(draws.astype(float), axis=0) / 2 * (len(draws) + 1) / max(len(draws) - 1, 1)
+    return np.where(finite.all(axis=0), reach, np.where(finite.any(axis=0), np.inf, 0))
+
+
+def _noisy(case: Case, noise: Mapping[str, float], strength: float, draw: int = 0) -> Case:
+    """The case in float32, where each inexact value gets fresh noise in every run."""
+    wide = widened(case)
     model = graph.copy_of(wide.model)
     renamed = {name: f"{name}_noisy" for name in noise}
-    nodes = [node for name in case.feeds[0] if name in noise for node in _scaled(name, noise[name])]
+    nodes = [node for name in case.feeds[0] if name in noise for node in _scaled(name, strength * noise[name])]
     for node in model.graph.node:
         dithers = _is_fusible_quantizer(case, node)
         rewire.redirect(node, renamed)
-        nodes += _dithered(node) if dithers else [node]
-        nodes += [extra for name in node.output if name in noise for extra in _scaled(name, noise[name])]
+        nodes += _dithered(node, strength) if dithers else [node]
+        nodes += [extra for name in node.output if name in noise for extra in _scaled(name, strength * noise[name])]
     for node in nodes:
         if draw and node.op_type == "RandomUniformLike" and (seed := graph.attribute(node, "seed")):
             seed.f += draw
     graph.assign(model.graph.node, nodes)
-    return wide.edited(model)
+    for output in model.graph.output:
+        output.name = renamed.get(output.name, output.name)
+    return replace(wide.edited(model), state={name: renamed.get(output, output) for name, output in wide.state.items()})
 
 
-def _within_reach(wanted: np.ndarray, got: np.ndarray, noisy_runs: np.ndarray) -> np.ndarray:
-    """For each element, whether the noisy runs spread as far as `got` is from `wanted`."""
-    if wanted.dtype.kind != "f":
-        return np.asarray((noisy_runs != noisy_runs[0]).any(axis=0))
-    finite = np.isfinite(noisy_runs)
-    always_finite, ever_finite = finite.all(axis=0), finite.any(axis=0)
-    with np.errstate(all="ignore"):
-        near = np.abs(wanted.astype(float) - got) <= MARGIN * np.ptp(noisy_runs.astype(float), axis=0)
-    return np.asarray((near & always_finite & np.isfinite(got)) | (ever_finite & ~always_finite))
+def _relative_noise(run: Run, case: Case) -> dict[str, float]:
+    lowered, types = coarsest(run, case), run.recorder.types(case)
+    stored = {slot.key: slot for slot in slots.slots(case)}
+    shapes = {key: slot.shapes[0] for key, slot in stored.items()}
+    if len(case.nodes) <= SMALL_NODES:
+        shapes |= {name: value.arrays[0].shape for name, value in run.fetch(case, case.producers).items()}
 
+    def of_type(element_type: int) -> float:
+        return max(NOISE[element_type], NOISE_IF_LOWERED[lowered])
 
-def _relative_noise(case: Case, types: dict[str, int], lowered: str) -> dict[str, float]:
     noise = {}
-    for name in case.readers:
-        if name in case.from_shapes:  # a size of 3.0 that became 2.999999 would keep the model from running
+    for name, index in case.producers.items():
+        node = case.nodes[index]
+        # A size of 3.0 that became 2.999999 would keep the model from running.
+        if types.get(name) in NOISE and node.op_type not in EXACT and name not in case.from_shapes:
+            noise[name] = of_type(types[name]) * (1 + PER_ROOT_OF_TERMS * math.sqrt(_terms(node, shapes)))
+    for slot in stored.values():
+        if slot.place != "input" or slot.element_type not in NOISE or slot.looks_like_size:
             continue
-        if types.get(name) in NOISE and case.nodes[case.producers[name]].op_type not in EXACT:
-            noise[name] = max(NOISE[types[name]], NOISE_IF_LOWERED[lowered])
-    for slot in slots.slots(case):
-        is_signal = slot.place == "input" and slot.element_type in NOISE and not slot.looks_like_size
-        if is_signal and (lowered or not _is_read_exactly(slot)):
-            noise[slot.key] = max(NOISE[TensorProto.FLOAT], NOISE_IF_LOWERED[lowered])
+        if any(step_functions.multiplies(use.node) for use in slot.uses):  # it rounds each product, or its scores
+            noise[slot.key] = of_type(slot.element_type)
+        elif lowered or not _is_read_exactly(slot):
+            noise[slot.key] = of_type(TensorProto.FLOAT)
     for name, output in case.state.items():  # it was rounded as the last run's output
         if types.get(output) in NOISE:
-            noise[name] = max(NOISE[types[output]], NOISE_IF_LOWERED[lowered])
+            noise[name] = of_type(types[output])
     for node in case.nodes:
         if step_functions.may_quantize_operand(case, node) and node.input[0] in case.varying:
             noise[node.input[0]] = INT8_NOISE
     return noise
+
+
+def _terms(node: NodeProto, shapes: Mapping[str, Shape]) -> float:
+    """How many numbers are added up for one element of the result; 0 if none are, or the shapes are not known."""
+    first, second = (shapes.get(name, ()) for name in [*node.input, "", ""][:2])
+    if "Conv" in node.op_type:
+        return math.prod(second[1:]) if second else 0
+    if step_functions.multiplies(node):
+        return first[-1] if first else max(second[-2:], default=0)
+    if node.op_type.startswith("Reduce") or node.op_type.endswith("AveragePool"):
+        return math.prod(first) / max(math.prod(shapes.get(node.output[0], ())), 1)
+    return 0
 
 
 def _is_read_exactly(fed: Slot) -> bool:
@@ -146,13 +190,13 @@ def _scaled(name: str, size: float) -> list[NodeProto]:
     return [_uniform(name, noise, 1.0, size), helper.make_node("Mul", [name, noise], [f"{name}_noisy"])]
 
 
-def _dithered(quantizer: NodeProto) -> list[NodeProto]:
+def _dithered(quantizer: NodeProto, strength: float) -> list[NodeProto]:
     """A fused integer kernel may land one step away anywhere, so move the quantizer's input by up to half a step."""
     value, scale = quantizer.input[:2]
     noise, step, offset, moved = (f"{quantizer.output[0]}_{part}" for part in ("noise", "step", "offset", "moved"))
     quantizer.input[0] = moved
     return [
-        _uniform(value, noise, 0.0, 0.5),
+        _uniform(value, noise, 0.0, 0.5 * strength),
         helper.make_node("ReduceMin", [scale], [step], keepdims=0),
         helper.make_node("Mul", [noise, step], [offset]),
         helper.make_node("Add", [value, offset], [moved]),

@@ -1,18 +1,26 @@
-"""How large a difference is normal, and the same case in float32."""
+"""What the types of a model and of its sides allow: how large a difference is normal, and where float16 ends."""
 
-from onnx import TensorProto
+from dataclasses import replace
 
-from ..model import tensors
+import numpy as np
+from onnx import TensorProto, helper
+
+from ..model import graph, tensors
 from ..model.case import Case
 from ..model.edit import retype
+from ..oracle.run import Run
+from ..runtime import precision
 from ..runtime.outcome import Runs
 from ..runtime.providers import BFLOAT16, FLOAT16, INT8
 from ..standalone.compare import Tolerance, difference
+from ..values import slots
 from . import step_functions
 
+FLOAT32_ROUNDING = 1e-5  # below this share of an output's scale there is nothing to explain
 # As a share of an output's largest value. Healthy networks stay well below these; see docs/verdicts.md.
 NORMAL_SHARE: dict[int, float] = {TensorProto.FLOAT: 1e-3, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
 SHARE_IF_LOWERED = {"": 0, FLOAT16: 1e-2, BFLOAT16: 5e-2, INT8: 1e-1}
+FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
 
 
 def normal_tolerance(case: Case, lowered: str) -> Tolerance:
@@ -33,5 +41,61 @@ def has_half_types(case: Case) -> bool:
     return not retype.element_types(case).isdisjoint(tensors.HALF_TYPES)
 
 
+def in_low_precision(run: Run, case: Case) -> bool:
+    return bool(run.lowered) or has_half_types(case)
+
+
+def uses_tf32(run: Run, case: Case) -> bool:
+    """NVIDIA's GPUs multiply float32 numbers at float16's precision. An operator outside ONNX's may do anything."""
+    multiplies = any(step_functions.multiplies(node) or node.domain for node in graph.all_nodes(case.model))
+    return run.target.side.tf32_off is not None and multiplies
+
+
+def coarsest(run: Run, case: Case) -> str:
+    """The type whose rounding the sides may give to float32 tensors."""
+    return run.lowered or (FLOAT16 if uses_tf32(run, case) else "")
+
+
+def for_nodes(run: Run, case: Case) -> Run:
+    """The run that judges parts of this model. They are judged by their types, unless the user has set a limit."""
+    if run.user_set_limit:
+        return run
+    return replace(run, tolerance=normal_tolerance(case, coarsest(run, case)), excuses=step_functions.is_flip)
+
+
 def widened(case: Case) -> Case:
     return retype.retype(case, tensors.HALF_TYPES, TensorProto.FLOAT) if has_half_types(case) else case
+
+
+def passes_in_float32(run: Run, case: Case) -> bool:
+    """With the coarser types taken away, from the model and from the target's settings."""
+    side = precision.in_float32(run.target.side)
+    return run.on(side.with_settings([side.tf32_off] if side.tf32_off else [])).trial(widened(case)).passed
+
+
+def is_out_of_range(run: Run, case: Case) -> bool:
+    """Whether a tensor that the target holds in float16 is past that type's range."""
+    computed = run.fetch(case, case.producers).values()
+    held = [value.arrays for value in computed if _is_held_in_float16(run, value.element_type)]
+    fed = [slot for slot in slots.slots(case) if slot.place == "input"]
+    held += [slot.arrays for slot in fed if _is_held_in_float16(run, slot.element_type)]
+    return any((np.abs(array) >= np.float32(FLOAT16_LIMIT)).any() for arrays in held for array in arrays)
+
+
+def overflowing(run: Run, case: Case) -> list[str]:
+    """By a run in float32: the values that float16 cannot hold, in the model's order."""
+    names = [name for name, found in run.recorder.types(case).items() if _is_held_in_float16(run, found)]
+    wide = widened(case)
+    model = graph.copy_of(wide.model)
+    del model.graph.output[:]
+    for name in names:
+        model.graph.node.append(helper.make_node("Abs", [name], [f"{name}_size"]))
+        model.graph.node.append(helper.make_node("ReduceMax", [f"{name}_size"], [f"{name}_peak"], keepdims=0))
+        model.graph.output.add(name=f"{name}_peak")
+    peaks_by_name = zip(*run.recorder.run(wide.edited(model)).runs)
+    beyond = [name for name, peaks in zip(names, peaks_by_name) if any(FLOAT16_LIMIT <= one < np.inf for one in peaks)]
+    return sorted(beyond, key=case.producers.__getitem__)
+
+
+def _is_held_in_float16(run: Run, element_type: int) -> bool:
+    return element_type == TensorProto.FLOAT16 or (run.lowered == FLOAT16 and element_type == TensorProto.FLOAT)

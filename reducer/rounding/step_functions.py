@@ -1,13 +1,16 @@
 """Nodes that make two healthy sides differ by a lot: step functions, and random operators."""
 
+import math
 import re
 
-from onnx import NodeProto, TensorProto
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
 
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.edit import cut
 from ..model.edit.cut import Edge, Fetch, Style
+from ..oracle.recording import Recorder
 from ..standalone.compare import Difference
 
 ORDERING = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Hardmax", "Unique"}
@@ -57,10 +60,28 @@ def is_random(node: NodeProto) -> bool:
     return trains or node.op_type in RANDOM or any(is_random(n) for body in graph.bodies(node) for n in body.node)
 
 
-def without(case: Case, names: set[str], fetch: Fetch) -> Case:
-    """The case with these nodes' results recorded once, so that both sides get the same."""
-    kept = [index for index, node in enumerate(case.nodes) if node.name not in names]
-    return cut.keep(case, kept, fetch, Style()) if len(kept) < len(case.nodes) else case
+def random_nodes(case: Case, recorder: Recorder) -> list[str]:
+    """Those that draw numbers in this run. One that has them in a branch which is not taken does not."""
+    found = []
+    for index, node in enumerate(case.nodes):
+        if not is_random(node):
+            continue
+        if graph.has_bodies(node):
+            alone = cut.keep(case, [index], recorder.fetch, Style())
+            first, second = (recorder.run(_seeded(alone, seed)).runs for seed in (1, 2))
+            if first and all(np.array_equal(*pair) for runs in zip(first, second) for pair in zip(*runs)):
+                continue
+        found.append(node.name)
+    return found
+
+
+def _seeded(case: Case, seed: int) -> Case:
+    model = graph.copy_of(case.model)
+    for node in graph.all_nodes(model):
+        if is_random(node) and not graph.has_bodies(node):
+            graph.retain(node.attribute, [given.name != "seed" for given in node.attribute])
+            node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
+    return case.edited(model)
 
 
 def step_edges(case: Case, fetch: Fetch) -> list[Edge]:
@@ -81,23 +102,10 @@ def step_edges(case: Case, fetch: Fetch) -> list[Edge]:
     ]
 
 
-def pin_before(case: Case, edges: list[Edge], fetch: Fetch) -> Case:
-    """Feed the step functions with recorded values."""
-    values = fetch(case, [name for _, name in edges])
-    return cut.pin(case, [edge for edge in edges if edge.value in values], values)
-
-
-def pin_after(case: Case, edges: list[Edge], fetch: Fetch) -> Case:
-    """Feed the readers of the step functions with recorded values."""
-    made = dict.fromkeys(name for index, _ in edges for name in case.nodes[index].output)
-    return pin_before(case, [Edge(reader, name) for name in made for reader in case.readers.get(name, ())], fetch)
-
-
 def steadied(case: Case, fetch: Fetch) -> Case:
-    """The case with nothing left in it that would turn rounding into a large difference."""
-    case = without(case, {node.name for node in case.nodes if is_random(node)}, fetch)
+    """The case in which each step function gets the same recorded values on both sides."""
     edges = step_edges(case, fetch)
-    return pin_before(case, edges, fetch) if edges else case
+    return cut.pin(case, edges, fetch(case, [name for _, name in edges])) if edges else case
 
 
 def is_flip(case: Case, output: str, found: Difference) -> bool:
@@ -107,6 +115,8 @@ def is_flip(case: Case, output: str, found: Difference) -> bool:
     node = case.nodes[case.producers[output]]
     computed = any(name in case.producers for name in node.input)
     if quantizes(node):
+        if math.isfinite(found.share):  # a float, such as the scale that it has found
+            return False
         # What other quantized nodes have made lies on a grid, so most of its values can sit on a tie at once.
         may_sit_on_ties = computed or node.op_type.startswith("QLinear")
         return found.gap <= 1 and (may_sit_on_ties or found.wrong.mean() <= FEW_ELEMENTS)

@@ -48,11 +48,11 @@ class Pool:
         self.stop_workers()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def stop_workers(self, keep_role: str = "") -> None:
+    def stop_workers(self, keep_role: str = "", only_role: str = "") -> None:
         doomed = []
         for held in (self._current, self._spare):
             for launch in list(held):
-                if launch.role != keep_role:
+                if launch.role != keep_role and only_role in ("", launch.role):
                     doomed.append(held.pop(launch))
         for process in doomed:  # all at once, since each takes a while to die
             process.kill()

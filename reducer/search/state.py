@@ -9,8 +9,7 @@ from ..errors import Lost
 from ..model.case import Case
 from ..model.edit import cut
 from ..model.edit.cut import Fetch, Style
-from ..oracle.failure import Failure
-from ..oracle.trial import Trial
+from ..oracle.failure import Failure, Trial
 from .log import PassLog
 from .ordering import is_simpler
 
@@ -42,8 +41,7 @@ class Lab:
     fetch: Fetch
     empty_outputs: Callable[[Case], int | None]  # None for an invalid case
     shapes_clash: Callable[[Case], bool] = lambda case: False
-    # Which of these values are off, the worst first; None if the target did not run the case.
-    suspects: Callable[[Case, list[str]], list[str] | None] = lambda case, names: None
+    suspects: Callable[[Case, str], Iterable[Case]] = lambda case, output: ()  # its parts that are off on their own
     repair: Callable[[Case], Case] = lambda case: case  # done to each candidate first
     sessions: Callable[[], int] = lambda: 0
     keeps_size: bool = True  # whether a large difference has to stay large
@@ -143,11 +141,6 @@ class Search:
     def attempt_in_turn(self, candidates: Iterable[Case | None], upstream: bool = False, moved: bool = False) -> bool:
         """Stop at the first that is accepted. Given a generator, the later ones are never built."""
         return any(self.attempt(candidate, upstream, moved) for candidate in candidates)
-
-    def has_passed(self, candidate: Case | None) -> bool:
-        """Whether it was attempted and was right, which is more than being rejected."""
-        trial = self._seen.get(self._lab.repair(candidate).fingerprint) if candidate else None
-        return trial is not None and trial.passed
 
     def confirm(self) -> None:
         """Run the best case itself, which no accepted candidate has yet vouched for."""

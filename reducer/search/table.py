@@ -19,12 +19,18 @@ from .passes import (
 )
 from .state import Pass
 
-# These look at every stretch of the model at once.
-LOCATE: Sequence[Pass] = (runs.drop_state, runs.drop_runs, hoist.inline_functions, hints.locate)
 # This changes values, but spares all the other passes huge ones.
 CROP: Sequence[Pass] = (shrink.crop,)
 # These find the neighbourhood of the fault in a few sessions.
-NARROW: Sequence[Pass] = (*LOCATE, hints.blamed, hints.single_node, window.window, window.confirm)
+NARROW: Sequence[Pass] = (
+    runs.drop_state,
+    runs.drop_runs,
+    hoist.inline_functions,
+    hints.locate,
+    hints.blamed,
+    window.window,
+    window.confirm,
+)
 # These leave each value as it was in the user's run, so what still fails after them is the user's failure.
 CUT: Sequence[Pass] = (
     *NARROW,

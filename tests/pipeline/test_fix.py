@@ -10,7 +10,7 @@ import pytest
 
 import reducer
 from corpus import bugs
-from reducer.cure import edits
+from reducer.cure.change import Change
 from tests import support
 from tests.support import SOFTSIGN, hidden, noise, parse, standin
 
@@ -64,7 +64,7 @@ def test_the_fewest_nodes_in_float32():
 
 def test_a_value_between_two_widened_nodes_stays_in_float32():
     model = parse("g (float16[2] x) => (float16[2] y) <float16[2] s> { s = Mul (x, x) y = Sqrt (s) }")
-    edits.widen(model, {"s", "y"}, dict.fromkeys("xsy", onnx.TensorProto.FLOAT16), Path())
+    model, _ = Change(in_float32=("s", "y")).on_model(model, Path(), dict.fromkeys("xsy", onnx.TensorProto.FLOAT16))
     onnx.checker.check_model(model, full_check=True)
     assert [node.op_type for node in model.graph.node] == ["Cast", "Mul", "Sqrt", "Cast"]
 

@@ -9,10 +9,9 @@ import pytest
 
 from reducer.model import graph
 from reducer.model.edit import cut
-from reducer.oracle.failure import Failure
+from reducer.oracle.failure import Failure, Status, Trial
 from reducer.oracle.recording import Recorder
-from reducer.oracle.run import Oracle
-from reducer.oracle.trial import Status, Trial
+from reducer.oracle.run import Run
 from reducer.privacy import rebuild
 from reducer.runtime.choose_runner import runner_for
 from reducer.runtime.pool import Pool
@@ -102,20 +101,21 @@ def has_chain(case, pattern):
     return any(ends(node, pattern) for node in producers.values())
 
 
-@pytest.fixture(scope="module")
-def runner():
+@pytest.fixture
+def runner(workers_in_this_process):
     with Pool() as pool:
         yield runner_for(Side("cpu", "none"), "reference", pool)
 
 
 def reduced(case, pattern, runner):
-    oracle, recorder = Oracle(runner, runner, Tolerance(), 60), Recorder([runner], Path(), 60)
+    recorder = Recorder([runner], Path(), 60)
+    run = Run(runner, runner, recorder, Tolerance(), 60)
 
     def test(candidate):
-        fails = has_chain(candidate, pattern) and oracle.empty_outputs(candidate) is not None
+        fails = has_chain(candidate, pattern) and run.empty_outputs(candidate) is not None
         return Trial(Status.FAILED, Failure("crash")) if fails else Trial(Status.PASSED)
 
-    search = Search(Found(case, Failure("crash"), confirmed=False), Lab(test, recorder.fetch, oracle.empty_outputs))
+    search = Search(Found(case, Failure("crash"), confirmed=False), Lab(test, recorder.fetch, run.empty_outputs))
     search.run(table.CUT)
     search.run(table.REWRITE)
     return rebuild.rebuild(cut.declare_edges(search.best, recorder.fetch), False, False).case

@@ -141,6 +141,13 @@ def keep(case: Case, nodes: Iterable[int], fetch: Fetch, style: Style) -> Case:
     return extract(case, results(case, kept, style.expose_shared), values, constants, style.symbolic)
 
 
+def without(case: Case, node_names: Collection[str], fetch: Fetch) -> Case | None:
+    """The case with these nodes' results recorded, so that both sides get the same. None if that leaves nothing."""
+    kept = [index for index, node in enumerate(case.nodes) if node.name not in node_names]
+    rest = keep(case, kept, fetch, Style()) if kept else None
+    return rest if rest and rest.outputs and len(rest.nodes) < len(case.nodes) else None
+
+
 def pin(case: Case, edges: Iterable[Edge], values: Mapping[str, Value]) -> Case:
     """Feed each edge with the recorded value, and make the computed one an output.
 

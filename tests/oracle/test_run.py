@@ -2,18 +2,16 @@
 
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from reducer.cure import workarounds
 from reducer.errors import OutOfTime
+from reducer.oracle.failure import Status
 from reducer.oracle.recording import Recorder
-from reducer.oracle.run import Oracle
-from reducer.oracle.trial import Status
-from reducer.rounding.judge import RoundingJudge
+from reducer.oracle.run import Run
 from reducer.runtime.outcome import Fault, Outcome
 from reducer.runtime.sides import Side
 from reducer.standalone.compare import Tolerance
@@ -28,7 +26,8 @@ class Scripted:
     """A runner that gives these outcomes in turn."""
 
     outcomes: list
-    side = Side("cpu")
+    role: str
+    side, profile, fresh_process, sessions = Side("cpu"), None, False, 0
 
     def on(self, side):
         return self
@@ -37,9 +36,9 @@ class Scripted:
         return self.outcomes.pop(0)
 
 
-def oracle_with(*actual, expected=None, repeat=1):
-    reference = Scripted([expected or Outcome([RIGHT, RIGHT])] * 2)
-    return Oracle(reference, Scripted(list(actual)), Tolerance(1e-3), None, repeat=repeat)
+def run_with(*actual, expected=None, repeat=1):
+    reference, target = Scripted([expected or Outcome([RIGHT, RIGHT])], "reference"), Scripted(list(actual), "target")
+    return Run(reference, target, Recorder([], Path(), None), Tolerance(1e-3), None, repeat=repeat)
 
 
 @pytest.fixture
@@ -58,13 +57,13 @@ def case():
     ],
 )
 def test_status(case, actual, status):
-    assert oracle_with(actual).observe(case).status is status
+    assert run_with(actual).trial(case).status is status
 
 
 def test_the_reference_is_idle_again_when_the_time_is_up_on_the_target(case, monkeypatch):
     """Otherwise its next run would get the answer to this one."""
     monkeypatch.setattr("reducer.oracle.run.SMALL_NODES", 0)
-    oracle, started, ended = oracle_with(), threading.Event(), threading.Event()
+    run, started, ended = run_with(), threading.Event(), threading.Event()
 
     def slow(case, timeout):
         started.set()
@@ -76,26 +75,27 @@ def test_the_reference_is_idle_again_when_the_time_is_up_on_the_target(case, mon
         started.wait()
         raise OutOfTime
 
-    oracle.reference.run, oracle.target.run = slow, late
+    run.reference.run, run.target.run = slow, late
     with pytest.raises(OutOfTime):
-        oracle.observe(case)
+        run.trial(case)
     assert ended.is_set()
 
 
 def test_a_case_that_the_reference_refuses_is_unknown(case):
-    assert oracle_with(expected=Outcome(fault=Fault("error", "load", "invalid"))).observe(case).status is Status.UNKNOWN
+    assert run_with(expected=Outcome(fault=Fault("error", "load", "invalid"))).trial(case).status is Status.UNKNOWN
 
 
 def test_one_unknown_session_among_passing_ones_is_no_pass(case):
     sessions = [Outcome([RIGHT, RIGHT]), Outcome([], OUT_OF_MEMORY), Outcome([RIGHT, RIGHT])]
-    assert oracle_with(*sessions, repeat=3).observe(case).status is Status.UNKNOWN
+    assert run_with(*sessions, repeat=3).trial(case).status is Status.UNKNOWN
 
 
-def test_wrong_outputs_and_then_no_memory_are_no_cure(case):
-    def cures(*actual):
-        judge = RoundingJudge(oracle_with(*actual), Recorder([], Path(), None), lowered="")
-        return workarounds.tried_on_model(workarounds.Workaround(), case, Outcome([RIGHT, RIGHT]), judge).cures_model
+def test_only_a_run_that_passed_is_a_cure(case):
+    assert not run_with(Outcome([], OUT_OF_MEMORY)).passes(case)
+    assert run_with(Outcome([RIGHT, RIGHT])).passes(case)
 
-    assert cures(Outcome([WRONG, WRONG]), Outcome([], OUT_OF_MEMORY)) is False
-    assert cures(Outcome([], OUT_OF_MEMORY)) is None
-    assert cures(Outcome([RIGHT, RIGHT])) is True
+
+def test_a_case_is_not_run_twice_and_what_is_known_costs_no_budget(case):
+    run = run_with(Outcome([RIGHT, RIGHT]))
+    assert not run.within(0).passes(case)
+    assert run.passes(case) and run.within(0).passes(case) and run.trial(replace(case)).passed

@@ -1,0 +1,251 @@
+"""The same mathematics in other nodes. It is the cure that works on any engine, and from any language.
+
+A rewrite is a function in the table at the end. It gets one node, and gives the nodes that take its place, or None
+where it does not apply. It relies only on sizes that the model declares, so it holds for all inputs.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx.inliner
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TypeProto, defs, helper, numpy_helper
+
+from ..model import graph, tensors
+from ..model.graph import key_of
+from ..model.names import rename_all
+
+POOLS = ("AveragePool", "MaxPool")
+AXES_ARE_AN_OPERAND = 18  # the opset, for all reductions but ReduceSum
+
+
+class CannotRewrite(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Place:
+    """A node, and what its model declares."""
+
+    node: NodeProto
+    types: Mapping[str, TypeProto]
+    model: ModelProto
+
+    @property
+    def opset(self) -> int:
+        return next(opset.version for opset in self.model.opset_import if opset.domain in ("", "ai.onnx"))
+
+    @property
+    def schema(self) -> Any:
+        is_standard = self.node.domain in ("", "ai.onnx") and defs.has(self.node.op_type, self.opset)
+        return defs.get_schema(self.node.op_type, self.opset) if is_standard else None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        given = graph.attribute(self.node, name)
+        return helper.get_attribute_value(given) if given else default
+
+    def dims(self, operand: int) -> list[int | None] | None:
+        """None for an open size, or for all of them if the rank is open too."""
+        declared = self.types.get(self.node.input[operand], TypeProto()).tensor_type
+        sizes = [dim.dim_value if tensors.is_fixed(dim) else None for dim in declared.shape.dim]
+        return sizes if declared.HasField("shape") else None
+
+    def value(self, word: str) -> str:
+        """A name for a new value."""
+        return f"{key_of(self.node)}_{word}"
+
+    def new(self, op_type: str, inputs: list[str], output: str, **attributes: Any) -> NodeProto:
+        return helper.make_node(op_type, inputs, [output], f"{output}_{op_type}", **attributes)
+
+    def copy(self, **attributes: Any) -> NodeProto:
+        """With these attributes. One that is None goes."""
+        node = NodeProto.FromString(self.node.SerializeToString())
+        graph.retain(node.attribute, [given.name not in attributes for given in node.attribute])
+        node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items() if pair[1] is not None)
+        return node
+
+
+Nodes = list[NodeProto] | None
+
+
+def apply(model: ModelProto, chosen: Mapping[str, str]) -> None:
+    """`chosen` has the name of a rewrite for some nodes, at any depth of the main graph. Raises CannotRewrite."""
+    types, left = _types(model), set(chosen)
+    for scope in reversed(list(graph.nested(model.graph))):  # a body first, since its node is copied with its graph
+        if left.isdisjoint(map(key_of, scope.node)):
+            continue
+        edited = []
+        for node in scope.node:
+            rewrite = REWRITES.get(chosen.get(key_of(node), ""))
+            nodes = rewrite(Place(node, types, model)) if rewrite else [node]
+            if nodes is None:
+                raise CannotRewrite
+            edited += nodes
+        graph.assign(scope.node, edited)
+    if not left <= {name for node in graph.all_nodes(model) for name in node.output}:
+        raise CannotRewrite
+
+
+def _types(model: ModelProto) -> dict[str, TypeProto]:
+    found: dict[str, TypeProto] = {}
+    for scope in graph.nested(onnx.shape_inference.infer_shapes(model).graph):
+        assert isinstance(scope, GraphProto)
+        found |= {value.name: value.type for value in graph.declarations(scope)}
+        found |= {one.name: helper.make_tensor_type_proto(one.data_type, one.dims) for one in scope.initializer}
+    return found
+
+
+def with_defaults(place: Place) -> Nodes:
+    """An engine may take another default than ONNX's."""
+    attributes = place.schema.attributes.values() if place.schema else ()
+    defaults = [one.default_value for one in attributes if one.default_value.type != AttributeProto.UNDEFINED]
+    missing = {one.name: helper.get_attribute_value(one) for one in defaults if place.get(one.name) is None}
+    return [place.copy(**missing)] if missing else None
+
+
+def with_pads(place: Place) -> Nodes:
+    mode = place.get("auto_pad", b"NOTSET").decode()
+    if mode == "NOTSET" or place.node.op_type not in ("Conv", "ConvTranspose", *POOLS) or place.get("output_shape"):
+        return None
+    kernel: list[Any] = place.get("kernel_shape") or (place.dims(1) or [None] * 3)[2:]
+    if None in kernel:
+        return None
+    ones, sizes = [1] * len(kernel), (place.dims(0) or [None] * (len(kernel) + 2))[2:]
+    spans = [(width - 1) * step + 1 for width, step in zip(kernel, place.get("dilations", ones))]
+    totals = []
+    for span, stride, size, extra in zip(
+        spans, place.get("strides", ones), sizes, place.get("output_padding", [0] * 9)
+    ):
+        if mode == "VALID":
+            totals.append(0)
+        elif place.node.op_type == "ConvTranspose":
+            totals.append(span + extra - stride)
+        elif stride == 1 or size is not None:
+            totals.append(max(span - ((size or 0) % stride or stride), 0))
+    if len(totals) < len(kernel) or min(totals) < 0:
+        return None
+    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return [place.copy(auto_pad=None, pads=[*less, *more] if mode == "SAME_UPPER" else [*more, *less])]
+
+
+def apart_by_reshape(place: Place) -> Nodes:
+    """A node that changes nothing keeps a fusion from forming. An Identity would be taken out first."""
+    node, result, made = place.copy(), key_of(place.node), place.value("apart")
+    node.output[list(node.output).index(result)] = made
+    shape = place.value("shape")
+    return [node, place.new("Shape", [made], shape), place.new("Reshape", [made, shape], result)]
+
+
+def apart_by_max(place: Place) -> Nodes:
+    """For an engine that sees through a Reshape."""
+    node, result, made = place.copy(), key_of(place.node), place.value("apart")
+    node.output[list(node.output).index(result)] = made
+    return [node, place.new("Max", [made, made], result)]
+
+
+def as_two_pools(place: Place) -> Nodes:
+    """For windows that tile the input. Kernels have limits on a window's size."""
+    kernel = place.get("kernel_shape", [])
+    is_plain = not any(place.get("pads", [])) and set(place.get("dilations", [])) <= {1} and not place.get("ceil_mode")
+    if place.node.op_type not in POOLS or len(place.node.output) > 1 or not is_plain:
+        return None
+    if place.get("strides") != kernel or place.get("auto_pad", b"NOTSET") not in (b"NOTSET", b"VALID"):
+        return None
+    inner = [max(n for n in range(1, math.isqrt(width) + 1) if width % n == 0) for width in kernel]
+    outer = [width // part for width, part in zip(kernel, inner)]
+    first = place.new(
+        place.node.op_type, [place.node.input[0]], place.value("pooled"), kernel_shape=inner, strides=inner
+    )
+    second = place.copy(kernel_shape=outer, strides=outer)
+    second.input[0] = first.output[0]
+    return [first, second] if max(inner) > 1 else None
+
+
+def as_conv(place: Place) -> Nodes:
+    """An average is a Conv of equal weights, as long as every window has the same number of terms."""
+    if place.node.op_type != "AveragePool" or place.get("ceil_mode"):
+        return None
+    is_padded = any(place.get("pads", [])) or place.get("auto_pad", b"NOTSET").startswith(b"SAME")
+    channels = (place.dims(0) or [None, None])[1]
+    if channels is None or (is_padded and not place.get("count_include_pad")):
+        return None
+    kernel, element_type = place.get("kernel_shape"), place.types[place.node.input[0]].tensor_type.elem_type
+    weights = tensors.to_tensor("", np.full((channels, 1, *kernel), 1 / math.prod(kernel)), element_type)
+    conv = place.copy(ceil_mode=None, count_include_pad=None, group=channels)
+    conv.op_type = "Conv"
+    conv.input.append(place.value("weights"))
+    return [place.new("Constant", [], conv.input[1], value=weights), conv]
+
+
+def centred_first(place: Place) -> Nodes:
+    """A layer norm does not change when its input is shifted, and a kernel loses digits far from zero."""
+    if place.node.op_type != "LayerNormalization" or len(place.node.output) > 1:
+        return None
+    axis, rank = place.get("axis", -1), len(place.dims(0) or ())
+    if axis >= 0 and not rank:
+        return None
+    x, mean, node = place.node.input[0], place.value("mean"), place.copy()
+    node.input[0] = place.value("centred")
+    axes = list(range(axis if axis < 0 else axis - rank, 0))
+    return [*_reduction(place, "ReduceMean", x, axes, mean), place.new("Sub", [x, mean], node.input[0]), node]
+
+
+def largest_first(place: Place) -> Nodes:
+    """A sum of exponentials cannot overflow once the largest exponent is taken out."""
+    if place.node.op_type != "ReduceLogSumExp":
+        return None
+    x, kept, largest, node = place.node.input[0], place.copy(keepdims=1), place.copy(), place.copy()
+    for reduction, word in ((kept, "peak"), (largest, "largest")):
+        reduction.op_type, reduction.name, reduction.output[0] = (
+            "ReduceMax",
+            place.value(f"{word}_Max"),
+            place.value(word),
+        )
+    node.input[0], node.output[0] = place.value("shifted"), place.value("rest")
+    shift = place.new("Sub", [x, kept.output[0]], node.input[0])
+    return [kept, largest, shift, node, place.new("Add", [node.output[0], largest.output[0]], key_of(place.node))]
+
+
+def by_definition(place: Place) -> Nodes:
+    """ONNX defines many operators in terms of others. A definition may depend on its operands' types."""
+    node, schema = place.node, place.schema
+    operands = list(dict.fromkeys(filter(None, node.input)))
+    if not schema or not (schema.has_function or schema.has_context_dependent_function):
+        return None
+    if not place.types.keys() >= set(operands):
+        return None
+    inputs = [helper.make_value_info(name, place.types[name]) for name in operands]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    alone = helper.make_model(
+        helper.make_graph([node], "alone", inputs, outputs), opset_imports=place.model.opset_import
+    )
+    try:
+        inlined = onnx.inliner.inline_selected_functions(alone, [("", node.op_type)], inline_schema_functions=True)
+    except (RuntimeError, ValueError):
+        return None
+    outer = {"", *node.input, *node.output}
+    rename_all(inlined.graph, lambda name: name if name in outer else place.value(name))
+    return list(inlined.graph.node) if node.op_type not in [made.op_type for made in inlined.graph.node] else None
+
+
+def _reduction(place: Place, op_type: str, source: str, axes: list[int], result: str) -> list[NodeProto]:
+    if place.opset < AXES_ARE_AN_OPERAND:
+        return [place.new(op_type, [source], result, axes=axes)]
+    listed = place.new("Constant", [], f"{result}_axes", value=numpy_helper.from_array(np.array(axes, np.int64)))
+    return [listed, place.new(op_type, [source, listed.output[0]], result)]
+
+
+# The smallest edits come first. Each name ends the sentence "These nodes are ...".
+REWRITES: dict[str, Callable[[Place], Nodes]] = {
+    "given their default attributes": with_defaults,
+    "given their pads in numbers": with_pads,
+    "kept from fusing by a Reshape": apart_by_reshape,
+    "kept from fusing by a Max": apart_by_max,
+    "split into two pools": as_two_pools,
+    "turned into a Conv": as_conv,
+    "given a centred input": centred_first,
+    "computed with the largest term taken out": largest_first,
+    "replaced by ONNX's definition of their operator": by_definition,
+}

@@ -1,0 +1,236 @@
+"""Find one cause of what the whole model does on the target: nodes that are wrong on their own, or else rounding."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..cure.change import Change
+from ..errors import Lost
+from ..explain import diagram, locate, verdict
+from ..explain.findings import Conclusion, Finding, Point
+from ..model.case import Case
+from ..model.edit import cut
+from ..model.graph import has_bodies, key_of
+from ..oracle.failure import Failure
+from ..oracle.run import SMALL_NODES, Run
+from ..rounding import causes, number_types, step_functions
+from ..rounding.causes import Cause, Rounding
+from ..rounding.number_types import FLOAT32_ROUNDING
+from ..rounding.stretches import Stretches
+from ..runtime import caches
+from ..search import table
+from ..search.state import NOT_UNDER_NEUTRAL_NAMES, Found, Lab, Search
+from ..standalone.compare import alike
+from ..values import slots
+from .job import Job
+from .notes import passes_with
+from .progress import Progress
+from .rewrite import but_for_rounding, lab_for
+from .whole import Whole
+
+AMPLIFIERS_IN_A_PART = 4  # so many are taken out of it in turn, in case a bug hides behind them
+LIKELY_A_BUG = 0.1  # a part that is off by more is cut down before rounding is considered
+LEAST_FALL = 8  # so many times smaller a difference must get in float32, for a coarser type to be called its cause
+MOST_SAMPLES = 16
+OTHER_ERROR = (
+    "under neutral names the same graph fails in another way than your file, so the failure depends on a name or on "
+    "how the file is laid out"
+)
+
+
+class Culprit(NamedTuple):
+    """Nodes that fail on their own, with the user's values."""
+
+    found: Found
+    run: Run
+    profile: Sequence[Point] = ()
+
+
+class Explained(NamedTuple):
+    finding: Finding
+    after: Whole | None = None  # the model without that cause, if more could hide behind it
+
+
+def investigate(job: Job, whole: Whole, progress: Progress) -> Culprit | Explained:
+    failure, side = whole.trial.failure, whole.side
+    if failure is None and not side.gives_outputs:
+        return Explained(Finding(verdict.ends_well(side)))
+    if failure and (cache_off := caches.engine_cache_off(side)) and passes_with(whole, [cache_off]):
+        change = Change(added=(cache_off,))
+        return Explained(Finding(verdict.stale_cache(side, cache_off), error=whole.share, change=change))
+    if failure and not failure.is_mismatch:
+        return _Inquiry(job, whole, progress).on_fault(failure)
+    if failure and (random := step_functions.random_nodes(whole.case, whole.run.recorder)):
+        change, conclusion = (
+            Change(pinned=tuple(random)),
+            verdict.random_numbers(random, whole.case, whole.subject.names),
+        )
+        return Explained(_located(Finding(conclusion, error=whole.share, change=change), whole), whole.after(change))
+
+    exact = whole.in_float32() if whole.share > FLOAT32_ROUNDING else None
+    if exact is None or (exact.trial.failure and not exact.trial.mismatch):
+        return _Inquiry(job, whole, progress).on_difference()
+    if exact.share < whole.share / LEAST_FALL or (failure and exact.trial.passed):
+        return _Inquiry(job, whole, progress).on_difference(exact)
+    return _Inquiry(job, exact, progress).on_difference()  # it is there in float32 too, where less is normal
+
+
+@dataclass
+class _Inquiry:
+    job: Job
+    whole: Whole
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self._run = number_types.for_nodes(self.whole.run, self.whole.case)
+        self._stretches = Stretches(self._run)
+        self._in_parts: list[Rounding] = []  # of the parts that are off, but by no more than their types allow
+
+    def on_fault(self, failure: Failure) -> Culprit:
+        """An error's text is its signature, so the search needs it as the neutral model words it."""
+        case = self._run.up_to_failure(self.whole.case, failure)
+        if failure.kind != "error":
+            return Culprit(self._cut_down(Found(case, failure, confirmed=False)), self._run)
+        found = self._run.trial(case).failure
+        if found is None:
+            raise Lost(NOT_UNDER_NEUTRAL_NAMES)
+        restore = self.whole.subject.names.restore
+        if found.kind != "error" or not alike(restore(found.text), restore(failure.text)):
+            raise Lost(OTHER_ERROR)
+        return Culprit(self._cut_down(Found(case, found)), self._run)
+
+    def on_difference(self, exact: Whole | None = None) -> Culprit | Explained:
+        """`exact` is the model with both sides in float32, if most of the difference is gone there."""
+        failure = self.whole.trial.failure
+        needs_clearing = failure or (self.whole.share > FLOAT32_ROUNDING and not self._run.user_set_limit)
+        # Each way of cutting takes a build. Where the difference is small and has a name already, one has to do.
+        is_cheap = failure or not (exact or self.whole.side.facts.builds)
+        if needs_clearing and (found := self._in_stretches(ways=3 if is_cheap else 1)):
+            return self._culprit(found)
+        if failure is None:
+            rounding = (
+                self._lowering(exact)
+                if exact
+                else causes.of_small_difference(self._run, self.whole.case, self.whole.trial)
+            )
+            return self._explained(rounding, exact, is_cleared=not needs_clearing or self._stretches.were_tried)
+        if self._stretches.were_tried and (rounding := self._large_rounding(exact)):
+            return self._explained(rounding, exact, is_cleared=not self._stretches.were_too_many)
+        # It needs more of the model than a stretch has, as a fault in the planning of memory does.
+        if found := self._in_part(Found(self.whole.case, failure, confirmed=False)):
+            return self._culprit(found)
+        if not self._stretches.were_tried and (rounding := self._large_rounding(exact)):
+            return self._explained(rounding, exact, is_cleared=False)
+        return Explained(self._finding(verdict.unexplained(self.whole.share)))
+
+    def _in_stretches(self, ways: int) -> Found | None:
+        errors = self.whole.errors()
+        off = [name for name in self.whole.case.outputs if any(one[name] > FLOAT32_ROUNDING for one in errors)]
+        worst_first = sorted(range(len(errors)), key=lambda sample: -max(errors[sample].values()))
+        for count in dict.fromkeys([min(len(errors), MOST_SAMPLES), 1]):  # all samples' values may not fit
+            is_all = count == len(self.whole.case.feeds)
+            case = self.whole.case if is_all else slots.only_runs(self.whole.case, sorted(worst_first[:count]))
+            for part in self._stretches.suspects(case, off or case.outputs, ways):
+                if (failure := self._run.trial(part).mismatch) and (found := self._in_part(Found(part, failure))):
+                    return found
+            if self._stretches.were_tried:
+                break
+        return None
+
+    def _in_part(self, start: Found) -> Found | None:
+        """The fewest nodes of it that are off by more than their types allow."""
+        for _ in range(AMPLIFIERS_IN_A_PART):
+            if start.confirmed and start.failure.share < LIKELY_A_BUG and self._is_rounding(start.case):
+                return None
+            small = self._cut_down(start._replace(case=self._run.up_to_failure(start.case, start.failure)))
+            if not self._is_rounding(small.case):
+                return small
+            amplifying = locate.holders(start.case, {node.name for node in small.case.nodes})
+            rest = cut.without(start.case, {start.case.nodes[index].name for index in amplifying}, self._run.fetch)
+            failure = self._run.trial(rest).mismatch if rest else None
+            if rest is None or failure is None:
+                return None
+            start = Found(rest, failure)
+        return None
+
+    def _is_rounding(self, part: Case) -> bool:
+        found = causes.in_part(self._run, part, self.whole.case)
+        self._in_parts += [found] if found else []
+        return found is not None
+
+    def _cut_down(self, start: Found) -> Found:
+        """Every value stays as it was in the user's run."""
+        self.progress.begin()
+        lab = replace(lab_for(self.job, self._run), suspects=self._stretches.shorter)
+
+        def search_from(found: Found, with_lab: Lab) -> Search:
+            return Search(found, with_lab, self.progress.should_stop, self.progress.cutting)
+
+        # A corner has other values than the whole, so it is checked for rounding as synthetic ones are.
+        cropping = search_from(start, but_for_rounding(lab, self._run))
+        if self._run.reference and self._run.target.side.engine.has_sessions:
+            cropping.run(table.CROP)
+        search = search_from(cropping.found, lab)
+        search.run(table.NARROW)
+        # Rounding that builds up over many nodes cannot be cut down, and trying would take a session for each of them.
+        may_build_up = start.failure.is_mismatch and len(search.best.nodes) > SMALL_NODES
+        if not (may_build_up and causes.in_part(self._run, search.best, self.whole.case)):
+            search.run(table.CUT)
+        self.progress.cutting(search.found)
+        return search.found
+
+    def _large_rounding(self, exact: Whole | None) -> Rounding | None:
+        overflow = next((found for found in self._in_parts if found.cause is Cause.OVERFLOW), None)
+        if overflow and self._is_harmful(overflow):
+            return overflow
+        if exact:
+            return self._lowering(exact)
+        if self._run.user_set_limit:
+            return None
+        whole = self.whole
+        return causes.of_large_difference(whole.run, whole.case, whole.trial, self._in_parts, self._stretches.flipped)
+
+    def _is_harmful(self, overflow: Rounding) -> bool:
+        """Whether most of the error goes once the values that overflow are kept in float32. A mask's does no harm."""
+        whole = self.whole
+        if math.isinf(whole.share) or whole.run.lowered:
+            return True
+        values = {name for node in whole.case.nodes if node.name in overflow.nodes for name in node.output}
+        around = [node for node in whole.case.nodes if not values.isdisjoint([*node.input, *node.output])]
+        change = Change(in_float32=tuple(key_of(node) for node in around if not has_bodies(node)))
+        run, case = change.applied(whole.run, whole.case)
+        left = run.against(case, whole.trial.expected).share
+        return left is not None and left < whole.share / 2
+
+    def _lowering(self, exact: Whole) -> Rounding:
+        return Rounding(Cause.LOWERED if self.whole.run.lowered else Cause.TF32, left=exact.share)
+
+    def _explained(self, rounding: Rounding | None, exact: Whole | None, is_cleared: bool) -> Explained:
+        whole, run = self.whole, self.whole.run
+        is_lowering = rounding is not None and rounding.cause in (Cause.TF32, Cause.LOWERED)
+        if rounding is None or is_lowering or whole.trial.passed:
+            conclusion = verdict.small_difference(rounding, whole.share, whole.side, run.tolerance, run.lowered)
+        else:
+            half = number_types.in_low_precision(run, whole.case)
+            conclusion = verdict.large_difference(rounding, whole.case, whole.share, whole.subject.names, half)
+        finding = self._finding(conclusion if is_cleared else verdict.with_doubt(conclusion))
+        return (
+            Explained(replace(finding, change=whole.change_to_float32()), exact) if is_lowering else Explained(finding)
+        )
+
+    def _finding(self, conclusion: Conclusion) -> Finding:
+        return _located(Finding(conclusion, error=self.whole.share, profile=self._profile()), self.whole)
+
+    def _culprit(self, found: Found) -> Culprit:
+        return Culprit(found, self._run, self._profile())
+
+    def _profile(self) -> list[Point]:
+        return locate.profile(self.whole.subject.case, self._stretches.errors, self.whole.subject.names)
+
+
+def _located(finding: Finding, whole: Whole) -> Finding:
+    case, names = whole.subject.case, whole.subject.names
+    named = locate.named(case, finding.conclusion.nodes, names)
+    ways = [locate.way(case, index) for index in named[:1]]
+    return replace(finding, fault_ways=ways, neighbourhood=diagram.among_neighbours(case, named, names.restore))

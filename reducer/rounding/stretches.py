@@ -1,0 +1,162 @@
+"""The one test that can clear the target: is each stretch of the model right when it is given identical inputs?
+
+In A -> B -> C, each of the three is fed what the reference fed it, and its result becomes an output, so one session
+tries them all and no error is handed on. The model is cut in three ways. Two overlap, so that no fusion slips between
+them. The third has each node alone, so that none hides behind a neighbour that damps or amplifies its error.
+"""
+
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from onnx import ValueInfoProto
+
+from ..model import graph
+from ..model.case import Case
+from ..model.edit import cut
+from ..model.edit.cut import Edge, Style
+from ..oracle.run import Comparison, Run
+from ..runtime.outcome import Outcome
+from . import step_functions
+
+STRETCHES = 48
+LEAST_NODES = 12  # with two offsets, any run of six nodes lies whole in one stretch
+SESSION_BYTES = 384 << 20  # of recorded values
+MOST_SESSIONS = 4  # for one way of cutting; a model with larger values is searched as a whole
+SUSPECTS, SUSPECTS_ALIKE = 16, 2  # in one session, and with the same operators
+
+
+class Stretches:
+    """Remembers what its sessions have shown."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = replace(run, excuses=run.excuses and step_functions.is_flip_or_selection)
+        self._wrong: dict[bytes, list[str] | None] = {}
+        self.errors: dict[str, float] = {}  # by value, from the first way of cutting
+        self.flipped: list[str] = []  # the step functions whose results differ by what rounding before them can do
+        self.were_tried = False  # whether any way of cutting has run to its end
+        self.were_too_many = False  # whether some that are off were left unexamined
+
+    def suspects(self, case: Case, outputs: Sequence[str], ways: int = 3) -> Iterator[Case]:
+        """The stretches behind these outputs that are off, the worst first. Each session waits until it is needed."""
+        tried = []
+        for edges in itertools.islice(self._cuttings(case, outputs), ways):
+            if edges not in tried:
+                tried.append(edges)
+                yield from self._off(case, outputs, edges)
+
+    def shorter(self, case: Case, output: str) -> Iterator[Case]:
+        """For a search: the suspects in a case that is itself a stretch."""
+        if len(case.nodes) > 2 * LEAST_NODES:
+            return self.suspects(case, [output], ways=2)
+        return itertools.islice(self._off(case, [output], _edges(case, [output], 1)), 1)
+
+    def _cuttings(self, case: Case, outputs: Sequence[str]) -> Iterator[set[Edge]]:
+        """No step function lies inside a stretch, since it would turn the rounding before it into any difference."""
+        count = len(case.nodes)
+        size = max(LEAST_NODES, count // STRETCHES) if count > 2 * LEAST_NODES else 2 * count + 2
+        every = _edges(case, outputs, 1)
+        before_steps = every.intersection(step_functions.step_edges(case, self._run.fetch) if self._run.excuses else ())
+        steps = {index for index, _ in before_steps}
+        yield _edges(case, outputs, size) | {edge for edge in every if case.producers[edge.value] in steps}
+        yield _edges(case, outputs, size, offset=size // 2) | before_steps
+        yield every
+
+    def _off(self, case: Case, outputs: Sequence[str], edges: set[Edge]) -> Iterator[Case]:
+        if not edges:
+            self.were_tried = True
+            yield case
+            return
+        ends = sorted(
+            {name for _, name in edges} | (set(outputs) & case.producers.keys()), key=case.producers.__getitem__
+        )
+        batches, is_first = self._batches(case, ends), not self.errors
+        ran = bool(batches)
+        for batch in batches:
+            wrong = self._wrong_ends(case, batch, edges, is_first)
+            ran = ran and wrong is not None
+            alike: Counter[tuple[str, ...]] = Counter()
+            for nodes in dict.fromkeys(_stretch(case, end, edges) for end in wrong or ()):
+                operators = tuple(case.nodes[index].op_type for index in nodes)
+                if alike.total() == SUSPECTS:
+                    self.were_too_many = True
+                elif alike[operators] < SUSPECTS_ALIKE:
+                    alike[operators] += 1
+                    yield cut.keep(case, nodes, self._run.fetch, Style())
+        self.were_tried = self.were_tried or ran
+
+    def _batches(self, case: Case, ends: Sequence[str]) -> list[Sequence[str]]:
+        """A few values tell whether all of them would fit."""
+        sample = self._run.fetch(case, ends[:4]).values()
+        mean_bytes = sum(array.nbytes for value in sample for array in value.arrays) / max(len(sample), 1)
+        size = max(int(SESSION_BYTES / max(mean_bytes, 1)), 1)
+        batches = [ends[start : start + size] for start in range(0, len(ends), size)]
+        return batches if len(batches) <= MOST_SESSIONS else []
+
+    def _wrong_ends(self, case: Case, ends: Sequence[str], edges: set[Edge], is_first: bool) -> list[str] | None:
+        """None if the target does not run the stretches."""
+        readers = {index for end in ends for index in _stretch(case, end, edges)}
+        pinned = sorted(edge for edge in edges if edge.reader in readers)
+        values = self._run.fetch(case, [*(name for _, name in pinned), *ends])
+        ends = [end for end in ends if end in values]
+        together = _with_outputs(cut.pin(case, [edge for edge in pinned if edge.value in values], values), ends)
+        key = hashlib.sha256(together.serialized).digest()
+        if key not in self._wrong:
+            recorded = Outcome([list(run) for run in zip(*(values[end].arrays for end in ends))])
+            compared = self._compared(together, recorded) if ends else None
+            self._wrong[key] = None if compared is None else [one.output for one in self._run.wrong(case, compared)]
+            if is_first:
+                self._note(case, compared or [])
+        return self._wrong[key]
+
+    def _compared(self, together: Case, recorded: Outcome) -> list[Comparison] | None:
+        run = self._run
+        is_recorded = run.reference is None or run.recorder.records_as(run.reference.side)
+        actual = (run.against(together, recorded) if is_recorded else run.trial(together)).outcomes
+        if "target" not in actual or actual["target"].fault:
+            return None
+        return list(run.compare(together.outputs, actual["reference"].runs, actual["target"].runs))
+
+    def _note(self, case: Case, compared: Sequence[Comparison]) -> None:
+        for one in compared:
+            self.errors[one.output] = max(self.errors.get(one.output, 0), one.difference.share)
+            node = case.nodes[case.producers[one.output]]
+            if one.difference.kind and step_functions.holds_step(node) and node.name not in self.flipped:
+                self.flipped.append(node.name)
+
+
+def _edges(case: Case, outputs: Sequence[str], size: int, offset: int = 0) -> set[Edge]:
+    """Those between runs of so many nodes. What is computed from weights alone stays with its reader."""
+    causes = case.ancestors(outputs)
+    in_order = [
+        index for index in case.order if index in causes and not case.varying.isdisjoint(case.nodes[index].output)
+    ]
+    stretch = {index: (position + offset) // size for position, index in enumerate(in_order)}
+    return {
+        Edge(index, name)
+        for index in in_order
+        for name in case.reads[index]
+        if name in case.varying and name in case.producers and stretch[case.producers[name]] != stretch[index]
+    }
+
+
+def _stretch(case: Case, end: str, edges: set[Edge]) -> tuple[int, ...]:
+    """The nodes that compute this value from the nearest cuts."""
+    found, waiting = set(), [case.producers[end]]
+    while waiting:
+        index = waiting.pop()
+        if index not in found:
+            found.add(index)
+            uncut = (name for name in case.reads[index] if Edge(index, name) not in edges)
+            waiting += [case.producers[name] for name in uncut if name in case.producers]
+    return tuple(sorted(found))
+
+
+def _with_outputs(case: Case, names: Sequence[str]) -> Case:
+    """A state is fed as it was recorded."""
+    model, declared = graph.copy_of(case.model), {value.name: value for value in case.model.graph.output}
+    graph.assign(model.graph.output, [declared.get(name) or ValueInfoProto(name=name) for name in names])
+    graph.prune(model)
+    return replace(case.edited(model, same_values=True), state={})
