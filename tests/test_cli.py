@@ -230,7 +230,7 @@ def test_verbose_accounts_for_every_session():
     stages = re.findall(r"^(\w+), at [\d.]+ s$", done.stderr, re.MULTILINE)
     assert stages == [
         "load",
-        "triage",
+        "compare",
         "cut",
         "synthesize",
         "shrink",
@@ -244,5 +244,5 @@ def test_verbose_accounts_for_every_session():
     counts = re.findall(r"^  (\w+) +(\d+) +(\d+) +(\d+) +[\d.]+$", done.stderr, re.MULTILINE)
     for name, candidates, _, _ in counts:
         assert len(re.findall(rf"^  {name} +nodes", done.stderr, re.MULTILINE)) == int(candidates)
-    outside = 3  # the triage, the look for rounding, and the proof that these nodes spoil the output
+    outside = 4  # the user's file, its stretches in two ways of cutting, and the one of them that is wrong
     assert sum(int(sessions) for *_, sessions in counts) + outside == json.loads(done.stdout)["target_sessions"]

@@ -108,7 +108,7 @@ def test_a_hanging_worker_or_command_dies_with_us(start):
 
 
 def test_a_time_limit_still_delivers_and_warns_of_a_large_repro():
-    result = reducer.reduce(**support.real_bug(), time_limit=0)
+    result = reducer.reduce(**hidden(SOFTSIGN), target=standin(effect="error", message="no kernel"), time_limit=0)
     assert result.exit_code == 0
     assert len(support.operators()) > 100
     assert "shows part of the original's architecture" in result.summary.splitlines()[0]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx.inliner
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TypeProto, defs, helper, numpy_helper
+from onnx import AttributeProto, ModelProto, NodeProto, TypeProto, defs, helper, numpy_helper
 
 from ..model import graph, tensors
 from ..model.graph import key_of
@@ -72,7 +72,7 @@ Nodes = list[NodeProto] | None
 
 def apply(model: ModelProto, chosen: Mapping[str, str]) -> None:
     """`chosen` has the name of a rewrite for some nodes, at any depth of the main graph. Raises CannotRewrite."""
-    types, left = _types(model), set(chosen)
+    types, left = graph.inferred_types(model), set(chosen)
     for scope in reversed(list(graph.nested(model.graph))):  # a body first, since its node is copied with its graph
         if left.isdisjoint(map(key_of, scope.node)):
             continue
@@ -86,15 +86,6 @@ def apply(model: ModelProto, chosen: Mapping[str, str]) -> None:
         graph.assign(scope.node, edited)
     if not left <= {name for node in graph.all_nodes(model) for name in node.output}:
         raise CannotRewrite
-
-
-def _types(model: ModelProto) -> dict[str, TypeProto]:
-    found: dict[str, TypeProto] = {}
-    for scope in graph.nested(onnx.shape_inference.infer_shapes(model).graph):
-        assert isinstance(scope, GraphProto)
-        found |= {value.name: value.type for value in graph.declarations(scope)}
-        found |= {one.name: helper.make_tensor_type_proto(one.data_type, one.dims) for one in scope.initializer}
-    return found
 
 
 def with_defaults(place: Place) -> Nodes:

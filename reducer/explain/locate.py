@@ -10,6 +10,7 @@ from ..model.names import Names
 from .findings import Point
 
 VARIANT_TYPES = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING)
+FEW_PLACES = 8
 Place = dict[str, NodeProto]  # nodes of the whole model, by the names of a pattern's nodes
 
 
@@ -42,7 +43,22 @@ def places(whole: Case, small: Case, simplest: Case | None = None) -> list[Place
         place: Place = {}
         if node.name != small.nodes[-1].name and matches(small.nodes[-1], node, place):
             found.append(place)
-    return found
+    return _with_ranks_of_the_first(found, whole) if simplest and len(found) > FEW_PLACES else found
+
+
+def _with_ranks_of_the_first(found: list[Place], whole: Case) -> list[Place]:
+    """So common a pattern would have been noticed, if it failed whatever its operands. No repro has other ranks."""
+    types = graph.inferred_types(whole.model)
+
+    def ranks(node: NodeProto) -> list[int | None]:
+        declared = (types[name].tensor_type if name in types else None for name in node.input)
+        return [len(one.shape.dim) if one and one.HasField("shape") else None for one in declared]
+
+    def may_be_alike(place: Place) -> bool:
+        pairs = (pair for name, node in place.items() for pair in zip(ranks(found[0].get(name, node)), ranks(node)))
+        return all(ours == theirs or None in (ours, theirs) for ours, theirs in pairs)
+
+    return list(filter(may_be_alike, found))
 
 
 def holders(whole: Case, names: Collection[str]) -> list[int]:

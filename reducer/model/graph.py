@@ -3,7 +3,17 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+    helper,
+    shape_inference,
+)
 
 Scope = GraphProto | FunctionProto
 SHAPE_READERS = ("Shape", "Size")
@@ -60,6 +70,16 @@ def find_node(model: ModelProto, name: str) -> tuple[Scope, NodeProto] | None:
 
 def declarations(scope: Scope) -> list[ValueInfoProto]:
     return [*scope.value_info, *scope.input, *scope.output] if isinstance(scope, GraphProto) else [*scope.value_info]
+
+
+def inferred_types(model: ModelProto) -> dict[str, TypeProto]:
+    """Of the values in the main graph and its bodies, as far as ONNX can tell without a run."""
+    found: dict[str, TypeProto] = {}
+    for scope in nested(shape_inference.infer_shapes(model).graph):
+        assert isinstance(scope, GraphProto)
+        found |= {value.name: value.type for value in declarations(scope)}
+        found |= {one.name: helper.make_tensor_type_proto(one.data_type, one.dims) for one in scope.initializer}
+    return found
 
 
 def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:

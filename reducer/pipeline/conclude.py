@@ -52,10 +52,10 @@ def without_repro(job: Job, whole: Whole, progress: Progress, reason: str, run: 
     """`run` is the one on which the nodes have failed alone, if they have."""
     failure = whole.trial.failure
     if not progress.has_begun or (failure is None and not progress.is_bug):
-        return Finding(_out_of_time(whole, "Run it again with a larger --time-limit."), error=whole.share)
+        return Finding(out_of_time(whole), error=whole.share)
     resume, best = _how_to_resume(job, whole, progress.best), progress.best_with_edges()
     if not progress.is_bug and whole.trial.mismatch and job.control.should_stop():
-        return Finding(_out_of_time(whole, resume), failure, whole.share, unshared=best)
+        return Finding(out_of_time(whole, resume), failure, whole.share, unshared=best)
     conclusion = Conclusion(Verdict.NOT_SHAREABLE, f"No shareable repro was written: {reason}.", resume)
     return replace(on_nodes(conclusion, whole, progress, run or whole.run), unshared=best)
 
@@ -101,13 +101,13 @@ def _on_failure(repro: Repro, whole: Whole) -> Conclusion:
     return Conclusion(Verdict.BUG, f"{text}.")
 
 
-def _out_of_time(whole: Whole, resume: str) -> Conclusion:
+def out_of_time(whole: Whole, resume: str = "Run it again with a larger --time-limit.") -> Conclusion:
     if whole.trial.passed:
         return Conclusion(
             Verdict.AGREE, "The difference is within the limit. The time was up before its cause was found.", resume
         )
     text = "The outputs differ. It was stopped before it could tell rounding from a bug, so no node is blamed."
-    if any(map(is_random, whole.case.nodes)):
+    if any(map(is_random, whole.subject.case.nodes)):
         text += " The model draws random numbers, which alone can make two runs differ."
     return Conclusion(Verdict.UNEXPLAINED, text, resume)
 

@@ -7,7 +7,7 @@ from ..explain import verdict
 from ..explain.findings import Finding, Report, Workaround
 from ..model.io.inputs import Sample
 from ..result import WRITTEN, Verdict
-from . import notes
+from . import conclude, notes
 from .diagnose import Round
 from .job import Job
 from .whole import Whole
@@ -43,18 +43,20 @@ class Diagnosis:
         curing = (one for one in self.findings if one.blames_target or one.conclusion.verdict in CURED_BY_SETTINGS)
         return sum((finding.change.settings for finding in curing), Change())
 
-    def conclude(self) -> None:
-        """For a run that has ended while the model is still wrong, with nothing found that explains it."""
+    def close(self, was_stopped: bool) -> None:
+        """For a run that has ended with nothing found that explains what is left."""
         last = self.last
         is_open = self.rounds[-1].after is not None and not last.trial.passed
         if is_open and not self.is_healthy:
-            self.notes.append(
-                "The model is still wrong with these causes taken away, and the run ended before the next."
-            )
-        elif is_open or not self.findings:
+            self.notes.append("The model is still wrong without these causes, and the run ended before the next.")
+            return
+        if is_open:
+            conclusion = conclude.out_of_time(self.first) if was_stopped else verdict.unexplained(last.share)
+        elif not self.findings:
             conclusion = verdict.small_difference(None, last.share, last.side, last.run.tolerance, "")
-            conclusion = conclusion if last.trial.passed else verdict.unexplained(last.share)
-            self.rounds.append(Round(Finding(conclusion, error=last.share), Change(), None))
+        else:
+            return
+        self.rounds.append(Round(Finding(conclusion, error=last.share), Change(), None))
 
     def report(self, job: Job, observed: list[Sample]) -> Report:
         whole, findings = self.first, by_gravity(self.findings)

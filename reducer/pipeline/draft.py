@@ -99,7 +99,7 @@ def _describe(
 ) -> Repro:
     assert trial.failure and trial.actual
     failure, provider = trial.failure, run.target.side.facts
-    rate, sessions = _failure_rate(run, case), 1
+    rate, sessions = _failure_rate(run, case, trial), 1
     if rate:
         sessions = max(run.repeat, math.ceil(EXPECTED_FAILURES * rate.sessions / max(rate.failed, 1)))
     return Repro(
@@ -117,11 +117,11 @@ def _describe(
     )
 
 
-def _failure_rate(run: Run, case: Case) -> Rate | None:
+def _failure_rate(run: Run, case: Case, trial: Trial) -> Rate | None:
     if run.repeat == 1:
         return None
-    once, sessions = replace(run, repeat=1), max(LEAST_SESSIONS_FOR_RATE, 2 * run.repeat)
-    failures = [once.trial(case).failure for _ in range(sessions)]
+    sessions = max(LEAST_SESSIONS_FOR_RATE, 2 * run.repeat)
+    failures = [run.judge(case, trial.expected, run.target.run(case, run.timeout)).failure for _ in range(sessions)]
     return Rate(sessions - failures.count(None), sessions)
 
 

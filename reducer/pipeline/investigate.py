@@ -9,6 +9,7 @@ from ..cure.change import Change
 from ..errors import Lost
 from ..explain import diagram, locate, verdict
 from ..explain.findings import Conclusion, Finding, Point
+from ..model import graph
 from ..model.case import Case
 from ..model.edit import cut
 from ..model.graph import has_bodies, key_of
@@ -62,11 +63,7 @@ def investigate(job: Job, whole: Whole, progress: Progress) -> Culprit | Explain
     if failure and not failure.is_mismatch:
         return _Inquiry(job, whole, progress).on_fault(failure)
     if failure and (random := step_functions.random_nodes(whole.case, whole.run.recorder)):
-        change, conclusion = (
-            Change(pinned=tuple(random)),
-            verdict.random_numbers(random, whole.case, whole.subject.names),
-        )
-        return Explained(_located(Finding(conclusion, error=whole.share, change=change), whole), whole.after(change))
+        return _with_random_pinned(whole, random)
 
     exact = whole.in_float32() if whole.share > FLOAT32_ROUNDING else None
     if exact is None or (exact.trial.failure and not exact.trial.mismatch):
@@ -74,6 +71,20 @@ def investigate(job: Job, whole: Whole, progress: Progress) -> Culprit | Explain
     if exact.share < whole.share / LEAST_FALL or (failure and exact.trial.passed):
         return _Inquiry(job, whole, progress).on_difference(exact)
     return _Inquiry(job, exact, progress).on_difference()  # it is there in float32 too, where less is normal
+
+
+def _with_random_pinned(whole: Whole, random: Sequence[str]) -> Explained:
+    """Random numbers excuse only the outputs that they reach."""
+    change, case = Change(pinned=tuple(random)), whole.case
+    after = whole.after(change)
+    reached = graph.computed_from(
+        case.model, [name for node in case.nodes if node.name in random for name in node.output]
+    )
+    elsewhere = [error for sample in whole.errors() for name, error in sample.items() if name not in reached]
+    if after and after.trial.passed and max(elsewhere, default=0) > (whole.run.tolerance.share or math.inf):
+        return Explained(Finding(verdict.unexplained(whole.share), error=whole.share))
+    conclusion = verdict.random_numbers(random, case, whole.subject.names)
+    return Explained(_located(Finding(conclusion, error=whole.share, change=change), whole), after)
 
 
 @dataclass
@@ -129,7 +140,7 @@ class _Inquiry:
         off = [name for name in self.whole.case.outputs if any(one[name] > FLOAT32_ROUNDING for one in errors)]
         worst_first = sorted(range(len(errors)), key=lambda sample: -max(errors[sample].values()))
         for count in dict.fromkeys([min(len(errors), MOST_SAMPLES), 1]):  # all samples' values may not fit
-            is_all = count == len(self.whole.case.feeds)
+            is_all = count == len(self.whole.case.feeds) or self.whole.case.state
             case = self.whole.case if is_all else slots.only_runs(self.whole.case, sorted(worst_first[:count]))
             for part in self._stretches.suspects(case, off or case.outputs, ways):
                 if (failure := self._run.trial(part).mismatch) and (found := self._in_part(Found(part, failure))):

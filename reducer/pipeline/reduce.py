@@ -76,7 +76,7 @@ class _Reduction:
 
     def _first_runs(self, side: Side) -> Whole | None:
         job = self.job
-        job.control.show("first runs", self.subject.case.node_count)
+        job.control.show("compare", self.subject.case.node_count)
         if self.converted and not self.converted.runs:
             return None
         try:
@@ -118,7 +118,7 @@ class _Reduction:
             if not diagnosis.findings:
                 raise
             diagnosis.notes.append(f"The search for more causes has ended early: {error}.")
-        diagnosis.conclude()
+        diagnosis.close(self.job.control.should_stop())
         if not diagnosis.is_healthy:
             diagnosis.notes[:0] = notes.if_failing(whole, self.observed)
         elif not self._has_broken_conversion:  # remarks on a healthy runtime would bury that cause

@@ -47,7 +47,7 @@ class Whole:
 
     def errors(self) -> list[dict[str, float]]:
         """For each feed, the error of each output."""
-        if self.trial.expected is None or self.trial.actual is None:
+        if self.trial.expected is None or self.trial.actual is None or not self.side.gives_outputs:
             return []
         pairs = zip(self.trial.expected.runs[: len(self.case.feeds)], self.trial.actual.runs)
         compared = (self.run.compare(self.case.outputs, [wanted], [got]) for wanted, got in pairs)
@@ -85,21 +85,16 @@ class Whole:
         return Change(added=tuple(added))
 
     def error_gone(self, after: "Whole | None") -> float:
-        """How far the target's outputs have moved with a change. One that is no longer computed is now right."""
-        expected, actual = self.trial.expected, self.trial.actual
-        if (
-            after is None
-            or not after.trial.actual
-            or after.trial.actual.fault
-            or not expected
-            or not actual
-            or actual.fault
-        ):
+        """How far the outputs have moved with a change, on either side, since the reference may be the wrong one."""
+        old, new = self.trial.outcomes, after.trial.outcomes if after else {}
+        if after is None or len(old) < 2 or len(new) < 2 or old["target"].fault or new["target"].fault:
             return self.share
         shares = [0.0]
-        for right, old, new in zip(expected.runs, actual.runs, after.trial.actual.runs):
-            now = dict(zip(self.case.outputs, right)) | dict(zip(after.case.outputs, new))
-            shares += [difference(now[name], was, Tolerance()).share for name, was in zip(self.case.outputs, old)]
+        for role in old:
+            for right, was, given in zip(old["reference"].runs, old[role].runs, new[role].runs):
+                # An output that is no longer computed is now right.
+                now = dict(zip(self.case.outputs, right)) | dict(zip(after.case.outputs, given))
+                shares += [difference(now[name], one, Tolerance()).share for name, one in zip(self.case.outputs, was)]
         return max(shares)
 
     def in_fresh_processes(self) -> "Whole":

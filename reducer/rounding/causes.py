@@ -93,8 +93,9 @@ def of_large_difference(
         named = [*flipped, *(name for found in in_parts if found.cause is Cause.FLIP for name in found.nodes)]
         flip = Rounding(Cause.FLIP, (named[0] if named else steps[-1].name,))
         # Any other step, such as an order of boxes, can move a model by any amount.
-        is_in_reach = not (any(map(step_functions.quantizes, steps)) and BEYOND_FLIPS < share < math.inf)
-        if run.judge(case, trial.expected, trial.actual).passed or (flipped and is_in_reach):
+        quantizes = any(map(step_functions.quantizes, steps))
+        is_in_reach = not (quantizes and BEYOND_FLIPS < share < math.inf)
+        if run.judge(case, trial.expected, trial.actual).passed or (quantizes and flipped and share <= BEYOND_FLIPS):
             return flip
         steadied = step_functions.steadied(case, run.fetch)
         left = run.trial(steadied) if steadied is not case else trial

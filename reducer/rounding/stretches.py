@@ -34,8 +34,9 @@ class Stretches:
     def __init__(self, run: Run) -> None:
         self._run = replace(run, excuses=run.excuses and step_functions.is_flip_or_selection)
         self._wrong: dict[bytes, list[str] | None] = {}
-        self.errors: dict[str, float] = {}  # by value, from the first way of cutting
-        self.flipped: list[str] = []  # the step functions whose results differ by what rounding before them can do
+        self.errors: dict[str, float] = {}  # by value, from the first way of cutting that shows a wrong one
+        self._has_shown_a_wrong_one = False
+        self.flipped: list[str] = []  # the step functions whose results differ
         self.were_tried = False  # whether any way of cutting has run to its end
         self.were_too_many = False  # whether some that are off were left unexamined
 
@@ -65,17 +66,19 @@ class Stretches:
         yield every
 
     def _off(self, case: Case, outputs: Sequence[str], edges: set[Edge]) -> Iterator[Case]:
-        if not edges:
+        if not edges and not any(map(step_functions.holds_step, case.nodes)):
             self.were_tried = True
             yield case
             return
         ends = sorted(
             {name for _, name in edges} | (set(outputs) & case.producers.keys()), key=case.producers.__getitem__
         )
-        batches, is_first = self._batches(case, ends), not self.errors
+        batches, errors = self._batches(case, ends), dict[str, float]()
         ran = bool(batches)
         for batch in batches:
-            wrong = self._wrong_ends(case, batch, edges, is_first)
+            wrong = self._wrong_ends(case, batch, edges, errors)
+            if not self.errors or (wrong and not self._has_shown_a_wrong_one):
+                self.errors, self._has_shown_a_wrong_one = errors, bool(wrong)
             ran = ran and wrong is not None
             alike: Counter[tuple[str, ...]] = Counter()
             for nodes in dict.fromkeys(_stretch(case, end, edges) for end in wrong or ()):
@@ -95,8 +98,10 @@ class Stretches:
         batches = [ends[start : start + size] for start in range(0, len(ends), size)]
         return batches if len(batches) <= MOST_SESSIONS else []
 
-    def _wrong_ends(self, case: Case, ends: Sequence[str], edges: set[Edge], is_first: bool) -> list[str] | None:
-        """None if the target does not run the stretches."""
+    def _wrong_ends(
+        self, case: Case, ends: Sequence[str], edges: set[Edge], errors: dict[str, float]
+    ) -> list[str] | None:
+        """None if the target does not run the stretches. Their errors are added to `errors`."""
         readers = {index for end in ends for index in _stretch(case, end, edges)}
         pinned = sorted(edge for edge in edges if edge.reader in readers)
         values = self._run.fetch(case, [*(name for _, name in pinned), *ends])
@@ -107,8 +112,7 @@ class Stretches:
             recorded = Outcome([list(run) for run in zip(*(values[end].arrays for end in ends))])
             compared = self._compared(together, recorded) if ends else None
             self._wrong[key] = None if compared is None else [one.output for one in self._run.wrong(case, compared)]
-            if is_first:
-                self._note(case, compared or [])
+            self._note(case, compared or [], errors)
         return self._wrong[key]
 
     def _compared(self, together: Case, recorded: Outcome) -> list[Comparison] | None:
@@ -119,11 +123,11 @@ class Stretches:
             return None
         return list(run.compare(together.outputs, actual["reference"].runs, actual["target"].runs))
 
-    def _note(self, case: Case, compared: Sequence[Comparison]) -> None:
+    def _note(self, case: Case, compared: Sequence[Comparison], errors: dict[str, float]) -> None:
         for one in compared:
-            self.errors[one.output] = max(self.errors.get(one.output, 0), one.difference.share)
+            errors[one.output] = max(errors.get(one.output, 0), one.difference.share)
             node = case.nodes[case.producers[one.output]]
-            if one.difference.kind and step_functions.holds_step(node) and node.name not in self.flipped:
+            if one.difference.gap and step_functions.holds_step(node) and node.name not in self.flipped:
                 self.flipped.append(node.name)
 
 

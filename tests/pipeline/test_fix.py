@@ -30,12 +30,13 @@ def assert_still_the_users_model():
     np.testing.assert_allclose(plain_run("fixed.onnx"), plain_run("model.onnx"), atol=5e-3)
 
 
-def test_a_setting_and_the_lines_that_load_it():
+def test_a_rewrite_that_needs_no_setting_and_the_lines_that_load_it():
     if not bugs.is_live("transposed_times_vector"):
         pytest.skip("the lines run in this process, whose release has the fix")
     result = reducer.reduce(**support.real_bug(), fix="fixed.onnx")
     fix = result.findings["fix"]
-    assert (result.exit_code, fix["side"], fix["nodes"]) == (0, "cpu,opt=all,disable=MatmulTransposeFusion", [])
+    assert (result.exit_code, fix["side"], len(fix["nodes"])) == (0, "cpu,opt=all", 1)
+    assert result.findings["workaround"]["change"] == "disable=MatmulTransposeFusion"
     assert fix["share"] < 1e-3 < fix["share_before"] and Path("fixed.onnx") in result.private
     assert_still_the_users_model()
     scope = {"onnxruntime": onnxruntime, "providers": ["CPUExecutionProvider"]}
@@ -50,7 +51,7 @@ def test_two_bugs_are_both_cured_and_both_named():
     both_live = bugs.is_live(error.name) and bugs.is_live(mismatch.name)
     target = "cpu" if both_live else f"cpu,ort={error.last_release}"
     fix = reducer.reduce(**hidden(mismatch.model, error.model), target=target, fix="fixed.onnx").findings["fix"]
-    assert fix["side"].endswith(f",{error.workaround},{mismatch.workaround}") and fix["seconds_before"] is None
+    assert "disable" not in fix["side"] and len(fix["nodes"]) == 2 and fix["seconds_before"] is None
 
 
 def test_the_fewest_nodes_in_float32():

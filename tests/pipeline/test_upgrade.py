@@ -76,7 +76,7 @@ def test_a_drift_shows_only_with_the_state():
     }
     alone = reducer.compare(**given)
     assert alone.exit_code == 0 and "--state h_out=h" in alone.summary
-    assert "--state h_out=h" in reducer.reduce(**given).summary
+    assert "--state h_out=h" in reducer.reduce(**{**given, "target": standin(gain=1.0005)}).summary
     assert reducer.compare(**given, state="h_out=h").exit_code == 1
     assert_clean_repro(reducer.reduce(**given, state="h_out=h"), ["Softsign"])
 
@@ -99,7 +99,7 @@ def test_a_repro_keeps_the_state_that_it_needs():
 
 def test_a_report_without_a_script_lists_only_the_inputs_that_are_fed(monkeypatch):
     monkeypatch.setattr(snippet, "MOST_VALUES", 0)
-    target = standin(op="Add", gain=1.0006)
+    target = standin(op="Add", gain=1.0002)
     reducer.reduce(**{**support.write(ACCUMULATOR), "inputs": steps()}, target=target, state=["h_out=h"])
     issue = Path("repro.md").read_text()
     assert "The first 8 of its inputs" in issue

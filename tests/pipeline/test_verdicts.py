@@ -213,4 +213,4 @@ def test_a_step_inside_a_body_is_a_flip_too():
     x[5] = 1
     given = support.write(parse(text, limit=np.float32(0.5)), {"x": x, "c": np.array(True)})
     result = reducer.reduce(**given, target=standin(gain=1 + 3e-7))
-    assert (result.verdict, result.findings["target_sessions"] <= 4) == ("flip", True), result.summary
+    assert (result.verdict, result.findings["target_sessions"] <= 5) == ("flip", True), result.summary

@@ -118,7 +118,7 @@ def with_hostile_names(given):
 
 def test_the_page_of_a_healthy_model_in_a_real_browser(tmp_path):
     given = with_hostile_names(support.hidden(SOFTSIGN))
-    assert reducer.reduce(**given, target=standin(gain=1.00001)).exit_code == 1
+    assert reducer.reduce(**given, target=standin(gain=1.0005)).exit_code == 1
     dom = in_browser(tmp_path)
     assert re.search(r"<td>/acme_nightjar/\w+</td><td>the largest error is 0\.0\d+% of the largest value", dom)
     assert dom.count("<circle") > 8 and "Your file ran on your 1 sample" in dom and "--atol" in dom

@@ -40,6 +40,11 @@ def synthesize_at_once(search: Search) -> None:
             if rank == candidates.ALIKE and len(choices) <= FEW_SLOTS:
                 _drop_statistics(search, choices)
             return
+    # A fusion may need one scale to be the product of two others, as it is when all of them are 1.
+    scales = [slot for slot in _replaceable(case) if any("scale" in use.operand for use in slot.uses)]
+    if ones := {slot.key: Recipe("listed", listed=(1,)) for slot in scales if slot.place != "attribute"}:
+        others = ({key: recipes[rank] for key, recipes in choices.items()} for rank in SHARED_RANKS[:2])
+        search.attempt_in_turn(_drawn(case, recipes | ones) for recipes in others)
 
 
 def keep_fewest_real(search: Search) -> None:
