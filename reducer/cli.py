@@ -25,6 +25,7 @@ other commands, each with its own --help:
 exit status: 0 repro written, 1 nothing to reduce, 2 bad input, 3 no shareable repro,
 4 bug in ortreduce, 130 interrupted
 """
+GARBAGE_THRESHOLD = 50_000  # objects; at Python's own, collecting takes a tenth of the time of our imports
 JSON_HELP = "print the findings as JSON, and all else to stderr"
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
@@ -176,6 +177,7 @@ def _replace_closed_streams() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    gc.set_threshold(GARBAGE_THRESHOLD)
     _replace_closed_streams()
     print_any_character()
     try:

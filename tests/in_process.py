@@ -5,6 +5,7 @@ A test that is about processes or scripts is marked `processes`, and gets the re
 """
 
 import contextlib
+import copy
 import importlib
 import io
 import json
@@ -15,7 +16,6 @@ import threading
 from pathlib import Path
 from unittest import mock
 
-from reducer.report.script import read_settings
 from reducer.runtime import process, providers, witness
 from reducer.standalone import replay, wire
 from reducer.standalone.archive import read_feeds
@@ -43,13 +43,13 @@ class InProcess:
         self.python, self._env, self._patches, self._log, self._pending = python or sys.executable, env, [], b"", []
         if plan := planted_fault(self.python):
             with ONE_AT_A_TIME:
-                copy = {"__name__": "a copy"}
-                exec(STANDIN, copy)
-            copy["PLAN"].update(plan)
-            copy.update(hang=lambda: stop(None), die=lambda number: stop(-number))
-            self._patches = copy["PATCHES"]
-        module = importlib.import_module(f"reducer.standalone.engines.{engine.module}")
-        self._worker = Worker(getattr(module, engine.session_class))
+                module = {"__name__": "a copy"}
+                exec(STANDIN, module)
+            module["PLAN"].update(plan)
+            module.update(hang=lambda: stop(None), die=lambda number: stop(-number))
+            self._patches = module["PATCHES"]
+        engines = importlib.import_module(f"reducer.standalone.engines.{engine.module}")
+        self._worker = Worker(getattr(engines, engine.session_class))
         with self._own_world():
             self.about = self._worker.engine.about()
 
@@ -114,17 +114,23 @@ def start(python, engine, env, folder):
     return InProcess(python, engine, env) if can_run(python, engine) else process.Process(python, engine, env, folder)
 
 
-def ending(side, python, sessions, state, folder):
+def ending(script, settings, role, runner, withheld):
     """What repro.py would see of one side."""
-    engine = providers.provider(side["provider"]).engine
-    worker, outputs = InProcess(python, engine, side["env"]), []
-    side = {**side, "config": {**engine.worker_config, **side["config"]}}
-    requests = [({"do": "load", "side": side, "path": str(folder / "repro.onnx"), "log_level": 3}, [])]
-    feeds = read_feeds(folder / "repro.npz")
-    requests.append(
-        ({"do": "run", "feeds": [list(f) for f in feeds], "state": state}, [a for f in feeds for a in f.values()])
+    side = copy.deepcopy(settings[role])
+    for setting in withheld:
+        apply_setting(side, *setting)
+    side["config"] = {**runner.side.engine.worker_config, **side["config"]}
+    worker, outputs, feeds = (
+        InProcess(runner.python, runner.side.engine, side["env"]),
+        [],
+        read_feeds(script.with_suffix(".npz")),
     )
-    for request in requests * sessions:
+    load = {"do": "load", "side": side, "path": str(script.with_suffix(".onnx")), "log_level": 3}, []
+    run = (
+        {"do": "run", "feeds": list(map(list, feeds)), "state": settings["state"]},
+        [array for feed in feeds for array in feed.values()],
+    )
+    for request in [load, run] * (settings["sessions"] if role == "target" else 1):
         worker.send(*request)
         try:
             fields, arrays = worker.reply(None)
@@ -136,43 +142,17 @@ def ending(side, python, sessions, state, folder):
     return replay.Ending("outputs", "", outputs)
 
 
-@contextlib.contextmanager
-def witnessing(files, work, arguments, really=witness.running):
-    folder = Path(tempfile.mkdtemp(dir=work))
-    for suffix, content in files.items():
-        (folder / f"repro{suffix}").write_bytes(content)
-    settings, given = read_settings(folder / "repro.py"), [word.partition("=")[::2] for word in arguments]
-    sides = {role: settings[role] for role in ("reference", "target") if settings[role]}
-    pythons = {role: dict(given)[f"--{role}-python"] for role in sides}
-    if not sides or not all(
-        can_run(pythons[role], providers.provider(sides[role]["provider"]).engine) for role in sides
-    ):
-        with really(files, work, arguments) as wait:
-            yield wait
-        return
-    for role, side in sides.items():
-        for pair in (pair for flag, pair in given if flag == f"--{role}-set"):
-            apply_setting(side, *pair.partition("=")[::2])
-
-    def wait():
-        expected = (
-            ending(sides["reference"], pythons["reference"], 1, settings["state"], folder).outputs
-            if "reference" in sides
-            else []
-        )
-        actual = ending(sides["target"], pythons["target"], settings["sessions"], settings["state"], folder)
-        with contextlib.redirect_stdout(None):
-            shown = (
-                replay.shows_mismatch(settings, expected, actual.outputs)
-                if actual.kind == "outputs"
-                else replay.shows_fault(settings, expected, actual)
-            )
-        return witness.Witness(expected, actual.outputs, actual.text) if shown else None
-
-    yield wait
+def on_sides(script, settings, sides, really=witness.on_sides):
+    if not all(can_run(runner.python, runner.side.engine) for runner, _ in sides.values()):
+        return really(script, settings, sides)
+    seen = {role: ending(script, settings, role, *side) for role, side in sides.items()}
+    expected, target = seen["reference"].outputs if "reference" in seen else [], seen["target"]
+    is_shown = replay.is_reported_failure(settings, expected, target)
+    return contextlib.nullcontext(lambda: witness.Witness(expected, target.outputs, target.text) if is_shown else None)
 
 
 def install(monkeypatch):
     monkeypatch.setattr("reducer.runtime.pool.Process", start)
-    monkeypatch.setattr("reducer.runtime.witness.running", witnessing)
+    monkeypatch.setattr("reducer.runtime.witness.on_sides", on_sides)
+    monkeypatch.setattr("reducer.pipeline.verify.prepare", lambda run: None)
     monkeypatch.setattr("reducer.runtime.snippet_run.running", lambda *given: contextlib.nullcontext(lambda: None))

@@ -18,7 +18,7 @@ from ..model.graph import key_of
 from ..model.names import rename_all
 
 POOLS = ("AveragePool", "MaxPool")
-AXES_ARE_AN_OPERAND = 18  # the opset, for all reductions but ReduceSum
+ALLOWS_ZERO, AXES_ARE_AN_OPERAND = 14, 18  # the first opsets
 
 
 class CannotRewrite(Exception):
@@ -122,11 +122,13 @@ def with_pads(place: Place) -> Nodes:
 
 
 def apart_by_reshape(place: Place) -> Nodes:
-    """A node that changes nothing keeps a fusion from forming. An Identity would be taken out first."""
+    """Nodes that change nothing keep a fusion from forming. An Identity, or a Reshape alone, would be taken out."""
     node, result, made = place.copy(), key_of(place.node), place.value("apart")
     node.output[list(node.output).index(result)] = made
-    shape = place.value("shape")
-    return [node, place.new("Shape", [made], shape), place.new("Reshape", [made, shape], result)]
+    shape, flat = place.value("shape"), place.value("flat")
+    for_empty = {"allowzero": 1} if place.opset >= ALLOWS_ZERO else {}
+    steps = [place.new("Shape", [made], shape), place.new("Flatten", [made], flat, axis=0)]
+    return [node, *steps, place.new("Reshape", [flat, shape], result, **for_empty)]
 
 
 def apart_by_max(place: Place) -> Nodes:

@@ -13,9 +13,9 @@ from ..explain.findings import Finding
 from ..model import graph
 from ..oracle.run import SMALL_NODES
 from ..report import wording
-from . import conclude, repro
+from . import conclude, repro, verify
 from .investigate import Culprit, investigate
-from .job import Job
+from .job import FIXED_ROLE, Job
 from .progress import Progress
 from .whole import Whole, refuse_if_file_is_at_fault
 
@@ -82,6 +82,9 @@ def _with_bug(job: Job, whole: Whole, culprit: Culprit, earlier: Sequence[Findin
         return Round(None, change, after, f"The same operators are also wrong at {nodes}.")
 
     progress.is_bug = True
+    verify.prepare(whole.run)
+    if job.options.fix:
+        job.pool.process(FIXED_ROLE, whole.run.target.side)
     cures_model = setting is not None and not earlier and after is not None and after.trial.passed
     is_last = not job.options.fix and (after is None or after.trial.passed)
     try:

@@ -23,6 +23,7 @@ from ..runtime.profiles import Profile
 from ..runtime.providers import Setting
 from ..runtime.runner import Runner
 from ..runtime.sides import Side
+from ..runtime.witness import ScriptSide
 from ..search.minimize import smallest_subset
 from ..search.state import Found
 from ..standalone.compare import Tolerance, gist
@@ -47,7 +48,7 @@ class Draft:
     repro: Repro
     trial: Trial  # of the repro
     files: dict[str, bytes]  # by suffix
-    script_arguments: list[str]  # private: what repro.py needs to run here
+    sides: dict[str, ScriptSide]  # private: what repro.py needs to run here, by role
 
 
 def drafted(found: Found, run: Run, clean: Callable[[str], str], options: Options) -> Draft:
@@ -61,8 +62,8 @@ def drafted(found: Found, run: Run, clean: Callable[[str], str], options: Option
     needless = _needless_settings(run, case, found.failure)
     setups = {runner.role: _setup(runner, needless, case) for runner in script_runners(run)}
     repro = _describe(case, trial, run, setups, clean, options.timeout)
-    arguments = _script_arguments(run, needless)
-    return Draft(rebuilt, repro, trial, {**files, ".py": script.script(repro).encode()}, arguments)
+    sides = {one.role: ScriptSide(one, public_side(_without(one, needless)).withheld) for one in script_runners(run)}
+    return Draft(rebuilt, repro, trial, {**files, ".py": script.script(repro).encode()}, sides)
 
 
 def script_runners(run: Run) -> list[Runner]:
@@ -132,13 +133,6 @@ def _setup(runner: Runner, needless: Sequence[SideSetting], case: Case) -> Publi
     public = public_side(needed.side_for(case))
     needs = ["ops=LIBRARY" if key == "ops" else "KEY=VALUE" for key, _ in public.withheld]
     return PublicSetup(public.side, runner.about()["version"], needs)
-
-
-def _script_arguments(run: Run, needless: Sequence[SideSetting]) -> list[str]:
-    arguments = []
-    for runner in script_runners(run) or [run.target]:
-        arguments += runner.script_arguments(public_side(_without(runner, needless)).withheld)
-    return arguments
 
 
 def _script_tolerance(normal: Tolerance, failure: Failure) -> Tolerance:

@@ -25,12 +25,11 @@ from ..runtime.outcome import Outcome
 from ..runtime.sides import Side
 from .conversion import Converted
 from .diagnosis import Diagnosis
-from .job import Job
+from .job import FIXED_ROLE, Job
 from .notes import checked_on
 from .whole import Whole, run_as_written, seconds_of_a_run
 
 SESSIONS = 96
-ROLE = "fixed model's target"
 NO_CURE = "no setting, and no nodes in float32, on the CPU or in another form, made the model right on the target"
 NOT_AS_A_FILE = "a cure worked in our workers, but not as a file in a new process"
 NO_REGIONS = "none with regions of the original was right on the target"
@@ -220,14 +219,14 @@ class _Goal:
         run = self.run
         run.target.release()
         # The user's engine cache would take the fixed model for the old one, whose names it has.
-        runner = replace(run.target, role=ROLE, side=caches.for_any_model(side))
+        runner = replace(run.target, role=FIXED_ROLE, side=caches.for_any_model(side))
         outcome = runner.run(fixed, run.timeout, draft)
         if side.build_only and run.reference and not outcome.fault:
             outcome = run.reference.run(fixed, run.timeout, draft)
             run.reference.release()
         elif not outcome.fault:
             outcome = replace(outcome, last_run_seconds=seconds_of_a_run(runner, outcome, self.subject, run.timeout))
-        runner.pool.stop_workers(only_role=ROLE)
+        runner.pool.stop_workers(only_role=FIXED_ROLE)
         return outcome
 
     def _has_only_rounding_left(self, trial: Trial) -> bool:

@@ -62,7 +62,7 @@ def investigate(job: Job, whole: Whole, progress: Progress) -> Culprit | Explain
         return Explained(Finding(verdict.stale_cache(side, cache_off), error=whole.share, change=change))
     if failure and not failure.is_mismatch:
         return _Inquiry(job, whole, progress).on_fault(failure)
-    if failure and (random := step_functions.random_nodes(whole.case, whole.run.recorder)):
+    if failure and whole.is_random and (random := step_functions.random_nodes(whole.case, whole.run.recorder)):
         return _with_random_pinned(whole, random)
 
     exact = whole.in_float32() if whole.share > FLOAT32_ROUNDING else None
@@ -95,7 +95,8 @@ class _Inquiry:
 
     def __post_init__(self) -> None:
         self._run = number_types.for_nodes(self.whole.run, self.whole.case)
-        self._stretches = Stretches(self._run)
+        self._random = step_functions.random_nodes(self.whole.case, self._run.recorder)
+        self._stretches = Stretches(self._run, self._random)
         self._in_parts: list[Rounding] = []  # of the parts that are off, but by no more than their types allow
 
     def on_fault(self, failure: Failure) -> Culprit:
@@ -115,9 +116,7 @@ class _Inquiry:
         """`exact` is the model with both sides in float32, if most of the difference is gone there."""
         failure = self.whole.trial.failure
         needs_clearing = failure or (self.whole.share > FLOAT32_ROUNDING and not self._run.user_set_limit)
-        # Each way of cutting takes a build. Where the difference is small and has a name already, one has to do.
-        is_cheap = failure or not (exact or self.whole.side.facts.builds)
-        if needs_clearing and (found := self._in_stretches(ways=3 if is_cheap else 1)):
+        if needs_clearing and (found := self._in_stretches()):
             return self._culprit(found)
         if failure is None:
             rounding = (
@@ -129,20 +128,21 @@ class _Inquiry:
         if self._stretches.were_tried and (rounding := self._large_rounding(exact)):
             return self._explained(rounding, exact, is_cleared=not self._stretches.were_too_many)
         # It needs more of the model than a stretch has, as a fault in the planning of memory does.
-        if found := self._in_part(Found(self.whole.case, failure, confirmed=False)):
+        case = cut.without(self.whole.case, self._random, self._run.fetch) if self._random else None
+        if found := self._in_part(Found(case or self.whole.case, failure, confirmed=False)):
             return self._culprit(found)
         if not self._stretches.were_tried and (rounding := self._large_rounding(exact)):
             return self._explained(rounding, exact, is_cleared=False)
         return Explained(self._finding(verdict.unexplained(self.whole.share)))
 
-    def _in_stretches(self, ways: int) -> Found | None:
-        errors = self.whole.errors()
+    def _in_stretches(self) -> Found | None:
+        errors, is_thorough = self.whole.errors(), self.whole.trial.failure is not None
         off = [name for name in self.whole.case.outputs if any(one[name] > FLOAT32_ROUNDING for one in errors)]
         worst_first = sorted(range(len(errors)), key=lambda sample: -max(errors[sample].values()))
         for count in dict.fromkeys([min(len(errors), MOST_SAMPLES), 1]):  # all samples' values may not fit
             is_all = count == len(self.whole.case.feeds) or self.whole.case.state
             case = self.whole.case if is_all else slots.only_runs(self.whole.case, sorted(worst_first[:count]))
-            for part in self._stretches.suspects(case, off or case.outputs, ways):
+            for part in self._stretches.suspects(case, off or case.outputs, self.whole.share, is_thorough):
                 if (failure := self._run.trial(part).mismatch) and (found := self._in_part(Found(part, failure))):
                     return found
             if self._stretches.were_tried:

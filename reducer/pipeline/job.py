@@ -18,6 +18,7 @@ from ..runtime.sides import Side
 from ..search.log import PassLog
 from ..standalone.compare import Tolerance
 
+FIXED_ROLE = "fixed model's target"  # a process that has run nothing else
 SESSIONS_FOR_A_RACE = 2  # with more than one, a failure is treated as one that comes and goes
 
 

@@ -46,20 +46,22 @@ def reduced(
     run, subject, options = culprit.run, whole.subject, job.options
     auditor = Auditor(subject.original, job.plan.sides, options, job.pool.folder)
     secrets = auditor.secrets(subject.feeds, private_values(culprit.found.case, run.recorder))
+    prepare_in_background(secrets)
     rewritten, sessions = _rewritten(job, culprit, setting, progress)
     refuse_real_values(rewritten, subject.names, progress.stopped, options.allow_real_values)
 
     job.control.show("rebuild", rewritten.case.node_count)
+    if not whole.run.lowered:  # the search may have had TF32 off, but the repro is for the user's own side
+        run = replace(run, target=whole.run.target)
     draft = drafted(rewritten, run, auditor.public_message, options)
     repro = draft.repro
     job.pool.meter.refuse_if_late()
     # The scripts hardly depend on the explanation, so they run meanwhile.
-    with verify(draft, job.pool.folder) as witness, trying_snippets(repro, run, job.pool.folder) as proven_snippet:
+    with verify(draft, run) as witness, trying_snippets(repro, run) as proven_snippet:
         job.control.show("explain")
-        prepare_in_background(secrets)
         with contextlib.suppress(OutOfTime):
             if not job.control.should_stop():
-                explanation = _explanation(draft, culprit, setting, Specification(job.pool))
+                explanation = _explanation(draft, culprit._replace(run=run), setting, Specification(job.pool))
                 repro = replace(repro, explanation=replace(explanation, cures_model=cures_model))
         if is_last:
             job.pool.stop_workers()

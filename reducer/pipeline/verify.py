@@ -4,12 +4,12 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from ..errors import Lost
 from ..explain.findings import Repro
 from ..oracle.failure import Failure
 from ..oracle.run import Run
+from ..report import script
 from ..report.snippet import snippets
 from ..runtime import snippet_run, witness
 from ..runtime.snippet_run import Ending
@@ -25,10 +25,19 @@ NOT_BY_THE_SCRIPT = (
 )
 
 
+def prepare(run: Run) -> None:
+    """Start the interpreters for the scripts, which takes longer than running them will."""
+    runners = script_runners(run)
+    for interpreter in (*map(witness.interpreter_for, runners), *map(snippet_run.interpreter_for, runners[-1:])):
+        run.target.pool.prepare(interpreter)
+
+
 @contextlib.contextmanager
-def verify(draft: Draft, work: Path) -> Iterator[Callable[[], Witness]]:
+def verify(draft: Draft, run: Run) -> Iterator[Callable[[], Witness]]:
     """Start the script, and yield a function that waits for what it saw."""
-    with witness.running(draft.files, work, draft.script_arguments) as wait:
+    pool, check = run.target.pool, run.target.side.check
+    path, settings = witness.written(draft.files, pool), script.settings_of(draft.repro)
+    with witness.with_command(path, check, pool) if check else witness.on_sides(path, settings, draft.sides) as wait:
 
         def seen() -> Witness:
             found = wait()
@@ -54,22 +63,20 @@ def as_witnessed(repro: Repro, seen: Witness, clean: Callable[[str], str]) -> Re
 
 
 @contextlib.contextmanager
-def trying_snippets(draft: Repro, run: Run, work: Path) -> Iterator[Callable[[Repro], str]]:
+def trying_snippets(draft: Repro, run: Run) -> Iterator[Callable[[Repro], str]]:
     """Yields a function that gives the finished repro's script, or "" if it has none that shows the failure.
 
     The draft's first script is nearly always the one, so it runs meanwhile.
     """
-    interpreters = {runner.role: (runner.side, runner.python) for runner in script_runners(run)}
+    runners = {runner.role: runner for runner in script_runners(run)}
     with contextlib.ExitStack() as processes:
         endings: dict[str, Callable[[], Ending | None]] = {}
 
         def start(text: str, repro: Repro) -> Callable[[], Ending | None]:
             if text not in endings:
-                side, python = interpreters["reference" if repro.reference_is_wrong else "target"]
-                running = snippet_run.running(
-                    text, side, python, work, START_SECONDS + (1 + repro.sessions) * repro.timeout
-                )
-                endings[text] = processes.enter_context(running)
+                runner = runners["reference" if repro.reference_is_wrong else "target"]
+                timeout = START_SECONDS + (1 + repro.sessions) * repro.timeout
+                endings[text] = processes.enter_context(snippet_run.running(text, runner, timeout))
             return endings[text]
 
         def proven(repro: Repro) -> str:

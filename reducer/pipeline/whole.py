@@ -15,6 +15,7 @@ from ..oracle.failure import Status, Trial
 from ..oracle.run import Run
 from ..oracle.subject import Subject
 from ..rounding import number_types
+from ..rounding.step_functions import is_random
 from ..runtime import precision, profiles
 from ..runtime.outcome import Fault, Outcome
 from ..runtime.runner import Runner
@@ -37,6 +38,7 @@ class Whole:
     reference_fault: Fault | None = None  # why there is no reference, if one was asked for
     varied: bool = False  # the failing feed is a variation of ours
     seconds: float | None = None  # of one run
+    is_random: bool = True  # False once the reference has given the same outputs twice
 
     @property
     def share(self) -> float:
@@ -130,6 +132,8 @@ def first_runs(job: Job, subject: Subject, side: Side) -> Whole:
         if trial.failure:
             break
     whole = Whole(subject, subject.case, side, run, trial, reference_fault)
+    if trial.mismatch and any(map(is_random, subject.case.nodes)):
+        whole = replace(whole, is_random=_varies(whole))
     if job.options.fix and not actual.fault:
         whole = replace(whole, seconds=seconds_of_a_run(target, actual, subject, timeout))
     if side.gives_outputs and not trial.failure:
@@ -139,6 +143,14 @@ def first_runs(job: Job, subject: Subject, side: Side) -> Whole:
         whole = whole if subject.case.state else _with_more_runs(whole)  # ours would not follow from the last
     target.release()
     return whole
+
+
+def _varies(whole: Whole) -> bool:
+    """Noise that is multiplied by zero, as a speech model's can be, has no part in the result."""
+    run, expected = whole.run, whole.trial.expected
+    assert run.reference and expected
+    again = run.reference.resume(Outcome(), whole.case.feeds, run.timeout)
+    return bool(again.fault or whole.case.state or number_types.largest_share(expected.runs, again.runs))
 
 
 def run_as_written(runner: Runner, original: Original, feeds: list[Feed], timeout: float | None) -> Outcome:

@@ -35,7 +35,7 @@ def script(repro: Repro) -> str:
         modules, call = ["engines.command"], "replay_command(SETTINGS)"
     imports, sections = join(modules)
     head = HEAD.format(needs=wording.needs(engines.values())) + "\n".join(imports)
-    settings = pprint.pformat(_settings(repro), width=110, sort_dicts=False)
+    settings = pprint.pformat(settings_of(repro), width=110, sort_dicts=False)
     ending = f'if __name__ == "__main__":\n    sys.exit({call})\n'
     return "\n\n\n".join([f"{head}\n\nSETTINGS = {settings}", *sections, ending])
 
@@ -57,7 +57,7 @@ def _is_plain(side: dict[str, Any] | None) -> bool:
     return side is None or all(re.fullmatch(r"[\w.+-]+", side[key]) for key in ("provider", "opt", "seen_with"))
 
 
-def _settings(repro: Repro) -> dict[str, Any]:
+def settings_of(repro: Repro) -> dict[str, Any]:
     def side(setup: PublicSetup | None) -> dict[str, Any] | None:
         return {**setup.side.for_session(), "seen_with": setup.release} if setup else None
 

@@ -7,8 +7,9 @@ them. The third has each node alone, so that none hides behind a neighbour that 
 
 import hashlib
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from onnx import ValueInfoProto
@@ -20,9 +21,13 @@ from ..model.edit.cut import Edge, Style
 from ..oracle.run import Comparison, Run
 from ..runtime.outcome import Outcome
 from . import step_functions
+from .number_types import FLOAT32_ROUNDING
 
 STRETCHES = 48
 LEAST_NODES = 12  # with two offsets, any run of six nodes lies whole in one stretch
+SMALL_MODEL = 200  # nodes; in a larger one, only those of stretches with an unusual error are tried alone
+COARSE_SHARE = 1e-2  # a tolerance for 16 bits or fewer
+BUILDS_UP = 100  # so many times the error of the worst stretch, that of a whole model may be
 SESSION_BYTES = 384 << 20  # of recorded values
 MOST_SESSIONS = 4  # for one way of cutting; a model with larger values is searched as a whole
 SUSPECTS, SUSPECTS_ALIKE = 16, 2  # in one session, and with the same operators
@@ -31,7 +36,9 @@ SUSPECTS, SUSPECTS_ALIKE = 16, 2  # in one session, and with the same operators
 class Stretches:
     """Remembers what its sessions have shown."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, random: Collection[str]) -> None:
+        """`random` names the nodes that draw numbers."""
+        self._random = set(random)
         self._run = replace(run, excuses=run.excuses and step_functions.is_flip_or_selection)
         self._wrong: dict[bytes, list[str] | None] = {}
         self.errors: dict[str, float] = {}  # by value, from the first way of cutting that shows a wrong one
@@ -40,39 +47,76 @@ class Stretches:
         self.were_tried = False  # whether any way of cutting has run to its end
         self.were_too_many = False  # whether some that are off were left unexamined
 
-    def suspects(self, case: Case, outputs: Sequence[str], ways: int = 3) -> Iterator[Case]:
-        """The stretches behind these outputs that are off, the worst first. Each session waits until it is needed."""
-        tried = []
-        for edges in itertools.islice(self._cuttings(case, outputs), ways):
-            if edges not in tried:
-                tried.append(edges)
-                yield from self._off(case, outputs, edges)
+    def suspects(self, case: Case, outputs: Sequence[str], share: float, is_thorough: bool) -> Iterator[Case]:
+        """The stretches behind these outputs that are off, the worst first. Each session waits until it is needed.
+
+        `share` is the error of the whole. One session can do where that is small and the stretches account for it.
+        """
+        first, second = self._overlapping(case, outputs)
+        yield from self._off(case, outputs, first)
+        errors, is_small = dict(self.errors), len(case.nodes) <= SMALL_MODEL
+        is_accounted_for = share < BUILDS_UP * max(errors.values(), default=0)
+        if second != first and (is_thorough or not is_accounted_for):
+            yield from self._off(case, outputs, second)
+        every = self._edges(case, outputs, 1)
+        if not is_small and math.isfinite(share):  # the faintest error can flip a label
+            least = FLOAT32_ROUNDING if self._run.tolerance.share < COARSE_SHARE else self._run.tolerance.share / 5
+            unusual = sorted((end for end, error in errors.items() if least < error < math.inf), key=errors.__getitem__)
+            inside = {index for end in unusual[-SUSPECTS:] for index in _stretch(case, end, first)}
+            every, outputs = {edge for edge in every if edge.reader in inside}, unusual[-SUSPECTS:]
+        if every not in (first, second) and outputs and (is_thorough or not self._run.target.side.facts.builds):
+            yield from self._off(case, outputs, every, is_partial=not is_small and math.isfinite(share))
 
     def shorter(self, case: Case, output: str) -> Iterator[Case]:
         """For a search: the suspects in a case that is itself a stretch."""
         if len(case.nodes) > 2 * LEAST_NODES:
-            return self.suspects(case, [output], ways=2)
-        return itertools.islice(self._off(case, [output], _edges(case, [output], 1)), 1)
+            cuttings = self._overlapping(case, [output])
+            return (part for edges in cuttings for part in self._off(case, [output], edges))
+        return itertools.islice(self._off(case, [output], self._edges(case, [output], 1)), 1)
 
-    def _cuttings(self, case: Case, outputs: Sequence[str]) -> Iterator[set[Edge]]:
+    def _overlapping(self, case: Case, outputs: Sequence[str]) -> tuple[set[Edge], set[Edge]]:
         """No step function lies inside a stretch, since it would turn the rounding before it into any difference."""
         count = len(case.nodes)
         size = max(LEAST_NODES, count // STRETCHES) if count > 2 * LEAST_NODES else 2 * count + 2
-        every = _edges(case, outputs, 1)
-        before_steps = every.intersection(step_functions.step_edges(case, self._run.fetch) if self._run.excuses else ())
+        first, second = (self._edges(case, outputs, size, offset) for offset in (0, size // 2))
+        every = self._edges(case, outputs, 1)
+        near_steps = {name for index, name in every if step_functions.holds_step(case.nodes[index])}
+        wanted = sorted(near_steps | {name for _, name in first}, key=case.producers.__getitem__)
+        for batch in self._batches(case, wanted)[:1]:  # in one go, since each recording opens much of the model
+            self._run.fetch(case, batch)
+        before_steps = every & set(step_functions.step_edges(case, self._run.fetch) if self._run.excuses else ())
         steps = {index for index, _ in before_steps}
-        yield _edges(case, outputs, size) | {edge for edge in every if case.producers[edge.value] in steps}
-        yield _edges(case, outputs, size, offset=size // 2) | before_steps
-        yield every
+        return first | {edge for edge in every if case.producers[edge.value] in steps}, second | before_steps
 
-    def _off(self, case: Case, outputs: Sequence[str], edges: set[Edge]) -> Iterator[Case]:
+    def _edges(self, case: Case, outputs: Sequence[str], size: int, offset: int = 0) -> set[Edge]:
+        """Those between runs of so many nodes. What is computed from weights alone stays with its reader."""
+        causes, random = case.ancestors(outputs), self._drawn(case)
+        cuttable = (case.varying & case.producers.keys()) | random
+        in_order = [
+            index for index in case.order if index in causes and not cuttable.isdisjoint(case.nodes[index].output)
+        ]
+        stretch = {index: (position + offset) // size for position, index in enumerate(in_order)}
+        return {
+            Edge(index, name)
+            for index in causes
+            for name in case.reads[index]
+            if name in random or (name in cuttable and stretch[case.producers[name]] != stretch[index])
+        }
+
+    def _drawn(self, case: Case) -> set[str]:
+        """Random numbers are fed like inputs, and are not compared."""
+        return {name for node in case.nodes if node.name in self._random for name in node.output if name}
+
+    def _off(self, case: Case, outputs: Sequence[str], edges: set[Edge], is_partial: bool = False) -> Iterator[Case]:
+        """With `is_partial`, the edges lie in some stretches alone; what those read from elsewhere is not judged."""
         if not edges and not any(map(step_functions.holds_step, case.nodes)):
             self.were_tried = True
             yield case
             return
-        ends = sorted(
-            {name for _, name in edges} | (set(outputs) & case.producers.keys()), key=case.producers.__getitem__
-        )
+        readers = {index for index, _ in edges}
+        results = {name for _, name in edges if not is_partial or case.producers[name] in readers}
+        results |= set(outputs) & case.producers.keys()
+        ends = sorted(results - self._drawn(case), key=case.producers.__getitem__)
         batches, errors = self._batches(case, ends), dict[str, float]()
         ran = bool(batches)
         for batch in batches:
@@ -129,21 +173,6 @@ class Stretches:
             node = case.nodes[case.producers[one.output]]
             if one.difference.gap and step_functions.holds_step(node) and node.name not in self.flipped:
                 self.flipped.append(node.name)
-
-
-def _edges(case: Case, outputs: Sequence[str], size: int, offset: int = 0) -> set[Edge]:
-    """Those between runs of so many nodes. What is computed from weights alone stays with its reader."""
-    causes = case.ancestors(outputs)
-    in_order = [
-        index for index in case.order if index in causes and not case.varying.isdisjoint(case.nodes[index].output)
-    ]
-    stretch = {index: (position + offset) // size for position, index in enumerate(in_order)}
-    return {
-        Edge(index, name)
-        for index in in_order
-        for name in case.reads[index]
-        if name in case.varying and name in case.producers and stretch[case.producers[name]] != stretch[index]
-    }
 
 
 def _stretch(case: Case, end: str, edges: set[Edge]) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from ..model.io import save
 from ..standalone.engines import command
 from ..standalone.engines.session import CannotStart
 from .outcome import Fault, Outcome
-from .providers import Setting
 from .runner import Runner, trivial_case
 from .sides import Check
 
@@ -57,9 +55,3 @@ class CommandRunner(Runner):
                 f"the --check command fails even on a trivial model ({said}); "
                 "it must exit 0 on a good model, whatever its inputs are called"
             )
-
-    def script_arguments(self, withheld: Sequence[Setting]) -> list[str]:
-        arguments = [f"--check={self._check.command}"]
-        if self._check.match:
-            arguments.append(f"--match={self._check.match}")
-        return arguments

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..errors import UsageError
 from . import caches, releases
+from .background import Interpreter, Script
 from .meter import Meter
 from .process import Process
 from .providers import Setting
@@ -38,6 +39,8 @@ class Pool:
         self._spare: dict[Launch, Process] = {}
         self._early: dict[Process, dict[str, Any]] = {}
         self._last_words: dict[str, str] = {}  # by role: the log of a worker that has just ended
+        self._waiting: list[tuple[Interpreter, Script]] = []
+        self._scripts: list[Script] = []
         self._closed = False
 
     def __enter__(self) -> "Pool":
@@ -46,6 +49,8 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self._closed = True
         self.stop_workers()
+        for script in self._scripts:
+            script.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def stop_workers(self, keep_role: str = "", only_role: str = "") -> None:
@@ -74,6 +79,18 @@ class Pool:
             dropped.close()
         self._current[launch] = self._spare.pop(launch) if launch in self._spare else self._start(launch, side)
         self._spare[launch] = self._start(launch, side)
+
+    def prepare(self, interpreter: Interpreter) -> None:
+        """Start an interpreter now for a script that will come."""
+        self._scripts.append(Script(interpreter, self.folder))
+        self._waiting.append((interpreter, self._scripts[-1]))
+
+    def script(self, interpreter: Interpreter) -> Script:
+        """A process that has run nothing yet."""
+        if all(waiting != interpreter for waiting, _ in self._waiting):
+            self.prepare(interpreter)
+        position = [waiting for waiting, _ in self._waiting].index(interpreter)
+        return self._waiting.pop(position)[1]
 
     def new_log(self, role: str, side: Side) -> str:
         """What the side's worker, and one that it has replaced, have printed since the last call."""

@@ -19,8 +19,8 @@ from .providers import Engine
 
 # Import `standalone` without the package around it, and leave the current folder off the path.
 BOOTSTRAP = (
-    "import sys; sys.path[:] = [sys.argv[1]] + [p for p in sys.path if p]; import standalone; del sys.path[0];"
-    "from standalone import worker; worker.serve(*sys.argv[2:])"
+    "import gc, sys; gc.set_threshold(50000); sys.path[:] = [sys.argv[1]] + [p for p in sys.path if p];"
+    "import standalone; del sys.path[0]; from standalone import worker; worker.serve(*sys.argv[2:])"
 )
 SECONDS_TO_START = 120
 WATCH_SECONDS = 0.1

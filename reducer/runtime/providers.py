@@ -13,6 +13,7 @@ class Engine:
     module: str  # in standalone/engines
     session_class: str
     packages: tuple[str, ...]  # what its interpreter needs besides numpy
+    imports: tuple[str, ...] = ()  # modules that a script may as well find imported
     repository: str = ""  # on GitHub, where its bugs are reported
     optimizes: bool = False  # it takes opt=, disable=, config. and ops=, and has releases for ort=
     records: bool = False  # it tells the types of computed values, so it can record them
@@ -27,7 +28,8 @@ ONNX_RUNTIME = Engine(
     "onnx_runtime",
     "OnnxRuntime",
     ("onnxruntime",),
-    "microsoft/onnxruntime",
+    imports=("onnxruntime",),
+    repository="microsoft/onnxruntime",
     optimizes=True,
     records=True,
     # Idle threads that spin would take the cores from the other side. Neither key changes a result.
@@ -44,7 +46,7 @@ ONNX_REFERENCE = Engine(
     "onnx_reference",
     "OnnxReference",
     ("onnx",),
-    "onnx/onnx",
+    repository="onnx/onnx",
     unloadable={r"No implementation for operator|Unknown domain": "its evaluator lacks an operator; use another side"},
 )
 NATIVE_TENSORRT = Engine(
@@ -52,10 +54,12 @@ NATIVE_TENSORRT = Engine(
     "tensorrt_native",
     "TensorRt",
     ("polygraphy", "tensorrt (or tensorrt-rtx)"),
-    "NVIDIA/TensorRT",
+    repository="NVIDIA/TensorRT",
     builds_for_feeds=True,
 )
-NATIVE_OPENVINO = Engine("OpenVINO", "openvino_native", "OpenVino", ("openvino",), "openvinotoolkit/openvino")
+NATIVE_OPENVINO = Engine(
+    "OpenVINO", "openvino_native", "OpenVino", ("openvino",), repository="openvinotoolkit/openvino"
+)
 COMMAND = Engine("your command", "command", "", (), has_sessions=False)
 
 

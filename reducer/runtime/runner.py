@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,6 @@ from . import precision, profiles
 from .outcome import Outcome
 from .pool import ERRORS_ONLY, Pool
 from .profiles import Profile
-from .providers import Setting
 from .sides import Side
 
 LARGE_MODEL_BYTES = 256 << 20  # such a model is held by one session at a time
@@ -71,10 +70,6 @@ class Runner(ABC):
     @abstractmethod
     def prove_alive(self, timeout: float | None) -> None:
         """Raise SideCannotStart unless a trivial model runs."""
-
-    @abstractmethod
-    def script_arguments(self, withheld: Sequence[Setting]) -> list[str]:
-        """What repro.py must be told to run this side here, since it may not hold it."""
 
     # The rest needs a session that stays open, which a command lacks.
 

@@ -11,15 +11,8 @@ from typing import NamedTuple
 import onnx
 
 from ..standalone.settings import runtime_variables
-from . import background
-from .sides import Side
-
-LAUNCHER = """
-import runpy, sys
-sys.path.append(sys.argv[1])  # a side's interpreter may lack onnx; ours comes last, so that it hides no package
-sys.modules["openvino.tools.ovc"] = None  # importing it would send telemetry
-runpy.run_path("snippet.py")
-"""
+from .background import Interpreter
+from .runner import Runner
 
 
 class Ending(NamedTuple):
@@ -27,23 +20,27 @@ class Ending(NamedTuple):
     printed: str
 
 
-@contextlib.contextmanager
-def running(text: str, side: Side, python: str, work: Path, timeout: float) -> Iterator[Callable[[], Ending | None]]:
-    """Yields a function that waits for the script. It gives None if the script does not end."""
-    folder = Path(tempfile.mkdtemp(dir=work))
-    (folder / "snippet.py").write_text(text, "utf-8")
-    unset = {*runtime_variables(), *(["PYTHONPATH"] if side.release else [])}  # the script has to set what it needs
+def interpreter_for(runner: Runner) -> Interpreter:
+    """The script has to set what it needs, before it imports the engine. A side's interpreter may lack onnx."""
+    side = runner.side
+    unset = {*runtime_variables(), *(["PYTHONPATH"] if side.release else [])}
     environment = {name: value for name, value in os.environ.items() if name not in unset}
-    environment |= {"ORT_DISABLE_TELEMETRY": "1", "POLYGRAPHY_AUTOINSTALL_DEPS": "0", "TMPDIR": str(folder)}
-    words = [python, "-c", LAUNCHER, str(Path(onnx.__file__).parents[1])]
-    with (folder / "log").open("w+b") as log, background.started(words, environment, folder, log, log) as child:
+    imports = ["numpy", "onnx.parser", *(() if side.env else side.engine.imports)]
+    ours = str(Path(onnx.__file__).parents[1])
+    return Interpreter.of(runner.python, {**environment, "POLYGRAPHY_AUTOINSTALL_DEPS": "0"}, imports, ours)
+
+
+@contextlib.contextmanager
+def running(text: str, runner: Runner, timeout: float) -> Iterator[Callable[[], Ending | None]]:
+    """Yields a function that waits for the script. It gives None if the script does not end."""
+    path = Path(tempfile.mkdtemp(dir=runner.pool.folder), "snippet.py")
+    path.write_text(text, "utf-8")
+    with contextlib.closing(runner.pool.script(interpreter_for(runner)).run(path, folder=path.parent)) as script:
 
         def ending() -> Ending | None:
             try:
-                status = child.wait(timeout)
+                return Ending(script.child.wait(timeout), script.printed())
             except subprocess.TimeoutExpired:
                 return None
-            log.seek(0)
-            return Ending(status, log.read().decode(errors="replace"))
 
         yield ending

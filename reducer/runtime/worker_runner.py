@@ -22,7 +22,6 @@ from . import caches, providers
 from .outcome import Fault, Outcome
 from .pool import ERRORS_ONLY
 from .process import Ended, Process
-from .providers import Setting
 from .releases import version_key
 from .runner import LARGE_MODEL_BYTES, Runner, trivial_case
 from .sides import suggest
@@ -81,13 +80,6 @@ class WorkerRunner(Runner):
         patience = max(timeout or 0, PROBE_SECONDS)
         if fault := self.on(caches.for_any_model(self.side)).run(trivial_case(), patience).fault:
             raise self._cannot_start(fault.text)
-
-    def script_arguments(self, withheld: Sequence[Setting]) -> list[str]:
-        settings = list(withheld)
-        if self.side.release:
-            settings.append(("env.PYTHONPATH", ""))  # it could hold another release
-        arguments = [f"--{self.role}-set={key}={value}" for key, value in settings]
-        return [f"--{self.role}-python={self.python}", *arguments]
 
     def about(self) -> dict[str, Any]:
         return self._process.about

@@ -52,16 +52,21 @@ def run_side(engine: type[Session], side: dict[str, Any], sessions: int, state: 
         (folder / "error").write_text(str(error), "utf-8")
 
 
-def start_side(role: str, settings: dict[str, Any], args: Any, folder: Path) -> subprocess.Popen[bytes]:
+def child_for(role: str, settings: dict[str, Any], pairs: list[str], folder: Path) -> tuple[list[str], dict[str, str]]:
+    """The arguments and the environment with which this script runs one side."""
     side = settings[role]
-    for pair in getattr(args, f"{role}_set"):
+    for pair in pairs:
         key, _, value = pair.partition("=")
         apply_setting(side, key, value)
     folder.mkdir()
     sessions = settings["sessions"] if role == "target" else 1
     job = json.dumps({"role": role, "side": side, "sessions": sessions, "folder": str(folder)})
-    environment = {name: value for name, value in {**os.environ, **side["env"]}.items() if value}
-    return subprocess.Popen([getattr(args, f"{role}_python"), __file__, "--child", job], env=environment)
+    return ["--child", job], {name: value for name, value in {**os.environ, **side["env"]}.items() if value}
+
+
+def start_side(role: str, settings: dict[str, Any], args: Any, folder: Path) -> subprocess.Popen[bytes]:
+    words, environment = child_for(role, settings, getattr(args, f"{role}_set"), folder)
+    return subprocess.Popen([getattr(args, f"{role}_python"), __file__, *words], env=environment)
 
 
 def finish_side(child: subprocess.Popen[bytes], folder: Path, timeout: float | None) -> Ending:
@@ -83,29 +88,30 @@ def finish_side(child: subprocess.Popen[bytes], folder: Path, timeout: float | N
     return Ending("error" if raised else "crash", text, [])
 
 
-def shows_fault(settings: dict[str, Any], expected: list[np.ndarray], ending: Ending) -> bool:
-    for array in expected:
-        print("reference:", show(array))
-    print(f"target: {ending.kind}: {ending.text}")
-    same = ending.kind == settings["failure"] and (ending.kind != "error" or alike(ending.text, settings["message"]))
-    if not same:
-        print("That is not the reported failure.")
-    return same
+def is_reported_failure(settings: dict[str, Any], expected: list[np.ndarray], target: Ending) -> bool:
+    if settings["failure"] != "mismatch":
+        return target.kind == settings["failure"] and (
+            target.kind != "error" or alike(target.text, settings["message"])
+        )
+    tolerance, pairs = Tolerance(**settings["tolerance"]), zip(expected * settings["sessions"], target.outputs)
+    return any(difference(wanted, got, tolerance).kind for wanted, got in pairs)
 
 
-def shows_mismatch(settings: dict[str, Any], expected: list[np.ndarray], actual: list[np.ndarray]) -> bool:
-    expected = expected * settings["sessions"]
-    tolerance = Tolerance(**settings["tolerance"])
-    found = [difference(wanted, got, tolerance) for wanted, got in zip(expected, actual)]
-    wrong = [index for index, one in enumerate(found) if one.kind]
-    shown = wrong or range(len(found))
+def print_results(settings: dict[str, Any], expected: list[np.ndarray], target: Ending) -> None:
+    if target.kind != "outputs":
+        for array in expected:
+            print("reference:", show(array))
+        print(f"target: {target.kind}: {target.text}")
+        return
+    pairs = list(zip(expected * settings["sessions"], target.outputs))
+    found = [difference(wanted, got, Tolerance(**settings["tolerance"])) for wanted, got in pairs]
+    shown = [index for index, one in enumerate(found) if one.kind] or range(len(found))
     for index in shown[:RESULTS_SHOWN]:
         print(f"result {index}: largest difference {found[index].gap:.3g}")
-        print("reference:", show(expected[index]))
-        print("target:", show(actual[index]))
+        print("reference:", show(pairs[index][0]))
+        print("target:", show(pairs[index][1]))
     if settings["failure"] != "mismatch":
         print("target: ran to its end")
-    return settings["failure"] == "mismatch" and bool(wrong)
 
 
 def shows_failure(
@@ -114,9 +120,11 @@ def shows_failure(
     target = finish_side(child, folder, settings["timeout"] * settings["sessions"])
     if target.kind == "cannot start":
         raise CannotStart(f"the target cannot start: {target.text}")
-    if target.kind == "outputs":
-        return shows_mismatch(settings, expected, target.outputs)
-    return shows_fault(settings, expected, target)
+    print_results(settings, expected, target)
+    is_reported = is_reported_failure(settings, expected, target)
+    if target.kind != "outputs" and not is_reported:
+        print("That is not the reported failure.")
+    return is_reported
 
 
 def compare_sides(settings: dict[str, Any], args: Any, folder: Path) -> int:
@@ -148,7 +156,6 @@ def replay(settings: dict[str, Any], engines: dict[str, type[Session]]) -> int:
         parser.add_argument(f"--{role}-python", default=sys.executable, help=f"the {role}'s interpreter")
         parser.add_argument(f"--{role}-set", action="append", default=[], metavar="KEY=VALUE", help="one more setting")
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
-    parser.add_argument("--results", help=argparse.SUPPRESS)
     args = parser.parse_args()
     print_any_character()
     if args.child:
@@ -158,7 +165,7 @@ def replay(settings: dict[str, Any], engines: dict[str, type[Session]]) -> int:
     try:
         Path(__file__).with_suffix(".onnx").stat()
         with tempfile.TemporaryDirectory() as folder:
-            return compare_sides(settings, args, Path(args.results or folder))
+            return compare_sides(settings, args, Path(folder))
     except Exception as error:  # status 1 must only ever mean that the failure was seen
         print(f"CANNOT TELL: {error}")
         return 2

@@ -115,8 +115,8 @@ def test_a_statically_quantized_model_is_healthy_and_a_bug_in_it_still_reduces(a
         f"g ({IMAGE} x) => ({IMAGE} y) {{ v0 = Relu (x) {layers} y = Softsign (v8) }}", one=np.float32(1), **weights
     )
     given = support.write(model, {"x": noise(1, 8, 24, 24, seed=1)})
-    quantization.quantize_static(
-        "model.onnx", "model.onnx", Samples(), activation_type=quantization.QuantType[activations]
+    quantization.quantize_static(  # with the full range, a processor without VNNI saturates, which is no rounding
+        "model.onnx", "model.onnx", Samples(), activation_type=quantization.QuantType[activations], reduce_range=True
     )
     assert_rounding_is_dismissed(given, "Conv", 1.0005)  # a tenth of a step at most, as in a fused integer kernel
     assert_clean_repro(reducer.reduce(**given, target=standin()), ["Softsign"])

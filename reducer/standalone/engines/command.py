@@ -78,7 +78,6 @@ def replay_command(settings: dict[str, Any]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", required=True, help="a command with {model}, and {inputs} or {raw}")
     parser.add_argument("--match", help="count a failure only if the output matches this regular expression")
-    parser.add_argument("--results", help=argparse.SUPPRESS)  # a program's output is private, so none is left there
     args = parser.parse_args()
     print_any_character()
     model, inputs = (Path(__file__).resolve().with_suffix(suffix) for suffix in (".onnx", ".npz"))
