@@ -291,6 +291,7 @@ class SampleResult(NamedTuple):
     errors: Mapping[str, float]  # of each output, as a share
     fault: Fault | None  # of the target
     is_whole_file: bool
+    all_nan: Sequence[str] = ()  # the outputs in which there was no number to compare
 
     @property
     def gravity(self) -> tuple[bool, bool, float]:

@@ -10,7 +10,6 @@ from ..model.names import Names
 from .findings import Point
 
 VARIANT_TYPES = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING)
-FEW_PLACES = 8
 Place = dict[str, NodeProto]  # nodes of the whole model, by the names of a pattern's nodes
 
 
@@ -43,11 +42,11 @@ def places(whole: Case, small: Case, simplest: Case | None = None) -> list[Place
         place: Place = {}
         if node.name != small.nodes[-1].name and matches(small.nodes[-1], node, place):
             found.append(place)
-    return _with_ranks_of_the_first(found, whole) if simplest and len(found) > FEW_PLACES else found
+    return _with_ranks_of_the_first(found, whole) if simplest and len(found) > 1 else found
 
 
 def _with_ranks_of_the_first(found: list[Place], whole: Case) -> list[Place]:
-    """So common a pattern would have been noticed, if it failed whatever its operands. No repro has other ranks."""
+    """The search keeps the operands' ranks, so no run has shown the failure with others."""
     types = graph.inferred_types(whole.model)
 
     def ranks(node: NodeProto) -> list[int | None]:

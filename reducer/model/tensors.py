@@ -160,3 +160,7 @@ def loosen(value: ValueInfoProto) -> None:
     """Keep a declaration's type and rank, and leave its sizes open."""
     for dim in innermost(value.type).shape.dim:
         dim.Clear()
+
+
+def is_all_nan(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f" and array.size > 0 and bool(np.isnan(array).all())

@@ -7,14 +7,14 @@ from dataclasses import replace
 from ..control import Control
 from ..conversion import bar, ports
 from ..errors import SideCannotStart, UsageError, last_words
-from ..explain import verdict
 from ..explain.findings import Compared, SampleResult
 from ..model import graph
 from ..model.case import Feed
-from ..model.io import inputs, state
+from ..model.io import inputs
 from ..model.io import load as model_file
 from ..model.io.inputs import NamedSample
 from ..model.io.load import Original
+from ..model.tensors import is_all_nan
 from ..options import Options
 from ..oracle import refusals
 from ..oracle.run import Run, beside
@@ -28,6 +28,7 @@ from ..runtime.pool import Pool
 from ..runtime.runner import Runner
 from ..runtime.sides import Side
 from ..standalone.shell import command_line
+from . import notes
 from .job import Job
 
 
@@ -76,13 +77,14 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
         results += _judged(batch, expected, actual, run, subject)
         if actual.fault and subject.original.state:
             break  # the target's state is lost
+    _refuse_to_pass_unseen(results, side)
     return Compared(
         str(plan.reference.own_settings()) + (f" with {options.original}" if link else ""),
         str(side.own_settings()),
         run.tolerance,
         results,
         _command(results, side, options),
-        [*plan.notes, *_notes(subject)],
+        [*plan.notes, *notes.on_skipped_files(options), *notes.on_state(subject)],
     )
 
 
@@ -140,7 +142,25 @@ def _judged(
             continue
         wanted, got = Outcome(expected.runs[index : index + 1]), Outcome(actual.runs[index : index + 1])
         errors = {one.output: one.difference.share for one in run.compare(outputs, wanted.runs, got.runs)}
-        yield SampleResult(sample.name, run.judge(subject.case, wanted, got).passed, errors, None, sample.is_whole_file)
+        all_nan = [name for name, array in zip(outputs, wanted.runs[0]) if is_all_nan(array)]
+        is_right = run.judge(subject.case, wanted, got).passed
+        yield SampleResult(sample.name, is_right, errors, None, sample.is_whole_file, all_nan)
+
+
+def _refuse_to_pass_unseen(results: Sequence[SampleResult], side: Side) -> None:
+    """A failure is one whatever else is open, but a pass needs numbers."""
+    if not all(sample.ok for sample in results):
+        return
+    if not side.gives_outputs:
+        raise UsageError(
+            "the model builds, but with build_only=1 it never ran, so nothing was compared; leave that out"
+        )
+    for sample in results:
+        if sample.all_nan:
+            raise UsageError(
+                f"on {sample.name}, '{sample.all_nan[0]}' is all NaN on both sides, so it was not compared; "
+                "check those inputs"
+            )
 
 
 def _command(results: Sequence[SampleResult], side: Side, options: Options) -> str:
@@ -151,7 +171,3 @@ def _command(results: Sequence[SampleResult], side: Side, options: Options) -> s
     if worst.is_whole_file and not options.state:
         options = replace(options, inputs=[worst.name])
     return command_line(options.words_to_reduce(str(side.own_settings())))
-
-
-def _notes(subject: Subject) -> list[str]:
-    return verdict.state_not_tried([] if subject.original.state else state.likely(subject.original.as_written.graph))

@@ -4,10 +4,13 @@ from ..explain import observed as observing
 from ..explain import verdict
 from ..explain.findings import Conclusion
 from ..model import graph
-from ..model.io import state
+from ..model.io import sample_folders, state
 from ..model.io.inputs import Sample
+from ..model.tensors import is_all_nan
+from ..options import Options
 from ..oracle.failure import Status, Trial
 from ..oracle.specification import Specification
+from ..oracle.subject import Subject
 from ..report import wording
 from ..rounding.number_types import in_low_precision
 from ..runtime.outcome import Outcome
@@ -37,8 +40,17 @@ def if_healthy(whole: Whole) -> list[str]:
     subject, notes = whole.subject, _on_inputs(whole)
     if whole.side.gives_outputs:
         notes += verdict.not_tried(whole.side, bool(subject.generated), in_low_precision(whole.run, subject.case))
-        notes += verdict.state_not_tried([] if subject.case.state else state.likely(subject.original.as_written.graph))
+        notes += on_state(subject) + _on_nan(whole)
     return notes
+
+
+def on_state(subject: Subject) -> list[str]:
+    return verdict.state_not_tried([] if subject.original.state else state.likely(subject.original.as_written.graph))
+
+
+def on_skipped_files(options: Options) -> list[str]:
+    skipped = [str(path) for path in sample_folders.skipped([*options.inputs], "input") if path.suffix != ".onnx"]
+    return [f"These files are no samples, and were not read: {wording.some(skipped, 3)}."] if skipped else []
 
 
 def if_failing(whole: Whole, observed: list[Sample]) -> list[str]:
@@ -118,3 +130,12 @@ def _effect_of(variables: list[str], whole: Whole) -> str:
 def _compare_observed(whole: Whole, trial: Trial, observed: list[Sample]) -> observing.Match:
     outputs = graph.output_names(whole.subject.original.as_written.graph)
     return observing.matching_sides(observed, outputs, trial, whole.run.tolerance)
+
+
+def _on_nan(whole: Whole) -> list[str]:
+    names, expected = graph.output_names(whole.subject.original.as_written.graph), whole.trial.expected
+    runs = expected.runs[: len(whole.subject.feeds)] if expected else []
+    unseen = list(dict.fromkeys(name for run in runs for name, array in zip(names, run) if is_all_nan(array)))
+    return (
+        [f"These outputs are all NaN on the reference, and show nothing: {wording.some(unseen, 3)}."] if unseen else []
+    )

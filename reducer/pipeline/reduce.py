@@ -43,7 +43,7 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
 
 class _Reduction:
     def __init__(self, job: Job, subject: Subject) -> None:
-        self.job, self.notes = job, list(job.plan.notes)
+        self.job, self.notes = job, [*job.plan.notes, *notes.on_skipped_files(job.options)]
         self.observed: list[Sample] = inputs.read_outputs(job.options.observed, subject.original.as_written.graph)
         self.converted: Converted | None = conversion.judged(job, subject) if job.options.original else None
         self.subject = self.converted.subject if self.converted else subject

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,8 +31,18 @@ class Difference(NamedTuple):
     wrong: np.ndarray  # which elements are beyond the tolerance
 
 
+def with_keys(values: np.ndarray, keys: list[Any]) -> np.ndarray:
+    """The values of a map, which are numbers like any others."""
+    return values.view(np.dtype(values.dtype.str, metadata={"keys": keys})) if keys else values
+
+
+def keys_of(values: np.ndarray) -> list[Any]:
+    return values.dtype.metadata["keys"] if values.dtype.metadata else []
+
+
 def difference(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Difference:
-    if expected.shape != actual.shape:
+    has_other_keys = keys_of(expected) and keys_of(actual) and keys_of(expected) != keys_of(actual)
+    if expected.shape != actual.shape or has_other_keys:
         return Difference("shape", np.inf, np.inf, np.ones(expected.shape, bool))
     unequal = np.asarray(expected != actual)
     if not unequal.any():

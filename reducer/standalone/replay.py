@@ -45,7 +45,7 @@ def run_side(engine: type[Session], side: dict[str, Any], sessions: int, state: 
             session = engine(str(Path(__file__).with_suffix(".onnx")), {**side, "fed": outline(feeds)})
             for run in Feeder(session, side).run(feeds, state):
                 outputs += run
-        np.savez(folder / "outputs.npz", *outputs)
+        np.savez(folder / "outputs.npz", *(array.view(array.dtype.str) for array in outputs))  # without metadata
     except Exception as error:
         if isinstance(error, (CannotStart, CannotTell)):
             (folder / "started").unlink()

@@ -9,7 +9,7 @@ GREETING = b"ortreduce worker\n"
 
 
 def send(stream: IO[bytes], message: dict[str, Any], arrays: Sequence[Any] = ()) -> None:
-    layout = [(array.dtype.str, array.shape) for array in arrays]
+    layout = [(array.dtype.str, dict(array.dtype.metadata or {}), array.shape) for array in arrays]
     stream.write(json.dumps({**message, "arrays": layout}).encode() + b"\n")
     for array in arrays:
         stream.write(array.ravel().view("u1").data)
@@ -23,7 +23,10 @@ def receive(stream: Any) -> tuple[dict[str, Any], list[Any]]:
     if not line.endswith(b"\n"):
         raise EOFError
     message = json.loads(line)
-    arrays = [np.empty(shape, dtype) for dtype, shape in message.pop("arrays")]
+    arrays = [
+        np.empty(shape, np.dtype(code, metadata=metadata) if metadata else code)
+        for code, metadata, shape in message.pop("arrays")
+    ]
     for array in arrays:
         if array.size and stream.readinto(array.reshape(-1).view("u1").data) != array.nbytes:
             raise EOFError

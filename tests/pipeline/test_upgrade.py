@@ -6,6 +6,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import reducer
@@ -142,3 +143,56 @@ def test_the_upgrade_is_the_fix(monkeypatch):
     monkeypatch.setattr("reducer.runtime.releases.available", lambda distribution: known)
     history = reducer.bisect("repro.onnx").findings
     assert (history["first_bad"], history["first_fixed"], history["latest_fails"]) == (*known, False)
+
+
+@pytest.mark.parametrize("classes", ["classlabels_int64s = {}", "classlabels_strings = {}"])
+def test_compare_reads_the_keys_of_a_map(classes):
+    key = "int64" if "int64" in classes else "string"
+    for path, labels in (("full.onnx", [0, 1, 2]), ("model.onnx", [1, 2, 3])):
+        listed = classes.format(json.dumps(labels if key == "int64" else list(map(str, labels))))
+        text = f"g (float[2,3] x) => (seq(map({key}, float)) y) {{ y = ai.onnx.ml.ZipMap <{listed}> (x) }}"
+        onnx.save(parse(text, domains={"ai.onnx.ml": 1}), path)
+    codes = [
+        reducer.compare(path, original="full.onnx", target="cpu").exit_code for path in ("model.onnx", "full.onnx")
+    ]
+    assert codes == [1, 0]
+
+
+def test_compare_passes_only_what_it_has_compared():
+    model = parse("g (float[3] x) => (float[3] y, float[3] z) { y = Log (x) z = Neg (x) }")
+    assert reducer.compare(model, inputs=np.array([-1, 2, 3]), target="cpu").exit_code == 0
+    with pytest.raises(reducer.UsageError, match="'y' is all NaN"):
+        reducer.compare(model, inputs=-np.ones(3), target="cpu")
+    with pytest.raises(reducer.UsageError, match="never ran"):
+        reducer.compare(model, target="cpu,build_only=1")
+    assert "all NaN" in reducer.reduce(model, inputs=-np.ones(3), target="cpu").summary
+
+
+class TestFoldersOfSingleArrays:
+    MODEL = parse("g (float[1] gain, float[1] x) => (float[1] y) { s = Softsign (x) y = Mul (s, gain) }")
+
+    def wrong_samples(self, **files):
+        for name, value in files.items():
+            path = Path("samples", *name.split("_"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if value is None:
+                path.write_text("no sample")
+            elif value:
+                onnx.save_tensor(onnx.numpy_helper.from_array(np.ones(1, np.float32)), path.with_suffix(".pb"))
+            else:
+                np.save(path, np.zeros(1))
+        self.result = reducer.compare(self.MODEL, inputs="samples", target=standin())
+        return [not sample["ok"] for sample in self.result.findings["samples"]]
+
+    def test_each_folder_is_a_sample_and_other_files_are_named(self):
+        assert self.wrong_samples(a_gain=0, a_x=1, b_gain=1, b_x=1, b_photo=None) == [False, True]
+        assert "photo" in self.result.findings["notes"][0]
+
+    def test_a_file_beside_the_folders_is_for_all(self):
+        assert self.wrong_samples(gain=1, a_x=0, b_x=1) == [False, True]
+
+    @pytest.mark.parametrize("missing", [["b_gain"], ["b_x"], ["c_gain"], ["a_gain", "b_x"]])
+    def test_no_file_moves_to_another_sample(self, missing):
+        files = {f"{folder}_{name}": 0 for folder in "abc" for name in ("gain", "x")}
+        with pytest.raises(reducer.UsageError, match="lack"):
+            self.wrong_samples(**{name: value for name, value in files.items() if name not in missing})

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,9 +21,9 @@ from ...errors import UsageError
 from ...standalone.archive import run_and_name
 from .. import tensors
 from ..edit import normalize
+from . import sample_folders
 
 Sample = dict[str, np.ndarray]
-ARRAY_SUFFIXES = (".npy", ".bin", ".raw")
 RAW_FILE = re.compile(r"(.+\.(?:bin|raw))\s*(?::([^:/\\]+))?", re.IGNORECASE)
 
 
@@ -97,32 +98,61 @@ def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> lis
     return [sample.arrays for sample in named_samples(specs, known, kind)]
 
 
+class _Part(NamedTuple):
+    """What one file, or one entry in it, gives."""
+
+    sample: NamedSample
+    source: Path | None  # if it was found in a folder
+
+
 def named_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> Iterator[NamedSample]:
     """Each spec adds to the current sample. A name that comes again starts the next, which inherits the rest.
 
     Files are read as their turn comes.
     """
-    current: NamedSample | None = None
-    own: set[str] = set()  # the names that the current sample has not inherited
-    count = 0
-    for spec in (inner for given in specs for inner in _in_folder(given, known, kind)):
-        parts = _parts(spec, known, kind)
-        for number, part in enumerate(parts, 1):
-            if current and own.isdisjoint(part):
-                current = NamedSample(current.name, current.arrays | part)
-                own.update(part)
-                continue
-            if current:
-                yield current
-            count += 1
-            is_file = isinstance(spec, str | os.PathLike)
-            name = str(spec) if is_file else f"sample {count}"
-            arrays = {**(current.arrays if current else {}), **part}
-            is_whole_file = is_file and len(parts) == 1 and len(arrays) == len(part)
-            current = NamedSample(f"sample {number} of {name}" if len(parts) > 1 else name, arrays, is_whole_file)
-            own = set(part)
+    inherited: Sample = {}
+    given: Counter[str] = Counter()  # by how many of the samples from folders
+    lacking: dict[str, str] = {}  # for a name, the first of those samples that is without it
+    for count, parts in enumerate(_by_sample(_all_parts(specs, known, kind)), 1):
+        first = parts[0].sample
+        own = {name: array for part in parts for name, array in part.sample.arrays.items()}
+        if parts[-1].source:
+            given.update(own.keys())
+            lacking = dict.fromkeys(given.keys() - own.keys(), first.name) | lacking
+            _refuse_gaps(given, lacking)
+        inherited = inherited | own
+        is_whole_file = first.is_whole_file and len(inherited) == len(first.arrays)
+        yield NamedSample(first.name or f"sample {count}", inherited, is_whole_file)
+
+
+def _refuse_gaps(given: Counter[str], lacking: Mapping[str, str]) -> None:
+    """What is given once is for all samples. Else a file is missing, and its neighbour must not take its place."""
+    for name, sample in lacking.items():
+        if given[name] > 1:
+            raise UsageError(f"the sample that begins with {sample} lacks '{name}', which others have; add its file")
+
+
+def _by_sample(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
+    current: list[_Part] = []
+    for part in parts:
+        comes_again = any(not earlier.sample.arrays.keys().isdisjoint(part.sample.arrays) for earlier in current)
+        last = current[-1].source if current else None
+        leaves_folder = last and part.source and not part.source.is_relative_to(last if last.is_dir() else last.parent)
+        if comes_again or leaves_folder:
+            yield current
+            current = []
+        current.append(part)
     if current:
         yield current
+
+
+def _all_parts(specs: Iterable[Any], known: Ports, kind: str) -> Iterator[_Part]:
+    for spec, source in (found for given in specs for found in _in_folder(given, known, kind)):
+        samples, is_file = _parts(spec, known, kind), isinstance(spec, str | os.PathLike)
+        for number, arrays in enumerate(samples, 1):
+            name = str(spec) if is_file else ""
+            name = f"sample {number} of {name}" if name and len(samples) > 1 else name
+            yield _Part(NamedSample(name, arrays, is_file and len(samples) == 1), source)
 
 
 def _parts(spec: Any, known: Ports, kind: str) -> list[Sample]:
@@ -142,37 +172,18 @@ def _parts(spec: Any, known: Ports, kind: str) -> list[Sample]:
     return parts
 
 
-def _in_folder(spec: Any, known: Ports, kind: str) -> Iterator[Any]:
-    """The samples in a folder, at any depth and in natural order; any other spec as it is."""
-    folder = Path(str(spec).strip()) if isinstance(spec, str | os.PathLike) else None
-    if folder is None or not os.path.isdir(folder) or _test_data_files(folder, kind):
-        yield spec
+def _in_folder(spec: Any, known: Ports, kind: str) -> Iterator[tuple[Any, Path | None]]:
+    """A spec for each source in a folder, with that source; any other spec as it is."""
+    folder = sample_folders.folder_of(spec)
+    if folder is None or sample_folders.test_data_files(folder, kind):
+        yield spec, None
         return
-    found = list(_sample_files(folder, known, kind))
-    if not found:
-        raise UsageError(f"the folder {folder} holds no samples; they are .npz, .npy, .json, .bin or {kind}_0.pb files")
-    yield from found
-
-
-def _sample_files(folder: Path, known: Ports, kind: str) -> Iterator[Path | str]:
-    if _test_data_files(folder, kind):
-        yield folder
-        return
-    data_sets = list(folder.glob("test_data_set_*"))  # the files beside those are the model's
-    for entry in sorted(data_sets or folder.iterdir(), key=lambda path: _natural_order(path.name)):
-        if entry.name.startswith((".", "__")):  # what file managers and archivers leave behind
-            continue
-        if entry.is_dir():
-            yield from _sample_files(entry, known, kind)
-        elif entry.suffix.lower() in ARRAY_SUFFIXES and entry.stem in known:
-            yield f"{entry.stem}={entry}"
-        elif entry.suffix.lower() in (".npz", ".json", *ARRAY_SUFFIXES):
-            yield entry
-
-
-def _natural_order(name: str) -> list[str | int]:
-    """So that step2 comes before step10."""
-    return [int(part) if position % 2 else part.lower() for position, part in enumerate(re.split(r"([0-9]+)", name))]
+    sources = list(sample_folders.sources(folder, kind))
+    if not sources:
+        raise UsageError(f"the folder {folder} holds no samples; they are .npz, .npy, .json, .bin or .pb files")
+    for source in sources:
+        is_named = source.suffix.lower() in sample_folders.ARRAY_SUFFIXES and source.stem in known
+        yield f"{source.stem}={source}" if is_named else source, source
 
 
 def read_outputs(specs: Iterable[Any], main: GraphProto) -> list[Sample]:
@@ -242,14 +253,9 @@ def _read_npy(file: Any) -> np.ndarray:
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _test_data_files(folder: Path, kind: str) -> dict[int, Path]:
-    matches = ((re.fullmatch(rf"{kind}_(\d+)\.pb", file.name.lower()), file) for file in folder.iterdir())
-    return {int(match[1]): file for match, file in matches if match}
-
-
 def _read_test_data(folder: Path, known: Ports, kind: str) -> Sample:
     sample = {}
-    for index, file in sorted(_test_data_files(folder, kind).items()):
+    for index, file in sorted(sample_folders.test_data_files(folder, kind).items()):
         name, array = _read_pb(file)
         if name not in known and index < len(known):  # such files often go by position alone
             name = list(known)[index]

@@ -7,6 +7,8 @@ from typing import Any, Callable, ContextManager, Dict, List, Mapping, Sequence
 
 import numpy as np
 
+from ..compare import keys_of, with_keys
+
 Feed = Dict[str, np.ndarray]
 Caller = Callable[[Feed], List[np.ndarray]]
 
@@ -85,10 +87,13 @@ def outline(feeds: Sequence[Mapping[str, np.ndarray]]) -> list[dict[str, Any]]:
 
 
 def as_array(result: Any) -> np.ndarray:
-    """Any output as one array: a sequence or a map is flattened."""
+    """Any output as one array. A sequence or a map is flattened, and a map's keys go into the metadata of its type."""
     if isinstance(result, dict):
-        result = list(result.values())
-    if isinstance(result, list):
-        result = np.concatenate([as_array(item).ravel() for item in result]) if result else None
+        keys = sorted(result)
+        return with_keys(np.array([result[key] for key in keys]), keys)
+    if isinstance(result, list) and result:
+        parts = [as_array(item) for item in result]
+        keys = list(dict.fromkeys(key for part in parts for key in keys_of(part)))
+        return with_keys(np.concatenate([part.ravel() for part in parts]), keys)
     array = np.zeros(0) if result is None else np.asarray(result)
     return array.astype(str) if array.dtype == object else array
