@@ -50,7 +50,9 @@ def spoiling(right, wrong):
         return [make("Add", [right, right], [wrong])]
     return [
         make("Constant", [], [f"{wrong}_gain"], value_float=PLAN["gain"]),
-        make("Mul", [right, f"{wrong}_gain"], [wrong]),
+        make("Cast", [right], [f"{wrong}_wide"], to=onnx.TensorProto.FLOAT),
+        make("Mul", [f"{wrong}_wide", f"{wrong}_gain"], [f"{wrong}_scaled"]),
+        make("CastLike", [f"{wrong}_scaled", right], [wrong]),
     ]
 
 

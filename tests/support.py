@@ -28,22 +28,27 @@ from reducer.runtime import machine
 ROOT = Path(__file__).parent.parent
 SHARED_FILES = ["repro.md", "repro.npz", "repro.onnx", "repro.py", "repro.zip"]
 
-FIND_OPENVINO_DEVICE = """
-import sys, onnxruntime as ort, onnxruntime_ep_openvino as plugin
+FIND_DEVICE = """
+import importlib, sys, onnxruntime as ort
+plugin = importlib.import_module(f"onnxruntime_ep_{sys.argv[1]}")
 ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
 sys.exit(plugin.get_ep_name() not in [device.ep_name for device in ort.get_ep_devices()])
 """
 
 
-def openvino_has_a_device():
+def has_a_device(plugin):
     quiet = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
     silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.call([sys.executable, "-c", FIND_OPENVINO_DEVICE], env=quiet, **silent) == 0
+    return subprocess.call([sys.executable, "-c", FIND_DEVICE, plugin], env=quiet, **silent) == 0
 
 
 needs_gpu = pytest.mark.skipif(not machine.nvidia_gpu(), reason="needs an NVIDIA GPU")
 needs_openvino = pytest.mark.skipif(
-    not openvino_has_a_device(), reason="needs the OpenVINO plugin and a device for it, which an AMD processor is not"
+    not has_a_device("openvino"), reason="needs the OpenVINO plugin and a device for it, which an AMD processor is not"
+)
+needs_webgpu = pytest.mark.skipif(
+    not has_a_device("webgpu"),
+    reason="needs the WebGPU plugin and an adapter; .ci/run shows how to get one in software",
 )
 needs_openvino_native = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="needs openvino")
 needs_tensorrt_native = pytest.mark.skipif(

@@ -41,6 +41,28 @@ def in_float16(model, feed):
     return half.model, half.feeds[0]
 
 
+def assert_fixed(name):
+    bug = bugs.load(name)
+    given = support.hidden(bug.model, blocks=3)
+    result = reducer.reduce(**given, target=bug.target, fix="fixed.onnx")
+    if result.exit_code == 1:
+        pytest.skip(f"the installed provider is without this bug of {bug.last_release}")
+    fix = result.findings["fix"]
+    assert fix["right"] and len(fix["nodes"]) <= 2
+    assert (
+        reducer.compare("fixed.onnx", inputs=given["inputs"], original="model.onnx", target=fix["side"]).exit_code == 0
+    )
+
+
+@support.needs_webgpu
+class TestWebGpu:
+    def test_a_healthy_model(self):
+        assert reducer.reduce(**support.hidden(blocks=3), target="webgpu").verdict == "agree"
+
+    def test_the_fixed_model_is_right(self):
+        assert_fixed("webgpu_padded_pointwise_conv")
+
+
 @pytest.mark.parametrize("provider", COMPILING)
 class TestProvidersThatCompilePartitions:
     def test_a_healthy_model_with_external_weights(self, provider):
@@ -144,6 +166,10 @@ class TestCuda:
         model, feed = in_float16(*network.hide([bug.model], width=128))
         assert_clean_repro(reducer.reduce(**support.write(model, feed), target="cuda"), bug.repro)
         assert support.arrays()[0].dtype == np.float16
+
+    @pytest.mark.parametrize("name", ["cuda_lstm_with_computed_bias", "cuda_resize_channels_last"])
+    def test_the_fixed_model_is_right(self, name):
+        assert_fixed(name)
 
     def test_a_mistyped_option_is_named(self):
         with pytest.raises(reducer.UsageError, match="use_tf23"):

@@ -13,10 +13,11 @@ pytestmark = pytest.mark.processes
 
 NEEDS = {
     "cuda": [support.needs_gpu],
+    "webgpu": [support.needs_webgpu],
     "tensorrt-native": [support.needs_tensorrt_native],
     "openvino-native": [support.needs_openvino_native],
 }
-PACKAGES = {"tensorrt-native": "tensorrt-rtx-cu13", "openvino-native": "openvino"}
+PACKAGES = {"tensorrt-native": "tensorrt-rtx-cu13", "openvino-native": "openvino", "webgpu": "onnxruntime-ep-webgpu"}
 
 
 def on_its_hardware(name):

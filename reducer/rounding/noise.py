@@ -6,7 +6,7 @@ as y is. So a target that is off by that much may only have added in another ord
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +23,7 @@ from ..values import slots
 from ..values.recipes import Shape
 from ..values.slots import Slot
 from . import step_functions
-from .number_types import coarsest, widened
+from .number_types import coarsest, is_held_in_float16, widened
 
 MARGIN = 5  # how many times the noise's own reach still counts as rounding
 DRAWS, DRAWS_IF_LARGE = 24, 4
@@ -36,6 +36,7 @@ NOISE: dict[int, float] = {
     TensorProto.BFLOAT16: 8e-3,
 }
 INT8_NOISE = 1e-2
+FLOAT16_STEP = 2.0**-24  # between its smallest numbers
 NOISE_IF_LOWERED = {"": 0, FLOAT16: NOISE[TensorProto.FLOAT16], BFLOAT16: NOISE[TensorProto.BFLOAT16], INT8: INT8_NOISE}
 EXACT = {
     *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Gather"),
@@ -53,12 +54,13 @@ def moves_as_far(run: Run, case: Case, trial: Trial) -> bool:
     wanted, got = trial.expected.runs[sample][position], trial.actual.runs[sample][position]
     is_small = len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state
     noise = _relative_noise(run, case)
+    in_float16 = {name for name, found in run.recorder.types(case).items() if is_held_in_float16(run, found)}
 
     def results(strength: float, draws: int) -> list[np.ndarray]:
         if case.state:  # the noise has to go round with the state, so each result takes a session
-            outcomes = (run.recorder.run(_noisy(case, noise, strength, draw)) for draw in range(draws))
+            outcomes = (run.recorder.run(_noisy(case, noise, in_float16, strength, draw)) for draw in range(draws))
             return [outputs[position] for outcome in outcomes for outputs in outcome.runs[sample : sample + 1]]
-        noisy = _noisy(case, noise, strength)
+        noisy = _noisy(case, noise, in_float16, strength)
         repeated = replace(noisy, feeds=(noisy.feeds[sample],) * draws)
         return [outputs[position] for outputs in run.recorder.run(repeated).runs]
 
@@ -104,17 +106,22 @@ def _reach(draws: np.ndarray, has_sizes: bool) -> np.ndarray:
     return np.where(finite.all(axis=0), reach, np.where(finite.any(axis=0), np.inf, 0))
 
 
-def _noisy(case: Case, noise: Mapping[str, float], strength: float, draw: int = 0) -> Case:
+def _noisy(case: Case, noise: Mapping[str, float], in_float16: Collection[str], strength: float, draw: int = 0) -> Case:
     """The case in float32, where each inexact value gets fresh noise in every run."""
     wide = widened(case)
     model = graph.copy_of(wide.model)
     renamed = {name: f"{name}_noisy" for name in noise}
-    nodes = [node for name in case.feeds[0] if name in noise for node in _scaled(name, strength * noise[name])]
+
+    def moved(name: str) -> list[NodeProto]:
+        least = FLOAT16_STEP / 2 if name in in_float16 else 0
+        return _moved(name, strength * noise[name], strength * least) if name in noise else []
+
+    nodes = [node for name in case.feeds[0] for node in moved(name)]
     for node in model.graph.node:
         dithers = _is_fusible_quantizer(case, node)
         rewire.redirect(node, renamed)
         nodes += _dithered(node, strength) if dithers else [node]
-        nodes += [extra for name in node.output if name in noise for extra in _scaled(name, strength * noise[name])]
+        nodes += [extra for name in node.output for extra in moved(name)]
     for node in nodes:
         if draw and node.op_type == "RandomUniformLike" and (seed := graph.attribute(node, "seed")):
             seed.f += draw
@@ -185,9 +192,15 @@ def _uniform(like: str, name: str, middle: float, reach: float) -> NodeProto:
     return helper.make_node("RandomUniformLike", [like], [name], low=middle - reach, high=middle + reach, seed=seed)
 
 
-def _scaled(name: str, size: float) -> list[NodeProto]:
-    noise = f"{name}_noise"
-    return [_uniform(name, noise, 1.0, size), helper.make_node("Mul", [name, noise], [f"{name}_noisy"])]
+def _moved(name: str, relative: float, absolute: float) -> list[NodeProto]:
+    factor, scaled, offset, noisy = (f"{name}_{part}" for part in ("factor", "scaled", "offset", "noisy"))
+    nodes = [
+        _uniform(name, factor, 1.0, relative),
+        helper.make_node("Mul", [name, factor], [scaled if absolute else noisy]),
+    ]
+    if absolute:
+        nodes += [_uniform(name, offset, 0.0, absolute), helper.make_node("Add", [scaled, offset], [noisy])]
+    return nodes
 
 
 def _dithered(quantizer: NodeProto, strength: float) -> list[NodeProto]:

@@ -76,15 +76,15 @@ def passes_in_float32(run: Run, case: Case) -> bool:
 def is_out_of_range(run: Run, case: Case) -> bool:
     """Whether a tensor that the target holds in float16 is past that type's range."""
     computed = run.fetch(case, case.producers).values()
-    held = [value.arrays for value in computed if _is_held_in_float16(run, value.element_type)]
+    held = [value.arrays for value in computed if is_held_in_float16(run, value.element_type)]
     fed = [slot for slot in slots.slots(case) if slot.place == "input"]
-    held += [slot.arrays for slot in fed if _is_held_in_float16(run, slot.element_type)]
+    held += [slot.arrays for slot in fed if is_held_in_float16(run, slot.element_type)]
     return any((np.abs(array) >= np.float32(FLOAT16_LIMIT)).any() for arrays in held for array in arrays)
 
 
 def overflowing(run: Run, case: Case) -> list[str]:
     """By a run in float32: the values that float16 cannot hold, in the model's order."""
-    names = [name for name, found in run.recorder.types(case).items() if _is_held_in_float16(run, found)]
+    names = [name for name, found in run.recorder.types(case).items() if is_held_in_float16(run, found)]
     wide = widened(case)
     model = graph.copy_of(wide.model)
     del model.graph.output[:]
@@ -97,5 +97,5 @@ def overflowing(run: Run, case: Case) -> list[str]:
     return sorted(beyond, key=case.producers.__getitem__)
 
 
-def _is_held_in_float16(run: Run, element_type: int) -> bool:
+def is_held_in_float16(run: Run, element_type: int) -> bool:
     return element_type == TensorProto.FLOAT16 or (run.lowered == FLOAT16 and element_type == TensorProto.FLOAT)

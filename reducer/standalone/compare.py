@@ -64,7 +64,8 @@ def difference(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -
         gap = float(np.abs(gaps, out=gaps).max())
         if exact and not tolerance.atol and not tolerance.rtol:
             return Difference("values", max(gap, 1.0), np.inf, unequal)
-        scale = scales(sizes)
+        # Numbers below a type's smallest normal one are no finer than that one is.
+        scale = scales(sizes) if exact else np.maximum(scales(sizes), float(np.finfo(expected.dtype).tiny) / 4)
         limit = tolerance.share * scale + tolerance.atol
         wrong = np.asarray(gaps > (limit + tolerance.rtol * sizes if tolerance.rtol else limit))
         share = float(np.divide(gaps, scale, out=gaps, where=gaps > 0).max())
