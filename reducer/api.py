@@ -145,7 +145,7 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
         given["fix"] = Path(given["fix"])
     control = Control(given.get("time_limit"), given.pop("verbose"))
     try:
-        with without_core_files(), Pool() as pool, control.watching(pool.meter):
+        with without_core_files(), Pool(given.get("timeout") is not None) as pool, control.watching(pool.meter):
             if given.get("original") is not None:
                 given["original"] = _as_file(given["original"], pool.folder / "original.onnx")
             yield Options(_as_file(model, pool.folder / "given.onnx"), Path(out), **given), pool, control

@@ -13,6 +13,7 @@ from .runtime.meter import Meter
 logger = logging.getLogger("ortreduce")
 SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # each system has some of them
 BAR_SECONDS, LINE_SECONDS = 0.2, 30  # on a terminal, and off one
+OVER_THE_BAR = "\r"
 
 
 class Control:
@@ -52,6 +53,11 @@ class Control:
         if nodes_left is not None:
             self._nodes_left = nodes_left
 
+    def tell(self, line: str) -> None:
+        """At once, since it may change what the user does."""
+        with contextlib.suppress(OSError):
+            print(f"{OVER_THE_BAR if self._shows_bar else ''}ortreduce: {line}", file=sys.stderr, flush=True)
+
     @contextlib.contextmanager
     def watching(self, meter: Meter) -> Iterator[None]:
         """Ctrl-C and SIGTERM ask the search to wrap up. A second one stops at once."""
@@ -75,8 +81,12 @@ class Control:
         parts = [self._stage]
         if self._nodes_left is not None:
             parts.append(f"{self._nodes_left:,} nodes left")
-        if self._meter.target_sessions:
-            parts.append(f"{self._meter.target_sessions} sessions, the last of {self._meter.last_seconds:.2f} s")
+        meter, busy_since = self._meter, self._meter.busy_since
+        if meter.target_sessions:
+            done = f"{meter.builds} builds" if meter.builds else f"{meter.target_sessions} sessions"
+            parts.append(f"{done}, the last of {meter.last_seconds:.2f} s")
+        if busy_since and time.monotonic() - busy_since > LINE_SECONDS:
+            parts.append(f"the target has been at work for {duration(time.monotonic() - busy_since)}")
         return ", ".join(parts)
 
     def _draw_bar(self, done: threading.Event) -> None:
@@ -99,6 +109,10 @@ class Control:
         self._interrupted = True
         with contextlib.suppress(OSError, RuntimeError):
             print("\nWrapping up with the best case so far; interrupt again to stop at once.", file=sys.stderr)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
 def _signals_to_heed() -> list[int]:

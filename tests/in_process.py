@@ -56,7 +56,7 @@ class InProcess:
     def send(self, request, arrays=()):
         self._pending.append(copied(request, arrays))
 
-    def reply(self, timeout):
+    def reply(self, timeout, may_compile=False):
         try:
             with self._own_world():
                 return copied(*self._worker.answer(*self._pending.pop(0)))

@@ -5,20 +5,24 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
-from ..model import graph
+from ..model import graph, tensors
 from ..model.case import Case
 from ..model.graph import key_of
 from ..oracle.run import Run
 from ..rounding.number_types import in_low_precision
+from ..runtime import precision
+from ..runtime.providers import BFLOAT16, FLOAT16
+from ..runtime.sides import Side
 from ..search.minimize import smallest_subset
 from . import workarounds
-from .change import Change, half_types
+from .change import Change, value_types
 from .rewrites import REWRITES, CannotRewrite, apart_by_max, apart_by_reshape
 from .workarounds import Works
 
 FEW_PLACES = 8  # for more, one setting is the smaller change
+HALF_TYPE = {FLOAT16: TensorProto.FLOAT16, BFLOAT16: TensorProto.BFLOAT16}
 Places = Sequence[Mapping[str, NodeProto]]  # for each place with a pattern: its nodes, by the pattern's names
 Edit = Callable[[tuple[str, ...]], Change]  # of the nodes with these keys
 
@@ -46,7 +50,7 @@ def for_model(
     """`base`, and what has to be added to it: settings, or the fewest nodes in float32 or on the CPU."""
     changed = run.on(base.on_side(run.target.side))
     by_settings = workarounds.find(changed, case, lambda change: works(base + change)) if settings_may_help else None
-    if by_settings and ("opt", "none") not in by_settings.added:
+    if by_settings and not gives_up_speed(by_settings, changed.target.side):
         return base + by_settings
     # If TF32 alone spoils the model too, every MatMul would seem to need a cure.
     tf32_off = changed.target.side.tf32_off
@@ -54,7 +58,13 @@ def for_model(
     for edit, nodes in _edits(run, case):
         if found := _fewest(bases, edit, nodes, suspects, works):
             return found
-    return base + by_settings if by_settings else None  # to switch all optimizations off gives up the most
+    return base + by_settings if by_settings else None
+
+
+def gives_up_speed(setting: Change, side: Side) -> bool:
+    """All optimizations, or all of the 16 bits that the user has asked for. To change a few nodes costs less."""
+    ends_16_bits = precision.strongly_typed(side) and not precision.strongly_typed(setting.on_side(side))
+    return ("opt", "none") in setting.added or bool(ends_16_bits)
 
 
 def _cures(run: Run, small: Case, change: Change) -> bool:
@@ -89,12 +99,16 @@ def _rewrites(run: Run, small: Case, whole: Case, places: Places) -> Iterator[Ch
 
 def _edits(run: Run, case: Case) -> Iterator[tuple[Edit, list[NodeProto]]]:
     """Each that this target allows, with the nodes that it can be made to."""
+    side = run.target.side
     if in_low_precision(run, case):
-        half = half_types(run, case).keys()
+        # Casts bind nothing while TensorRT is told to choose its own types. So the model gets them, and the flag goes.
+        typed = tuple(precision.strongly_typed(side))
+        others_in = (HALF_TYPE[run.target.lowered],) if typed else ()
+        kinds = {*tensors.HALF_TYPES, *([TensorProto.FLOAT] if typed else [])}
+        half = {name for name, found in value_types(run, case).items() if found in kinds}
         nodes = [node for node in case.nodes if not half.isdisjoint([*node.input, *node.output])]
         plain = [node for node in nodes if not graph.has_bodies(node) and case.schema(node)]
-        yield (lambda keys: Change(in_float32=tuple(sorted(keys)))), plain
-    side = run.target.side
+        yield (lambda keys: Change(typed, in_float32=tuple(sorted(keys)), others_in=others_in)), plain
     if side.engine.optimizes and side.facts.leaves_to_cpu:
         yield (lambda keys: Change(on_cpu=tuple(sorted(keys)))), case.nodes
 

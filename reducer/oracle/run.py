@@ -68,13 +68,13 @@ class Run:
 
     @property
     def is_spent(self) -> bool:
-        return self.target.sessions >= self.session_limit or self.should_stop()
+        return self.target.cost >= self.session_limit or self.should_stop()
 
     def on(self, side: Side) -> "Run":
         return replace(self, target=self.target.on(side))
 
     def within(self, sessions: int) -> "Run":
-        return replace(self, session_limit=self.target.sessions + sessions)
+        return replace(self, session_limit=self.target.cost + sessions)
 
     def fetch(self, case: Case, names: Iterable[str]) -> dict[str, Value]:
         return self.recorder.fetch(case, names)

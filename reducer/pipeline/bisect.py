@@ -96,7 +96,7 @@ def _fails(case: Case, run: Run, reported: Reported) -> bool | str:
     try:
         trial = run.trial(case)
     except SideCannotStart as reason:
-        return str(reason).partition("; ")[0]
+        return str(reason)
     if trial.actual is None:
         raise UsageError("the reference cannot run the model; name another with --reference")
     if trial.status is Status.UNKNOWN:

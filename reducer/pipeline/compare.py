@@ -84,7 +84,7 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
         run.tolerance,
         results,
         _command(results, side, options),
-        [*plan.notes, *notes.on_skipped_files(options), *notes.on_state(subject)],
+        [*plan.notes, *notes.on_placement(side, actual), *notes.on_skipped_files(options), *notes.on_state(subject)],
     )
 
 

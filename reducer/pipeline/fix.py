@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..cure import find
-from ..cure.change import Change, half_types
+from ..cure.change import Change, value_types
 from ..cure.rewrites import CannotRewrite
 from ..errors import SideCannotStart
 from ..explain import locate
@@ -116,7 +116,7 @@ def _cure_for(finding: Finding, model: Case, is_wide: bool) -> Change | None:
     assert finding.bug
     small, setting = finding.bug.case, finding.change.settings or None
     places = locate.places(model, small, None if is_wide else finding.bug.simplest)
-    if setting and ("opt", "none") in setting.added:  # that gives up more than a few nodes do
+    if setting and find.gives_up_speed(setting, finding.bug.run.target.side):
         setting = None
     return next(find.for_bug(finding.bug.run, small, model, places, setting), None)
 
@@ -137,7 +137,10 @@ def _searched(diagnosis: Diagnosis) -> Iterator[Change]:
         return errors.get(change) is not None
 
     named = [name for finding in diagnosis.findings for name in finding.node_names]
-    suspects = [whole.case.nodes[index] for index in locate.named(whole.case, named, names)]
+    case, blamed = whole.case, locate.named(whole.case, named, names)
+    # A value that overflows has to stay wide until it has been read.
+    readers = [reader for index in blamed for name in case.nodes[index].output for reader in case.readers.get(name, ())]
+    suspects = [case.nodes[index] for index in dict.fromkeys([*blamed, *readers])]
     bugs = [finding for finding in diagnosis.findings if finding.blames_target]
     # Where no setting cures a bug's nodes, none can cure the model.
     settings_may_help = all(finding.change.settings for finding in bugs)
@@ -185,7 +188,7 @@ class _Goal:
         as_written = graph.copy_of(original.as_written)
         inline_attributes(as_written, original.folder)
         normalize.sort_nodes(as_written.graph)
-        types = half_types(self.whole.run, self.whole.case) if change.in_float32 else {}
+        types = value_types(self.whole.run, self.whole.case) if change.in_float32 else {}
         try:
             model, settings = change.renamed(restore).on_model(
                 as_written, original.folder, {restore(name): kind for name, kind in types.items()}
@@ -239,7 +242,8 @@ class _Goal:
         found: dict[str, Sequence[str]] = {"replaced by the original's": self.restored}
         for rewrite in dict.fromkeys(name for _, name in change.rewritten):
             found[rewrite] = self._named([key for key, name in change.rewritten if name == rewrite])
-        found |= {"in float32": self._named(change.in_float32), "on the CPU": self._named(change.on_cpu)}
+        wide = "in float32, and the others in 16 bits by the model's own types" if change.others_in else "in float32"
+        found |= {wide: self._named(change.in_float32), "on the CPU": self._named(change.on_cpu)}
         return {what: nodes for what, nodes in found.items() if nodes}
 
     def _named(self, keys: Sequence[str]) -> list[str]:

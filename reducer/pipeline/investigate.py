@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from ..cure.change import Change
@@ -65,11 +66,15 @@ def investigate(job: Job, whole: Whole, progress: Progress) -> Culprit | Explain
     if failure and whole.is_random and (random := step_functions.random_nodes(whole.case, whole.run.recorder)):
         return _with_random_pinned(whole, random)
 
+    inquiry = _Inquiry(job, whole, progress)
+    # A run in float32 only names the rounding, which is not worth a build of the whole model until it is needed.
+    if side.facts.builds and (failure is None or inquiry.wrong_nodes):
+        return inquiry.on_difference()
     exact = whole.in_float32() if whole.share > FLOAT32_ROUNDING else None
     if exact is None or (exact.trial.failure and not exact.trial.mismatch):
-        return _Inquiry(job, whole, progress).on_difference()
+        return inquiry.on_difference()
     if exact.share < whole.share / LEAST_FALL or (failure and exact.trial.passed):
-        return _Inquiry(job, whole, progress).on_difference(exact)
+        return inquiry.on_difference(exact)
     return _Inquiry(job, exact, progress).on_difference()  # it is there in float32 too, where less is normal
 
 
@@ -116,7 +121,7 @@ class _Inquiry:
         """`exact` is the model with both sides in float32, if most of the difference is gone there."""
         failure = self.whole.trial.failure
         needs_clearing = failure or (self.whole.share > FLOAT32_ROUNDING and not self._run.user_set_limit)
-        if needs_clearing and (found := self._in_stretches()):
+        if needs_clearing and (found := self.wrong_nodes):
             return self._culprit(found)
         if failure is None:
             rounding = (
@@ -135,7 +140,9 @@ class _Inquiry:
             return self._explained(rounding, exact, is_cleared=False)
         return Explained(self._finding(verdict.unexplained(self.whole.share)))
 
-    def _in_stretches(self) -> Found | None:
+    @cached_property
+    def wrong_nodes(self) -> Found | None:
+        """The fewest in some stretch that are off by more than their types allow."""
         errors, is_thorough = self.whole.errors(), self.whole.trial.failure is not None
         off = [name for name in self.whole.case.outputs if any(one[name] > FLOAT32_ROUNDING for one in errors)]
         worst_first = sorted(range(len(errors)), key=lambda sample: -max(errors[sample].values()))

@@ -13,9 +13,11 @@ from ..oracle.specification import Specification
 from ..oracle.subject import Subject
 from ..report import wording
 from ..rounding.number_types import in_low_precision
+from ..runtime import providers
 from ..runtime.outcome import Outcome
 from ..runtime.pool import Pool
 from ..runtime.providers import Setting
+from ..runtime.sides import Side
 from .whole import Whole, run_as_written
 
 INPUTS_NAMED = 6
@@ -37,11 +39,27 @@ def with_observed(conclusion: Conclusion, whole: Whole, observed: list[Sample], 
 
 
 def if_healthy(whole: Whole) -> list[str]:
-    subject, notes = whole.subject, _on_inputs(whole)
+    subject, notes = whole.subject, [*on_placement(whole.side, whole.trial.actual), *_on_inputs(whole)]
     if whole.side.gives_outputs:
         notes += verdict.not_tried(whole.side, bool(subject.generated), in_low_precision(whole.run, subject.case))
         notes += on_state(subject) + _on_nan(whole)
     return notes
+
+
+def on_placement(side: Side, actual: Outcome | None) -> list[str]:
+    if not side.engine.optimizes or side.provider == providers.CPU or actual is None:
+        return []
+    counts, total = actual.node_counts, sum(actual.node_counts.values())
+    if not counts:
+        return [] if actual.fault else [f"This release does not tell which nodes {side.facts.label} has taken."]
+    own = counts.get(side.provider, 0)
+    if own == total:
+        return [f"All nodes ran on {side.facts.label}."]
+    others = [
+        f"{count:,} on {providers.provider(name).label}" for name, count in counts.items() if name != side.provider
+    ]
+    unit = "nodes" if actual.placement else "nodes or fused partitions"
+    return [f"{own:,} of {total:,} {unit} ran on {side.facts.label}, and {', '.join(others)}."]
 
 
 def on_state(subject: Subject) -> list[str]:
@@ -54,7 +72,7 @@ def on_skipped_files(options: Options) -> list[str]:
 
 
 def if_failing(whole: Whole, observed: list[Sample]) -> list[str]:
-    notes = _on_inputs(whole)
+    notes = [*on_placement(whole.side, whole.trial.actual), *_on_inputs(whole)]
     if whole.varied:
         notes.append("Your inputs pass. The failure came with a variation of them, fed later to the same session.")
     if fault := whole.reference_fault:
@@ -121,7 +139,7 @@ def _on_inputs(whole: Whole) -> list[str]:
 
 
 def _effect_of(variables: list[str], whole: Whole) -> str:
-    if whole.side.options:
+    if not whole.side.reads_variables:
         return f"{whole.side.facts.label} ignores them, since provider options are given"
     passes = passes_with(whole, [(f"env.{name}", "") for name in variables])
     return f"the failure {'goes away' if passes else 'stays'} without them"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ..control import duration
 from ..cure.change import Change
 from ..errors import SideCannotStart, UsageError, last_words
 from ..model.case import Case, Feed
@@ -16,12 +17,15 @@ from ..oracle.run import Run
 from ..oracle.subject import Subject
 from ..rounding import number_types
 from ..rounding.step_functions import is_random
-from ..runtime import precision, profiles
+from ..runtime import precision
 from ..runtime.outcome import Fault, Outcome
 from ..runtime.runner import Runner
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance, difference
 from .job import Job
+
+SLOW_SECONDS = 20
+SMALL_BUILDS, FEW_NODES, LEAST_BUILD_SECONDS = 40, 4, 2
 
 
 class OnlyTheTargetRuns(UsageError):
@@ -142,7 +146,22 @@ def first_runs(job: Job, subject: Subject, side: Side) -> Whole:
         refusals.prove_placement(side, actual)
         whole = whole if subject.case.state else _with_more_runs(whole)  # ours would not follow from the last
     target.release()
+    if actual.seconds > SLOW_SECONDS and side.facts.builds and not (whole.trial.passed and side.build_only):
+        job.control.tell(_forecast(actual.seconds, whole, bool(job.options.fix)))
     return whole
+
+
+def _forecast(first: float, whole: Whole, fixes: bool) -> str:
+    """A build's time is taken to grow with its nodes."""
+    if whole.trial.passed:
+        return f"the first build took {duration(first)}. The model seems right, and one more like it will tell."
+    large = (2 if whole.trial.mismatch else 3) + fixes
+    small = max(first * FEW_NODES / max(whole.case.node_count, FEW_NODES), LEAST_BUILD_SECONDS)
+    return (
+        f"the first build took {duration(first)}. One bug takes about {large} more like it, and some {SMALL_BUILDS} of "
+        f"a few nodes: likely {duration(large * first + SMALL_BUILDS * small)} from now. Ctrl-C or --time-limit "
+        "delivers the best so far."
+    )
 
 
 def _varies(whole: Whole) -> bool:
@@ -212,9 +231,8 @@ def _with_more_runs(passed: Whole) -> Whole:
 
 
 def _variations(feed: Feed, original: Original, target: Side, reference: Runner) -> Iterator[Feed]:
-    """So many that each thread has other values. A side that was built for some shapes is asked for no others."""
-    keeps_shapes = any(side.replays_graph or side.engine.builds_for_feeds for side in (target, reference.side))
-    keeps_shapes = keeps_shapes or profiles.is_given(target) or reference.profile is not None
+    """So many that each thread has other values. A side that builds for its shapes is asked for no others."""
+    keeps_shapes = any(side.replays_graph or side.facts.builds for side in (target, reference.side))
     whole_numbers = {name: array for name, array in feed.items() if array.dtype.kind == "i" and array.ndim == 1}
     for places in range(1, max(target.threads, 2)):
         yield generate.moved(feed, places) | (whole_numbers if keeps_shapes else {})  # these may be shapes

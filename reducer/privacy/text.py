@@ -17,7 +17,7 @@ from .vocabulary import has_only_listed_words, parts
 
 ENGINE_KEY = re.compile(
     r"env\.(ORT|CUDA|CUDNN|CUBLAS|NVIDIA|TRT|OMP|MKL)_[A-Z0-9_]+|config\.(session|optimization|ep|mlas)\.[\w.]+"
-    r"|[A-Za-z][A-Za-z0-9_]*"
+    r"|(cuda\.)?[A-Za-z][A-Za-z0-9_]*"
 )
 ENGINE_VALUE = re.compile(
     r"|-?\d{1,12}(\.\d{1,4})?|true|false|none|basic|extended|default|exhaustive|heuristic|kSameAsRequested"

@@ -148,9 +148,19 @@ def _with_attachment(repro: Repro) -> str:
     for name, output in repro.case.state.items():
         opening += f" From the second run on, `{name}` is that session's own last `{output}`."
     blocks = [opening, _fenced(_command(repro)), "It ends with `REPRODUCED` or `NOT REPRODUCED`."]
-    if repro.target and (native := native_command(repro.target.side, repro.case, repro.machine)):
+    if (
+        repro.target
+        and _is_one_engine(repro, repro.target)
+        and (native := native_command(repro.target.side, repro.case, repro.machine))
+    ):
         blocks += [f"With {repro.target.side.facts.label}'s own tool:", _fenced(native)]
     return "\n\n".join(blocks)
+
+
+def _is_one_engine(repro: Repro, target: PublicSetup) -> bool:
+    """Whether the engine gets the file as it is: all of it, with no optimizer at fault and no private setting."""
+    change = repro.explanation.workaround
+    return len(repro.providers) <= 1 and not target.needs and not (change and change.spares_optimizers)
 
 
 def _command(repro: Repro) -> str:

@@ -51,10 +51,8 @@ def _onnx_runtime(side: Side, release: str, case: Case) -> Opening | None:
 
 def provider_list(side: Side) -> str:
     """The argument `providers` of a session, for a provider that is built into ONNX Runtime."""
-    first = f'"{side.facts.full_name}"'
-    chosen = [f"({first}, {dict(side.options)!r})" if side.options else first]
-    if side.facts.behind:
-        chosen.append(f'"{providers.provider(side.facts.behind).full_name}"')
+    listed = [(one.facts.full_name, one.own_options) for one in (side, side.behind()) if one]
+    chosen = [f'("{name}", {options!r})' if options else f'"{name}"' for name, options in listed]
     return f"[{', '.join(chosen)}]"
 
 

@@ -31,8 +31,6 @@ def describe(provider: Provider, about: Mapping[str, Any], loaded: Mapping[str, 
         os = platform.freedesktop_os_release()["PRETTY_NAME"]
     libraries = {"CUDA": about.get("cuda", "") if provider.on_nvidia else "", **loaded}
     libraries |= {label: _installed(packages) for label, packages in provider.libraries.items()}
-    if provider.plugin:
-        libraries["plugin"] = _installed((provider.plugin,))
     if provider.on_nvidia and (gpu := nvidia_gpu()):
         libraries |= {"driver": gpu.driver, "GPU": gpu.name}
     known = {label: version for label, version in libraries.items() if version}

@@ -13,6 +13,8 @@ QUICK_SECONDS, OVERTIME_IF_QUICK = 0.5, 5
 class Meter:
     def __init__(self) -> None:
         self.target_sessions = 0
+        self.builds = 0  # of engines; a session can have several, or none
+        self.busy_since: float | None = None  # the start of the session that the target is in
         self.last_seconds = 0.0  # of the target's last session
         self._longest = 0.0
         self._overtime = 0.0
@@ -33,13 +35,16 @@ class Meter:
             raise OutOfTime
 
     @contextlib.contextmanager
-    def session(self, is_target: bool) -> Iterator[None]:
+    def session(self, is_target: bool, builds: int) -> Iterator[None]:
         self.refuse_if_late()
         started = time.monotonic()
+        self.busy_since = started if is_target else self.busy_since
         yield
+        self.builds += builds
         seconds = time.monotonic() - started
         self._overtime += min(seconds, self._seconds_late())
         self._longest = max(self._longest, seconds)
         if is_target:
+            self.busy_since = None
             self.target_sessions += 1
             self.last_seconds = seconds

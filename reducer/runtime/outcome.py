@@ -38,6 +38,7 @@ class Outcome:
     seconds: float = 0.0
     declared: Sequence[tuple[str, str, list[int | str | None]]] = ()  # each output's name, type and inferred shape
     placement: Sequence[tuple[str, str]] | None = None  # each node's provider, where the release tells
+    node_counts: Mapping[str, int] = field(default_factory=dict)  # by provider; old releases count a partition as one
     log: str = ""
     last_run_seconds: float = 0.0
     state: Mapping[str, int] = field(default_factory=dict)  # of the session's case, for runs that follow
@@ -45,7 +46,7 @@ class Outcome:
     @property
     def providers(self) -> list[str]:
         """Those that ran nodes, where the engine tells."""
-        return sorted({provider for _, provider in self.placement or ()})
+        return sorted(self.node_counts)
 
     def nodes_on(self, provider: str) -> frozenset[str] | None:
         if self.placement is None:

@@ -27,7 +27,8 @@ class Launch(NamedTuple):
 
 
 class Pool:
-    def __init__(self) -> None:
+    def __init__(self, has_timeout: bool = False) -> None:
+        self.has_timeout = has_timeout  # of the user's, which holds even for a process that is computing
         self.meter = Meter()
         try:
             self.folder = Path(tempfile.mkdtemp(prefix="ortreduce-"))  # readable by the user alone
@@ -35,6 +36,7 @@ class Pool:
             raise UsageError(
                 "no temporary folder can be written, as when the disk is full; free some space, or set TMPDIR"
             ) from None
+        self.caches = caches.PrivateCaches(self.folder)
         self._current: dict[Launch, Process] = {}
         self._spare: dict[Launch, Process] = {}
         self._early: dict[Process, dict[str, Any]] = {}
@@ -97,7 +99,7 @@ class Pool:
         return self._last_words.pop(role, "") + self.process(role, side).new_log()
 
     def load_request(self, side: Side, path: Path | None, log_level: int = ERRORS_ONLY) -> dict[str, Any]:
-        session = caches.with_timing_cache(side, self.folder).with_settings(_kept_device(side)).for_session()
+        session = self.caches.applied(side).with_settings(_kept_device(side)).for_session()
         session["config"] = {**side.engine.worker_config, **session["config"]}
         return {"do": "load", "side": session, "path": path and str(path), "log_level": log_level}
 
@@ -111,7 +113,7 @@ class Pool:
         return self._early.pop(process, None)
 
     def _launch(self, role: str, side: Side) -> Launch:
-        env = dict(caches.with_timing_cache(side, self.folder).env)
+        env = dict(self.caches.applied(side).env)
         if side.release:
             env.setdefault("PYTHONPATH", "")  # it could hold another release
         return Launch(

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 from ..errors import SideCannotStart
 from ..standalone import wire
@@ -24,6 +24,7 @@ BOOTSTRAP = (
 )
 SECONDS_TO_START = 120
 WATCH_SECONDS = 0.1
+IDLE_SECONDS, BUSY_SHARE = 10, 0.03  # of one core; a driver's own threads use less
 LOG_TAIL_BYTES = 1 << 20
 
 
@@ -32,6 +33,11 @@ class Ended(Exception):
 
     def __init__(self, status: int | None) -> None:
         self.status = status
+
+
+class _Wait(NamedTuple):
+    deadline: float
+    may_compile: bool
 
 
 class Process:
@@ -55,7 +61,8 @@ class Process:
             self._log.close()
             raise SideCannotStart(f"cannot start {self.python} ({error.strerror}); check python=") from None
         self._requests, self._replies = cast(IO[bytes], self._child.stdin), cast(IO[bytes], self._child.stdout)
-        self._deadline, self._was_late, self._closed = math.inf, False, threading.Event()
+        self._wait = _Wait(math.inf, False)
+        self._was_late, self._closed = False, threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     @property
@@ -78,9 +85,10 @@ class Process:
         with contextlib.suppress(OSError):  # the reply, or its absence, tells the rest
             wire.send(self._requests, request, arrays)
 
-    def reply(self, timeout: float | None) -> tuple[dict[str, Any], list[Any]]:
+    def reply(self, timeout: float | None, may_compile: bool = False) -> tuple[dict[str, Any], list[Any]]:
+        """With `may_compile`, the time is only up once the worker has also stopped computing."""
         assert self.about  # the greeting comes before any reply
-        with self._watched(timeout):
+        with self._watched(timeout, may_compile):
             return wire.receive(self._replies)
 
     def new_log(self) -> str:
@@ -102,20 +110,42 @@ class Process:
                 stream.close()
 
     @contextlib.contextmanager
-    def _watched(self, timeout: float | None) -> Iterator[None]:
+    def _watched(self, timeout: float | None, may_compile: bool = False) -> Iterator[None]:
         """Pipes have no portable timeout, so a watchdog kills the worker, which ends the read."""
-        self._deadline = time.monotonic() + timeout if timeout else math.inf
+        self._wait = _Wait(time.monotonic() + timeout if timeout else math.inf, may_compile)
         try:
             yield
         except EOFError:
             status = self._child.wait()
             raise Ended(None if self._was_late else status) from None
         finally:
-            self._deadline = math.inf
+            self._wait = _Wait(math.inf, False)
 
     def _watch(self) -> None:
         """One thread for the worker's life, since a search waits for thousands of replies."""
         while not self._closed.wait(WATCH_SECONDS):
-            if time.monotonic() > self._deadline:
+            wait = self._wait
+            if time.monotonic() > wait.deadline and not (wait.may_compile and self._goes_on(wait)):
                 self._was_late = True
                 self.kill()
+
+    def _goes_on(self, wait: _Wait) -> bool:
+        """Whether the worker answers, or computes in one of the next few seconds."""
+        for _ in range(IDLE_SECONDS):
+            before = _seconds_computed(self._child.pid)
+            if self._closed.wait(1) or self._wait is not wait:
+                return True
+            if _seconds_computed(self._child.pid) - before > BUSY_SHARE:
+                return True
+        return False
+
+
+def _seconds_computed(pid: int) -> float:
+    """With its children: a compiler may be one, and on Windows so is a virtual environment's real interpreter."""
+    import psutil
+
+    try:
+        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        return sum(sum(member.cpu_times()[:4]) for member in family)  # user and system, also of children that ended
+    except psutil.Error:
+        return 0

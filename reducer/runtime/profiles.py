@@ -46,6 +46,18 @@ def is_given(side: Side) -> bool:
     return any(map(side.option, side.facts.profile_keys))
 
 
+def builds_for(side: Side, case: Case) -> int:
+    """Without a profile, each shape outside the range of the earlier ones makes the provider build again."""
+    if not side.facts.builds or is_given(side) or side.engine.builds_for_feeds or side.build_only:
+        return int(side.facts.builds)
+    fed = [tuple(size for array in feed.values() for size in array.shape) for feed in case.feeds]
+    builds, seen = 1, None
+    for sizes in fed:
+        builds += seen is not None and not seen.holds(sizes)
+        seen = _around([seen.least, seen.most, sizes] if seen else [sizes], sizes)
+    return builds
+
+
 def read(side: Side, case: Case, names: Names) -> Profile | None:
     """The side's profile for the user's whole model. Raises UsageError if their samples do not fit it."""
     if not is_given(side):

@@ -77,6 +77,17 @@ class Precision(NamedTuple):
     switches: Mapping[str, str] = {}  # options that allow a type
     named_by: str = ""  # an option whose value is a type
     exact: tuple[Setting, ...] = ()  # each of these means float32
+    by_device: tuple[tuple[str, str, str], ...] = ()  # an option, a pattern in its value, and the default there
+    # With these settings and the switches off, the model's own types bind. None where they never do.
+    strongly_typed: tuple[Setting, ...] | None = None
+
+
+class Cache(NamedTuple):
+    """A folder that a provider reads and writes."""
+
+    folder: str  # the option that names it
+    switch: str = ""  # the option that turns it on; without one, naming the folder does
+    files: str = ".*"  # a pattern for its files, since by default they may lie in the current folder
 
 
 FLOAT16, BFLOAT16, INT8 = "float16", "bfloat16", "int8"
@@ -102,18 +113,20 @@ class Provider:
     leaves_to_cpu: bool = True  # single nodes can be placed on the CPU instead
     behind: str = ""  # the provider that takes the nodes which it leaves
     variable_prefix: str = ""  # of the environment variables that stand in for its options
+    odd_variables: Mapping[str, str] = field(default_factory=dict)  # by option, where they are not named alike
     precision: Precision = field(default_factory=Precision)
     tf32_off: Setting | None = None
     switches: tuple[Setting, ...] = ()  # worth trying as a workaround
     profile_keys: tuple[str, ...] = ()  # the options for the least, the usual and the largest shapes
     for_one_model: str = ""  # a pattern for the settings that candidates must not get
-    cache_off: Setting | None = None  # for its cache of built engines
-    timing_cache: tuple[Setting, ...] = ()  # an empty value stands for the folder
-    timing_cache_variables: tuple[Setting, ...] = ()
+    dumps: str = ""  # a pattern for those that write the model somewhere, which no session of ours gets
+    engine_cache: Cache | None = None
+    timing_cache: Cache | None = None
     graph_switch: str = ""  # the option that replays a run's kernels
     keep_device: Setting | None = None  # spares a worker's sessions the device's start
 
 
+GPU_PACKAGE = "onnxruntime-gpu"
 CUDNN = {"cuDNN": ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12")}
 NO_TF32_ANYWHERE = ("env.NVIDIA_TF32_OVERRIDE", "0")
 ON_CPU_KEY = "config.session.name_based_layer_assignment"  # old releases ignore it
@@ -132,7 +145,7 @@ PROVIDERS = {
     "cuda": Provider(
         "CUDA",
         full_name="CUDAExecutionProvider",
-        distribution="onnxruntime-gpu",
+        distribution=GPU_PACKAGE,
         on_nvidia=True,
         libraries=CUDNN,
         start_advice='install its libraries with the extra, as in pip install ".[cuda]", and check the driver with '
@@ -145,7 +158,7 @@ PROVIDERS = {
     TENSORRT: Provider(
         "TensorRT",
         full_name="TensorrtExecutionProvider",
-        distribution="onnxruntime-gpu",
+        distribution=GPU_PACKAGE,
         on_nvidia=True,
         libraries=CUDNN,
         start_advice="check CUDA's libraries, and the driver with nvidia-smi",
@@ -153,21 +166,20 @@ PROVIDERS = {
         builds=True,
         behind="cuda",
         variable_prefix="ORT_TENSORRT_",
+        odd_variables={"trt_engine_cache_path": "CACHE_PATH", "trt_timing_cache_path": "GLOBAL_CACHE_PATH"},
         precision=Precision(
-            switches={"trt_fp16_enable": FLOAT16, "trt_bf16_enable": BFLOAT16, "trt_int8_enable": INT8}
+            switches={"trt_fp16_enable": FLOAT16, "trt_bf16_enable": BFLOAT16, "trt_int8_enable": INT8},
+            strongly_typed=(),
         ),
         tf32_off=NO_TF32_ANYWHERE,
         profile_keys=("trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes"),
-        # The engine cache is keyed by names alone, so it would serve one candidate's engine to the next. Dumps would
-        # leave private models in the current folder. A least size would send small candidates to CUDA.
+        # The engine cache is keyed by names alone, so it would serve one candidate's engine to the next. A least size
+        # would send small candidates to CUDA.
         for_one_model=r"(trt_|env\.ORT_TENSORRT_)(engine_(cache|decryption)_\w+|cache_(path|prefix)|weight_stripped_\w+"
-        r"|onnx_model_folder_path|dump_\w+|ep_context_\w+|profile_\w+_shapes|min_subgraph_size)",
-        cache_off=("trt_engine_cache_enable", "False"),
-        timing_cache=(("trt_timing_cache_enable", "True"), ("trt_timing_cache_path", "")),
-        timing_cache_variables=(
-            ("env.ORT_TENSORRT_TIMING_CACHE_ENABLE", "1"),
-            ("env.ORT_TENSORRT_GLOBAL_CACHE_PATH", ""),
-        ),
+        r"|onnx_model_folder_path|profile_\w+_shapes|min_subgraph_size)",
+        dumps=r"(trt_|env\.ORT_TENSORRT_)(dump|ep_context)_\w+|env\.ORT_(DUMP_)?EP_CONTEXT_\w+",
+        engine_cache=Cache("trt_engine_cache_path", "trt_engine_cache_enable", r".*\.(engine|profile|encrypted)"),
+        timing_cache=Cache("trt_timing_cache_path", "trt_timing_cache_enable", r".*\.timing"),
         graph_switch="trt_cuda_graph_enable",
         switches=(("trt_builder_optimization_level", "0"),),
     ),
@@ -183,8 +195,13 @@ PROVIDERS = {
         "OpenVINO",
         full_name="OpenVINOExecutionProvider",
         plugin="onnxruntime-ep-openvino",
-        precision=Precision(named_by="precision"),
+        precision=Precision(
+            named_by="precision",
+            exact=(("precision", "FP32"), ("precision", "ACCURACY")),
+            by_device=(("device_type", "_FP32", ""), ("device_type", "GPU|NPU", FLOAT16)),
+        ),
         for_one_model="cache_dir",
+        engine_cache=Cache("cache_dir"),
     ),
     "nv_tensorrt_rtx": Provider(
         "TensorRT-RTX",
@@ -195,19 +212,27 @@ PROVIDERS = {
         builds=True,
         profile_keys=("nv_profile_min_shapes", "nv_profile_opt_shapes", "nv_profile_max_shapes"),
         for_one_model=r"nv_(profile_\w+_shapes|runtime_cache_path)",
+        dumps="nv_dump_subgraphs",
+        engine_cache=Cache("nv_runtime_cache_path"),
+        switches=(("enable_cuda_graph", "0"),),  # it is on by default
     ),
     "coreml": Provider(
         "CoreML",
         full_name="CoreMLExecutionProvider",
         precision=Precision(FLOAT16, exact=(("MLComputeUnits", "CPUOnly"),)),
         for_one_model="ModelCacheDirectory",
-        cache_off=("ModelCacheDirectory", ""),
+        engine_cache=Cache("ModelCacheDirectory"),
     ),
     "qnn": Provider(
         "QNN",
         full_name="QNNExecutionProvider",
         plugin="onnxruntime-qnn",
-        precision=Precision(FLOAT16, exact=(("enable_htp_fp16_precision", "0"), ("backend_type", "cpu"))),
+        # The NPU computes in float16 whatever enable_htp_fp16_precision says.
+        precision=Precision(
+            FLOAT16,
+            switches={"htp_bf16_enable": BFLOAT16},
+            by_device=(("backend_type", "cpu", ""), ("backend_path", "QnnCpu", "")),
+        ),
     ),
     "tensorrt-native": Provider(
         "TensorRT",
@@ -217,12 +242,14 @@ PROVIDERS = {
         start_advice="without a GPU that it supports, add build_only=1",
         patience=Patience(600, 1000),
         builds=True,
-        precision=Precision(switches={"fp16": FLOAT16, "bf16": BFLOAT16, "int8": INT8}),
+        precision=Precision(
+            switches={"fp16": FLOAT16, "bf16": BFLOAT16, "int8": INT8}, strongly_typed=(("strongly_typed", "1"),)
+        ),
         tf32_off=("tf32", "0"),
         switches=(("builder_optimization_level", "0"),),
         profile_keys=("min_shapes", "opt_shapes", "max_shapes"),
         for_one_model=r"(min|opt|max)_shapes",
-        timing_cache=(("timing_cache", ""),),
+        timing_cache=Cache("timing_cache", files="timings"),
     ),
     "openvino-native": Provider(
         "OpenVINO",
@@ -235,7 +262,7 @@ PROVIDERS = {
             exact=(("INFERENCE_PRECISION_HINT", "f32"), ("EXECUTION_MODE_HINT", "ACCURACY")),
         ),
         for_one_model="CACHE_DIR",  # it would fill with parts of the private model
-        cache_off=("CACHE_DIR", ""),
+        engine_cache=Cache("CACHE_DIR"),
     ),
     SPECIFICATION: Provider(
         "onnx.reference", ONNX_REFERENCE, takes_options=False, patience=Patience(60, 10_000), survives_errors=True

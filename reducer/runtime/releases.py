@@ -9,9 +9,11 @@ import tempfile
 from pathlib import Path
 
 from ..errors import SideCannotStart
+from . import providers
 from .sides import Side
 
-FIRST_WITH_NUMPY_2 = (1, 19)
+FIRST_WITH_NUMPY_2 = FIRST_FOR_CUDA_12 = (1, 19)
+FIRST_WITH_LIBRARIES = (1, 21)
 
 
 def version_key(version: str) -> tuple[int, ...]:
@@ -32,8 +34,8 @@ def interpreter(side: Side) -> str:
     folder = cache_folder() / "-".join([package, side.release, *plugins, sys.implementation.cache_tag])
     if not folder.exists():
         numpy = "numpy<2" if version_key(side.release) < FIRST_WITH_NUMPY_2 else "numpy"
-        extras = "[cuda,cudnn]" if side.facts.on_nvidia else ""
-        _install(folder, [f"{package}{extras}=={side.release}", numpy, *plugins])
+        has_extras = package == providers.GPU_PACKAGE and version_key(side.release) >= FIRST_WITH_LIBRARIES
+        _install(folder, [f"{package}{'[cuda,cudnn]' if has_extras else ''}=={side.release}", numpy, *plugins])
     return str(_python_in(folder))
 
 
@@ -80,3 +82,11 @@ def _uv(arguments: list[str], given: str = "") -> subprocess.CompletedProcess[st
 
 def _complaint(done: subprocess.CompletedProcess[str]) -> str:
     return " ".join(done.stderr.split())[:240]
+
+
+def libraries_lacking(side: Side) -> str:
+    """What the user has to do for a release whose package does not bring NVIDIA's libraries; else empty."""
+    if side.facts.distribution != providers.GPU_PACKAGE or version_key(side.release) >= FIRST_WITH_LIBRARIES:
+        return ""
+    needed = "CUDA 12 and cuDNN 9" if version_key(side.release) >= FIRST_FOR_CUDA_12 else "CUDA 11.8 and cuDNN 8"
+    return f"this release brings no libraries, so put {needed} on the library path, or try one from 1.21 on"

@@ -42,6 +42,11 @@ class Runner(ABC):
         return self._tally["sessions"]
 
     @property
+    def cost(self) -> int:
+        """Those sessions, or the builds that they took."""
+        return self._tally["cost"]
+
+    @property
     def python(self) -> str:
         """The interpreter that holds the side's engine."""
         return sys.executable
@@ -60,8 +65,9 @@ class Runner(ABC):
 
     def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
         """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model."""
-        self._tally["sessions"] += 1
-        with self.pool.meter.session(is_target=self.role == "target"):
+        builds = profiles.builds_for(self.side_for(case), case)
+        self._tally.update(sessions=1, cost=builds or 1)
+        with self.pool.meter.session(self.role == "target", builds):
             return self._run(case, timeout, path)
 
     @abstractmethod

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from ..errors import UsageError
 from ..standalone.settings import (
+    BEHIND,
     FEEDING_KEYS,
     LEVELS,
     PREFIXES,
     REPEATED_KEYS,
     SINGLE_KEYS,
     apply_setting,
+    options_behind,
     runtime_variables,
     split_key,
 )
@@ -141,24 +143,36 @@ class Side:
     def unoptimized(self) -> "Side":
         return replace(self, opt="none") if self.engine.optimizes else self
 
+    @property
+    def own_options(self) -> dict[str, str]:
+        """Without those for the provider behind it, which are written as in cuda.prefer_nhwc=1."""
+        return {key: value for key, value in self.options.items() if not key.startswith(BEHIND)}
+
+    @property
+    def reads_variables(self) -> bool:
+        """Any option at all switches off the variables that stand in for options."""
+        return bool(self.facts.variable_prefix) and not self.own_options
+
     def option(self, key: str) -> str:
         """A provider option's value, or that of the variable which stands in for it. Empty if neither counts."""
-        if self.options or not self.facts.variable_prefix:  # any option at all switches the variables off
-            return self.options.get(key, "")
-        return self.env.get(self._variable_for(key), "")
+        return self.env.get(self._variable_for(key), "") if self.reads_variables else self.options.get(key, "")
 
     def is_on(self, key: str) -> bool:
         return self.option(key).lower() in TRUE
 
-    def spelled(self, key: str, value: str) -> Setting:
-        """A provider option as a variable, if the side relies on variables, which an option would switch off."""
-        prefix = self.facts.variable_prefix
-        if self.options or not prefix or not any(name.startswith(prefix) for name in self.env):
+    def as_read(self, key: str, value: str) -> Setting:
+        """A provider option in the form that leaves all other settings as they are."""
+        if not self.reads_variables:
             return key, value
         return f"env.{self._variable_for(key)}", {"True": "1", "False": "0"}.get(value, value)
 
+    def spelled(self, key: str, value: str) -> Setting:
+        """For the user to read: as a variable only if they rely on variables."""
+        has_variables = any(name.startswith(self.facts.variable_prefix) for name in self.env)
+        return self.as_read(key, value) if has_variables else (key, value)
+
     def _variable_for(self, key: str) -> str:
-        return self.facts.variable_prefix + key.partition("_")[2].upper()
+        return self.facts.variable_prefix + self.facts.odd_variables.get(key, key.partition("_")[2].upper())
 
     @property
     def tf32_off(self) -> Setting | None:
@@ -175,8 +189,7 @@ class Side:
         """The provider that takes the nodes which this one leaves, as a side of its own."""
         if not self.facts.behind:
             return None
-        device = {key: value for key, value in self.options.items() if key == "device_id"}
-        return replace(self, provider=self.facts.behind, options=device)
+        return replace(self, provider=self.facts.behind, options=options_behind(self.options))
 
 
 def from_session(parts: Mapping[str, Any]) -> Side:
@@ -229,6 +242,10 @@ def _refuse_unknown_key(side: Side, key: str) -> None:
         [*KEYS, "env.NAME", "config.KEY"] if side.engine.optimizes else ["python", "env.NAME", "build_only", "threads"]
     )
     part, _ = split_key(key)
+    if key.startswith(BEHIND) and not side.facts.behind:
+        raise UsageError(
+            f"{BEHIND}KEY is for the CUDA provider behind TensorRT; write {key.removeprefix(BEHIND)} alone"
+        )
     if part == "options" and side.facts.takes_options:
         return
     if key not in known and part not in (name.partition(".")[0] for name in known):

@@ -16,7 +16,7 @@ from .background import Interpreter, Script
 from .pool import Pool
 from .providers import Setting
 from .runner import Runner
-from .sides import Check
+from .sides import Check, from_session
 
 
 class Witness(NamedTuple):
@@ -58,7 +58,8 @@ def on_sides(script: Path, settings: dict[str, Any], sides: Mapping[str, ScriptS
         def start(role: str) -> Callable[[], replay.Ending]:
             runner, withheld = sides[role]
             folder = Path(tempfile.mkdtemp(dir=script.parent), role)
-            pairs = [f"{key}={value}" for key, value in withheld]
+            to_copies = runner.pool.caches.redirections(from_session(settings[role]).with_settings(withheld))
+            pairs = [f"{key}={value}" for key, value in (*withheld, *to_copies)]
             words, environment = replay.child_for(role, copy.deepcopy(settings), pairs, folder)
             started = runner.pool.script(interpreter_for(runner, environment)).run(script, words)
             processes.callback(started.close)

@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +19,8 @@ from ..model.edit import cut
 from ..model.schemas import Schema
 from ..standalone.endings import crash_name
 from ..standalone.engines.session import outline
-from . import caches, providers
+from ..standalone.plugins import short_name
+from . import caches, providers, releases
 from .outcome import Fault, Outcome
 from .pool import ERRORS_ONLY
 from .process import Ended, Process
@@ -30,6 +32,7 @@ FIRST_TO_MAP_WEIGHTS = (1, 21)
 WEIGHTS_FOLDER = "config.session.model_external_initializers_file_folder_path"
 PROBE_SECONDS = 300
 MISSING_LIBRARY = re.compile(r"[\w.+-]+: cannot open shared object file|\"[\w.-]+\.dll\" which is missing")
+LOGGED_PLACEMENT = re.compile(r"placed on \[(\w+)\]\. Number of nodes: (\d+)")
 NAMES_AN_OPTION = re.compile(r"\b(options?|property)\b", re.IGNORECASE)  # not "SessionOptions"
 
 
@@ -58,7 +61,17 @@ class WorkerRunner(Runner):
         if reply.fault:
             return Outcome(fault=reply.fault, log=self._verbose_log())
         declared, placement = reply.fields["outputs"], reply.fields["placement"]
-        return Outcome(declared=declared, placement=placement, log=self._verbose_log(), state=case.state_positions)
+        counts = Counter(provider for _, provider in placement or ())
+        if reply.fields["logs_placement"]:
+            logged = LOGGED_PLACEMENT.findall(self._process.new_log())
+            counts = Counter({short_name(provider): int(count) for provider, count in logged})
+        return Outcome(
+            declared=declared,
+            placement=placement,
+            node_counts=counts,
+            log=self._verbose_log(),
+            state=case.state_positions,
+        )
 
     def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
         feeds, outcome = list(feeds), before
@@ -150,8 +163,10 @@ class WorkerRunner(Runner):
         return self._receive(request["do"], timeout)
 
     def _receive(self, stage: str, timeout: float | None) -> Reply:
+        # Without a profile TensorRT builds in a run. The CPU compiles nothing, so there an endless loop is a hang.
+        may_compile = self.side.facts.builds or (stage == "load" and self.side.provider != providers.CPU)
         try:
-            fields, arrays = self._process.reply(timeout)
+            fields, arrays = self._process.reply(timeout, may_compile and not self.pool.has_timeout)
         except Ended as ended:
             self.pool.replace(self.role, self.side)
             if ended.status is None:
@@ -178,7 +193,9 @@ class WorkerRunner(Runner):
         name, facts = self.side.provider, self.side.facts
         installed = self.about().get("providers", [name])
         if advice:
-            fix = advice
+            fix = f"{advice}, in the environment of {self.python}" if self.side.release else advice
+        elif self.side.release and (lacking := releases.libraries_lacking(self.side)):
+            fix = lacking
         elif name in installed:
             fix = "check its options" if NAMES_AN_OPTION.search(cause) else facts.start_advice
         elif name in providers.NAMES:

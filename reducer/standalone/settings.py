@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any
+from typing import Any, Mapping
 
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 SINGLE_KEYS = ("opt", "python", "ort")
 REPEATED_KEYS = ("disable", "ops")
 FEEDING_KEYS = ("build_only", "io", "threads")
 PREFIXES = ("env", "config")
+BEHIND = "cuda."
 # Variables that change what ONNX Runtime computes, and that people forget they have set.
 RUNTIME_VARIABLES = re.compile(r"ORT_(?!DISABLE_TELEMETRY$)\w+|NVIDIA_TF32_OVERRIDE")
 
@@ -40,3 +41,9 @@ def apply_setting(side: dict[str, Any], key: str, value: str) -> None:
         side[part] = value
     else:
         side[part][name] = value
+
+
+def options_behind(options: Mapping[str, str]) -> dict[str, str]:
+    """Of TensorRT's options, those for CUDA, which takes the nodes that it leaves."""
+    device = {key: value for key, value in options.items() if key == "device_id"}
+    return {**device, **{key[len(BEHIND) :]: value for key, value in options.items() if key.startswith(BEHIND)}}

@@ -14,6 +14,8 @@ from .engines.session import BuildError, CannotStart, CannotTell, Session
 from .feeding import Feeder
 from .lifetime import die_with_parent
 
+VERBOSE = 0  # a log level
+
 
 class Worker:
     def __init__(self, engine: type[Session]) -> None:
@@ -44,9 +46,12 @@ class Worker:
         self.feeder = None
         if request["do"] == "release":
             return {}, []
-        session = self.engine(request["path"] or arrays[0].tobytes(), request["side"], request["log_level"])
-        self.feeder = Feeder(session, request["side"])
-        return {"outputs": session.declared(), "placement": session.placement()}, []
+        side, path = request["side"], request["path"]
+        # Old releases tell where the nodes are only in their fullest log, which is too slow for candidates.
+        logs_placement = bool(path) and side["provider"] != "cpu" and not self.engine.about().get("tells_placement", 1)
+        session = self.engine(path or arrays[0].tobytes(), side, VERBOSE if logs_placement else request["log_level"])
+        self.feeder = Feeder(session, side)
+        return {"outputs": session.declared(), "placement": session.placement(), "logs_placement": logs_placement}, []
 
 
 def listen(stream: Any, requests: queue.Queue[Any]) -> None:

@@ -154,13 +154,20 @@ class TestOpenVino:
         ),
         ("trt,env.NVIDIA_TF32_OVERRIDE=0,env.ORT_TENSORRT_BF16_ENABLE=1", {"TensorRT": "10.3.0"}, "--bf16 --noTF32"),
         ("tensorrt-native,fp16=1,tf32=0", {"TensorRT": "10.3.0"}, "--fp16 --noTF32"),
-        ("tensorrt-native,fp16=1", {"TensorRT": "11.1.0"}, ""),
+        ("trt", {"TensorRT": "11.1.0"}, ""),
+        ("trt,trt_max_workspace_size=67108864", {"TensorRT": "8.6.1"}, "--memPoolSize=workspace:64"),
+        ("trt,trt_fp16_enable=1,trt_dla_enable=1", {"TensorRT": "8.6.1"}, "--fp16 --useDLACore=0 --allowGPUFallback"),
+        ("trt,trt_fp16_enable=1", {"TensorRT": "11.1.0"}, None),
+        ("trt,trt_bf16_enable=1", {"TensorRT": "8.6.1"}, None),
+        ("trt,trt_layer_norm_fp32_fallback=1", {"TensorRT": "10.3.0"}, None),
+        ("trt,env.ORT_TENSORRT_INT8_ENABLE=1", {"TensorRT": "10.3.0"}, None),
+        ("trt", {}, None),
     ],
 )
 def test_the_trtexec_line_builds_the_same_engine(side, library, flags):
     case, _ = support.as_case(SOFTSIGN, {"x": noise(4, 6)})
     line = native_tool.native_command(sides.parse(side), case, Machine("", "", "", library))
-    assert line.partition("--onnx=repro.onnx")[2].partition("--loadInputs")[0].strip() == flags
+    assert (line and line.partition("--onnx=repro.onnx")[2].partition("--loadInputs")[0].strip()) == flags
 
 
 def test_a_cause_is_told_once():

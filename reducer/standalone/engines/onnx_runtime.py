@@ -10,8 +10,8 @@ from typing import Any, ContextManager
 import numpy as np
 
 from ..packed_types import PACKED_TYPES, from_ort_value, to_ort_value
-from ..plugins import installed_plugins, short_name
-from ..settings import LEVELS
+from ..plugins import installed_plugins, plugin_versions, short_name
+from ..settings import BEHIND, LEVELS, options_behind
 from .binding import Binding
 from .ort_tensorrt import apply_profile_variables, load_tensorrt, telling_build_errors
 from .session import Caller, CannotStart, Feed, Session, as_array
@@ -59,12 +59,15 @@ class OnnxRuntime(Session):
         return {
             "version": ort.__version__,
             "cuda": getattr(ort, "cuda_version", None) or "",
+            "tells_placement": tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 24),
             "providers": [*built_in_providers(), *installed_plugins()],
         }
 
     @staticmethod
     def libraries(side: dict[str, Any]) -> dict[str, str]:
-        return {"TensorRT": load_tensorrt(import_runtime())} if side["provider"] == "tensorrt" else {}
+        if side["provider"] == "tensorrt":
+            return {"TensorRT": load_tensorrt(import_runtime())}
+        return plugin_versions(side["provider"])
 
     def watching(self) -> ContextManager[None]:
         return telling_build_errors() if self.side["provider"] == "tensorrt" else super().watching()
@@ -127,9 +130,9 @@ def built_in_providers() -> dict[str, str]:
 
 
 def provider_list(name: str, options: dict[str, str]) -> list[tuple[str, dict[str, str]]]:
-    providers = [(name, options)]
-    if name == "TensorrtExecutionProvider":  # CUDA takes the nodes that TensorRT leaves
-        providers.append(("CUDAExecutionProvider", {key: options[key] for key in options if key == "device_id"}))
+    providers = [(name, {key: value for key, value in options.items() if not key.startswith(BEHIND)})]
+    if name == "TensorrtExecutionProvider":
+        providers.append(("CUDAExecutionProvider", options_behind(options)))
     if "CUDAExecutionProvider" in dict(providers):
         preload_cuda()
     return providers

@@ -18,6 +18,7 @@ from .tensorrt_log import logged_cause
 
 LINKED_LIBRARY = re.compile(rb"libnvinfer\.so\.(\d+)|nvinfer(?:_(\d+))?\.dll")
 LOGGED_ERROR = re.compile(r"\[[\d: -]+ (?:ERROR|BUG)\] ([^\n\x1b]*)")
+PARSER_LINE = re.compile(r"Importer|While parsing|In node |--- (Begin|End) node|IPluginRegistry|getPluginCreator")
 NO_ENGINE = re.compile(r"failed to create engine|could not build engine", re.IGNORECASE)
 
 
@@ -55,6 +56,12 @@ def apply_profile_variables(side: dict[str, Any]) -> None:
             os.environ[name] = value
 
 
+def after_partitioning(errors: list[str]) -> list[str]:
+    """The parser logs an error for each node that it leaves to CUDA, which harms nothing. The build comes later."""
+    of_parser = [position for position, error in enumerate(errors) if PARSER_LINE.search(error)]
+    return errors[of_parser[-1] + 1 :] if of_parser else errors
+
+
 @contextlib.contextmanager
 def telling_build_errors() -> Iterator[None]:
     """The provider raises the same words for every failed build, even for want of memory, and prints the cause."""
@@ -65,7 +72,7 @@ def telling_build_errors() -> Iterator[None]:
             yield
         except Exception as error:
             log.seek(0)
-            cause = logged_cause(LOGGED_ERROR.findall(printed_text(log.read())))
+            cause = logged_cause(after_partitioning(LOGGED_ERROR.findall(printed_text(log.read()))))
             if NO_ENGINE.search(str(error)):
                 raise BuildError(cause or "TensorRT EP failed to create engine from network") from None
             raise

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import importlib
 import importlib.util
 import os
-from typing import Any, Iterator
+import re
+from typing import Any, Container, Iterator
 
 import numpy as np
 
@@ -18,12 +20,16 @@ PROFILE_KEYS = ("min_shapes", "opt_shapes", "max_shapes")
 OUR_KEYS = (*PROFILE_KEYS, "strongly_typed", "plugins", "timing_cache")
 TYPES_NUMPY_LACKS = ("BF16", "FP8", "INT4", "FP4")
 RTX_VARIABLE = "POLYGRAPHY_USE_TENSORRT_RTX"
+PRECISION_FLAGS = ("fp16", "bf16", "int8", "fp8")
+# How Polygraphy says that a call of TensorRT has failed.
+NO_RESULT = re.compile(r"Could not (parse|deserialize)|Invalid Engine|execute_async|execution failed")
 LOGGED_ERRORS: list[str] = []
 
 
 class TensorRt(Session):
     def __init__(self, model: str | bytes, side: dict[str, Any], log_level: int = 3) -> None:
         loaders, options = import_polygraphy(), side["options"]
+        refuse_missing_flags(options)
         config = builder_config(loaders, options)
         if "plugins" in options:
             loaders.load_plugins([options["plugins"]])
@@ -60,7 +66,8 @@ class TensorRt(Session):
 
         def run(feed: Feed) -> list[np.ndarray]:
             # TensorRT 8 holds int64 as int32.
-            results = runner.infer({name: feed[name].astype(types[name], order="C") for name in types})
+            typed = {name: feed[name_in_model(name, feed)].astype(types[name], order="C") for name in types}
+            results = runner.infer(typed)
             return [np.array(results[name]) for name in self.outputs]
 
         return run
@@ -90,6 +97,8 @@ def telling_cause(error_type: type[Exception]) -> Iterator[None]:
     try:
         yield
     except importlib.import_module("polygraphy.exception").PolygraphyException as error:
+        if not LOGGED_ERRORS and not NO_RESULT.search(str(error)):
+            raise CannotTell(f"Polygraphy, and not TensorRT, says: {error}") from None
         raise error_type(logged_cause(LOGGED_ERRORS) or str(error)) from None
 
 
@@ -101,6 +110,16 @@ def config_arguments(options: dict[str, str]) -> dict[str, Any]:
     return arguments
 
 
+def refuse_missing_flags(options: dict[str, str]) -> None:
+    trt = import_tensorrt()
+    for flag in (flag for flag in PRECISION_FLAGS if options.get(flag, "").lower() in ("1", "true")):
+        if "rtx" in trt.__name__ or not hasattr(trt.BuilderFlag, flag.upper()):
+            raise CannotStart(
+                f"{trt.__name__} {trt.__version__} has no flag for {flag}, and takes its types from the model",
+                f"convert the model itself to that type, and leave out {flag}=1",
+            )
+
+
 def builder_config(loaders: Any, options: dict[str, str]) -> Any:
     try:
         arguments = config_arguments(options)
@@ -108,7 +127,7 @@ def builder_config(loaders: Any, options: dict[str, str]) -> Any:
             arguments["load_timing_cache"] = os.path.join(options["timing_cache"], "timings")
         return loaders.CreateConfig(**arguments)
     except Exception as error:
-        advice = "its options are the numbers and switches of Polygraphy's CreateConfig, such as fp16=1"
+        advice = "its options are the numbers and switches of Polygraphy's CreateConfig, such as max_aux_streams=0"
         raise CannotStart(str(error), advice) from None
 
 
@@ -117,12 +136,19 @@ def profile_for(loaders: Any, network: Any, options: dict[str, str], fed: list[d
     least, usual, most = (named_shapes(options.get(key, "")) for key in PROFILE_KEYS)
     profile = loaders.Profile()
     for given in map(network.get_input, range(network.num_inputs)):
-        name = given.name
+        name, pattern = name_in_model(given.name, fed[0]), glob.escape(given.name)  # Polygraphy takes wildcards
         if name in least:
-            profile.add(name, least[name], usual[name], most[name])
+            profile.add(pattern, least[name], usual[name], most[name])
         elif seen := [feed[name]["values" if given.is_shape_tensor else "shape"] for feed in fed if name in feed]:
-            profile.add(name, tuple(map(min, zip(*seen))), tuple(seen[0]), tuple(map(max, zip(*seen))))
+            profile.add(pattern, tuple(map(min, zip(*seen))), tuple(seen[0]), tuple(map(max, zip(*seen))))
+        elif given.is_shape_tensor or -1 in tuple(given.shape):
+            raise CannotTell(f"TensorRT has an input '{name}' whose sizes are not known")
     return profile
+
+
+def name_in_model(name: str, fed: Container[str]) -> str:
+    """The parser renames an input that is also an output."""
+    return name[2:] if name.startswith("__") and name not in fed else name
 
 
 def named_shapes(text: str) -> dict[str, tuple[int, ...]]:
