@@ -79,10 +79,18 @@ def through_engine_cache(model, options):
         return model
     names = " ".join(value.name for value in [*model.graph.input, *model.graph.output])
     folder = options.get("trt_engine_cache_path") if options else os.environ["ORT_TENSORRT_CACHE_PATH"]
-    engine = Path(folder, hashlib.sha256(names.encode()).hexdigest())
+    engine = Path(folder, hashlib.sha256(names.encode()).hexdigest() + ".engine")
     if not engine.exists():
         onnx.save(model, engine)
     return onnx.load(engine)
+
+
+def timing_file(options):
+    return Path(options["trt_timing_cache_path"], "sm90.timing") if options.get("trt_timing_cache_enable") else None
+
+
+def log(error):
+    os.write(2, f"\x1b[1;31m[E:onnxruntime:Default, log] [2026-01-01 10:00:00   ERROR] {error}\x1b[m\n".encode())
 
 
 def open_inputs(model):
@@ -116,6 +124,8 @@ class Session:
         if isinstance(source, bytes) and any(tensor.external_data for tensor in model.graph.initializer):
             folder = settings.get_session_config_entry("session.model_external_initializers_file_folder_path")
             onnx.load_external_data_for_model(model, folder)
+        self.listed, self.shapes, self.timing_file = providers, set(), timing_file(self.options)
+        self.timings = self.timing_file.read_text() if self.timing_file and self.timing_file.exists() else ""
         if self.provider == "TensorrtExecutionProvider":
             model = through_engine_cache(model, self.options)
             self.profile = read_profile(model, self.options)
@@ -140,12 +150,20 @@ class Session:
 
     def build(self, where):
         """As the provider does: with the session if it knows the shapes, and else in the first run."""
+        with (Path(PLAN["home"]) / "builds").open("a") as builds:
+            print(len(self.model.graph.node), file=builds)
+        if self.timing_file:
+            self.timing_file.write_text(f"{self.timings} and more")
+        until = time.monotonic() + 3
+        while self.nodes and PLAN["effect"] == "slow build" and time.monotonic() < until:
+            eval(PLAN["when"], {"time": time})
         if self.nodes and PLAN["effect"] == "no engine" and eval(PLAN["when"], {"session": self}):
+            if any(node.op_type == "Hardmax" for node in self.model.graph.node):  # it was left to CUDA
+                log("IPluginRegistry::getCreator: Error Code 4: API Usage Error (Cannot find plugin)")
+                log("ModelImporter.cpp:948: While parsing node number 0 [Hardmax]")
             fused = "...".join(node.name for node in self.model.graph.node[:: max(len(self.model.graph.node) - 1, 1)])
             cause = PLAN["message"].format(layer=f"{{ForeignNode[(Unnamed Layer* 3) [Shuffle] + {fused}]}}")
-            os.write(
-                2, f"\x1b[1;31m[E:onnxruntime:Default, log] [2026-01-01 10:00:00   ERROR] {cause}\x1b[m\n".encode()
-            )
+            log(cause)
             raise RuntimeError(f"TensorRT EP failed to create engine from network{where}")
 
     def __getattr__(self, name):
@@ -181,9 +199,12 @@ class Session:
 
     def run(self, names, feed):
         self.runs += 1
-        if PLAN["effect"] == "no engine":
-            if self.provider == "TensorrtExecutionProvider":
-                self.build(".")
+        shapes = tuple(array.shape for array in feed.values())
+        is_tensorrt = self.provider == "TensorrtExecutionProvider"
+        if is_tensorrt and open_inputs(self.model) and not self.profile and shapes not in self.shapes:
+            self.build(".")
+            self.shapes.add(shapes)
+        if PLAN["effect"] in ("no engine", "slow build"):
             return self.right.run(names, feed)
         if self.nodes and PLAN["effect"] == "race":
             return self.through_shared_scratch(names, feed)

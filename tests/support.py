@@ -105,7 +105,7 @@ def standin(op="Softsign", effect="wrong", when="True", provider="cpu", message=
     shutil.copy(Path(__file__).with_name("standin.py"), site)
     packages = [path for path in sys.path if Path(path, "numpy").is_dir() or Path(path, "onnxruntime").is_dir()]
     (site / "standin.pth").write_text("\n".join([*packages, "import standin"]))
-    fault = {"op": op, "effect": effect, "when": when, "message": message, "gain": gain}
+    fault = {"op": op, "effect": effect, "when": when, "message": message, "gain": gain, "home": str(folder)}
     (folder / "fault.json").write_text(json.dumps(fault))
     return f"{provider},python={folder / ('Scripts/python.exe' if os.name == 'nt' else 'bin/python')}"
 
@@ -113,6 +113,11 @@ def standin(op="Softsign", effect="wrong", when="True", provider="cpu", message=
 def interpreter_of(side):
     """The path that a stand-in's side names, or "" for a side without one."""
     return side.partition("python=")[2]
+
+
+def builds_on(side):
+    """The number of nodes in each engine that a stand-in has built."""
+    return list(map(int, Path(interpreter_of(side)).parents[1].joinpath("builds").read_text().split()))
 
 
 def patience():

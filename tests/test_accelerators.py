@@ -5,10 +5,12 @@ import importlib.util
 import io
 import os
 import warnings
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto
 
@@ -57,10 +59,12 @@ def assert_fixed(name):
 @support.needs_webgpu
 class TestWebGpu:
     def test_a_healthy_model(self):
-        assert reducer.reduce(**support.hidden(blocks=3), target="webgpu").verdict == "agree"
+        result = reducer.reduce(**support.hidden(blocks=3), target="webgpu")
+        assert result.verdict == "agree" and "ran on WebGPU" in result.summary
 
     def test_the_fixed_model_is_right(self):
         assert_fixed("webgpu_padded_pointwise_conv")
+        assert f"onnxruntime-ep-webgpu {metadata.version('onnxruntime-ep-webgpu')}" in Path("repro.md").read_text()
 
 
 @pytest.mark.parametrize("provider", COMPILING)
@@ -88,7 +92,10 @@ class TestProvidersThatCompilePartitions:
 class TestTensorRT:
     def test_a_stale_engine(self, tmp_path):
         target = f"tensorrt,trt_engine_cache_enable=1,trt_engine_cache_path={tmp_path}"
-        assert reducer.reduce(**support.hidden(seed=1), target=target).exit_code == 1
+        support.hidden(seed=1)
+        options = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(tmp_path)}
+        session = onnxruntime.InferenceSession("model.onnx", providers=[("TensorrtExecutionProvider", options)])
+        session.run(None, dict(np.load("inputs.npz")))
         assert reducer.reduce(**support.hidden(seed=2), target=target).verdict == "stale_cache"
 
     def test_fp16_with_a_shape_profile(self):

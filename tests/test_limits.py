@@ -121,7 +121,7 @@ def test_after_the_stop_at_most_two_long_sessions_end(monkeypatch):
     clock.enforce(lambda: max(now[0] - 45, 0))
     with pytest.raises(OutOfTime):
         while True:
-            with clock.session(is_target=True):
+            with clock.session(is_target=True, builds=0):
                 now[0] += 8
     assert 45 < now[0] <= 45 + 2 * 8
 
@@ -143,7 +143,7 @@ def test_a_random_model_that_was_not_judged_in_time_is_called_random():
 def test_off_a_terminal_a_long_run_prints_lines(monkeypatch, capsys):
     monkeypatch.setattr(control, "LINE_SECONDS", 0.01)
     watcher, clock, printed = control.Control(None), meter.Meter(), ""
-    with clock.session(is_target=True):
+    with clock.session(is_target=True, builds=0):
         watcher.show("cut", 1200)
     with watcher.watching(clock):
         while not printed.endswith("\n"):

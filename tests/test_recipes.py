@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -85,7 +86,9 @@ class TestAForgottenEngineCache:
 
     def test_serves_a_stale_engine(self):
         target = standin(provider="tensorrt")
-        assert reducer.reduce(**support.hidden(seed=1), target=target).verdict == "agree"
+        support.hidden(seed=1)
+        program = "import onnxruntime as o; o.InferenceSession('model.onnx', providers=['TensorrtExecutionProvider'])"
+        subprocess.run([support.interpreter_of(target), "-c", program], check=True)
         result = reducer.reduce(**support.hidden(seed=2), target=target)
         assert (result.exit_code, result.verdict) == (1, "stale_cache")
         assert "ORT_TENSORRT_ENGINE_CACHE_ENABLE" in result.summary
@@ -94,7 +97,7 @@ class TestAForgottenEngineCache:
         target = standin(provider="tensorrt", when="session.provider.startswith('Tensorrt')")
         result = reducer.reduce(**support.hidden(support.SOFTSIGN), target=target)
         assert_clean_repro(result, ["Softsign"])
-        assert len(list(cache.iterdir())) == 1
+        assert not list(cache.iterdir())
         assert "the failure stays without them" in result.summary
         issue = Path("repro.md").read_text()
         assert "CUDA does not show the failure" in issue

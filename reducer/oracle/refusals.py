@@ -54,7 +54,7 @@ def prove_placement(side: Side, actual: Outcome) -> None:
 
 def refuse_other_shapes(feeds: list[Feed], side: Side) -> None:
     if side.replays_graph and any(
-        array.shape != feeds[0][name].shape for feed in feeds for name, array in feed.items()
+        array.shape != feeds[0].get(name, array).shape for feed in feeds for name, array in feed.items()
     ):
         raise UsageError(
             f"with {side.facts.graph_switch}, each run replays the first, but your samples differ in shape; "

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UsageError
-from ..model import graph
+from ..model import graph, tensors
 from ..model.case import Case, Feed
 from ..model.io import generate, inputs, state
 from ..model.io import load as model_file
@@ -105,22 +105,30 @@ def _feeds(
 ) -> tuple[list[Feed], list[str]]:
     """The feeds by the user's names, and the inputs in them that we made up."""
     needed = {name: port for name, port in input_ports(original).items() if port.required}
+    named = _with_defaults(named, original)
     samples = [sample.arrays for sample in named]
     shapes = generate.parse_shapes(options.shapes, needed)
     missing = [port for name, port in needed.items() if not samples or name not in samples[0]]
     if samples and (unsized := [port for port in missing if port.name not in shapes]):
         raise UsageError(f"the inputs lack '{unsized[0].name}'; add it to --inputs, or have it generated with --shape")
     for sample in named:
-        refuse_other_names(sample, samples[0])
+        if not sample.arrays.keys() <= samples[0].keys():
+            raise UsageError(f"{sample.name} has an input that the first sample lacks; give the same names in each")
     if not missing:
         return list(samples or [{}]), []
     feeds = _accepted(original, samples or [{}], missing, shapes, runners, options)
     return feeds, [port.name for port in missing]
 
 
-def refuse_other_names(sample: inputs.NamedSample, first: Feed) -> None:
-    if not sample.arrays.keys() <= first.keys():
-        raise UsageError(f"{sample.name} has an input that the first sample lacks; give the same names in each")
+def _with_defaults(samples: Sequence[NamedSample], original: Original) -> list[NamedSample]:
+    """An input that some samples override gets its default in the others, so that all have the same names."""
+    given = {name for sample in samples for name in sample.arrays}
+    overridden = [tensor for tensor in original.as_written.graph.initializer if tensor.name in given]
+    defaults = {tensor.name: tensors.to_array(tensor, original.folder) for tensor in overridden}
+    return [
+        sample._replace(arrays=sample.arrays | {name: defaults[name] for name in defaults.keys() - sample.arrays})
+        for sample in samples
+    ]
 
 
 def _accepted(

@@ -20,11 +20,11 @@ def run(program: Sequence[str], folder: str, max_runs: int, quiet: bool) -> Resu
     if max_runs < 1:
         raise UsageError("--max-runs must be more than zero")
     status = capture.run_program(program, folder, max_runs, quiet)
-    sessions = capture.sessions_in(Path(folder))
+    sessions, missed = capture.sessions_in(Path(folder)), capture.uncaptured_in(Path(folder))
     ending = f"The program ended with {crash_name(status)}."
-    findings = {"status": status, "sessions": [session._asdict() for session in sessions]}
+    findings = {"status": status, "sessions": [session._asdict() for session in sessions], "missed": missed}
     if not sessions:
-        return result_of(Verdict.NOTHING_CAPTURED, f"{ending} {NO_SESSION}", findings=findings)
+        return result_of(Verdict.NOTHING_CAPTURED, " ".join([ending, *(missed or [NO_SESSION])]), findings=findings)
     heading = f"{ending} Its real inputs are in {folder}, which is private. To reduce a session, run:"
-    text = f"{heading}\n{capture.report(sessions, '--max-runs {}')}"
+    text = f"{heading}\n{capture.report(sessions, missed, '--max-runs {}')}"
     return result_of(Verdict.CAPTURED, text, Written(private=(Path(folder),)), findings)

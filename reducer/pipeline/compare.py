@@ -18,7 +18,7 @@ from ..model.tensors import is_all_nan
 from ..options import Options
 from ..oracle import refusals
 from ..oracle.run import Run, beside
-from ..oracle.subject import Subject, input_ports, load_model, refuse_other_names, with_samples
+from ..oracle.subject import Subject, input_ports, load_model, with_samples
 from ..report import compared
 from ..result import Result, Verdict, result_of
 from ..runtime import profiles
@@ -116,7 +116,6 @@ def _samples(subject: Subject, options: Options) -> Iterator[NamedSample]:
     if not options.inputs:
         yield NamedSample("generated inputs", dict(generated))
     for sample in inputs.named_samples(options.inputs, input_ports(subject.original)):
-        refuse_other_names(sample, subject.feeds[0])
         yield sample._replace(arrays={**generated, **sample.arrays})
 
 

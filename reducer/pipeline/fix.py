@@ -20,6 +20,7 @@ from ..oracle.failure import Trial
 from ..oracle.run import Run
 from ..oracle.subject import Subject
 from ..report import fixed_file
+from ..result import Verdict
 from ..runtime import caches
 from ..runtime.outcome import Outcome
 from ..runtime.sides import Side
@@ -139,7 +140,9 @@ def _searched(diagnosis: Diagnosis) -> Iterator[Change]:
     named = [name for finding in diagnosis.findings for name in finding.node_names]
     case, blamed = whole.case, locate.named(whole.case, named, names)
     # A value that overflows has to stay wide until it has been read.
-    readers = [reader for index in blamed for name in case.nodes[index].output for reader in case.readers.get(name, ())]
+    overflows = any(finding.conclusion.verdict is Verdict.FP16_OVERFLOW for finding in diagnosis.findings)
+    wide = [name for index in blamed for name in case.nodes[index].output] if overflows else []
+    readers = [reader for name in wide for reader in case.readers.get(name, ())]
     suspects = [case.nodes[index] for index in dict.fromkeys([*blamed, *readers])]
     bugs = [finding for finding in diagnosis.findings if finding.blames_target]
     # Where no setting cures a bug's nodes, none can cure the model.

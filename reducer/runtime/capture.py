@@ -12,7 +12,14 @@ from typing import NamedTuple
 from .. import standalone
 from ..errors import UsageError
 from ..standalone.capture.hooks import Capture
-from ..standalone.capture.record import COMMAND_FILE, DROPPED_FILE
+from ..standalone.capture.record import (
+    COMMAND_FILE,
+    DROPPED_FILE,
+    MISSED_FILE,
+    MODEL_PATH_FILE,
+    WEIGHTS_FILE,
+    note_missed,
+)
 
 # Python runs this as it starts. It loads our package under a name of its own, and then any module that it has hidden.
 SITECUSTOMIZE = """
@@ -30,6 +37,7 @@ class Captured(NamedTuple):
     command: str
     kept: int  # runs
     dropped: int
+    missed: list[str]  # where the command differs from what the program did
 
 
 @contextlib.contextmanager
@@ -49,8 +57,9 @@ def capture(folder: str | os.PathLike[str] = "private-capture", max_runs: int = 
         yield commands
     finally:
         hooks.stop()
+        _complete_models(root)
         commands += [session.command for session in sessions_in(root)]
-        print(report(sessions_in(root), "max_runs={}"), file=sys.stderr)
+        print(report(sessions_in(root), uncaptured_in(root), "max_runs={}"), file=sys.stderr)
 
 
 def run_program(words: Sequence[str], folder: str | os.PathLike[str], max_runs: int, quiet: bool) -> int:
@@ -67,6 +76,7 @@ def run_program(words: Sequence[str], folder: str | os.PathLike[str], max_runs: 
         while program.poll() is None:
             with contextlib.suppress(KeyboardInterrupt):  # it reaches the program too, and is how a server is ended
                 program.wait()
+    _complete_models(root)
     return program.returncode
 
 
@@ -75,21 +85,63 @@ def sessions_in(root: Path) -> list[Captured]:
     for path in sorted(root.glob(f"session*/{COMMAND_FILE}"), key=lambda path: (len(path.parent.name), path)):
         counted = path.with_name(DROPPED_FILE)
         dropped = int(counted.read_text() or 1) if counted.exists() else 0  # a crash may have left it empty
-        found.append(Captured(path.read_text("utf-8").strip(), len(list(path.parent.glob("run*.npz"))), dropped))
+        kept = len(list(path.parent.glob("run*.npz")))
+        found.append(Captured(path.read_text("utf-8").strip(), kept, dropped, _missed_in(path.parent)))
     return found
 
 
-def report(sessions: Sequence[Captured], keep_more: str) -> str:
+def uncaptured_in(root: Path) -> list[str]:
+    """What was missed of sessions that have no command."""
+    folders = [root, *(folder for folder in sorted(root.glob("session*")) if not (folder / COMMAND_FILE).exists())]
+    return list(dict.fromkeys(line for folder in folders for line in _missed_in(folder)))
+
+
+def report(sessions: Sequence[Captured], uncaptured: Sequence[str], keep_more: str) -> str:
     """`keep_more` is how the user asks for `{}` runs."""
-    lines = []
-    for command, kept, dropped in sessions:
-        lines.append(command)
+    lines = [f"# {line}" for line in uncaptured]
+    for command, kept, dropped, missed in sessions:
+        lines += [command, *(f"# {line}" for line in missed)]
         if dropped:
             lines.append(
                 f"# That session ran {kept + dropped} times. The first {kept} were kept and {dropped} dropped; "
                 f"{keep_more.format(kept + dropped)} keeps them all."
             )
     return "\n".join(lines)
+
+
+def _missed_in(folder: Path) -> list[str]:
+    return (folder / MISSED_FILE).read_text("utf-8").splitlines() if (folder / MISSED_FILE).exists() else []
+
+
+def _complete_models(root: Path) -> None:
+    """Put the weights that the program added into the copies. That takes onnx, which its interpreter may lack."""
+    for noted in root.glob(f"session*/{MODEL_PATH_FILE}"):
+        model, weights = Path(noted.read_text("utf-8")), noted.with_name(WEIGHTS_FILE)
+        if not model.is_file():
+            note_missed(noted.parent, "The model was too large to copy, and the program has removed it.")
+        elif weights.exists() and (trouble := _with_weights(model, weights, root)):
+            note_missed(noted.parent, f"The model lacks the weights in {weights}, which the program added: {trouble}.")
+
+
+def _with_weights(path: Path, weights: Path, root: Path) -> str:
+    """Or else why not."""
+    import numpy as np
+    import onnx
+    from google.protobuf.message import Error
+
+    from ..model import graph, tensors
+
+    if not path.is_relative_to(root):
+        return "it was too large to copy"
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+        with np.load(weights) as added:
+            for tensor in (tensor for tensor in graph.initializers(model) if tensor.name in added):
+                tensor.CopyFrom(tensors.to_tensor(tensor.name, added[tensor.name], tensor.data_type))
+        path.write_bytes(model.SerializeToString())
+    except (Error, OSError, ValueError) as error:
+        return str(error)
+    return ""
 
 
 def _empty_folder(folder: str | os.PathLike[str]) -> Path:

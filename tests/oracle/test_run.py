@@ -27,7 +27,7 @@ class Scripted:
 
     outcomes: list
     role: str
-    side, profile, fresh_process, sessions = Side("cpu"), None, False, 0
+    side, profile, fresh_process, cost = Side("cpu"), None, False, 0
 
     def on(self, side):
         return self

@@ -1,6 +1,8 @@
+import dataclasses
 import json
 import os
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,6 +13,11 @@ import pytest
 from onnxruntime import InferenceSession
 
 import reducer
+from reducer.options import Options
+from reducer.oracle import subject
+from reducer.runtime import defaults, sides
+from reducer.runtime.choose_runner import runner_for
+from reducer.runtime.pool import Pool
 from tests import support
 from tests.support import SOFTSIGN, noise
 
@@ -108,3 +115,84 @@ def test_a_folder_that_was_there_becomes_private():
     with reducer.capture("seen"):
         pass
     assert Path("seen").stat().st_mode & 0o77 == 0
+
+
+SCALED = support.parse(
+    "g (float[2] x, float[2] gain) => (float[2] y) { y = Mul (x, gain) }", gain=np.ones(2, np.float32)
+)
+X, CPU = {"x": np.float32([1, 2])}, ["CPUExecutionProvider"]
+
+
+def replayed(command):
+    """What the command's model gives for each of its samples."""
+    _, model, _, _, _, *feeds = shlex.split(command)
+    with Pool() as pool:
+        options = Options(Path(model), Path(), inputs=feeds, target="cpu")
+        loaded = subject.load(options, defaults.plan(options), pool)
+        return [run[0].tolist() for run in runner_for(sides.parse("cpu"), "target", pool).run(loaded.case, None).runs]
+
+
+def test_a_default_that_one_run_overrides_and_a_feed_that_is_refused(capsys):
+    @dataclasses.dataclass
+    class WithoutHash(InferenceSession):
+        def __post_init__(self):
+            super().__init__(SCALED.SerializeToString(), providers=CPU)
+
+    with reducer.capture() as commands:
+        session = WithoutHash()
+        session.run(None, X)
+        session.run(None, {**X, "gain": np.float32([3, 3])})
+        with pytest.raises(Exception, match="invalid dimensions"):
+            session.run(None, {"x": np.float32([1, 2, 3])})
+        session.run(None, X)
+    assert replayed(commands[0]) == [[1, 2], [3, 6], [1, 2]]
+    assert "refused" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("given_as", ["path", "bytes", pytest.param("link", marks=support.posix_only)])
+def test_a_model_whose_files_are_gone_afterwards(given_as, tmp_path):
+    model = support.parse("g (float[2] x) => (float[2] y) { y = Add (x, bias) }", bias=np.float32([5, 5]))
+    home, options = tmp_path / "unpacked", onnxruntime.SessionOptions()
+    home.mkdir()
+    onnx.save(model, source := home / "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    if given_as == "link":
+        source.rename(home / "blob")
+        source.symlink_to("blob")
+    with reducer.capture() as commands:
+        if given_as == "bytes":
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(home))
+        InferenceSession(source.read_bytes() if given_as == "bytes" else source, options, CPU).run(None, X)
+        shutil.rmtree(home)
+    assert replayed(commands[0]) == [[6, 7]]
+
+
+def test_weights_that_are_added_in_memory():
+    model = support.parse("g (float[2] x) => (float[2] y) { y = Add (x, bias) }", bias=np.zeros(2, np.float32))
+    with reducer.capture() as commands:
+        options, bias = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([7, 7]))
+        options.add_initializer("bias", bias)
+        InferenceSession(model.SerializeToString(), options, CPU).run(None, X)
+    assert replayed(commands[0]) == [[8, 9]]
+
+
+def test_the_program_goes_on_where_recording_fails(monkeypatch, capsys):
+    def fill_disk(*given):
+        raise OSError("No space left on device")
+
+    joining = support.parse("g (seq(float[N]) parts) => (float[M] y) { y = ConcatFromSequence <axis = 0> (parts) }")
+    with reducer.capture():
+        (joined,) = InferenceSession(joining.SerializeToString(), providers=CPU).run(
+            None, {"parts": [X["x"], noise(3)]}
+        )
+        monkeypatch.setattr("reducer.standalone.capture.record.save", fill_disk)
+        (result,) = InferenceSession(SCALED.SerializeToString(), providers=CPU).run(None, X)
+    said = capsys.readouterr().err
+    assert (joined.size, result.tolist()) == (5, [1, 2])
+    assert "'parts' is no plain tensor" in said and "not recorded: No space left" in said
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_the_command_names_the_provider_that_ran(capsys):
+    with reducer.capture() as commands:
+        InferenceSession(SCALED.SerializeToString(), providers=[("QNNExecutionProvider", {}), *CPU]).run(None, X)
+    assert shlex.split(commands[0])[3].startswith("cpu,") and "asked for QNN" in capsys.readouterr().err

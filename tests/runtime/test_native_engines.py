@@ -1,5 +1,6 @@
 """TensorRT and OpenVINO without ONNX Runtime, against the real packages. `corpus/` has their bugs."""
 
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -61,6 +62,17 @@ class TestTensorRtBuilds:
         assert "builds on tensorrt-native" in result.summary and result.findings["fix"]["share"] < 1e-5
         assert "Attention" not in support.operators("fixed.onnx")
 
+    @pytest.mark.parametrize("name", ["state", "tiles[0]", "*"])
+    def test_an_input_that_is_an_output_too_or_looks_like_a_wildcard(self, name):
+        model = parse("g (float[N,4] x, float[N,4] h) => (float[N,4] y, float[N,4] h) { y = Add (x, h) }")
+        model.graph.input[1].name = model.graph.output[1].name = model.graph.node[0].input[1] = name
+        assert reducer.reduce(model, inputs={"x": noise(3, 4), name: noise(3, 4)}, target=BUILD).verdict == "agree"
+
+    @pytest.mark.skipif(bool(importlib.util.find_spec("tensorrt")), reason="needs TensorRT-RTX alone")
+    def test_without_precision_flags_it_says_where_types_come_from(self):
+        with pytest.raises(reducer.UsageError, match="takes its types from the model"):
+            reducer.reduce(SOFTSIGN, target=f"{BUILD},fp16=1")
+
     def test_a_mistyped_option_is_no_failure(self):
         with pytest.raises(reducer.UsageError, match="fp61"):
             reducer.reduce(SOFTSIGN, target=f"{BUILD},fp61=1")
@@ -107,10 +119,10 @@ class TestOpenVino:
         calls = [f"openvino.Core().compile_model('fixed.onnx', 'CPU', {cure})" for cure in cures]
         assert any(call in fixed["python"][0] for call in calls)
 
-    def test_its_cache_gets_only_the_users_own_model(self, tmp_path):
+    def test_its_cache_is_left_as_it_was(self, tmp_path):
         target = f"openvino-native,CACHE_DIR={tmp_path / 'cache'}"
         assert reducer.reduce(**support.hidden(blocks=3), target=target, atol=1e-8).exit_code == 0
-        assert len(list((tmp_path / "cache").iterdir())) == 1
+        assert not (tmp_path / "cache").exists()
         assert not support.holds_text(str(tmp_path), *support.SHARED_FILES)
 
     def test_an_operator_that_it_lacks_goes_to_its_own_tracker(self):

@@ -57,12 +57,10 @@ def test_candidates_get_no_engine_cache_and_no_profile(given, for_candidates):
     assert str(caches.for_any_model(sides.parse(given))) == for_candidates
 
 
-def test_the_timing_cache_never_switches_the_users_variables_off():
-    assert not caches.with_timing_cache(Side("tensorrt"), Path("work")).options
-    assert (
-        caches.with_timing_cache(sides.parse("trt,device_id=0"), Path("work")).options["trt_timing_cache_path"]
-        == "work"
-    )
+def test_the_timing_cache_never_switches_the_users_variables_off(tmp_path):
+    private = caches.PrivateCaches(tmp_path)
+    assert not private.applied(Side("tensorrt")).options
+    assert Path(private.applied(sides.parse("trt,device_id=0")).options["trt_timing_cache_path"]).parent == tmp_path
 
 
 @pytest.mark.parametrize(
@@ -77,7 +75,6 @@ def test_the_timing_cache_never_switches_the_users_variables_off():
         ("openvino,precision=FP16", "float16"),
         ("coreml", "float16"),
         ("coreml,MLComputeUnits=CPUOnly", ""),
-        ("qnn", "float16"),
     ],
 )
 def test_the_type_that_a_side_computes_in(side, lowered):

@@ -5,12 +5,17 @@ import re
 import sys
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import pytest
 
 import reducer
 from corpus import network
-from reducer.runtime import sides
+from reducer.pipeline import notes
+from reducer.runtime import precision, profiles, releases, sides
+from reducer.runtime.choose_runner import runner_for
+from reducer.runtime.outcome import Outcome
+from reducer.runtime.pool import Pool
 from reducer.standalone import plugins
 from tests import support
 from tests.support import SOFTSIGN, assert_clean_repro, standin
@@ -84,6 +89,119 @@ def test_advice_keeps_the_users_variables_on(monkeypatch):
     when = "'Tensorrt' in session.provider and not session.options and os.environ.get('ORT_TENSORRT_BUILDER_OPTIMIZATION_LEVEL') != '0'"
     result = reducer.reduce(**support.hidden(SOFTSIGN, blocks=3), target=standin(provider="tensorrt", when=when))
     assert result.findings["workaround"]["change"] == "env.ORT_TENSORRT_BUILDER_OPTIMIZATION_LEVEL=0"
+
+
+ON_TENSORRT = "session.provider.startswith('Tensorrt')"
+
+
+def whole_builds(target):
+    nodes = len(onnx.load("model.onnx").graph.node)
+    return sum(size >= 0.9 * nodes for size in support.builds_on(target))
+
+
+def test_a_healthy_model_is_built_twice():
+    target = standin(op="Tanh", provider="tensorrt", gain=1.0005)
+    assert reducer.reduce(**support.hidden(blocks=8), target=f"{target},trt_fp16_enable=1").exit_code == 1
+    assert whole_builds(target) == 2
+
+
+def test_a_bug_and_its_fix_take_four_builds_and_the_user_is_told_how_long(monkeypatch, capsys):
+    monkeypatch.setattr("reducer.pipeline.whole.SLOW_SECONDS", 0)
+    defined = support.parse("part (float[4,6] x) => (float[4,6] y) { y = Softsign (x) }", opset=18)
+    target = standin(provider="tensorrt", when=ON_TENSORRT)
+    assert reducer.reduce(**support.hidden(defined, blocks=12), target=target, fix="fixed.onnx").findings["fix"]
+    assert whole_builds(target) <= 4
+    assert re.search(r"the first build took \d+ s\. One bug takes about 3 more", capsys.readouterr().err)
+
+
+def test_each_shape_beyond_the_earlier_ones_counts_as_a_build():
+    model = support.parse("g (float[N] x) => (float[N] y) { y = Neg (x) }")
+    case, _ = support.as_case(model, *({"x": support.noise(size)} for size in (4, 8, 6, 2, 8)))
+    assert [profiles.builds_for(sides.parse(name), case) for name in ("trt", "tensorrt-native", "cuda")] == [3, 1, 0]
+
+
+@pytest.mark.processes
+def test_builds_start_from_the_users_timings_and_leave_them_alone(tmp_path):
+    timings = tmp_path / "sm90.timing"
+    timings.write_text("a quick kernel")
+    target = standin(provider="tensorrt", when="'quick' in session.timings")
+    settings = f"trt_timing_cache_enable=1,trt_engine_cache_enable=1,trt_engine_cache_path={tmp_path}"
+    before = sorted(tmp_path.iterdir())
+    result = reducer.reduce(**support.hidden(SOFTSIGN, blocks=3), target=f"{target},{settings}")
+    assert_clean_repro(result, ["Softsign"])
+    assert (timings.read_text(), sorted(tmp_path.iterdir())) == ("a quick kernel", before)
+    issue = Path("repro.md").read_text()
+    assert "--target-set KEY=VALUE" in issue and "trtexec" not in issue and str(tmp_path) not in issue
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("work", "timeout", "is_hang"), [("sum(range(999))", None, False), ("time.sleep(9)", None, True), ("0", 1, True)]
+)
+def test_a_build_is_waited_for_while_it_computes(work, timeout, is_hang, monkeypatch):
+    monkeypatch.setattr("reducer.runtime.process.IDLE_SECONDS", 1)
+    side = sides.parse(standin(effect="slow build", provider="tensorrt", when=work))
+    case, _ = support.as_case(SOFTSIGN, {"x": support.noise(4, 6)})
+    with Pool(has_timeout=timeout is not None) as pool:
+        fault = runner_for(side, "target", pool).run(case, 1).fault
+    assert (fault is not None and fault.kind == "hang") == is_hang
+
+
+def test_the_partitioners_errors_are_no_part_of_a_failed_build():
+    part = support.parse("part (float[4,6] x) => (float[4,6] y) { h = Hardmax (x) y = Softsign (h) }")
+    assert_clean_repro(reducer.reduce(**support.hidden(part, blocks=2), target=failing_build()), ["Softsign"])
+    assert "plugin" not in Path("repro.md").read_text()
+
+
+def test_a_fix_under_the_fp16_flag_is_a_mixed_model_without_it():
+    in_half = "session.options.get('trt_fp16_enable') == 'True' or x[0].dtype == np.float16"
+    target = f"{standin(provider='tensorrt', when=in_half)},trt_fp16_enable=1"
+    fix = reducer.reduce(**support.hidden(SOFTSIGN, blocks=3), target=target, fix="fixed.onnx").findings["fix"]
+    assert "trt_fp16_enable=False" in fix["side"] and len(fix["nodes"]) == 1
+    fixed = onnx.shape_inference.infer_shapes(onnx.load("fixed.onnx"), check_type=True, strict_mode=True)
+    types = {value.name: value.type.tensor_type.elem_type for value in fixed.graph.value_info}
+    computed = {node.op_type: types.get(node.output[0]) for node in fixed.graph.node}
+    assert (computed["Tanh"], computed["Softsign"]) == (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
+
+
+def test_an_option_for_cuda_behind_it():
+    target = standin(provider="tensorrt", when="session.listed[-1][1].get('prefer_nhwc') == '1'")
+    result = reducer.reduce(**support.hidden(SOFTSIGN, blocks=2), target=f"{target},cuda.prefer_nhwc=1")
+    assert result.findings["workaround"]["change"] == "leaving out cuda.prefer_nhwc"
+
+
+@pytest.mark.parametrize(
+    ("counts", "said"),
+    [
+        ({"tensorrt": 1, "cuda": 24}, "1 of 25 nodes ran on TensorRT, and 24 on CUDA."),
+        ({"tensorrt": 3}, "All nodes ran on TensorRT."),
+        ({}, "This release does not tell which nodes TensorRT has taken."),
+    ],
+)
+def test_the_summary_says_where_the_nodes_ran(counts, said):
+    placement = [("n", provider) for provider, count in counts.items() for _ in range(count)]
+    assert notes.on_placement(sides.parse("trt"), Outcome(placement=placement, node_counts=counts)) == [said]
+
+
+@pytest.mark.parametrize(
+    ("side", "kind"),
+    [
+        ("openvino", ""),
+        ("openvino,device_type=AUTO:NPU,CPU", "float16"),
+        ("openvino,device_type=GPU.1,precision=ACCURACY", ""),
+        ("openvino,device_type=GPU_FP32", ""),
+        ("qnn,enable_htp_fp16_precision=0", "float16"),
+        ("qnn,backend_path=C:/sdk/QnnCpu.dll", ""),
+        ("qnn,htp_bf16_enable=1", "bfloat16"),
+    ],
+)
+def test_the_type_that_a_device_computes_in(side, kind):
+    assert precision.lowered(sides.parse(side), dict) == kind
+
+
+def test_an_old_gpu_release_says_which_libraries_it_lacks():
+    lacking = [releases.libraries_lacking(sides.parse(f"cuda,ort={one}")) for one in ("1.18.1", "1.20.2", "1.21.0")]
+    assert "CUDA 11.8" in lacking[0] and "CUDA 12" in lacking[1] and not lacking[2]
 
 
 @needs_the_provider

@@ -117,12 +117,20 @@ def named_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> It
         first = parts[0].sample
         own = {name: array for part in parts for name, array in part.sample.arrays.items()}
         if parts[-1].source:
-            given.update(own.keys())
+            given.update(name for name in own if known[name].required)
             lacking = dict.fromkeys(given.keys() - own.keys(), first.name) | lacking
             _refuse_gaps(given, lacking)
-        inherited = inherited | own
-        is_whole_file = first.is_whole_file and len(inherited) == len(first.arrays)
-        yield NamedSample(first.name or f"sample {count}", inherited, is_whole_file)
+        arrays = inherited | own
+        is_whole_file = first.is_whole_file and len(arrays) == len(first.arrays)
+        yield NamedSample(first.name or f"sample {count}", arrays, is_whole_file)
+        overrides = {name for part in parts for name in _overrides(part.sample.arrays, known)}
+        inherited = {name: array for name, array in arrays.items() if name not in overrides}
+
+
+def _overrides(feed: Sample, known: Ports) -> list[str]:
+    """What a whole feed gives in the place of a default is for that run alone, as it is in a session."""
+    is_whole = bool(_required(known)) and feed.keys() >= set(_required(known))
+    return [name for name in feed if is_whole and not known[name].required]
 
 
 def _refuse_gaps(given: Counter[str], lacking: Mapping[str, str]) -> None:

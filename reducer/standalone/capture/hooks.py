@@ -1,57 +1,52 @@
-"""Wrap the methods of ONNX Runtime's classes, which also reaches programs that have imported those by name."""
+"""Watch the methods of ONNX Runtime's classes, which also reaches programs that have imported those by name."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import re
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, Sequence
-from weakref import WeakKeyDictionary
+from typing import Any, Callable, Dict, Mapping, Sequence
 
 import numpy as np
 
 from ..packed_types import from_ort_value
-from ..plugins import short_name
-from ..settings import LEVELS, runtime_variables
-from .record import Record
+from .record import note_missed
+from .session import Session, Told, providers_in
+from .watch import ByObject, Watcher, watched
 
-# Entries cannot be listed. These are looked up, for options that were made before the capture began.
-COMMON_CONFIG_KEYS = (
-    *("session.disable_prepacking", "session.set_denormal_as_zero", "session.disable_quant_qdq"),
-    *("session.qdqisint8allowed", "session.x64quantprecision", "session.qdq_matmulnbits_accuracy_level"),
-    *("optimization.enable_gelu_approximation", "optimization.disable_specified_optimizers"),
+# How the runtime turns a feed down before any node has run.
+REFUSED_FEED = re.compile(
+    r"invalid dimensions for input|Invalid rank for input|Unexpected input data type|Invalid (Feed )?Input Name"
+    r"|Required inputs|Missing Input|Model requires \d+ inputs",
+    re.IGNORECASE,
 )
-ADDRESS_OPTIONS = ("user_compute_stream", "has_user_compute_stream", "gpu_external_")  # meaningless in another process
-
-
-class Told:
-    """What a program has told one SessionOptions."""
-
-    def __init__(self) -> None:
-        self.config_keys = list(COMMON_CONFIG_KEYS)
-        self.libraries: list[str] = []
-        self.plugin: tuple[str, Mapping[str, Any]] | None = None
+Readers = Dict[str, Callable[[Any], np.ndarray]]  # of each bound input's present value, given the session
 
 
 class Capture:
-    """Each `on_` method is handed the real method, and has the parameters of that."""
+    """Each `on_` method is a watcher of the method with its parameters."""
 
     def __init__(self, ort: Any, root: Path, max_runs: int, python: str = "") -> None:
         self.ort, self.root, self.max_runs, self.python = ort, root, max_runs, python
-        self.records: WeakKeyDictionary[Any, Record] = WeakKeyDictionary()
-        self.told: WeakKeyDictionary[Any, Told] = WeakKeyDictionary()
-        self.bound: WeakKeyDictionary[Any, dict[str, Callable[[Any], np.ndarray]]] = WeakKeyDictionary()
+        self.sessions: ByObject[Session] = ByObject()
+        self.told: ByObject[Told] = ByObject()
+        self.bound: ByObject[Readers] = ByObject()
         self.replaced: list[tuple[type, str, Any]] = []
 
     def start(self) -> None:
-        hooks: dict[type, dict[str, Callable[..., Any]]] = {
+        watchers: dict[type, dict[str, Callable[..., Watcher]]] = {
             self.ort.SessionOptions: {
                 "add_session_config_entry": self.on_config_entry,
                 "register_custom_ops_library": self.on_library,
                 "add_provider_for_devices": self.on_plugin,
+                "add_initializer": self.on_weight,
+                "add_external_initializers": self.on_weights,
+                "add_external_initializers_from_files_in_memory": self.on_weight_files,
+                "add_free_dimension_override_by_name": self.on_fixed_size,
+                "add_free_dimension_override_by_denotation": self.on_fixed_size,
             },
             self.ort.InferenceSession: {
                 "__init__": self.on_session,
+                "set_providers": self.on_providers,
                 "run": self.on_run,
                 "run_async": self.on_run,
                 "run_with_ort_values": self.on_run_with_values,
@@ -64,129 +59,129 @@ class Capture:
                 "clear_binding_inputs": self.on_clear_inputs,
             },
         }
-        for owner, methods in hooks.items():
+        for owner, methods in watchers.items():
             for name in (name for name in methods if hasattr(owner, name)):  # old releases lack some
                 self.replaced.append((owner, name, getattr(owner, name)))
-                setattr(owner, name, hooked(getattr(owner, name), methods[name]))
+                setattr(owner, name, watched(getattr(owner, name), methods[name], self.note_trouble))
 
     def stop(self) -> None:
         for owner, name, real in self.replaced:
             setattr(owner, name, real)
 
-    def on_config_entry(self, real: Any, options: Any, key: str, value: str) -> None:
-        real(options, key, value)
+    def note_trouble(self, owner: Any, trouble: Exception) -> None:
+        session = self.sessions.get(owner)
+        note_missed(session.record.folder if session else self.root, f"A call was not recorded: {trouble}")
+
+    def on_config_entry(self, options: Any, key: str, value: str) -> Watcher:
+        yield
         self.told.setdefault(options, Told()).config_keys.append(key)
 
-    def on_library(self, real: Any, options: Any, path: str) -> None:
-        real(options, path)
-        self.told.setdefault(options, Told()).libraries.append(str(Path(path).resolve()))
+    def on_library(self, options: Any, path: str) -> Watcher:
+        if not (yield):
+            self.told.setdefault(options, Told()).libraries.append(str(Path(path).resolve()))
 
-    def on_plugin(self, real: Any, options: Any, devices: Sequence[Any], settings: Mapping[str, str]) -> None:
-        real(options, devices, settings)
-        told = self.told.setdefault(options, Told())
-        told.plugin = told.plugin or (devices[0].ep_name, settings)
+    def on_plugin(self, options: Any, devices: Sequence[Any], settings: Mapping[str, str]) -> Watcher:
+        if not (yield):
+            self.told.setdefault(options, Told()).plugins.update(providers_in([devices[0].ep_name], [settings]))
+
+    def on_weight(self, options: Any, name: str, value: Any) -> Watcher:
+        return self.on_weights(options, [name], [value])
+
+    def on_weights(self, options: Any, names: Sequence[str], values: Sequence[Any]) -> Watcher:
+        if not (yield):
+            self.told.setdefault(options, Told()).weights.update(zip(names, values))
+
+    def on_weight_files(self, options: Any, names: Sequence[str], buffers: Any, lengths: Sequence[int]) -> Watcher:
+        if not (yield):
+            contents = (memoryview(buffer).cast("B")[:length].tobytes() for buffer, length in zip(buffers, lengths))
+            self.told.setdefault(options, Told()).weight_files.update(zip(names, contents))
+
+    def on_fixed_size(self, options: Any, name: str, size: int) -> Watcher:
+        if not (yield):
+            self.told.setdefault(options, Told()).missed.append(f"The command leaves '{name}' open, and not {size}.")
 
     def on_session(
         self,
-        real: Any,
         session: Any,
         path_or_bytes: Any,
         sess_options: Any = None,
         providers: Any = None,
         provider_options: Any = None,
         **more: Any,
-    ) -> None:
+    ) -> Watcher:
         options = sess_options or self.ort.SessionOptions()
         told = self.told.get(options) or Told()
-        name, own_options = first_provider(providers, provider_options) or told.plugin or ("cpu", {})
-        settings = side_settings(options, told, {} if short_name(name) == "cpu" else own_options)
-        settings += [("disable", optimizer) for optimizer in sorted(more.get("disabled_optimizers") or ())]
-        if self.python:
-            settings.append(("python", self.python))
-        record = self.records[session] = Record(self.root, path_or_bytes, self.max_runs)
-        record.describe(short_name(name), settings)
-        real(session, path_or_bytes, sess_options, providers, provider_options, **more)
-        if not providers:  # the runtime's own choice
-            record.describe(short_name(session.get_providers()[0]), settings)
+        settings = [f"disable={optimizer}" for optimizer in sorted(more.get("disabled_optimizers") or ())]
+        wished = providers_in(providers, provider_options) or told.plugins
+        seen = self.sessions.set(session, Session(self.root, self.max_runs, wished))
+        seen.describe(path_or_bytes, options, told, [*settings, *([f"python={self.python}"] if self.python else [])])
+        if told.weights:
+            seen.add_weights({name: self.as_array(value) for name, value in told.weights.items()})
+        if not (yield):
+            seen.follow(session)
 
-    def on_run(self, real: Any, session: Any, output_names: Any, input_feed: Any, *rest: Any, **more: Any) -> Any:
-        with self.running(session, lambda: {name: self.as_array(v) for name, v in input_feed.items()}):
-            return real(session, output_names, input_feed, *rest, **more)
+    def on_providers(self, session: Any, providers: Any = None, provider_options: Any = None) -> Watcher:
+        seen = self.sessions.get(session)
+        if not (yield) and seen:
+            seen.wished, seen.running_on = providers_in(providers, provider_options), []
+            seen.follow(session)
+
+    def on_run(self, session: Any, output_names: Any, input_feed: Any, *rest: Any, **more: Any) -> Watcher:
+        return self.running(session, lambda: {name: self.as_array(value) for name, value in input_feed.items()})
 
     def on_run_with_values(
-        self, real: Any, session: Any, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
-    ) -> Any:
-        return self.on_run(real, session, output_names, input_dict_ort_values, run_options)
+        self, session: Any, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
+    ) -> Watcher:
+        return self.on_run(session, output_names, input_dict_ort_values)
 
-    def on_run_with_binding(self, real: Any, session: Any, iobinding: Any, run_options: Any = None) -> Any:
+    def on_run_with_binding(self, session: Any, iobinding: Any, run_options: Any = None) -> Watcher:
         """The buffers are read now, since a program may have refilled them since it bound them."""
-        readers = self.bound.get(iobinding, {})
-        with self.running(session, lambda: {name: read(session) for name, read in readers.items()}, True):
-            return real(session, iobinding, run_options)
+        readers = self.bound.get(iobinding) or {}
+        return self.running(session, lambda: {name: read(session) for name, read in readers.items()}, True)
 
-    def on_bind_array(self, real: Any, binding: Any, name: str, arr_on_cpu: Any) -> None:
-        real(binding, name, arr_on_cpu)
-        self.bound.setdefault(binding, {})[name] = lambda session: np.asarray(arr_on_cpu)
+    def on_bind_array(self, binding: Any, name: str, arr_on_cpu: Any) -> Watcher:
+        if not (yield):
+            self.bound.setdefault(binding, {})[name] = lambda session: np.asarray(arr_on_cpu)
 
-    def on_bind_value(self, real: Any, binding: Any, name: str, ortvalue: Any) -> None:
-        real(binding, name, ortvalue)
-        self.bound.setdefault(binding, {})[name] = lambda session: self.as_array(ortvalue)
+    def on_bind_value(self, binding: Any, name: str, ortvalue: Any) -> Watcher:
+        if not (yield):
+            self.bound.setdefault(binding, {})[name] = lambda session: self.as_array(ortvalue)
 
-    def on_bind_address(self, real: Any, binding: Any, name: str, *place: Any, **more: Any) -> None:
+    def on_bind_address(self, binding: Any, name: str, *place: Any, **more: Any) -> Watcher:
         def read(session: Any) -> np.ndarray:
             """The runtime copies from any device for us, if the address is bound as an output."""
             probe = session.io_binding()
             probe.bind_output(session.get_outputs()[0].name, *place, **more)
             return np.array(probe.copy_outputs_to_cpu()[0])
 
-        real(binding, name, *place, **more)
-        self.bound.setdefault(binding, {})[name] = read
+        if not (yield):
+            self.bound.setdefault(binding, {})[name] = read
 
-    def on_clear_inputs(self, real: Any, binding: Any) -> None:
-        real(binding)
-        self.bound.pop(binding, None)
+    def on_clear_inputs(self, binding: Any) -> Watcher:
+        yield
+        self.bound.set(binding, {})
 
     def as_array(self, value: Any) -> np.ndarray:
         if not isinstance(value, self.ort.OrtValue):
             return np.asarray(value)
         return from_ort_value(value, value.data_type()) if value.device_name() == "cpu" else value.numpy()
 
-    @contextlib.contextmanager
     def running(
         self, session: Any, read_feed: Callable[[], Mapping[str, np.ndarray]], through_binding: bool = False
-    ) -> Iterator[None]:
-        record = self.records.get(session)  # None for one that was made before the capture began
-        if record:
-            record.begin_run(read_feed, through_binding)
+    ) -> Watcher:
+        seen = self.sessions.get(session)  # None for one that was made before the capture began
+        if seen is None or seen.record.model is None:
+            return
+        if others := [value.name for value in session.get_inputs() if not value.type.startswith("tensor(")]:
+            seen.miss(f"Its runs were not kept: '{others[0]}' is no plain tensor, which ortreduce cannot feed.")
+            return
+        seen.follow(session)
+        record = seen.record
         try:
-            yield
+            feed = record.begin_run(read_feed, through_binding)
+            error = yield
         finally:
-            if record:
-                record.end_run()
-
-
-def hooked(real: Any, hook: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(real)
-    def method(owner: Any, *arguments: Any, **keywords: Any) -> Any:
-        return hook(real, owner, *arguments, **keywords)
-
-    return method
-
-
-def first_provider(providers: Any, provider_options: Any) -> tuple[str, Mapping[str, Any]] | None:
-    """From the arguments of InferenceSession, where a provider is a name, or a name with its options."""
-    if not providers:
-        return None
-    if isinstance(providers[0], str):
-        return providers[0], provider_options[0] if provider_options else {}
-    return providers[0]
-
-
-def side_settings(options: Any, told: Told, provider_options: Mapping[str, Any]) -> list[tuple[str, str]]:
-    level = next((name for name in LEVELS if str(options.graph_optimization_level).endswith(LEVELS[name])), "all")
-    settings = [("opt", level), *((f"env.{name}", value) for name, value in runtime_variables().items())]
-    for key in dict.fromkeys(told.config_keys):
-        with contextlib.suppress(RuntimeError):  # not set
-            settings.append((f"config.{key}", options.get_session_config_entry(key)))
-    settings += [(key, str(value)) for key, value in provider_options.items() if not key.startswith(ADDRESS_OPTIONS)]
-    return [*settings, *(("ops", library) for library in told.libraries)]
+            record.end_run()
+        if feed and error and REFUSED_FEED.search(str(error)):
+            record.forget(feed)
+            seen.miss("A feed that the runtime refused was left out.")
