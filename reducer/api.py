@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .control import Control
 from .errors import UsageError
-from .options import InputSpec, Options
+from .options import InputSpec, MetricSpec, Options
 from .report.claim import claimed
 from .result import Result, Verdict
 from .runtime import caches, defaults
@@ -47,6 +47,9 @@ def reduce(
     fix: str | os.PathLike[str] | None = None,
     original: "Model | None" = None,
     state: Sequence[str] = (),
+    metric: "MetricSpec | Sequence[MetricSpec]" = (),
+    outputs: Sequence[str] = (),
+    mask: Sequence[str] = (),
     verbose: bool = False,
 ) -> Result:
     """Reduce a failing model to a repro that is safe to post. The arguments are the command line's options.
@@ -71,6 +74,9 @@ def compare(
     target: str | None = None,
     original: "Model | None" = None,
     state: Sequence[str] = (),
+    metric: "MetricSpec | Sequence[MetricSpec]" = (),
+    outputs: Sequence[str] = (),
+    mask: Sequence[str] = (),
     atol: float | None = None,
     rtol: float | None = None,
     timeout: float | None = None,
@@ -139,7 +145,7 @@ def _start_workers(options: Options, pool: Pool, control: Control) -> defaults.P
 
 @contextlib.contextmanager
 def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterator[tuple[Options, Pool, Control]]:
-    for name in given.keys() & {"inputs", "observed", "shapes", "forbid", "state"}:
+    for name in given.keys() & {"inputs", "observed", "shapes", "forbid", "state", "metric", "outputs", "mask"}:
         given[name] = _as_list(given[name])
     if given.get("fix") is not None:
         given["fix"] = Path(given["fix"])
@@ -162,7 +168,7 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
 def _as_list(given: Any) -> list[Any]:
     if given is None:
         return []
-    is_single = isinstance(given, str | os.PathLike | Mapping) or hasattr(given, "__array__")
+    is_single = isinstance(given, str | os.PathLike | Mapping) or hasattr(given, "__array__") or callable(given)
     return [given] if is_single else list(given)
 
 

@@ -48,6 +48,13 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--fix": {"metavar": "FIXED.onnx", "help": "also write your model, changed so that it is right on the target"},
     "--original": {"metavar": "MODEL", "help": "the model that this one was converted from"},
     "--state": {**REPEATED, "metavar": "OUTPUT=INPUT", "help": "feed each side its own last OUTPUT; repeatable"},
+    "--metric": {
+        **REPEATED,
+        "metavar": "[OUTPUT=]KIND:LIMIT",
+        "help": "when the model is right: max, cosine, top1 or kl, as in top1:0.99, or FILE.py:FUNCTION; repeatable",
+    },
+    "--outputs": {**MANY, "metavar": "NAME", "help": "judge only these outputs"},
+    "--mask": {**REPEATED, "metavar": "OUTPUT=INPUT", "help": "ignore the positions where that input is 0"},
     "--atol": {"type": float, "help": "your own absolute limit; any difference beyond it is reduced"},
     "--rtol": {"type": float, "help": "your own relative limit"},
     "--repeat": {"type": int, "default": 1, "metavar": "N", "help": "for a flaky failure: try each candidate N times"},
@@ -84,7 +91,7 @@ COMMANDS = {
         "Run every sample on the reference and the target. Exit 0 if all are within the limit, and 1 if not.",
         [
             *("--inputs", "--shape", "--reference", "--target", "--original", "--state", "--atol", "--rtol"),
-            *("--timeout", "--seed", "--verbose"),
+            *("--metric", "--outputs", "--mask", "--timeout", "--seed", "--verbose"),
         ],
     ),
     "anonymize": Command(

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 InputSpec: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | np.ndarray"
+MetricSpec: TypeAlias = str | Callable[..., Any]
 NO_REFERENCE = "none"
 
 
@@ -40,6 +41,9 @@ class Options:
     fix: Path | None = None
     state: Sequence[str] = ()
     original: Path | None = None
+    metric: Sequence[MetricSpec] = ()
+    outputs: Sequence[str] = ()
+    mask: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("atol", "rtol", "seed", "time_limit"):
@@ -53,6 +57,8 @@ class Options:
             raise UsageError("--fix compares outputs, which a --check command does not give; use --target")
         if self.check is not None and (self.state or self.original):
             raise UsageError("--state and --original need outputs, which a --check command does not give; use --target")
+        if self.check is not None and (self.metric or self.outputs or self.mask):
+            raise UsageError("--metric, --outputs and --mask need outputs, which a --check command does not give")
         if self.match is not None and self.check is None:
             raise UsageError("--match looks at the output of a --check command; give one")
         if any(len(word.strip()) < 2 for word in self.forbid):
@@ -78,7 +84,9 @@ class Options:
         for flag in ("reference", "check", "match", "original", "atol", "rtol", "timeout", "repeat", "seed"):
             if getattr(self, flag) != getattr(defaults, flag):
                 words += [f"--{flag}", str(getattr(self, flag))]
-        for flag, values in (("--shape", self.shapes), ("--state", self.state), ("--forbid", self.forbid)):
+        metrics = [spec if isinstance(spec, str) else "FILE.py:FUNCTION" for spec in self.metric]
+        repeated = {"--shape": self.shapes, "--state": self.state, "--forbid": self.forbid, "--metric": metrics}
+        for flag, values in {**repeated, "--outputs": self.outputs, "--mask": self.mask}.items():
             for value in values:
                 words += [flag, value]
         for flag in ("allow_real_values", "allow_custom_ops"):

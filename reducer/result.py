@@ -33,6 +33,8 @@ class Verdict(enum.Enum):
     STALE_CACHE = "stale_cache", NOTHING_TO_REDUCE
     YOUR_PROGRAM = "your_program", NOTHING_TO_REDUCE
     CONVERSION = "conversion", NOTHING_TO_REDUCE
+    UNDECIDED = "undecided", NOTHING_TO_REDUCE
+    CANNOT_TELL = "undecided", 2  # as a gate, that must not pass or fail
     BEYOND_BAR = "beyond_bar", 1
     NOTHING_CAPTURED = "nothing_captured", NOTHING_TO_REDUCE
 
@@ -45,6 +47,9 @@ class Verdict(enum.Enum):
     def __init__(self, key: str, exit_code: int) -> None:
         self.key = key
         self.exit_code = exit_code
+
+
+OF_CONVERSIONS = (Verdict.CONVERSION, Verdict.UNDECIDED)
 
 
 class Written(NamedTuple):

@@ -1,42 +1,75 @@
-"""How far a converted model may be from its original."""
+"""How far a converted model may be from its original. That depends on what the conversion has added."""
 
+import math
 import re
 from dataclasses import replace
 
 from onnx import TensorProto
 
-from ..model import graph, tensors
+from ..model import graph
 from ..model.case import Case
-from ..model.edit import retype
 from ..oracle.run import Run
-from ..rounding.number_types import has_half_types, normal_tolerance
-from ..rounding.step_functions import FEW_ELEMENTS
-from ..standalone.compare import Difference, Tolerance
+from ..rounding.number_types import NORMAL_SHARE, has_half_types, normal_tolerance
+from ..standalone.compare import Tolerance
 
 QUANTIZED = re.compile(r"Quantiz|quantizeLinear|QLinear|Integer|^Q[A-Z]|NBits|Bnb4")
+QUANTIZES_A_VALUE = re.compile(r"^(Dynamic)?Quantize")
 EIGHT_BIT_SHARE, FOUR_BIT_SHARE = 0.15, 0.5  # see docs/conversions.md
 
 
-def is_quantized(case: Case) -> bool:
-    return any(QUANTIZED.search(node.op_type) for node in graph.all_nodes(case.model))
-
-
-def for_conversion(run: Run, converted: Case) -> Run:
+def for_conversion(run: Run, original: Case, converted: Case) -> Run:
     if run.user_set_limit:
         return run
-    share = max(run.tolerance.share, normal_share(converted))
-    is_coarse = is_quantized(converted) or has_half_types(converted)
-    return replace(run, tolerance=Tolerance(share=share), excuses=_few_labels_differ if is_coarse else None)
+    added = added_share(original, converted)
+    run = run.judging(is_lossy=bool(added))
+    return replace(run, tolerance=Tolerance(share=max(run.tolerance.share, added)), excuses=None)
 
 
-def normal_share(case: Case) -> float:
-    has_few_bits = any(node.op_type in ("MatMulNBits", "MatMulBnb4") for node in graph.all_nodes(case.model))
-    if has_few_bits or retype.element_types(case) & {TensorProto.INT4, TensorProto.UINT4}:
-        return FOUR_BIT_SHARE
-    return EIGHT_BIT_SHARE if is_quantized(case) else normal_tolerance(case, "").share
+def normal_share(original: Case, converted: Case) -> float:
+    return max(added_share(original, converted), normal_tolerance(converted, "").share)
 
 
-def _few_labels_differ(case: Case, output: str, found: Difference) -> bool:
-    """Whole numbers have no size of error. Where they are chosen by scores, coarser scores will change a few."""
-    declared = case.model.graph.output[case.outputs.index(output)].type.tensor_type.elem_type
-    return found.kind == "values" and not tensors.is_float(declared) and found.wrong.mean() <= FEW_ELEMENTS
+def added_share(original: Case, converted: Case) -> float:
+    """The error that the conversion's coarser types may cause; zero if it has brought none."""
+    if adds_quantization(original, converted):
+        return FOUR_BIT_SHARE if _four_bit_weights(converted) > _four_bit_weights(original) else EIGHT_BIT_SHARE
+    is_narrower = has_half_types(converted) and not has_half_types(original)
+    if is_narrower or (has_half_types(converted) and _wide_weights(converted) < 0.9 * _wide_weights(original)):
+        return max(normal_tolerance(converted, "").share, NORMAL_SHARE[TensorProto.FLOAT16])
+    return 0.0
+
+
+def adds_quantization(original: Case, converted: Case) -> bool:
+    if not _count(converted, QUANTIZED):
+        return False
+    has_more_steps = _count(converted, QUANTIZES_A_VALUE) > _count(original, QUANTIZES_A_VALUE)
+    has_fewer_bits = _four_bit_weights(converted) > _four_bit_weights(original) and not _four_bit_weights(original)
+    has_more_codes = _weights(converted, TensorProto.INT8, TensorProto.UINT8) > 1.1 * _weights(
+        original, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4
+    )
+    return not _count(original, QUANTIZED) or has_more_steps or has_fewer_bits or has_more_codes
+
+
+def is_dynamic(case: Case) -> bool:
+    return any(node.op_type == "DynamicQuantizeLinear" for node in graph.all_nodes(case.model))
+
+
+def _count(case: Case, operators: re.Pattern[str]) -> int:
+    return sum(bool(operators.search(node.op_type)) for node in graph.all_nodes(case.model))
+
+
+def _four_bit_weights(case: Case) -> int:
+    """How many tensors."""
+    packed = [node for node in graph.all_nodes(case.model) if node.op_type in ("MatMulNBits", "MatMulBnb4")]
+    bits = [graph.attribute(node, "bits") for node in packed]
+    stored = [one for one in graph.stored_tensors(case.model) if one.data_type in (TensorProto.INT4, TensorProto.UINT4)]
+    return sum(not given or given.i <= 4 for given in bits) + len(stored)
+
+
+def _wide_weights(case: Case) -> int:
+    return _weights(case, TensorProto.FLOAT, TensorProto.DOUBLE)
+
+
+def _weights(case: Case, *types: int) -> int:
+    """How many elements."""
+    return sum(math.prod(tensor.dims) for tensor in graph.stored_tensors(case.model) if tensor.data_type in types)

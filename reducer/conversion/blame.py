@@ -1,64 +1,120 @@
 """Find the fewest regions that, taken from the original, make the converted model right.
 
-The local errors only say what to try first. A region is blamed because the model is wrong without it.
+A ranking only says what to try first. A region is blamed because the model is wrong without it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from ..errors import InvalidGraph
+from ..model.case import Case
 from ..oracle.failure import Status, Trial
 from ..oracle.run import Run
 from ..rounding.step_functions import multiplies
 from ..runtime.outcome import Outcome
 from ..search.minimize import smallest_subset
+from . import eight_bits
 from .restore import Regions
 
-SESSIONS = 200
-FIRST_TRIES = (1, 2, 4, 8, 16)  # so many of the regions with the largest local errors
+SESSIONS, SESSIONS_FOR_WEIGHTS = 36, 8
+FEW_REGIONS = 16
+# The fewest regions only just pass, so other inputs would fail. The model has to be right with errors so much larger.
+MARGIN, MARGIN_WITH_8_BITS = 1.6, 1.3
+HELD_OUT = 4  # one sample in so many
 
 
 class Restorations:
     """Runs the model with some regions restored, on the run's target and within a budget of sessions."""
 
-    def __init__(self, regions: Regions, truth: Outcome, run: Run) -> None:
-        self.regions, self._truth, self._run = regions, truth, run.within(SESSIONS)
-        self.was_cut_short = False
-        self._known: dict[frozenset[str], Trial] = {}
+    def __init__(self, regions: Regions, truth: Outcome, run: Run, samples: Sequence[int] | None = None) -> None:
+        """Only these `samples` are run."""
+        self.regions, self.was_cut_short = regions, False
+        self._samples = range(len(truth.runs)) if samples is None else samples
+        self._truth = replace(truth, runs=[truth.runs[sample] for sample in self._samples])
+        self._run = run.judging(feeds=[run.metric.feeds[sample] for sample in self._samples]).within(SESSIONS)
+        self._known: dict[tuple[frozenset[str], frozenset[str]], tuple[Trial, list[float]]] = {}
 
-    def works(self, chosen: Collection[str]) -> bool:
-        if frozenset(chosen) not in self._known and self._run.is_spent:
-            self.was_cut_short = True
-            return False
-        return self.trial(chosen).passed
+    def trial(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Trial:
+        return self._tried(chosen, in_8_bits)[0]
 
-    def trial(self, chosen: Collection[str]) -> Trial:
-        key = frozenset(chosen)
+    def works(self, chosen: Collection[str], margin: float = 1, in_8_bits: Collection[str] = ()) -> bool:
+        return margin in self._tried(chosen, in_8_bits)[1]
+
+    def runs(self, chosen: Collection[str]) -> bool:
+        return self.trial(chosen).share is not None
+
+    def is_known(self, chosen: Collection[str]) -> bool:
+        return (frozenset(chosen), frozenset()) in self._known
+
+    def fewest(self, ranked: Sequence[str], holds: Callable[[Sequence[str]], bool]) -> list[str]:
+        """The shortest start of the ranking that holds, and then what is left of that within the budget."""
+        low, high = 0, 1
+        while high < len(ranked) and not holds(ranked[:high]):
+            low, high = high, min(high * (2 if high < FEW_REGIONS else 4), len(ranked))
+        if not holds(ranked[:high]):
+            return []
+        while high - low > max(high // FEW_REGIONS, 1):
+            middle = (low + high) // 2
+            low, high = (low, middle) if holds(ranked[:middle]) else (middle, high)
+        kept = list(ranked[:high])
+        cheap = [name for name in kept if not self._multiplies(name)] if len(kept) > FEW_REGIONS else []
+
+        def holds_in_budget(some: Sequence[str]) -> bool:
+            if self._run.is_spent and not self.is_known([*cheap, *some]):
+                self.was_cut_short = True
+                return False
+            return holds([*cheap, *some])
+
+        products = smallest_subset([name for name in kept if name not in cheap], holds_in_budget)
+        kept, cheap = [name for name in kept if name in cheap or name in products], []
+        return smallest_subset(kept, holds_in_budget) or kept
+
+    def weights_in_8_bits(self, chosen: Sequence[str]) -> list[str]:
+        """As many of those that the regions bring along as leave a margin."""
+        weights = eight_bits.candidates(self.regions.own_weights(chosen))
+        margin = MARGIN_WITH_8_BITS if self.works(chosen, MARGIN) else 1
+        if not weights or self.works(chosen, margin, weights):
+            return weights
+        budget = self._run.within(SESSIONS_FOR_WEIGHTS)
+
+        def works_with(wide: Sequence[str]) -> bool:
+            narrow = [name for name in weights if name not in wide]
+            return not narrow or (not budget.is_spent and self.works(chosen, margin, narrow))
+
+        wide = smallest_subset(weights, works_with)
+        return [name for name in weights if name not in wide]
+
+    def _multiplies(self, region: str) -> bool:
+        return any(multiplies(self.regions.pair.original.nodes[index]) for index in self.regions.in_original[region])
+
+    def _tried(self, chosen: Collection[str], in_8_bits: Collection[str]) -> tuple[Trial, list[float]]:
+        """The trial without its outputs, and the margins with which it passes."""
+        key = frozenset(chosen), frozenset(in_8_bits)
         if key not in self._known:
             try:
-                self._known[key] = replace(self._run.against(self.regions.restored(key), self._truth), actual=None)
+                case = eight_bits.stored(self.regions.restored(chosen), in_8_bits)
+                self._known[key] = self._judged(replace(case, feeds=tuple(case.feeds[at] for at in self._samples)))
             except InvalidGraph:
-                self._known[key] = Trial(Status.UNKNOWN)
+                self._known[key] = Trial(Status.UNKNOWN), []
         return self._known[key]
 
-
-def fewest(trials: Restorations, first: Sequence[str] = ()) -> list[str]:
-    """The worst first; empty if not even all regions help. `first` are those that another side has needed."""
-    errors = trials.regions.matches.local_errors
-    ranked = sorted(trials.regions.in_original, key=lambda name: (name not in first, -errors[name]))
-    for count in FIRST_TRIES:
-        if trials.works(ranked[: len(first) + count]):
-            return smallest_subset(ranked[: len(first) + count], trials.works)
-    return smallest_subset(_of_fewest_operators(ranked, trials), trials.works)
+    def _judged(self, case: Case) -> tuple[Trial, list[float]]:
+        trial = self._run.against(case, self._truth)
+        margins = [1.0] if trial.passed else []
+        for margin in (MARGIN_WITH_8_BITS, MARGIN) if trial.passed and trial.actual else ():
+            assert trial.actual
+            margins += [margin] * self._run.judging(margin=margin).judge(case, self._truth, trial.actual).passed
+        return replace(trial, actual=None), margins
 
 
-def _of_fewest_operators(ranked: Sequence[str], trials: Restorations) -> list[str]:
-    """A conversion is mostly done for the sake of the products, so those are the first that it tries to leave alone."""
-    original = trials.regions.pair.original
-    last_nodes = {name: original.nodes[original.producers[name]] for name in ranked}
-    operators = dict.fromkeys(node.op_type for node in sorted(last_nodes.values(), key=multiplies))
+def fewest(trials: Restorations, ranked: Sequence[str]) -> list[str]:
+    """With a margin, where any set has one. Empty if not even all regions help."""
+    with_margin = trials.fewest(ranked, lambda some: trials.works(some, MARGIN))
+    return with_margin or (trials.fewest(ranked, trials.works) if trials.works(ranked) else [])
 
-    def regions_of(some: Sequence[str]) -> list[str]:
-        return [name for name in ranked if last_nodes[name].op_type in some]
 
-    return regions_of(smallest_subset(list(operators), lambda some: trials.works(regions_of(some))))
+def searched_samples(case: Case, worst: int) -> list[int]:
+    """The others show whether a result holds beyond those. With a state, each sample needs those before it."""
+    samples = range(len(case.feeds))
+    held_out = [] if case.state else [sample for sample in samples if sample != worst][HELD_OUT - 2 :: HELD_OUT]
+    return [sample for sample in samples if sample not in held_out]

@@ -21,6 +21,7 @@ from .taps import Tap, taps
 
 ROUNDS = 4
 UNRELATED = 0.7  # a distance
+WHOLE_SUFFIX = "_quantized"  # ONNX Runtime's quantizer adds it where only the whole numbers are left
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Matches:
     types: Mapping[str, int]
     local_errors: Mapping[str, float]  # with every tap before it fed the original's value
     errors: Mapping[str, float]  # in the model as it is
+    local_values: Mapping[str, tuple[np.ndarray, np.ndarray]]  # the original's and the converted model's
 
 
 def match(pair: Pair, fetch: Fetch, near: float) -> Matches:
@@ -49,14 +51,35 @@ def match(pair: Pair, fetch: Fetch, near: float) -> Matches:
         if matcher.matched == before and any(matcher.is_unrelated(name, latest) for name in matcher.matched):
             matcher.add_by_weights()
         if matcher.matched == before:
+            matcher.add_by_operator(latest)
+        if matcher.matched == before:
             break
     else:
         latest = matcher.run_pinned()
     order = [name for name in (*pair.inputs, *pair.original.producers) if name in matcher.matched]
     types = {name: value.element_type for name, value in matcher.original.items()}
-    return Matches(
-        {name: matcher.matched[name] for name in order}, types, matcher.errors(latest), matcher.errors(as_it_is)
-    )
+    local_values = {name: both for name in order if (both := matcher.both(name, latest))}
+    in_order = {name: matcher.matched[name] for name in order}
+    return Matches(in_order, types, matcher.errors(latest), matcher.errors(as_it_is), local_values)
+
+
+def by_names(pair: Pair, original_types: Mapping[str, int], converted_types: Mapping[str, int]) -> Matches:
+    """For a converted model that gives no values. Both mappings have the inputs and all that depends on them."""
+    tap_with = {name: tap for tap in taps(pair, converted_types) for name in (tap.written, *tap.carried)}
+    ends = dict((*pair.inputs.items(), *zip(pair.original.outputs, pair.converted.outputs)))
+    found: dict[str, Tap] = {}
+    taken = {tap_with[other].written for other in ends.values() if other in tap_with}
+    for name, element_type in original_types.items():
+        if name in ends:
+            own_type = converted_types.get(ends[name], 0)
+            found[name] = tap_with.get(ends[name]) or Tap(ends[name], own_type, ends[name], own_type)
+            continue
+        tap = tap_with.get(pair.users_name(name)) or tap_with.get(pair.users_name(name) + WHOLE_SUFFIX)
+        is_alike = tap and tensors.is_float(element_type) == (tensors.is_float(tap.element_type) or tap.is_whole)
+        if tap and is_alike and tap.written not in taken:
+            found[name] = tap
+            taken.add(tap.written)
+    return Matches(found, original_types, {}, {}, {})
 
 
 def regions(case: Case, ends: Mapping[str, str], stops: set[str]) -> dict[str, set[int]]:
@@ -92,8 +115,7 @@ class _Matcher:
             self.ends.add(name)
 
     def add_by_name(self) -> None:
-        """ONNX Runtime's quantizer adds a suffix where only the whole numbers are left."""
-        for suffix in ("", "_quantized"):
+        for suffix in ("", WHOLE_SUFFIX):
             for name in self.original:
                 if tap := self.tap_with.get(self.pair.users_name(name) + suffix):
                     self._add(name, tap)
@@ -113,6 +135,21 @@ class _Matcher:
             if other in self.tap_with:
                 self._add(name, self.tap_with[other])
 
+    def add_by_operator(self, values: Mapping[str, Value]) -> None:
+        """Where both compute a wrong tensor from one other by the same operator, the fault may lie before that."""
+        original, converted = self.pair.original, self.pair.converted
+        for name, tap in list(self.matched.items()):
+            if name not in original.producers or tap.written not in converted.producers or self.is_near(name, values):
+                continue
+            ours, theirs = original.nodes[original.producers[name]], converted.nodes[converted.producers[tap.written]]
+            reads, others = set(ours.input) & original.varying, set(theirs.input) & self.tap_with.keys()
+            if ours.op_type == theirs.op_type and len(reads) == len(others) == 1:
+                self._add(reads.pop(), self.tap_with[others.pop()])
+
+    def is_near(self, name: str, values: Mapping[str, Value]) -> bool:
+        both = self.both(name, values)
+        return both is not None and likeness.distance(*both) < self.near
+
     def drop_unrelated(self, values: Mapping[str, Value]) -> None:
         """Behind a real fault, the original's value makes things right. Behind a false match it spoils them."""
         own = regions(self.pair.original, {name: name for name in self.matched}, set(self.matched))
@@ -124,7 +161,7 @@ class _Matcher:
             self.refuted.add((name, tap.written))
 
     def is_unrelated(self, name: str, values: Mapping[str, Value]) -> bool:
-        both = self._both(name, values)
+        both = self.both(name, values)
         return both is None or likeness.distance(*both) > UNRELATED
 
     def run_pinned(self) -> dict[str, Value]:
@@ -141,7 +178,7 @@ class _Matcher:
     def errors(self, values: Mapping[str, Value]) -> dict[str, float]:
         found = {}
         for name in self.matched.keys() & self.pair.original.producers.keys():
-            both = self._both(name, values)
+            both = self.both(name, values)
             found[name] = difference(*both, Tolerance()).share if both else np.inf
         return found
 
@@ -151,7 +188,7 @@ class _Matcher:
         found = likeness.by_value(ours, theirs, self.near)
         return [(name, replace(self.taps[other], axes=axes)) for name, other, axes in found]
 
-    def _both(self, name: str, values: Mapping[str, Value]) -> tuple[np.ndarray, np.ndarray] | None:
+    def both(self, name: str, values: Mapping[str, Value]) -> tuple[np.ndarray, np.ndarray] | None:
         tap = self.matched[name]
         if name not in self.original or tap.written not in values:
             return None

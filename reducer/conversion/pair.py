@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from onnx import ModelProto, version_converter
 
 from ..errors import UsageError
@@ -17,7 +18,6 @@ from ..model.case import Case, Feed
 from ..model.edit import normalize
 from ..model.io.load import Original, inline_attributes
 from ..model.names import rename_all
-from ..values import slots
 from .ports import Link
 
 
@@ -28,9 +28,18 @@ class Pair:
     inputs: dict[str, str]  # the converted model's, by the original's
     suffix: str
 
-    def on_sample(self, run: int) -> "Pair":
+    def for_matching(self, run: int) -> "Pair":
+        """On one sample, whose zeros are stirred: a product would pass for its sum with a state of zeros."""
+        random, feed = np.random.default_rng(0), dict(self.converted.feeds[run])
+        for name, array in feed.items():
+            if array.dtype.kind == "f" and not array.any():
+                feed[name] = random.uniform(0.25, 0.75, array.shape).astype(np.float16).astype(array.dtype)
+        theirs = {name: feed[self.inputs[name]].astype(array.dtype) for name, array in self.original.feeds[run].items()}
+        original, converted = self.original, self.converted
         return replace(
-            self, original=slots.only_runs(self.original, [run]), converted=slots.only_runs(self.converted, [run])
+            self,
+            original=original.edited(original.model, [theirs]),
+            converted=converted.edited(converted.model, [feed]),
         )
 
     def users_name(self, name: str) -> str:
@@ -46,6 +55,7 @@ def pair_of(original: Original, converted: Original, link: Link, feeds: Sequence
     while any(name.endswith(suffix) for node in graph.all_nodes(ours) for name in (*node.input, *node.output)):
         suffix += "_"  # the model is an earlier --fix
     rename_all(theirs.graph, lambda name: name + suffix if name else name)
+    _rename_functions(theirs, suffix)
     their_feeds = tuple({name + suffix: array for name, array in link.feed(feed).items()} for feed in feeds)
     state = {name + suffix: output + suffix for name, output in link.state_of_original(converted.state).items()}
     return Pair(
@@ -54,6 +64,16 @@ def pair_of(original: Original, converted: Original, link: Link, feeds: Sequence
         {port.name + suffix: name for name, port in link.inputs.items()},
         suffix,
     )
+
+
+def _rename_functions(model: ModelProto, suffix: str) -> None:
+    """The conversion may have changed their bodies."""
+    defined = {(function.domain, function.name) for function in model.functions}
+    for node in graph.all_nodes(model):
+        if (node.domain, node.op_type) in defined:
+            node.op_type += suffix
+    for function in model.functions:
+        function.name += suffix
 
 
 def _common_folder(original: Original, converted: Original) -> Path:

@@ -1,17 +1,22 @@
 """Put regions of the original into the converted model. A region is known by the matched tensor that it computes."""
 
+import math
+from collections import defaultdict
 from collections.abc import Collection
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from ..model import graph
+from ..model import graph, tensors
 from ..model.case import Case
 from ..model.edit import normalize, rewire
 from .match import Matches, regions
 from .pair import Pair
 from .taps import Tap
+
+LARGE_WEIGHT = 1024  # elements
 
 
 class Regions:
@@ -32,15 +37,40 @@ class Regions:
         bridges = self._bridges_in([name for name in read if name in self.matches.taps], chosen, nodes)
         for name in sorted(chosen):
             bridges += self._bridges_out(name, model)
+        for node in nodes:
+            rewire.redirect(node, self._shared_weights)
         model.graph.node.extend([*nodes, *bridges])
-        model.graph.initializer.extend(tensor for tensor in original.model.graph.initializer if tensor.name in read)
+        model.graph.initializer.extend(self.own_weights(chosen))
         _add_definitions(model, original.model)
         normalize.sort_nodes(model.graph)
         graph.prune(model, keep_inputs=converted.feeds[0])
         return converted.edited(model)
 
+    def own_weights(self, chosen: Collection[str]) -> list[TensorProto]:
+        """What these regions bring along."""
+        original = self.pair.original
+        read = {name for region in chosen for index in self.in_original[region] for name in original.reads[index]}
+        read -= {*self._shared_weights, *self.pair.inputs}
+        return [tensor for tensor in original.model.graph.initializer if tensor.name in read]
+
     @cached_property
-    def _readers(self) -> dict[str, set[str]]:
+    def _shared_weights(self) -> dict[str, str]:
+        """Those that the converted model still has: a table that is tied to a head, or an input's default."""
+        original, converted = self.pair.original, self.pair.converted
+        by_form = defaultdict(list)
+        for tensor in converted.model.graph.initializer:
+            by_form[tensor.data_type, tuple(tensor.dims)].append(tensor)
+        shared = {}
+        for tensor in original.model.graph.initializer:
+            name, is_large = self.pair.users_name(tensor.name), math.prod(tensor.dims) >= LARGE_WEIGHT
+            for other in by_form[tensor.data_type, tuple(tensor.dims)] if tensor.name not in self.pair.inputs else ():
+                if (other.name == name or is_large) and _are_equal(tensor, other, original.folder):
+                    shared[tensor.name] = other.name
+                    break
+        return shared
+
+    @cached_property
+    def readers(self) -> dict[str, set[str]]:
         """For each matched tensor, the regions that read it."""
         found: dict[str, set[str]] = {name: set() for name in self.matches.taps}
         for region, indices in self.in_original.items():
@@ -57,7 +87,7 @@ class Regions:
         for name in names:
             tap = self.matches.taps[name]
             is_exact = name in chosen or name in self.pair.inputs
-            stays_quantized = tap.read != tap.written and not (is_exact and self._readers[name] <= set(chosen))
+            stays_quantized = tap.read != tap.written and not (is_exact and self.readers[name] <= set(chosen))
             if name in chosen and not stays_quantized:
                 continue
             new_names[name] = f"{name}_read"
@@ -81,6 +111,12 @@ class Regions:
                 node.output[:] = [f"{made}_replaced" if made == place else made for made in node.output]
                 bridges += _chain(name, place, steps)
         return bridges
+
+
+def _are_equal(first: TensorProto, second: TensorProto, folder: Path) -> bool:
+    """Most differ at once, which spares reading their files."""
+    ours, theirs = (tensors.to_array(tensor, folder).ravel() for tensor in (first, second))
+    return np.array_equal(ours[:16], theirs[:16]) and np.array_equal(ours, theirs)
 
 
 def _from_tap(tap: Tap, element_type: int, wanted_type: int) -> list[NodeProto]:

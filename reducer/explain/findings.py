@@ -11,6 +11,7 @@ import numpy as np
 from ..cure.change import Change
 from ..model.case import Case
 from ..oracle.failure import Failure
+from ..oracle.metric import Ruling, Score
 from ..oracle.run import Run
 from ..privacy.disclosure import Disclosure
 from ..privacy.receipt import Item
@@ -20,6 +21,7 @@ from ..runtime.outcome import Fault
 from ..runtime.releases import version_key
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
+from .measures import Measures
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,8 @@ class Measured(NamedTuple):
 
     share: float | None  # the worst error; None without a reference, or if it does not run
     seconds: float | None  # of one run; None if it does not run
+    size: int  # in bytes, with its weights
+    measures: Measures | None = None
 
 
 @dataclass(frozen=True)
@@ -181,6 +185,7 @@ class Fix:
     checked_on: str  # which inputs, in words
     nodes: Mapping[str, Sequence[str]]  # the user's, by what was done to them
     in_float32: Sequence[str] = ()
+    weights_in_8_bits: int = 0  # of those that restored nodes have brought along
 
 
 class Region(NamedTuple):
@@ -192,16 +197,17 @@ class Region(NamedTuple):
 @dataclass(frozen=True)
 class Conversion:
     share: float | None  # the converted model's error; None if it does not run
-    tolerance: Tolerance
+    measures: Measures | None
     regions: Sequence[Region] = ()  # the fewest that make it right
     option: str = ""  # of the user's tool, which takes a list of nodes to leave alone; empty if there is none
+    renamed: Sequence[str] = ()  # what that tool calls some of those nodes by the time that it reads the list
     errors: Sequence[Point] = ()
     local_errors: Sequence[Point] = ()
     region_ways: Sequence[float] = ()
 
     @property
     def original_nodes(self) -> list[str]:
-        return list(dict.fromkeys(node for region in self.regions for node in region.original))
+        return list(dict.fromkeys([*(node for region in self.regions for node in region.original), *self.renamed]))
 
 
 @dataclass(frozen=True)
@@ -265,6 +271,7 @@ class Report:
     workaround: Workaround | None = None
     conversion: Conversion | None = None
     fix: Fix | None = None
+    measures: Measures | None = None  # of the target against the reference, by the user's metric
     output_errors: Mapping[str, float] = field(default_factory=dict)  # the worst over all samples
     tried: Sequence[str] = ()  # where there was nothing to reduce
     target_sessions: int = 0  # before the explanation
@@ -285,12 +292,14 @@ class Report:
         return finding.error / total if math.isfinite(finding.error) and total else None
 
 
-class SampleResult(NamedTuple):
+@dataclass(frozen=True)
+class SampleResult:
     name: str
     ok: bool
     errors: Mapping[str, float]  # of each output, as a share
     fault: Fault | None  # of the target
     is_whole_file: bool
+    score: Score = field(default_factory=Score)
     all_nan: Sequence[str] = ()  # the outputs in which there was no number to compare
 
     @property
@@ -302,10 +311,14 @@ class SampleResult(NamedTuple):
 class Compared:
     reference: str
     target: str
-    tolerance: Tolerance
+    measures: Measures
     samples: Sequence[SampleResult]
     command: str  # reduces the worst
     notes: Sequence[str]
+
+    @property
+    def is_open(self) -> bool:
+        return self.measures.ruling is Ruling.OPEN and not any(sample.fault for sample in self.samples)
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,18 @@ def small_difference(
     )
 
 
+def meets_metric(share: float) -> Conclusion:
+    return Conclusion(Verdict.AGREE, f"The target meets your metric, so no node was examined. {measured(share)}.")
+
+
+def missing_metric(found: Conclusion, share: float) -> Conclusion:
+    """For a difference that is no bug."""
+    if found.verdict is not Verdict.AGREE:
+        return replace(found, text=f"The target misses your metric. {found.text}")
+    text = f"The target misses your metric by rounding alone, and no node is wrong. {measured(share)}."
+    return Conclusion(Verdict.AMPLIFIED, text, "--fix FIXED.onnx looks for a model that meets it.")
+
+
 def _tf32(rounding: Rounding, side: Side, size: str) -> Conclusion:
     assert side.tf32_off
     key, value = side.tf32_off
@@ -186,15 +198,18 @@ def broken_conversion(found: Conversion, error_text: str) -> Conclusion:
     )
 
 
+def open_conversion(advice: str) -> Conclusion:
+    text = "The measures leave it open whether the conversion is right, since that depends on what the outputs are for."
+    return Conclusion(Verdict.UNDECIDED, text, advice)
+
+
 def invalid_conversion(found: Complaint, by_checker: bool) -> Conclusion:
     where = f" at the node '{found.nodes[0]}'" if found.nodes else ""
     judge = "ONNX's checker" if by_checker else "ONNX's checker accepts it, but the runtime"
     return Conclusion(
         Verdict.CONVERSION,
         f"The converted model is {'invalid' if by_checker else 'refused'}{where}. {judge} says: {found.reason[:400]}",
-        "Tell the converter's authors."
-        if by_checker
-        else "Choose other settings for the converter, or tell its authors.",
+        "Tell the converter's authors. --fix FIXED.onnx tries to repair the model with nodes of the original.",
         found.nodes,
     )
 

@@ -78,6 +78,7 @@ class Trial:
     actual: Outcome | None = None  # None where the reference refused the case
     remark: str = ""  # why it is unknown, or why a difference does not count
     share: float | None = None  # the largest error, even if it is within the tolerance; None if nothing was compared
+    is_open: bool = False  # it has not passed, but might by the user's own measure
 
     @property
     def passed(self) -> bool:

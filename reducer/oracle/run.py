@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ..runtime.runner import LARGE_MODEL_BYTES, Runner
 from ..runtime.sides import Side
 from ..standalone.compare import Difference, Tolerance, difference
 from .failure import MISMATCHES, Failure, Status, Trial
+from .metric import Metric, Ruling, Score
 from .recording import Recorder
 from .validity import infers_strictly
 
@@ -51,6 +52,7 @@ class Run:
     repeat: int = 1
     # Part of the limit: whether this output of this case may be off in this way, although it is beyond the tolerance.
     excuses: Callable[[Case, str, Difference], bool] | None = None
+    metric: Metric = field(default_factory=Metric)  # for the whole model; a run for its parts has the empty one
     should_stop: Callable[[], bool] = lambda: False
     session_limit: float = math.inf  # for `passes`
     shortages: list[Fault] = field(default_factory=list)  # runs lost for want of memory or disk
@@ -72,6 +74,10 @@ class Run:
 
     def on(self, side: Side) -> "Run":
         return replace(self, target=self.target.on(side))
+
+    def judging(self, **changes: Any) -> "Run":
+        """With these fields of its metric changed."""
+        return replace(self, metric=replace(self.metric, **changes))
 
     def within(self, sessions: int) -> "Run":
         return replace(self, session_limit=self.target.cost + sessions)
@@ -148,16 +154,40 @@ class Run:
             self.shortages.append(fault)
         compared = list(self.compare(case.outputs, expected.runs if expected else [], actual.runs))
         share = max((one.difference.share for one in compared), default=None)
-        if wrong := self.wrong(case, compared):
+        if self.metric.decides and expected and compared and not fault:
+            return replace(self._by_metric(case, expected, actual, compared), share=share)
+        if not self.metric.decides and (wrong := self.wrong(case, compared)):
             return Trial(Status.FAILED, _as_failure(wrong[0], on_provider), expected, actual, share=share)
         if fault:
             remark = "out of memory or disk" if fault.out_of_resources else "the target cannot tell"
             return Trial(Status.UNKNOWN, None, expected, actual, remark)
         return Trial(Status.PASSED, None, expected, actual, share=share)
 
+    def _by_metric(self, case: Case, expected: Outcome, actual: Outcome, compared: Sequence[Comparison]) -> Trial:
+        metric, scores = self.metric, self.scores(case, expected, actual)
+        total = sum(scores, Score())
+        ruling = metric.ruling(total, self.tolerance)
+        if ruling is Ruling.RIGHT:
+            return Trial(Status.PASSED, None, expected, actual)
+        of_samples = [metric.ruling(score, self.tolerance) for score in scores]
+        of_outputs = {name: metric.on_output(name, figures, self.tolerance) for name, figures in total.figures.items()}
+
+        def blame(one: Comparison) -> tuple[int, Ruling, float]:
+            return of_outputs.get(metric.users_name(one.output), -1), of_samples[one.run], one.difference.share
+
+        failure = _as_failure(max(compared, key=blame), None)
+        failure = replace(failure, kind=failure.kind or "values")
+        return Trial(Status.FAILED, failure, expected, actual, is_open=ruling is Ruling.OPEN)
+
+    def scores(self, case: Case, expected: Outcome, actual: Outcome) -> list[Score]:
+        """Of each sample."""
+        samples = enumerate(zip(expected.runs, actual.runs, self.metric.feeds))
+        return [self.metric.score(case.outputs, run, wanted, got, self.tolerance) for run, (wanted, got, _) in samples]
+
     def compare(self, outputs: Sequence[str], expected: Runs, actual: Runs) -> Iterator[Comparison]:
         for run, (expected_run, actual_run) in enumerate(zip(expected, actual)):
-            for name, wanted, got in zip(outputs, expected_run, actual_run):
+            for name, right, given in zip(outputs, expected_run, actual_run):
+                wanted, got = self.metric.seen(name, run, right, given)
                 yield Comparison(run, name, wanted, difference(wanted, got, self.tolerance))
 
     def wrong(self, case: Case, compared: Iterable[Comparison]) -> list[Comparison]:

@@ -21,6 +21,8 @@ from ..runtime.choose_runner import runner_for
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
 from ..runtime.runner import LARGE_MODEL_BYTES, Runner
+from . import metric_flags
+from .metric import Metric
 from .refusals import reference_timeout, refuse_if_not_a_failure
 
 TRIES_FOR_FINITE = 3
@@ -35,6 +37,7 @@ class Subject:
     generated: list[str]  # the inputs that we made up
     sample_names: list[str]
     case: Case  # the same under neutral names
+    metric: Metric  # for that case
 
     @property
     def names(self) -> Names:
@@ -44,7 +47,9 @@ class Subject:
         """Another model with the same inputs and outputs."""
         original = replace(model_file.load(path), state=self.original.state)
         case = replace(original.case(self.feeds), runtime_schemas=self.case.runtime_schemas)
-        return replace(self, original=original, case=case)
+        return replace(
+            self, original=original, case=case, metric=replace(self.metric, users_name=original.names.restore)
+        )
 
 
 def load(options: Options, plan: Plan, pool: Pool) -> Subject:
@@ -74,7 +79,10 @@ def with_samples(
     case = original.case(feeds)
     if unknown := {operator_key(node) for node in graph.all_nodes(case.model) if not case.schema(node)}:
         case = replace(case, runtime_schemas=recorders[-1].schemas(unknown))
-    return Subject(original, feeds, generated, [sample.name for sample in samples], case)
+    fed = {name: port for name, port in input_ports(original).items() if name in feeds[0]}
+    metric = metric_flags.parse(options, inputs.ports(original.as_written.graph.output), fed)
+    metric = replace(metric, feeds=feeds, users_name=original.names.restore)
+    return Subject(original, feeds, generated, [sample.name for sample in samples], case, metric)
 
 
 def _with_recorded_state(subject: Subject, runner: Runner, timeout: float | None) -> Subject:
@@ -86,9 +94,8 @@ def _with_recorded_state(subject: Subject, runner: Runner, timeout: float | None
     runs = runner.run(subject.case, reference_timeout(timeout)).runs
     for run, outputs in enumerate(runs[: len(feeds) - 1], 1):
         feeds[run] = {**feeds[run], **{name: outputs[position] for name, position in positions.items()}}
-    return replace(
-        subject, feeds=feeds, case=replace(original.case(feeds), runtime_schemas=subject.case.runtime_schemas)
-    )
+    case = replace(original.case(feeds), runtime_schemas=subject.case.runtime_schemas)
+    return replace(subject, feeds=feeds, case=case, metric=replace(subject.metric, feeds=feeds))
 
 
 def input_ports(original: Original) -> dict[str, inputs.Port]:

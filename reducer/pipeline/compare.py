@@ -8,8 +8,9 @@ from ..control import Control
 from ..conversion import bar, ports
 from ..errors import SideCannotStart, UsageError, last_words
 from ..explain.findings import Compared, SampleResult
+from ..explain.measures import Measures
 from ..model import graph
-from ..model.case import Feed
+from ..model.case import Case, Feed
 from ..model.io import inputs
 from ..model.io import load as model_file
 from ..model.io.inputs import NamedSample
@@ -17,6 +18,7 @@ from ..model.io.load import Original
 from ..model.tensors import is_all_nan
 from ..options import Options
 from ..oracle import refusals
+from ..oracle.metric import Ruling, Score
 from ..oracle.run import Run, beside
 from ..oracle.subject import Subject, input_ports, load_model, with_samples
 from ..report import compared
@@ -48,6 +50,7 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
             if side not in plan.optional:
                 raise
     ending = Verdict.WITHIN_BAR if all(sample.ok for sample in found.samples) else Verdict.BEYOND_BAR
+    ending = Verdict.CANNOT_TELL if found.is_open else ending
     return result_of(ending, compared.summary(found), findings=compared.as_json(found))
 
 
@@ -56,9 +59,9 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
     truth, link = subject.original, None
     if options.original:
         truth = model_file.load(options.original)
-        link = ports.link(truth, subject.original)
+        link = ports.link(truth, subject, run)
         truth = replace(truth, state=link.state_of_original(subject.original.state))
-        run = bar.for_conversion(run, subject.case)
+        run = bar.for_conversion(run, Case(truth.neutral, ()), subject.case)
     assert run.reference and plan.reference
     reference, target = _Stream(run.reference, truth), _Stream(run.target.on(side), subject.original)
     results: list[SampleResult] = []
@@ -77,14 +80,22 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
         results += _judged(batch, expected, actual, run, subject)
         if actual.fault and subject.original.state:
             break  # the target's state is lost
+    measures = Measures(run.metric, run.tolerance, sum((sample.score for sample in results), Score()))
+    results = _as_a_whole(results, measures.ruling)
     _refuse_to_pass_unseen(results, side)
     return Compared(
         str(plan.reference.own_settings()) + (f" with {options.original}" if link else ""),
         str(side.own_settings()),
-        run.tolerance,
+        measures,
         results,
-        _command(results, side, options),
-        [*plan.notes, *notes.on_placement(side, actual), *notes.on_skipped_files(options), *notes.on_state(subject)],
+        _command(results, side, options, run.metric.decides),
+        [
+            *plan.notes,
+            *(link.notes if link else ()),
+            *notes.on_placement(side, actual),
+            *notes.on_skipped_files(options),
+            *notes.on_state(subject),
+        ],
     )
 
 
@@ -134,16 +145,28 @@ def _refuse_if_not_comparable(name: str, expected: Outcome, actual: Outcome, run
 def _judged(
     batch: Sequence[NamedSample], expected: Outcome, actual: Outcome, run: Run, subject: Subject
 ) -> Iterator[SampleResult]:
+    metric = replace(run.metric, feeds=[sample.arrays for sample in batch])
     outputs = graph.output_names(subject.original.as_written.graph)
     for index, sample in enumerate(batch):
         if actual.fault:
             yield SampleResult(sample.name, False, {}, actual.fault, sample.is_whole_file)
             continue
-        wanted, got = Outcome(expected.runs[index : index + 1]), Outcome(actual.runs[index : index + 1])
-        errors = {one.output: one.difference.share for one in run.compare(outputs, wanted.runs, got.runs)}
-        all_nan = [name for name, array in zip(outputs, wanted.runs[0]) if is_all_nan(array)]
-        is_right = run.judge(subject.case, wanted, got).passed
-        yield SampleResult(sample.name, is_right, errors, None, sample.is_whole_file, all_nan)
+        if not actual.runs[index]:  # it was only built
+            yield SampleResult(sample.name, True, {}, None, sample.is_whole_file)
+            continue
+        score = metric.score(subject.case.outputs, index, expected.runs[index], actual.runs[index], run.tolerance)
+        errors = {name: figures.share for name, figures in score.figures.items()}
+        all_nan = [name for name, array in zip(outputs, expected.runs[index]) if name in errors and is_all_nan(array)]
+        is_right = metric.ruling(score, run.tolerance) is Ruling.RIGHT
+        yield SampleResult(sample.name, is_right, errors, None, sample.is_whole_file, score, all_nan)
+
+
+def _as_a_whole(results: list[SampleResult], ruling: Ruling) -> list[SampleResult]:
+    """Labels are counted over all samples, so no single one has failed while they pass together."""
+    if ruling is Ruling.RIGHT:
+        return [replace(sample, ok=sample.fault is None) for sample in results]
+    worst = max(results, key=lambda sample: sample.gravity)
+    return [replace(sample, ok=False) if sample is worst else sample for sample in results]
 
 
 def _refuse_to_pass_unseen(results: Sequence[SampleResult], side: Side) -> None:
@@ -158,15 +181,15 @@ def _refuse_to_pass_unseen(results: Sequence[SampleResult], side: Side) -> None:
         if sample.all_nan:
             raise UsageError(
                 f"on {sample.name}, '{sample.all_nan[0]}' is all NaN on both sides, so it was not compared; "
-                "check those inputs"
+                "check those inputs, or leave it out with --outputs"
             )
 
 
-def _command(results: Sequence[SampleResult], side: Side, options: Options) -> str:
-    """A sample that depends on others, as through a state, needs them all."""
+def _command(results: Sequence[SampleResult], side: Side, options: Options, are_pooled: bool) -> str:
+    """A sample that depends on others, as through a state or a share of labels, needs them all."""
     worst = max(results, key=lambda sample: sample.gravity)
     if worst.ok:
         return ""
-    if worst.is_whole_file and not options.state:
+    if worst.is_whole_file and not options.state and not are_pooled:
         options = replace(options, inputs=[worst.name])
     return command_line(options.words_to_reduce(str(side.own_settings())))

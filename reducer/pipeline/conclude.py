@@ -121,6 +121,9 @@ def _how_to_resume(job: Job, whole: Whole, best: Case) -> str:
         inputs=[job.outputs.private(".npz")],
         shapes=(),
         original=None,
+        metric=(),
+        outputs=(),
+        mask=(),
         state=[f"{restore(output)}={restore(name)}" for name, output in best.state.items()],
     )
     words = [*again.words_to_reduce(str(whole.side.own_settings())), "--out", str(job.options.out_to_resume)]

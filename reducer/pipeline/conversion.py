@@ -4,36 +4,47 @@ The runtime is then tried on the model with those regions restored.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
 
-from ..conversion import bar, blame, match, ports
+from ..conversion import bar, blame, effects, eight_bits, match, ports, repair
 from ..conversion.blame import Restorations
-from ..conversion.pair import pair_of
+from ..conversion.pair import Pair, pair_of
 from ..conversion.restore import Regions
 from ..errors import UsageError, last_words
-from ..explain import locate, verdict
-from ..explain.findings import Conversion, Finding, Point, Region, Report
+from ..explain import regions as describing
+from ..explain import verdict
+from ..explain.findings import Conversion, Finding, Report
 from ..model.case import Case
-from ..model.graph import key_of
+from ..model.io import generate, save
 from ..model.io import load as model_file
-from ..model.io import save
+from ..model.io.load import Original
 from ..oracle import checker
+from ..oracle.failure import Failure, Trial
 from ..oracle.refusals import reference_timeout
 from ..oracle.run import Run
-from ..oracle.subject import Subject
-from ..report import fixed_file
-from ..rounding.number_types import has_half_types
+from ..oracle.subject import Subject, input_ports
+from ..report import fixed_file, wording
 from ..runtime.outcome import Outcome
+from . import notes
 from .diagnosis import by_gravity
 from .job import Job
 
-ERRORS_MEASURED = 12  # after so many regions, only the error with all of them is
 NEAR = 5  # tensors are matched within so many times the normal error
 LEAST_NEAR = 0.01
 MOST_NEAR = 0.3
+
+
+@dataclass(frozen=True)
+class Search:
+    """What is needed to restore regions for another side."""
+
+    start: Subject  # the model whose regions they are
+    regions: Regions
+    ranked: Sequence[str]
+    worst: int  # the sample
 
 
 @dataclass(frozen=True)
@@ -43,46 +54,49 @@ class Converted:
     given: Subject
     subject: Subject  # with the chosen regions restored
     truth: Outcome
-    on_target: Run  # with the limit of a conversion
+    on_target: Run  # with the limit of a conversion, for cases with the user's names
     measured: Conversion | None  # None if the model cannot be loaded
     finding: Finding | None = None  # None if the conversion is right
-    regions: Regions | None = None
+    notes: Sequence[str] = ()
+    search: Search | None = None
     chosen: Sequence[str] = ()
+    in_8_bits: Sequence[str] = ()  # weights, by the user's names
+    unseen: int = 0  # the samples on which it is right, although the search never ran them
     runs: bool = True
     sessions: int = 0
 
     @property
     def restored_nodes(self) -> list[str]:
-        regions = self.regions
-        if regions is None:
-            return []
-        indices = (regions.in_converted.get(region, set()) for region in self.chosen)
-        return list(dict.fromkeys(name for some in indices for name in _names(regions.pair.converted, some)))
+        regions = self.measured.regions if self.measured else ()
+        return list(dict.fromkeys(node for region in regions for node in region.converted))
 
     def added_to(self, report: Report | None) -> Report:
         run = self.on_target
         assert run.reference
         sides = str(run.reference.side.own_settings()), str(run.target.side.own_settings())
+        report = report or Report([], *sides, 0)
         report = replace(
-            report or Report([], *sides, 0), conversion=self.measured, nodes_before=self.given.case.node_count
+            report,
+            conversion=self.measured,
+            nodes_before=self.given.case.node_count,
+            notes=[*self.notes, *report.notes],
         )
         if self.finding is None:
             return report
         findings = by_gravity([self.finding, *report.findings])
-        notes, sessions = [*self.finding.notes, *report.notes], self.sessions + report.target_sessions
-        return replace(report, findings=findings, notes=notes, target_sessions=sessions)
+        return replace(report, findings=findings, target_sessions=self.sessions + report.target_sessions)
 
     def with_more_regions(self, job: Job, run: Run) -> "Converted | None":
         """For a target that rounds more than the reference does, or fuses."""
-        if self.regions is None:
+        if self.search is None or self.measured is None:
             return None
-        trials = Restorations(self.regions, self.truth, run)
-        more = blame.fewest(trials, self.chosen)
-        if not more or set(more) == set(self.chosen):
-            return None
-        assert self.measured
-        measured = _described(more, trials, self.measured)
-        return replace(self, subject=_restored(job, self.given, self.regions, more), chosen=more, measured=measured)
+        search = replace(self.search, ranked=list(dict.fromkeys([*self.chosen, *self.search.ranked])))
+        own = len(self.measured.regions) - len(self.chosen)
+        before = replace(self, measured=replace(self.measured, regions=self.measured.regions[:own]))
+        more = _with_regions(job, before, search, run)
+        return (
+            more if more.chosen and (set(more.chosen), more.in_8_bits) != (set(self.chosen), self.in_8_bits) else None
+        )
 
 
 def judged(job: Job, subject: Subject) -> Converted:
@@ -91,105 +105,163 @@ def judged(job: Job, subject: Subject) -> Converted:
     original = model_file.load(job.options.original)
     if job.options.fix:
         fixed_file.check(job.options.fix, original.weight_paths)
-    pair = pair_of(original, subject.original, ports.link(original, subject.original), subject.feeds)
-    on_target = bar.for_conversion(job.run_on(subject, job.plan.required_target), pair.converted)
+    on_target = job.run_on(subject, job.plan.required_target).judging(users_name=str)
+    link = ports.link(original, subject, on_target)
+    pair = pair_of(original, subject.original, link, subject.feeds)
+    on_target = bar.for_conversion(on_target, pair.original, pair.converted)
     on_target = replace(on_target, timeout=reference_timeout(on_target.timeout))
     assert on_target.reference
     truth = on_target.reference.run(pair.original, on_target.timeout)
     if truth.fault:
         said = last_words(truth.fault.text.replace(pair.suffix, ""))
         raise UsageError(f"the reference cannot run {original.path} ({said}); choose another --reference")
+    run, trial = _first_trial(pair, truth, on_target)
+    measured = Conversion(trial.share, notes.measured(run, pair.converted, trial))
+    converted = Converted(subject, subject, truth, on_target, measured, notes=link.notes)
+    if trial.failure is None:
+        return converted
+    if trial.is_open and measured.measures:
+        finding = Finding(verdict.open_conversion(measured.measures.deciding_flags()), error=trial.share or 0)
+        converted = replace(converted, finding=finding)
+        if not job.options.fix:
+            return converted
+
+    job.control.show("restore")
+    job.control.wrap_up_on_interrupt()
+    if trial.mismatch:
+        converted = _with_regions(job, converted, _search(job, subject, pair, trial.mismatch, run), run)
+    else:
+        converted = _repaired(job, converted, original, link, trial.failure, run)
+    finding = converted.finding or _finding(converted, trial.failure)
+    remarks = [*converted.notes, *_on_samples(converted, trial.failure, run)]
+    return replace(converted, finding=finding, notes=remarks, sessions=run.target.sessions)
+
+
+def unloadable(job: Job, said: str) -> Report:
+    """For a converted model whose nodes make no graph."""
+    model = model_file.parse(job.options.model)
+    found = checker.complaint(model)
+    finding = Finding(
+        verdict.invalid_conversion(found or checker.naming_nodes(said, model), bool(found)), error=math.inf
+    )
+    remarks = ["No fixed model was written: its nodes make no graph."] if job.options.fix else []
+    return Report([finding], str(job.plan.reference), str(job.plan.required_target), len(model.graph.node), remarks)
+
+
+def _first_trial(pair: Pair, truth: Outcome, on_target: Run) -> tuple[Run, Trial]:
+    """On the reference, unless the model is for the target alone."""
+    assert on_target.reference
     run = replace(on_target, target=on_target.reference, repeat=1)
     trial = run.against(pair.converted, truth)
-    if trial.actual and trial.actual.fault and on_target.target.side.gives_outputs:  # it may be for the target alone
+    if trial.actual and trial.actual.fault and on_target.target.side.gives_outputs:
         other = on_target.against(pair.converted, truth)
         if other.actual and not other.actual.fault:
             run, trial = on_target, other
     if trial.failure is None and not trial.passed:
         raise UsageError("the reference ran out of memory or disk; free some, or use smaller inputs")
-    converted = Converted(subject, subject, truth, on_target, Conversion(trial.share, run.tolerance))
-    failure = trial.failure
-    if failure is None:
-        return converted
-    if not failure.is_mismatch and failure.stage != "run":
-        return replace(converted, measured=None, finding=_invalid(subject.original.path, failure.text), runs=False)
+    return run, trial
 
-    job.control.show("restore")
-    job.control.wrap_up_on_interrupt()
-    recorder = job.recorder(run.timeout, run.target if run is on_target else None)
-    near = min(max(NEAR * bar.normal_share(pair.converted), LEAST_NEAR), MOST_NEAR)
-    regions = Regions(pair, match.match(pair.on_sample(failure.run), recorder.fetch, near))
-    trials = Restorations(regions, truth, run)
-    chosen, notes = blame.fewest(trials), []
-    if trials.was_cut_short and chosen:
-        notes.append("The search was cut short, so fewer regions may do.")
-    if len(subject.sample_names) > 1:
-        notes.append(f"Of your {len(subject.sample_names)} samples, the worst is {subject.sample_names[failure.run]}.")
-    measured = _described(chosen, trials, Conversion(trial.share, run.tolerance))
-    error = math.inf if trial.share is None else trial.share
+
+def _search(job: Job, subject: Subject, pair: Pair, failure: Failure, run: Run) -> Search:
+    recorder = job.recorder(run.timeout, None if run.target is run.reference else run.target)
+    near = min(max(NEAR * bar.normal_share(pair.original, pair.converted), LEAST_NEAR), MOST_NEAR)
+    on_one = pair.for_matching(failure.run)
+    regions = Regions(pair, match.match(on_one, recorder.fetch, near))
+    if not bar.added_share(pair.original, pair.converted):  # nearly all regions are exact
+        return Search(subject, regions, effects.by_local_error(regions), failure.run)
+    ranked = effects.by_effect(regions, on_one.original, run.judging(feeds=[subject.feeds[failure.run]]))
+    return Search(subject, regions, ranked, failure.run)
+
+
+def _with_regions(job: Job, converted: Converted, search: Search, run: Run) -> Converted:
+    """Search on most samples. If the others fail, they join the search, and none are left to show that it holds."""
+    regions, pair, count = search.regions, search.regions.pair, len(converted.truth.runs)
+    on_all = Restorations(regions, converted.truth, run)
+    samples = blame.searched_samples(pair.converted, search.worst)
+    trials = Restorations(regions, converted.truth, run, samples) if len(samples) < count else on_all
+    wants_8_bits = bool(job.options.fix) and bar.adds_quantization(pair.original, pair.converted)
+
+    def found_by(trials: Restorations, ranked: Sequence[str]) -> tuple[list[str], list[str]]:
+        chosen = blame.fewest(trials, ranked)
+        return chosen, trials.weights_in_8_bits(chosen) if chosen and wants_8_bits else []
+
+    chosen, weights = found_by(trials, search.ranked)
+    if trials is not on_all and not on_all.works(chosen, in_8_bits=weights):
+        trials = Restorations(regions, converted.truth, run)
+        chosen, weights = found_by(trials, list(dict.fromkeys([*chosen, *search.ranked])))
+        samples = list(range(count))
+    assert converted.measured
+    cut_short = ["The search was cut short, so fewer regions may do."] if trials.was_cut_short and chosen else []
+    restored = _written(job, search.start, eight_bits.stored(regions.restored(chosen), weights)) if chosen else None
     return replace(
         converted,
-        subject=_restored(job, subject, regions, chosen) if chosen else subject,
-        measured=measured,
-        finding=Finding(verdict.broken_conversion(measured, failure.text), error=error, notes=notes),
-        regions=regions,
+        subject=restored or converted.subject,
+        measured=describing.with_regions(converted.measured, chosen, trials),
+        notes=[*converted.notes, *cut_short],
+        search=search,
         chosen=chosen,
-        runs=bool(chosen) or failure.is_mismatch,
-        sessions=run.target.sessions,
+        in_8_bits=[pair.users_name(name) for name in weights],
+        unseen=count - len(samples),
     )
 
 
-def unloadable(job: Job, said: str) -> Report:
-    """For a converted model whose nodes make no graph."""
-    nodes = len(model_file.parse(job.options.model).graph.node)
-    return Report([_invalid(job.options.model, said)], str(job.plan.reference), str(job.plan.required_target), nodes)
+def _repaired(
+    job: Job, converted: Converted, original: Original, link: ports.Link, failure: Failure, run: Run
+) -> Converted:
+    """Restore what keeps the model from running. It may then still be wrong."""
+    given = converted.given
+    pair = pair_of(original, given.original, link, given.feeds)
+    regions = repair.regions_by_name(pair, run.recorder)
+    trials = Restorations(regions, converted.truth, run)
+    chosen = trials.fewest(repair.ranked(regions, failure.text), trials.runs)
+    if not chosen:
+        return replace(converted, measured=None if failure.stage != "run" else converted.measured, runs=False)
+    assert converted.measured
+    running = _written(job, given, regions.restored(chosen))
+    converted = replace(
+        converted, subject=running, measured=describing.with_regions(converted.measured, chosen, trials)
+    )
+    if still_wrong := trials.trial(chosen).mismatch:
+        pair = pair_of(original, running.original, link, given.feeds)
+        return _with_regions(job, converted, _search(job, running, pair, still_wrong, run), run)
+    return converted
 
 
-def _invalid(path: Path, said: str) -> Finding:
-    model = model_file.parse(path)
+def _finding(converted: Converted, failure: Failure) -> Finding:
+    measured = converted.measured
+    if failure.is_mismatch or failure.stage == "run":
+        assert measured
+        error = math.inf if measured.share is None else measured.share
+        return Finding(verdict.broken_conversion(measured, failure.text), error=error)
+    model = converted.given.original.as_written
     found = checker.complaint(model)
-    conclusion = verdict.invalid_conversion(found or checker.naming_nodes(said, model), by_checker=found is not None)
-    return Finding(conclusion, error=math.inf)
+    complaint = found or checker.naming_nodes(failure.text, model)
+    if restored := converted.restored_nodes:  # a complaint may also name all that follows from the fault
+        complaint = complaint._replace(nodes=[name for name in complaint.nodes if name in restored] or restored)
+    return Finding(verdict.invalid_conversion(complaint, by_checker=found is not None), error=math.inf)
 
 
-def _restored(job: Job, subject: Subject, regions: Regions, chosen: Sequence[str]) -> Subject:
-    case, path = regions.restored(chosen), Path(mkdtemp(dir=job.pool.folder), subject.original.path.name)
+def _on_samples(converted: Converted, failure: Failure, run: Run) -> list[str]:
+    given, remarks = converted.given, []
+    if len(given.sample_names) > 1:
+        remarks.append(f"Of your {len(given.sample_names)} samples, the worst is {given.sample_names[failure.run]}.")
+    if converted.subject is not given and (shapes := _lost_shapes(given, converted.subject, run)):
+        remarks.append(f"The restored nodes have a fixed size: with them the model no longer takes {shapes}.")
+    return remarks
+
+
+def _lost_shapes(given: Subject, restored: Subject, run: Run) -> str:
+    """Of inputs that the model declares open and does take, but that its original does not."""
+    known = input_ports(given.original)
+    doubled = generate.with_double_batch(given.feeds[0], known)
+    for feed in [*doubled, *generate.reshaped(given.feeds[0], known)][:1]:
+        after, before = (subject.original.case([feed]) for subject in (restored, given))
+        if run.target.run(after, run.timeout).fault and not run.target.run(before, run.timeout).fault:
+            return wording.some([f"{name}{list(array.shape)}" for name, array in feed.items()], 3)
+    return ""
+
+
+def _written(job: Job, subject: Subject, case: Case) -> Subject:
+    path = Path(mkdtemp(dir=job.pool.folder), subject.original.path.name)
     save.write_model(case.model, case.folder, path)
     return subject.with_model(path)
-
-
-def _described(chosen: Sequence[str], trials: Restorations, measured: Conversion) -> Conversion:
-    regions, pair = trials.regions, trials.regions.pair
-    described = []
-    for count, name in enumerate(chosen, 1):
-        is_measured = count <= ERRORS_MEASURED or count == len(chosen)
-        described.append(
-            Region(
-                _names(pair.converted, regions.in_converted.get(name, set())),
-                [pair.users_name(node) for node in _names(pair.original, regions.in_original[name])],
-                trials.trial(chosen[:count]).share if is_measured else None,
-            )
-        )
-
-    def points(errors: Mapping[str, float]) -> list[Point]:
-        places = sorted((pair.original.producers[name], name) for name in errors)
-        return [Point(locate.way(pair.original, index), pair.users_name(name), errors[name]) for index, name in places]
-
-    option = "node_block_list" if has_half_types(pair.converted) and not has_half_types(pair.original) else ""
-    if bar.is_quantized(pair.converted) and not bar.is_quantized(pair.original):
-        option = "nodes_to_exclude"
-    return Conversion(
-        measured.share,
-        measured.tolerance,
-        described,
-        option,
-        points(regions.matches.errors),
-        points(regions.matches.local_errors),
-        [locate.way(pair.original, pair.original.producers[name]) for name in chosen],
-    )
-
-
-def _names(case: Case, indices: set[int]) -> list[str]:
-    """Without the nodes that only prepare weights. One without a name goes by its first output."""
-    nodes = [case.nodes[index] for index in sorted(indices)]
-    return [node.name or key_of(node) for node in nodes if not case.varying.isdisjoint(node.output)]

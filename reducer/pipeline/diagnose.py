@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..cure import workarounds
 from ..cure.change import Change
 from ..errors import Lost, NotShareable, OutOfTime
-from ..explain import locate
+from ..explain import locate, verdict
 from ..explain.findings import Finding
 from ..model import graph
 from ..oracle.run import SMALL_NODES
@@ -46,13 +46,17 @@ def diagnose(job: Job, whole: Whole) -> Iterator[Round]:
 
 def _round(job: Job, whole: Whole, earlier: Sequence[Finding]) -> Round:
     """A failure that is lost may depend on what its process did before, so it gets a second try in new ones."""
+    if whole.run.metric.is_users and whole.trial.passed and whole.side.gives_outputs:
+        return Round(Finding(verdict.meets_metric(whole.share), error=whole.share), Change(), None)
     progress = Progress(job, whole)
     job.pool.meter.enforce(job.control.seconds_late)
     try:
-        found = investigate(job, whole, progress)
+        found = investigate(job, whole.by_arithmetic(), progress)
         if isinstance(found, Culprit):
             return _with_bug(job, whole, found, earlier, progress)
         finding, after = found
+        if whole.run.metric.is_users and whole.trial.mismatch and not finding.change.pinned:
+            finding = replace(finding, conclusion=verdict.missing_metric(finding.conclusion, whole.share))
         return Round(finding, finding.change, after)
     except Lost as lost:
         refuse_if_file_is_at_fault(whole)

@@ -13,7 +13,7 @@ from .job import Job
 from .whole import Whole
 
 # After the findings with a repro, and before rounding.
-GRAVEST_FIRST = (Verdict.NOT_SHAREABLE, Verdict.CONVERSION, Verdict.UNEXPLAINED)
+GRAVEST_FIRST = (Verdict.NOT_SHAREABLE, Verdict.CONVERSION, Verdict.UNEXPLAINED, Verdict.UNDECIDED)
 CURED_BY_SETTINGS = (Verdict.TF32, Verdict.STALE_CACHE)
 
 
@@ -69,6 +69,7 @@ class Diagnosis:
             whole.case.node_count,
             list(dict.fromkeys(filter(None, [*self.notes, *remarks]))),
             self._workaround(),
+            measures=notes.measured(whole.run, whole.case, whole.trial) if whole.run.metric.is_users else None,
             target_sessions=findings[0].sessions or whole.run.target.sessions,
         )
         if not self.is_healthy:

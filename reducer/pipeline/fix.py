@@ -27,7 +27,7 @@ from ..runtime.sides import Side
 from .conversion import Converted
 from .diagnosis import Diagnosis
 from .job import FIXED_ROLE, Job
-from .notes import checked_on
+from .notes import checked_on, measured
 from .whole import Whole, run_as_written, seconds_of_a_run
 
 SESSIONS = 96
@@ -55,6 +55,8 @@ def with_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: C
 def _fix(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted | None) -> tuple[Fix, Converted | None] | str:
     """Or else why there is none."""
     whole, bugs = diagnosis.first, [finding for finding in diagnosis.findings if finding.bug]
+    if broken and broken.subject is broken.given:
+        return NO_REGIONS
     if broken:
         return _with_regions(job, path, diagnosis, broken) or NO_REGIONS
     if bugs and not any(finding.blames_target for finding in bugs):
@@ -62,8 +64,10 @@ def _fix(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted | None) -
     if whole.trial.passed and not bugs and not diagnosis.settings:
         if whole.side.build_only:
             return "the model already builds"
-        return "the model is already within the bar on the target; --atol and --rtol set your own"
-    before = Measured(whole.share if whole.trial.share is not None else None, whole.seconds)
+        return "the model is already within the bar on the target; --metric sets your own"
+    before = Measured(
+        whole.share if whole.trial.share is not None else None, whole.seconds, whole.subject.original.size
+    )
     goal = _Goal(whole, whole.subject, whole.run, whole.trial.expected, before, _rounding_left(diagnosis))
     for change in _proven_on_nodes(diagnosis):
         if fix := goal.written(change, path):
@@ -80,18 +84,18 @@ def _fix(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted | None) -
 def _with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted) -> tuple[Fix, Converted] | None:
     """The file is judged against the original."""
     whole, given = diagnosis.first, broken.given
-    if not broken.chosen:
-        return None
     run = replace(broken.on_target, target=whole.run.target)
     as_it_was = run_as_written(run.target.on(whole.side), given.original, given.feeds, run.timeout)
     seconds = None if as_it_was.fault else seconds_of_a_run(run.target.on(whole.side), as_it_was, given, run.timeout)
-    before = Measured(run.judge(given.case, broken.truth, as_it_was).share, seconds)
+    share = run.judging(users_name=given.names.restore).judge(given.case, broken.truth, as_it_was).share
+    before = Measured(share, seconds, given.original.size)
     cures = list(_proven_on_nodes(diagnosis)) or [Change()]
 
     def with_regions_of(converted: Converted | None) -> tuple[Fix, Converted] | None:
         if converted is None:
             return None
-        goal = _Goal(whole, converted.subject, run, broken.truth, before, {}, converted.restored_nodes)
+        subject = converted.subject
+        goal = _Goal(whole, subject, run.judging(users_name=subject.names.restore), broken.truth, before, {}, converted)
         fix = next(filter(None, (goal.written(change, path) for change in cures)), None)
         return (fix, converted) if fix else None
 
@@ -183,7 +187,7 @@ class _Goal:
     expected: Outcome | None
     before: Measured
     left: dict[str, float]  # by output: an error that is no bug's
-    restored: Sequence[str] = ()
+    converted: Converted | None = None
 
     def written(self, change: Change, path: Path) -> Fix | None:
         """Write the file, and keep it if it is right."""
@@ -208,7 +212,13 @@ class _Goal:
             if not trial.passed and not self._has_only_rounding_left(trial):
                 return None
             files = fixed_file.publish(draft, path)
-        after = Measured(trial.share, outcome.last_run_seconds)
+        size = sum(file.stat().st_size for file in files)
+        after = Measured(trial.share, outcome.last_run_seconds, size, measured(self.run, self.subject.case, trial))
+        unseen = (
+            f", {self.converted.unseen} of which the search never saw"
+            if self.converted and self.converted.unseen
+            else ""
+        )
         nodes = self._nodes(change)
         return Fix(
             files,
@@ -216,9 +226,10 @@ class _Goal:
             self.before,
             after,
             trial.passed,
-            checked_on(self.whole),
+            checked_on(self.whole) + unseen,
             nodes,
             self._named(change.in_float32),
+            len(self.converted.in_8_bits) if self.converted else 0,
         )
 
     def _run_file(self, fixed: Case, side: Side, draft: Path) -> Outcome:
@@ -236,13 +247,15 @@ class _Goal:
         return outcome
 
     def _has_only_rounding_left(self, trial: Trial) -> bool:
-        if not (trial.mismatch and trial.expected and trial.actual):
+        if not (self.left and trial.mismatch and trial.expected and trial.actual):
             return False
         compared = self.run.compare(self.subject.case.outputs, trial.expected.runs, trial.actual.runs)
         return all(one.difference.share <= 2 * self.left.get(one.output, 0) for one in compared if one.difference.kind)
 
     def _nodes(self, change: Change) -> dict[str, Sequence[str]]:
-        found: dict[str, Sequence[str]] = {"replaced by the original's": self.restored}
+        found: dict[str, Sequence[str]] = {
+            "replaced by the original's": self.converted.restored_nodes if self.converted else []
+        }
         for rewrite in dict.fromkeys(name for _, name in change.rewritten):
             found[rewrite] = self._named([key for key, name in change.rewritten if name == rewrite])
         wide = "in float32, and the others in 16 bits by the model's own types" if change.others_in else "in float32"

@@ -50,6 +50,7 @@ class Job:
             Tolerance(atol=options.atol or 0, rtol=options.rtol or 0),
             options.timeout,
             max(options.repeat, SESSIONS_FOR_A_RACE if target.threads > 1 else 1),
+            metric=subject.metric,
             should_stop=self.control.should_stop,
         )
         if options.atol is not None or options.rtol is not None:

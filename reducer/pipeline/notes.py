@@ -1,14 +1,18 @@
 """What the first runs show besides a cause: remarks on inputs and settings, and the outputs that the user saved."""
 
+from ..explain import measures, verdict
 from ..explain import observed as observing
-from ..explain import verdict
 from ..explain.findings import Conclusion
+from ..explain.measures import Measures
 from ..model import graph
+from ..model.case import Case
 from ..model.io import sample_folders, state
 from ..model.io.inputs import Sample
 from ..model.tensors import is_all_nan
 from ..options import Options
 from ..oracle.failure import Status, Trial
+from ..oracle.metric import Score
+from ..oracle.run import Run
 from ..oracle.specification import Specification
 from ..oracle.subject import Subject
 from ..report import wording
@@ -103,7 +107,9 @@ def tried(whole: Whole) -> list[str]:
     actual = whole.trial.actual
     if not whole.side.gives_outputs or actual is None:
         return []
-    lines = [f"Your file ran on {checked_on(whole)}, in one session. {wording.limit(whole.run.tolerance)}"]
+    lines = [
+        f"Your file ran on {checked_on(whole)}, in one session. {measures.limit(whole.run.metric, whole.run.tolerance)}"
+    ]
     if more := max(len(actual.runs) - len(whole.case.feeds), 0):
         lines.append(f"That session went on for {wording.count(more, 'run')}, in case a failure needs an earlier one.")
     if experiments := whole.run.target.sessions - 1:
@@ -154,6 +160,14 @@ def _on_nan(whole: Whole) -> list[str]:
     names, expected = graph.output_names(whole.subject.original.as_written.graph), whole.trial.expected
     runs = expected.runs[: len(whole.subject.feeds)] if expected else []
     unseen = list(dict.fromkeys(name for run in runs for name, array in zip(names, run) if is_all_nan(array)))
+    unseen = [name for name in unseen if name not in whole.run.metric.ignored]
     return (
         [f"These outputs are all NaN on the reference, and show nothing: {wording.some(unseen, 3)}."] if unseen else []
     )
+
+
+def measured(run: Run, case: Case, trial: Trial) -> Measures | None:
+    """None where the model has not run on both sides."""
+    if trial.expected is None or trial.actual is None or trial.share is None:
+        return None
+    return Measures(run.metric, run.tolerance, sum(run.scores(case, trial.expected, trial.actual), Score()))

@@ -55,9 +55,19 @@ class Whole:
         """For each feed, the error of each output."""
         if self.trial.expected is None or self.trial.actual is None or not self.side.gives_outputs:
             return []
-        pairs = zip(self.trial.expected.runs[: len(self.case.feeds)], self.trial.actual.runs)
-        compared = (self.run.compare(self.case.outputs, [wanted], [got]) for wanted, got in pairs)
-        return [{one.output: one.difference.share for one in sample} for sample in compared]
+        count, outputs = len(self.case.feeds), self.case.outputs
+        errors: list[dict[str, float]] = [{} for _ in self.trial.actual.runs[:count]]
+        for one in self.run.compare(outputs, self.trial.expected.runs[:count], self.trial.actual.runs):
+            errors[one.run][one.output] = one.difference.share
+        return errors
+
+    def by_arithmetic(self) -> "Whole":
+        """The same runs, judged by what the types allow. The metric says whether to look, and not what is found."""
+        if not self.run.metric.decides or self.trial.actual is None:
+            return self
+        run = replace(self.run, metric=self.run.metric.selecting_only())
+        trial = replace(run, excuses=None).judge(self.case, self.trial.expected, self.trial.actual)
+        return replace(self, run=run, trial=_without_placement(trial))
 
     def after(self, change: Change) -> "Whole | None":
         """The same model with this change of settings or these nodes pinned. None if no run can tell."""
@@ -65,6 +75,8 @@ class Whole:
         if case is None:
             return None
         run = self.run.on(change.on_side(self.run.target.side))
+        if case.outputs != self.case.outputs:  # the user's function would miss those that are gone
+            run = run.judging(functions=())
         changed = replace(self, case=case, side=change.on_side(self.side), run=run)
         return changed._tried(None if change.pinned else self.trial.expected)
 
@@ -97,10 +109,11 @@ class Whole:
             return self.share
         shares = [0.0]
         for role in old:
-            for right, was, given in zip(old["reference"].runs, old[role].runs, new[role].runs):
+            for run, (right, was, given) in enumerate(zip(old["reference"].runs, old[role].runs, new[role].runs)):
                 # An output that is no longer computed is now right.
                 now = dict(zip(self.case.outputs, right)) | dict(zip(after.case.outputs, given))
-                shares += [difference(now[name], one, Tolerance()).share for name, one in zip(self.case.outputs, was)]
+                seen = (self.run.metric.seen(name, run, now[name], one) for name, one in zip(self.case.outputs, was))
+                shares += [difference(*both, Tolerance()).share for both in seen]
         return max(shares)
 
     def in_fresh_processes(self) -> "Whole":
@@ -144,7 +157,9 @@ def first_runs(job: Job, subject: Subject, side: Side) -> Whole:
         if expected is None:
             raise OnlyTheTargetRuns(_nothing_to_compare(reference_fault, subject))
         refusals.prove_placement(side, actual)
-        whole = whole if subject.case.state else _with_more_runs(whole)  # ours would not follow from the last
+        # Our own feeds would not follow from the last one's state, and are no part of the user's task.
+        if not (subject.case.state or run.metric.decides or run.metric.masks):
+            whole = _with_more_runs(whole)
     target.release()
     if actual.seconds > SLOW_SECONDS and side.facts.builds and not (whole.trial.passed and side.build_only):
         job.control.tell(_forecast(actual.seconds, whole, bool(job.options.fix)))

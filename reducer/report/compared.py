@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ..explain import shares
+from ..explain import measures, shares
 from ..explain.findings import Compared, SampleResult
 from . import wording
 from .fix import finite
 from .summary import brief
-from .terminal import Rows, layout
+from .terminal import Rows, labelled, layout
 
 SAMPLES_NAMED = 5
 OUTPUTS_NAMED = 3
@@ -15,15 +15,19 @@ OUTPUTS_NAMED = 3
 
 def summary(found: Compared) -> str:
     wrong = [sample for sample in found.samples if not sample.ok]
-    total, bar = wording.count(len(found.samples), "sample"), wording.limit(found.tolerance)
-    result = f"{len(wrong):,} of {total} failed. {bar}" if wrong else f"{total} passed. {bar}"
+    total, measured = wording.count(len(found.samples), "sample"), found.measures
+    result = f"{len(wrong):,} of {total} failed." if wrong else f"{total} passed."
+    step = f"Find the cause: {found.command}" if found.command else "There is nothing to do."
+    if found.is_open:
+        result, step = f"It cannot tell: on {total}, the measures disagree.", measured.deciding_flags()
     compared = f"{found.target} (the target) against {found.reference} (the reference)"
-    rows: Rows = [("Compared", compared), ("Result", result)]
+    rows: Rows = [("Compared", compared), ("Result", f"{result} {measures.limit(measured.metric, measured.tolerance)}")]
+    rows += labelled("Measures", measured.lines())
     worst_first = sorted(wrong or found.samples, key=lambda sample: sample.gravity, reverse=True)
     for position, sample in enumerate(worst_first[: SAMPLES_NAMED if wrong else 1]):
         rows.append(("" if position else "Worst", f"{sample.name}: {_described(sample)}"))
     rows += [("Note", note) for note in found.notes]
-    return layout(rows, "", f"Find the cause: {found.command}" if found.command else "There is nothing to do.")
+    return layout(rows, "", step)
 
 
 def as_json(found: Compared) -> dict[str, Any]:
@@ -40,7 +44,8 @@ def as_json(found: Compared) -> dict[str, Any]:
     return {
         "reference": found.reference,
         "target": found.target,
-        "tolerance": found.tolerance._asdict(),
+        "tolerance": found.measures.tolerance._asdict(),
+        "measures": found.measures.as_json(),
         "samples": samples,
         "next_command": found.command or None,
         "notes": list(found.notes),

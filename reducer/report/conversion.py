@@ -3,21 +3,23 @@
 from html import escape
 from typing import Any
 
-from ..explain import shares
+from ..explain import measures, shares
 from ..explain.findings import Conversion, Region
-from ..standalone.compare import Tolerance
 from . import fix, markup, plot, wording
 
 REGIONS_NAMED = 8
 NODES_NAMED = 4
 
 
-def size(share: float | None, tolerance: Tolerance) -> str:
-    return "" if share is None else f"Against the original, {shares.error(share)}. {wording.limit(tolerance)}"
+def size(found: Conversion) -> str:
+    if found.share is None or found.measures is None:
+        return ""
+    limit = measures.limit(found.measures.metric, found.measures.tolerance)
+    return f"Against the original, {shares.error(found.share)}. {limit}"
 
 
 def rows(found: Conversion) -> list[tuple[str, str]]:
-    listed = [("Conversion", size(found.share, found.tolerance))]
+    listed = [("Conversion", size(found)), *(("", line) for line in (found.measures.lines() if found.measures else ()))]
     if not found.regions:
         return listed
     listed.append(
@@ -44,7 +46,7 @@ def section(found: Conversion) -> list[str]:
     }
     cells = [(", ".join(one.converted), ", ".join(one.original), _left(one)) for one in found.regions]
     parts = [
-        f"<p>{escape(size(found.share, found.tolerance))}</p>",
+        f"<p>{escape(size(found))}</p>",
         f"<h2>Error along your model</h2>{plot.errors(lines, found.region_ways, 'restored')}",
         "<h2>The parts that make it right</h2>",
         markup.table(cells, ("In the converted model", "In the original", "With it and those above")),
@@ -61,6 +63,7 @@ def as_json(found: Conversion) -> dict[str, Any]:
     ]
     return {
         "share": fix.finite(found.share),
+        "measures": found.measures.as_json() if found.measures else None,
         "regions": regions,
         "original_nodes": found.original_nodes,
         "option": found.option or None,

@@ -23,7 +23,12 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
     found = [("Fixed", f"{fix.files[0]} (private) {claim}")]
     for what, nodes in fix.nodes.items():
         found.append(("", f"{wording.count(len(nodes), 'node')} {what}: {wording.some(nodes, NODES_NAMED)}"))
+    if fix.weights_in_8_bits:
+        found.append(
+            ("", f"{fix.weights_in_8_bits} of their weights are stored in 8 bits, with scales for each channel")
+        )
     found += [("Before", _measured(fix.before)), ("After", _measured(fix.after))]
+    found += [("", line) for line in (fix.after.measures.lines() if fix.after.measures else ())]
     if not fix.is_right:
         found.append(("", "What is left comes from rounding or from random numbers, and not from a bug."))
     first, *others = python_lines(fix)
@@ -58,6 +63,9 @@ def as_json(fix: Fix) -> dict[str, Any]:
         "share_before": finite(fix.before.share),
         "seconds": fix.after.seconds,
         "seconds_before": fix.before.seconds,
+        "bytes": fix.after.size,
+        "bytes_before": fix.before.size,
+        "measures": fix.after.measures.as_json() if fix.after.measures else None,
         "python": python_lines(fix),
     }
 
@@ -67,7 +75,8 @@ def finite(share: float | None) -> float | None:
 
 
 def _measured(run: Measured) -> str:
+    size = f"{run.size / 1e6:,.1f} MB" if run.size >= 1e6 else f"{run.size / 1e3:,.1f} kB"
     if run.seconds is None:
-        return "it does not run"
-    speed = f"one run takes {run.seconds * 1000:,.1f} ms"
-    return speed if run.share is None else f"{shares.error(run.share)}; {speed}"
+        return f"it does not run; {size}"
+    cost = f"one run takes {run.seconds * 1000:,.1f} ms; {size}"
+    return cost if run.share is None else f"{shares.error(run.share)}; {cost}"

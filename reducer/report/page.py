@@ -7,7 +7,7 @@ import numpy as np
 
 from ..explain import diagram, shares
 from ..explain.findings import Finding, Report, Repro
-from ..result import Verdict
+from ..result import OF_CONVERSIONS, Verdict
 from ..standalone.compare import show
 from . import advice, conversion, drawing, fix, markup, plot, receipt, wording
 
@@ -26,6 +26,12 @@ def page(report: Report) -> str:
     if report.output_errors and not is_conversion:
         errors = ((name, shares.error(share)) for name, share in report.output_errors.items())
         parts += ["<h2>The error of each output</h2>", markup.table(errors)]
+    for against, measures in (
+        ("reference", report.measures),
+        ("original", report.conversion and report.conversion.measures),
+    ):
+        if measures and (lines := measures.lines(most=None)):
+            parts += [f"<h2>Measures against the {against}</h2>", markup.bullets(lines)]
     for number, finding in enumerate(report.causes or [gravest], 1):
         if number > 1:
             parts.append(f"<h1>Cause {number}</h1><p>{escape(finding.conclusion.text)}</p>")
@@ -50,7 +56,7 @@ def _headline(report: Report) -> str:
 
 
 def _finding(report: Report, found: Finding) -> list[str]:
-    if found.conclusion.verdict is Verdict.CONVERSION and report.conversion:
+    if found.conclusion.verdict in OF_CONVERSIONS and report.conversion:
         return conversion.section(report.conversion)
     parts = []
     if found.profile:

@@ -11,9 +11,9 @@ from ..explain.findings import Explanation, Finding, Report, Workaround
 from ..explain.first_release import History
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
-from ..result import Verdict
+from ..result import OF_CONVERSIONS
 from . import advice, conversion, fix, receipt, wording
-from .terminal import Rows, layout, table
+from .terminal import Rows, labelled, layout, table
 
 Files = Sequence[Sequence[Path]]  # the shareable ones of each finding
 
@@ -23,6 +23,7 @@ def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
     rows: Rows = [("Warning", line) for repro in repros for line in wording.warnings(repro.disclosure)]
     rows += _failure(report, gravest, gravest.failure) if gravest.failure else _no_failure(report)
     rows += _causes(report, files)
+    rows += labelled("Measures", report.measures.lines() if report.measures else [])
     if report.workaround and not report.fix:
         rows += _workaround(report.workaround)
     if report.conversion:
@@ -45,7 +46,7 @@ def disclosure(told: Disclosure, page: Path, subject: str = "the shared files") 
 
 def _no_failure(report: Report) -> Rows:
     conclusion, compared = report.gravest.conclusion, f"{report.target} (the target)"
-    if conclusion.verdict is Verdict.CONVERSION:
+    if conclusion.verdict in OF_CONVERSIONS:
         compared = "the model against its original"
     elif report.reference:
         compared += f" against {report.reference} (the reference)"
@@ -129,6 +130,7 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
         "disclosure": receipt.as_json(repro.disclosure, found.receipt) if repro else None,
         "fix": fix.as_json(report.fix) if report.fix else None,
         "conversion": conversion.as_json(report.conversion) if report.conversion else None,
+        "measures": report.measures.as_json() if report.measures else None,
         "notes": list(report.notes),
         "target_sessions": report.target_sessions,
     }

@@ -1,5 +1,7 @@
 """How a summary is laid out in a terminal."""
 
+from collections.abc import Sequence
+
 Rows = list[tuple[str, str]]  # a row without a label goes on from the one before, and one without a text is left out
 
 
@@ -18,3 +20,7 @@ def table(rows: Rows, indent: str = "") -> str:
 
 def _printable(character: str) -> str:
     return character if character.isprintable() else character.encode("unicode_escape").decode()
+
+
+def labelled(label: str, lines: Sequence[str]) -> Rows:
+    return [("" if number else label, line) for number, line in enumerate(lines)]

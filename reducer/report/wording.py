@@ -9,7 +9,6 @@ from ..explain.findings import Explanation, Finding, Workaround
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
 from ..runtime.providers import Engine, Setting
-from ..standalone.compare import Tolerance
 from ..standalone.settings import LEVELS, split_key
 from . import engine_terms
 
@@ -25,12 +24,6 @@ def count(number: int, noun: str) -> str:
 def some(items: Sequence[str], most: int = ITEMS_IN_A_ROW) -> str:
     named = ", ".join(items[:most])
     return f"{named}, and {len(items) - most} more" if len(items) > most else named
-
-
-def limit(tolerance: Tolerance) -> str:
-    if tolerance.share:
-        return f"An error of up to {shares.percent(tolerance.share)} of an output's largest value is normal here."
-    return f"The limit is your --atol {tolerance.atol:g} and --rtol {tolerance.rtol:g}."
 
 
 def needs(engines: Iterable[Engine]) -> str:

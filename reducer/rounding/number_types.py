@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.edit import retype
+from ..oracle.metric import Metric
 from ..oracle.run import Run
 from ..runtime import precision
 from ..runtime.outcome import Runs
@@ -58,6 +59,7 @@ def coarsest(run: Run, case: Case) -> str:
 
 def for_nodes(run: Run, case: Case) -> Run:
     """The run that judges parts of this model. They are judged by their types, unless the user has set a limit."""
+    run = replace(run, metric=Metric())
     if run.user_set_limit:
         return run
     return replace(run, tolerance=normal_tolerance(case, coarsest(run, case)), excuses=step_functions.is_flip)

@@ -120,6 +120,13 @@ def reshaped(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
         yield {name: _halved(array, later_axes[name]) for name, array in feed.items()}
 
 
+def with_double_batch(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
+    """Nothing if no input has an open first size."""
+    is_open = {name: bool(dims := known[name].dims) and not isinstance(dims and dims[0], int) for name in feed}
+    if any(is_open.values()):
+        yield {name: np.concatenate([array, array]) if is_open[name] else array for name, array in feed.items()}
+
+
 def _halved(array: np.ndarray, axes: Collection[int]) -> np.ndarray:
     ends = [(size + 1) // 2 if axis in axes else size for axis, size in enumerate(array.shape)]
     return np.array(array[tuple(map(slice, ends))])

@@ -63,6 +63,11 @@ class Original:
     def weight_paths(self) -> list[Path]:
         return [self.folder / location for location in Case(self.neutral, ()).weight_files]
 
+    @property
+    def size(self) -> int:
+        """In bytes, with its weights, which may lie in the same file."""
+        return sum(path.stat().st_size for path in {path.resolve() for path in (self.path, *self.weight_paths)})
+
     def case(self, feeds: list[Feed]) -> Case:
         """`feeds` go by the user's names. A fed weight is an input from here on."""
         inputs, model = self.inputs, graph.copy_of(self.neutral)
