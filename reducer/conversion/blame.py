@@ -16,7 +16,7 @@ from ..search.minimize import smallest_subset
 from . import eight_bits
 from .restore import Regions
 
-SESSIONS, SESSIONS_FOR_WEIGHTS = 36, 8
+SESSIONS, SESSIONS_FOR_WEIGHTS = 32, 12
 FEW_REGIONS = 16
 # The fewest regions only just pass, so other inputs would fail. The model has to be right with errors so much larger.
 MARGIN, MARGIN_WITH_8_BITS = 1.6, 1.3
@@ -24,14 +24,14 @@ HELD_OUT = 4  # one sample in so many
 
 
 class Restorations:
-    """Runs the model with some regions restored, on the run's target and within a budget of sessions."""
+    """Runs the model with some regions restored, on the run's target."""
 
     def __init__(self, regions: Regions, truth: Outcome, run: Run, samples: Sequence[int] | None = None) -> None:
         """Only these `samples` are run."""
         self.regions, self.was_cut_short = regions, False
         self._samples = range(len(truth.runs)) if samples is None else samples
         self._truth = replace(truth, runs=[truth.runs[sample] for sample in self._samples])
-        self._run = run.judging(feeds=[run.metric.feeds[sample] for sample in self._samples]).within(SESSIONS)
+        self._run = run.judging(feeds=[run.metric.feeds[sample] for sample in self._samples])
         self._known: dict[tuple[frozenset[str], frozenset[str]], tuple[Trial, list[float]]] = {}
 
     def trial(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Trial:
@@ -44,10 +44,10 @@ class Restorations:
         return self.trial(chosen).share is not None
 
     def is_known(self, chosen: Collection[str]) -> bool:
-        return (frozenset(chosen), frozenset()) in self._known
+        return any(regions == frozenset(chosen) for regions, _ in self._known)
 
     def fewest(self, ranked: Sequence[str], holds: Callable[[Sequence[str]], bool]) -> list[str]:
-        """The shortest start of the ranking that holds, and then what is left of that within the budget."""
+        """The shortest start of the ranking that holds, and then as few of those as a budget of sessions finds."""
         low, high = 0, 1
         while high < len(ranked) and not holds(ranked[:high]):
             low, high = high, min(high * (2 if high < FEW_REGIONS else 4), len(ranked))
@@ -59,8 +59,10 @@ class Restorations:
         kept = list(ranked[:high])
         cheap = [name for name in kept if not self._multiplies(name)] if len(kept) > FEW_REGIONS else []
 
+        budget = self._run.within(SESSIONS if len(kept) <= FEW_REGIONS else SESSIONS // 2)
+
         def holds_in_budget(some: Sequence[str]) -> bool:
-            if self._run.is_spent and not self.is_known([*cheap, *some]):
+            if budget.is_spent and not self.is_known([*cheap, *some]):
                 self.was_cut_short = True
                 return False
             return holds([*cheap, *some])
@@ -69,12 +71,14 @@ class Restorations:
         kept, cheap = [name for name in kept if name in cheap or name in products], []
         return smallest_subset(kept, holds_in_budget) or kept
 
+    def weights_of(self, chosen: Collection[str]) -> list[str]:
+        """Those that the regions bring along, and that could be stored in 8 bits."""
+        return eight_bits.candidates(self.regions.own_weights(chosen))
+
     def weights_in_8_bits(self, chosen: Sequence[str]) -> list[str]:
-        """As many of those that the regions bring along as leave a margin."""
-        weights = eight_bits.candidates(self.regions.own_weights(chosen))
+        """As many as leave a margin."""
+        weights = self.weights_of(chosen)
         margin = MARGIN_WITH_8_BITS if self.works(chosen, MARGIN) else 1
-        if not weights or self.works(chosen, margin, weights):
-            return weights
         budget = self._run.within(SESSIONS_FOR_WEIGHTS)
 
         def works_with(wide: Sequence[str]) -> bool:
@@ -92,7 +96,7 @@ class Restorations:
         key = frozenset(chosen), frozenset(in_8_bits)
         if key not in self._known:
             try:
-                case = eight_bits.stored(self.regions.restored(chosen), in_8_bits)
+                case = self.regions.restored(chosen, in_8_bits)
                 self._known[key] = self._judged(replace(case, feeds=tuple(case.feeds[at] for at in self._samples)))
             except InvalidGraph:
                 self._known[key] = Trial(Status.UNKNOWN), []
@@ -107,10 +111,22 @@ class Restorations:
         return replace(trial, actual=None), margins
 
 
-def fewest(trials: Restorations, ranked: Sequence[str]) -> list[str]:
-    """With a margin, where any set has one. Empty if not even all regions help."""
-    with_margin = trials.fewest(ranked, lambda some: trials.works(some, MARGIN))
-    return with_margin or (trials.fewest(ranked, trials.works) if trials.works(ranked) else [])
+def fewest(trials: Restorations, ranked: Sequence[str], wants_8_bits: bool) -> tuple[list[str], list[str]]:
+    """The regions, and those of their weights that can be stored in 8 bits. Empty if not even all regions help.
+
+    One more region in 8 bits costs far fewer bytes than a weight in float32, so that is tried first.
+    """
+
+    def works_in_8_bits(some: Sequence[str]) -> bool:
+        return trials.works(some, MARGIN, trials.weights_of(some))
+
+    if wants_8_bits and works_in_8_bits(ranked):
+        chosen = trials.fewest(ranked, works_in_8_bits)
+        return chosen, trials.weights_of(chosen)
+    chosen = trials.fewest(ranked, lambda some: trials.works(some, MARGIN))
+    if not chosen and trials.works(ranked):  # no set has a margin
+        chosen = trials.fewest(ranked, trials.works)
+    return chosen, trials.weights_in_8_bits(chosen) if chosen and wants_8_bits else []
 
 
 def searched_samples(case: Case, worst: int) -> list[int]:

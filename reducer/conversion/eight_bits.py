@@ -9,10 +9,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ..model import graph, tensors
 from ..model.case import Case
-from ..model.edit import normalize
 from ..model.io.save import MAX_INLINE_BYTES
-from .restore import LARGE_WEIGHT
 
+LARGE_WEIGHT = 1024  # elements
 LARGEST_CODE = 127
 
 
@@ -27,15 +26,21 @@ def candidates(weights: Sequence[TensorProto]) -> list[str]:
     return found
 
 
-def stored(case: Case, names: Collection[str]) -> Case:
-    """With a Cast and two Muls, which need no particular opset, and which a runtime folds as it loads the model."""
+def stored(case: Case, names: Collection[str], known: dict[str, list[TensorProto]]) -> Case:
+    """With a Cast and two Muls, which need no particular opset, and which a runtime folds as it loads the model.
+
+    `known` keeps each weight's parts for the next call.
+    """
+    if not names:
+        return case
     model, chosen = graph.copy_of(case.model), set(names)
+    later_nodes = list(case.model.graph.node)
+    del model.graph.node[:]
     for tensor in [tensor for tensor in model.graph.initializer if tensor.name in chosen]:
-        parts = dict(
-            zip((f"{tensor.name}_{part}" for part in ("codes", "rows", "columns")), _parts(tensor, case.folder))
-        )
-        codes, rows, columns = parts
-        model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in parts.items())
+        codes, rows, columns = parts = [f"{tensor.name}_{part}" for part in ("codes", "rows", "columns")]
+        if tensor.name not in known:
+            known[tensor.name] = list(map(numpy_helper.from_array, _parts(tensor, case.folder), parts))
+        model.graph.initializer.extend(known[tensor.name])
         model.graph.node.extend(
             [
                 helper.make_node("Cast", [codes], [f"{codes}_wide"], f"{codes}_Cast", to=TensorProto.FLOAT),
@@ -44,15 +49,16 @@ def stored(case: Case, names: Collection[str]) -> Case:
             ]
         )
     graph.retain(model.graph.initializer, [tensor.name not in chosen for tensor in model.graph.initializer])
-    normalize.sort_nodes(model.graph)
+    model.graph.node.extend(later_nodes)
     return case.edited(model)
 
 
 def _parts(tensor: TensorProto, folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A scale for each channel in and each channel out, since a layer with a huge feature has tiny weights for it."""
     weight = tensors.to_array(tensor, folder)
-    columns = _largest_along(weight, 1)
-    rows = _largest_along(weight / columns, 0) / LARGEST_CODE
+    # One outlier must not set the scale of both its row and its column, so each takes the root of it at first.
+    rows = _largest_along(weight / np.sqrt(_largest_along(weight, 1)), 0)
+    columns = _largest_along(weight / rows, 1) / LARGEST_CODE
     with np.errstate(invalid="ignore"):
         return np.rint(weight / columns / rows).astype(np.int8), rows, columns
 

@@ -12,23 +12,24 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.edit import normalize, rewire
+from . import eight_bits
+from .eight_bits import LARGE_WEIGHT
 from .match import Matches, regions
 from .pair import Pair
 from .taps import Tap
-
-LARGE_WEIGHT = 1024  # elements
 
 
 class Regions:
     def __init__(self, pair: Pair, matches: Matches) -> None:
         self.pair, self.matches = pair, matches
+        self._in_8_bits: dict[str, list[TensorProto]] = {}
         taps = matches.taps
         self.in_original = regions(pair.original, {name: name for name in taps}, set(taps))
         stops = {value for tap in taps.values() for value in (tap.written, *tap.carried)}
         self.in_converted = regions(pair.converted, {name: taps[name].written for name in self.in_original}, stops)
 
-    def restored(self, chosen: Collection[str]) -> Case:
-        """Raises InvalidGraph if false matches have made a cycle."""
+    def restored(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Case:
+        """`in_8_bits` are weights. Raises InvalidGraph if false matches have made a cycle."""
         original, converted = self.pair.original, self.pair.converted
         model = graph.copy_of(converted.model)
         indices = sorted(set().union(*(self.in_original[name] for name in chosen)))
@@ -44,7 +45,7 @@ class Regions:
         _add_definitions(model, original.model)
         normalize.sort_nodes(model.graph)
         graph.prune(model, keep_inputs=converted.feeds[0])
-        return converted.edited(model)
+        return eight_bits.stored(converted.edited(model), in_8_bits, self._in_8_bits)
 
     def own_weights(self, chosen: Collection[str]) -> list[TensorProto]:
         """What these regions bring along."""

@@ -10,7 +10,7 @@ from ..model.graph import key_of
 from . import locate
 from .findings import Conversion, Point, Region
 
-ERRORS_MEASURED = 4  # after so many regions, only the error with all of them is
+ERRORS_MEASURED = 8  # with more regions, only the error with all of them is
 
 
 def with_regions(measured: Conversion, chosen: Sequence[str], trials: Restorations) -> Conversion:
@@ -18,7 +18,7 @@ def with_regions(measured: Conversion, chosen: Sequence[str], trials: Restoratio
     regions, pair = trials.regions, trials.regions.pair
     described = list(measured.regions)
     for count, name in enumerate(chosen, 1):
-        is_measured = count <= ERRORS_MEASURED or count == len(chosen)
+        is_measured = len(chosen) <= ERRORS_MEASURED or count == len(chosen)
         described.append(
             Region(
                 _names(pair.converted, regions.in_converted.get(name, set())),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
 
-from ..conversion import bar, blame, effects, eight_bits, match, ports, repair
+from ..conversion import bar, blame, effects, match, ports, repair
 from ..conversion.blame import Restorations
 from ..conversion.pair import Pair, pair_of
 from ..conversion.restore import Regions
@@ -181,18 +181,14 @@ def _with_regions(job: Job, converted: Converted, search: Search, run: Run) -> C
     trials = Restorations(regions, converted.truth, run, samples) if len(samples) < count else on_all
     wants_8_bits = bool(job.options.fix) and bar.adds_quantization(pair.original, pair.converted)
 
-    def found_by(trials: Restorations, ranked: Sequence[str]) -> tuple[list[str], list[str]]:
-        chosen = blame.fewest(trials, ranked)
-        return chosen, trials.weights_in_8_bits(chosen) if chosen and wants_8_bits else []
-
-    chosen, weights = found_by(trials, search.ranked)
+    chosen, weights = blame.fewest(trials, search.ranked, wants_8_bits)
     if trials is not on_all and not on_all.works(chosen, in_8_bits=weights):
         trials = Restorations(regions, converted.truth, run)
-        chosen, weights = found_by(trials, list(dict.fromkeys([*chosen, *search.ranked])))
+        chosen, weights = blame.fewest(trials, list(dict.fromkeys([*chosen, *search.ranked])), wants_8_bits)
         samples = list(range(count))
     assert converted.measured
     cut_short = ["The search was cut short, so fewer regions may do."] if trials.was_cut_short and chosen else []
-    restored = _written(job, search.start, eight_bits.stored(regions.restored(chosen), weights)) if chosen else None
+    restored = _written(job, search.start, regions.restored(chosen, weights)) if chosen else None
     return replace(
         converted,
         subject=restored or converted.subject,

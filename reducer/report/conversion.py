@@ -23,14 +23,17 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
     if not found.regions:
         return listed
     listed.append(
-        ("Restore", f"With {wording.count(len(found.regions), 'part')} of the original, it is right. In turn:")
+        (
+            "Restore",
+            f"With {wording.count(len(found.regions), 'part')} of the original, it is right. The gravest first:",
+        )
     )
     shown = found.regions if len(found.regions) <= REGIONS_NAMED else found.regions[: REGIONS_NAMED - 1]
     for region in shown:
         nodes = wording.some(region.original, NODES_NAMED)
         if region.converted != region.original:
             nodes += f" (now {wording.some(region.converted[::-1], 1)})"
-        listed.append(("", f"  {nodes}: {_left(region)}"))
+        listed.append(("", f"  {nodes}" if region.share_left is None else f"  {nodes}: {_left(region)}"))
     if len(shown) < len(found.regions):
         listed.append(("", f"  {len(found.regions) - len(shown)} more: {_left(found.regions[-1])}"))
     if found.option:

@@ -49,10 +49,10 @@ def corpus(folder: Path, provider: str, with_polygraphy: bool) -> None:
                 speedups.append(theirs.seconds / ours.seconds)
         row(f"  {bug.name}", line)
     on_cpu = provider == "cpu"
-    row("times the floor", spread(multiples), f"a mean of at most {2.5 if on_cpu else 3}")
-    row("  with --fix", spread(multiples_with_fix), "at most 6")
+    row("times the floor", spread(multiples), f"a mean of at most {2.3 if on_cpu else 1.6}")
+    row("  with --fix", spread(multiples_with_fix), "at most 3.5")
     if speedups:
-        row("times faster than Polygraphy", spread(speedups, worst=min), f"at least {10 if on_cpu else 6}")
+        row("times faster than Polygraphy", spread(speedups, worst=min), f"at least {7 if on_cpu else 6}")
     row("target sessions before the explanation", spread(sessions), "median 16, worst 40")
 
 
@@ -70,7 +70,7 @@ def large(folder: Path) -> None:
     )
     row("  private memory, as a share of the model", f"{ours.private_bytes / size:.2f}", "at most 1.5")
     fixed = measure.ortreduce(folder, PLANTED, fix=True)
-    row("  with --fix: times the floor", f"{fixed.seconds / floor:.1f} ({fixed.seconds:.1f} s)", "at most 6")
+    row("  with --fix: times the floor", f"{fixed.seconds / floor:.1f} ({fixed.seconds:.1f} s)", "at most 4")
 
 
 def deep(folder: Path) -> None:
@@ -118,10 +118,20 @@ def conversion(folder: Path) -> None:
         sys.exit(f"MiniLM was not cured:\n{found['summary']}")
     products = {node.name for node in onnx.load(folder / "original.onnx").graph.node if node.op_type == "MatMul"}
     quantized = products - set(found["conversion"]["original_nodes"])
-    row("statically quantized MiniLM: times the floor", f"{seconds / floor:.0f} ({seconds:.0f} s)")
-    row("  sessions", str(found["target_sessions"]))
+    row("statically quantized MiniLM: times the floor", f"{seconds / floor:.0f} ({seconds:.0f} s)", "at most 15")
+    row("  sessions", str(found["target_sessions"]), "at most 60")
     row("  error before and after", f"{found['conversion']['share']:.2g} and {found['fix']['share']:.2g}")
     row("  MatMuls that stay quantized", f"{len(quantized)} of {len(products)}")
+    weights = [onnx.numpy_helper.to_array(tensor) for tensor in onnx.load(folder / "fixed.onnx").graph.initializer]
+    share = sum(array.size for array in weights if array.itemsize == 1) / sum(array.size for array in weights)
+    sizes = f"{found['fix']['bytes'] / 1e6:.0f} MB, from {found['fix']['bytes_before'] / 1e6:.0f}"
+    row("  weights that stay in 8 bits", f"{share:.0%}; {sizes}")
+
+
+def tasks(folder: Path) -> None:
+    from . import tasks  # it needs PyTorch, and downloads
+
+    tasks.measure_all(folder)
 
 
 def start_up(_: Path) -> None:
