@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .control import Control
 from .errors import UsageError
-from .options import InputSpec, MetricSpec, Options
+from .options import InputSpec, MetricSpec, Options, TorchModel, torch_model
 from .report.claim import claimed
 from .result import Result, Verdict
-from .runtime import caches, defaults
+from .runtime import caches, defaults, pytorch
 from .runtime.core_files import without_core_files
 from .runtime.pool import Pool
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 Model: TypeAlias = "str | os.PathLike[str] | ModelProto"
+Module: TypeAlias = Any  # of PyTorch, which need not be installed
 Inputs: TypeAlias = "InputSpec | Sequence[InputSpec]"
 
 
@@ -45,7 +46,8 @@ def reduce(
     allow_real_values: bool = False,
     allow_custom_ops: bool = False,
     fix: str | os.PathLike[str] | None = None,
-    original: "Model | None" = None,
+    original: "Model | Module | None" = None,
+    torch_python: str | None = None,
     state: Sequence[str] = (),
     metric: "MetricSpec | Sequence[MetricSpec]" = (),
     outputs: Sequence[str] = (),
@@ -72,7 +74,8 @@ def compare(
     shapes: Sequence[str] = (),
     reference: str | None = None,
     target: str | None = None,
-    original: "Model | None" = None,
+    original: "Model | Module | None" = None,
+    torch_python: str | None = None,
     state: Sequence[str] = (),
     metric: "MetricSpec | Sequence[MetricSpec]" = (),
     outputs: Sequence[str] = (),
@@ -132,6 +135,8 @@ def bisect(
 
 def _start_workers(options: Options, pool: Pool, control: Control) -> defaults.Plan:
     plan = defaults.plan(options)
+    if isinstance(options.original, TorchModel):
+        pytorch.start(options.original, pool)
     if any(side.release for side in plan.sides):
         control.show("install")
     if plan.reference:
@@ -152,8 +157,13 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
     control = Control(given.get("time_limit"), given.pop("verbose"))
     try:
         with without_core_files(), Pool(given.get("timeout") is not None) as pool, control.watching(pool.meter):
-            if given.get("original") is not None:
-                given["original"] = _as_file(given["original"], pool.folder / "original.onnx")
+            python, original = given.pop("torch_python", None), given.get("original")
+            if original is not None:
+                given["original"] = torch_model(original, python or "") or _as_file(
+                    original, pool.folder / "original.onnx"
+                )
+            if python and not getattr(given["original"], "python", ""):
+                raise UsageError("--torch-python runs an --original that is MODEL.pt2 or FILE.py:FUNCTION; give one")
             yield Options(_as_file(model, pool.folder / "given.onnx"), Path(out), **given), pool, control
     except MemoryError:
         raise UsageError("this machine ran out of memory; free some, or use smaller inputs") from None

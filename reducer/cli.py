@@ -46,7 +46,11 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--check": {"metavar": "COMMAND", "help": "your own program as the target, with {model} and {inputs} or {raw}"},
     "--match": {"metavar": "REGEX", "help": "count a failure of --check only if its output matches"},
     "--fix": {"metavar": "FIXED.onnx", "help": "also write your model, changed so that it is right on the target"},
-    "--original": {"metavar": "MODEL", "help": "the model that this one was converted from"},
+    "--original": {
+        "metavar": "MODEL",
+        "help": "what this model was made from: an .onnx file, or PyTorch's as MODEL.pt2 or FILE.py:FUNCTION",
+    },
+    "--torch-python": {"metavar": "PATH", "help": "the interpreter that runs a PyTorch --original"},
     "--state": {**REPEATED, "metavar": "OUTPUT=INPUT", "help": "feed each side its own last OUTPUT; repeatable"},
     "--metric": {
         **REPEATED,
@@ -91,7 +95,7 @@ COMMANDS = {
         "Run every sample on the reference and the target. Exit 0 if all are within the limit, and 1 if not.",
         [
             *("--inputs", "--shape", "--reference", "--target", "--original", "--state", "--atol", "--rtol"),
-            *("--metric", "--outputs", "--mask", "--timeout", "--seed", "--verbose"),
+            *("--torch-python", "--metric", "--outputs", "--mask", "--timeout", "--seed", "--verbose"),
         ],
     ),
     "anonymize": Command(

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,37 @@ if TYPE_CHECKING:
 InputSpec: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | np.ndarray"
 MetricSpec: TypeAlias = str | Callable[..., Any]
 NO_REFERENCE = "none"
+FUNCTION_IN_A_FILE = re.compile(r"(.+\.py)\s*:\s*(\w+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class TorchModel:
+    """An archive, a function in a file, or the module itself."""
+
+    path: Path | None
+    function: str = ""
+    module: Any = None
+    python: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.function}" if self.function else str(self.path or "FILE.py:FUNCTION")
+
+
+def torch_model(original: Any, python: str) -> TorchModel | None:
+    """None for an ONNX model."""
+    if not isinstance(original, str | os.PathLike):
+        return None if hasattr(original, "SerializeToString") else TorchModel(None, module=original)
+    named = FUNCTION_IN_A_FILE.fullmatch(str(original).strip())
+    path = Path(os.path.expanduser(named[1] if named else str(original).strip()))
+    if not named and path.suffix.lower() in (".py", ".pt", ".pth", ".safetensors"):
+        raise UsageError(
+            f"--original {path} gives no module; write FILE.py:FUNCTION, or save it with torch.export.save"
+        )
+    if not named and path.suffix.lower() != ".pt2":
+        return None
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file; --original takes MODEL.onnx, MODEL.pt2 or FILE.py:FUNCTION")
+    return TorchModel(path, named[2] if named else "", python=os.path.expanduser(python))
 
 
 @dataclass(frozen=True)
@@ -40,7 +72,7 @@ class Options:
     shares_shapes: bool = False  # generated inputs are published at their size, so names should not set that
     fix: Path | None = None
     state: Sequence[str] = ()
-    original: Path | None = None
+    original: Path | TorchModel | None = None
     metric: Sequence[MetricSpec] = ()
     outputs: Sequence[str] = ()
     mask: Sequence[str] = ()
@@ -69,7 +101,8 @@ class Options:
         """The model, and whatever in the other arguments may be a path."""
         specs = [str(spec).strip() for spec in (*self.inputs, *self.observed) if isinstance(spec, str | os.PathLike)]
         texts = [text for spec in specs for text in (spec, spec.partition("=")[2], spec.rpartition("=")[2])]
-        models = [self.model, self.original] if self.original else [self.model]
+        original = self.original.path if isinstance(self.original, TorchModel) else self.original
+        models = [self.model, original] if original else [self.model]
         return [*models, *(Path(os.path.expanduser(text.strip())) for text in texts if text.strip())]
 
     @property
@@ -84,6 +117,8 @@ class Options:
         for flag in ("reference", "check", "match", "original", "atol", "rtol", "timeout", "repeat", "seed"):
             if getattr(self, flag) != getattr(defaults, flag):
                 words += [f"--{flag}", str(getattr(self, flag))]
+        if isinstance(self.original, TorchModel) and self.original.python:
+            words += ["--torch-python", self.original.python]
         metrics = [spec if isinstance(spec, str) else "FILE.py:FUNCTION" for spec in self.metric]
         repeated = {"--shape": self.shapes, "--state": self.state, "--forbid": self.forbid, "--metric": metrics}
         for flag, values in {**repeated, "--outputs": self.outputs, "--mask": self.mask}.items():

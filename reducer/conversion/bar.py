@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import replace
 
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from ..model import graph
 from ..model.case import Case
@@ -14,6 +14,7 @@ from ..standalone.compare import Tolerance
 
 QUANTIZED = re.compile(r"Quantiz|quantizeLinear|QLinear|Integer|^Q[A-Z]|NBits|Bnb4")
 QUANTIZES_A_VALUE = re.compile(r"^(Dynamic)?Quantize")
+PLAIN = Case(ModelProto(), ())  # stands for an original in float32 that is no ONNX model
 EIGHT_BIT_SHARE, FOUR_BIT_SHARE = 0.15, 0.5  # see docs/conversions.md
 
 

@@ -1,7 +1,7 @@
 """Pair tensors of two models by what they hold."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -47,6 +47,27 @@ def by_value(original: Arrays, converted: Arrays, near: float) -> Iterator[tuple
             for row, column in enumerate(squares.argmin(axis=1)):
                 if squares[row, column] < near**2 and squares[:, column].argmin() == row:
                     yield names[row], others[column], axes
+
+
+class Index:
+    """Finds an array among many."""
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self._positions: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for position, array in enumerate(arrays):
+            if array.dtype.kind in "fiub" and np.unique(_sample(array)).size >= LEAST_VALUES:
+                self._positions[array.shape].append(position)
+        self._samples = {
+            shape: np.stack([_sample(arrays[position]) for position in some]) for shape, some in self._positions.items()
+        }
+
+    def nearest(self, array: np.ndarray, near: float) -> int | None:
+        """Its position, if it is within that distance."""
+        if array.shape not in self._samples or array.dtype.kind not in "fiub":
+            return None
+        samples = self._samples[array.shape]
+        gaps = np.linalg.norm(samples - _sample(array), axis=1) / np.linalg.norm(samples, axis=1)
+        return self._positions[array.shape][int(gaps.argmin())] if gaps.min() < near else None
 
 
 def by_weights(original: Case, converted: Case) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """What the experiments found, as plain data."""
 
+import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ class Conclusion:
     text: str
     cure: str = ""
     nodes: Sequence[str] = ()
+    input_change: Sequence[str] = ()  # what the user's program must have done to its input
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Behind(NamedTuple):
 
 class UsersNode(NamedTuple):
     name: str
-    operator: str
+    operator: str  # with its PyTorch module, where the exporter has noted that
 
 
 @dataclass(frozen=True)
@@ -194,6 +196,39 @@ class Region(NamedTuple):
     share_left: float | None  # with it and those before it restored; None if that was not measured, or does not run
 
 
+class Reason(enum.Enum):
+    """Why a module's export is wrong, as a run has shown it."""
+
+    TRAINING = "It was exported in training mode. Call .eval() before you export."
+    RANDOM = "It draws random numbers, so no two runs agree. Feed the noise as an input."
+    BRANCH = "Tracing froze a branch: its nodes are of a submodule that this input does not reach. Use torch.cond."
+    SIZE = (
+        "Tracing froze a size: exported with this input as the example, it is right. Keep Python numbers out of shapes."
+    )
+    FROZEN = (
+        "Tracing froze a branch, a size or a value: exported with this input as the example, it is right. Keep its "
+        "decisions in tensors, as with torch.cond or torch.where."
+    )
+    EXAMPLE = (
+        "Exported anew with this input as the example, it is right. So tracing froze a branch or a value, or the file "
+        "is from other weights, other code or another opset."
+    )
+    OPERATOR = "The exporter gets it wrong, whatever the example."
+    REFERENCE = (
+        "onnx.reference gives PyTorch's result, so it is the runtime that is wrong. Add --reference onnx-reference."
+    )
+    UNKNOWN = ""
+
+
+class WrongModule(NamedTuple):
+    name: str  # qualified; empty for the model's own code
+    kind: str
+    share: float  # the error of its nodes on PyTorch's own inputs
+    nodes: Sequence[str]
+    reason: Reason
+    operators: Sequence[str]  # PyTorch's, with their arguments, if those are at fault
+
+
 @dataclass(frozen=True)
 class Conversion:
     share: float | None  # the converted model's error; None if it does not run
@@ -204,6 +239,7 @@ class Conversion:
     errors: Sequence[Point] = ()
     local_errors: Sequence[Point] = ()
     region_ways: Sequence[float] = ()
+    modules: Sequence[WrongModule] = ()  # with a PyTorch original
 
     @property
     def original_nodes(self) -> list[str]:

@@ -44,12 +44,14 @@ class Measures:
         labels, values = (command_line(["--metric", f"{name}={limit}"]) for limit in ("top1:0.99", "cosine:0.99"))
         return f"If '{name}' holds scores for labels or tokens, add {labels}; if it is an embedding, {values}."
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any] | None:
         def of_output(figures: Figures) -> dict[str, float | None]:
             found = {"max": figures.largest, "cosine": figures.cosine, "top1": figures.top1, "kl": figures.kl}
             return {kind: value if math.isfinite(value) else None for kind, value in found.items()}
 
-        return {name: of_output(figures) for name, figures in self.score.figures.items()}
+        return (
+            {name: of_output(figures) for name, figures in self.score.figures.items()} if self.metric.decides else None
+        )
 
     def _described(self, name: str, figures: Figures) -> str:
         labels = f"{figures.agreeing:,} of {figures.rows:,} labels agree (top1 {figures.top1:.4g})"

@@ -10,12 +10,13 @@ from ..model.names import Names
 from ..oracle.checker import Complaint
 from ..result import Verdict
 from ..rounding.causes import Cause, Rounding
-from ..runtime import precision
+from ..runtime import precision, trackers
 from ..runtime.providers import INT8, SPECIFICATION, Setting
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
 from ..standalone.settings import runtime_variables, split_key
-from .findings import Conclusion, Conversion
+from .findings import Conclusion, Conversion, Reason
+from .input_changes import InputChange
 from .observed import Match
 from .shares import error, percent
 
@@ -174,7 +175,7 @@ def large_difference(rounding: Rounding, case: Case, share: float, names: Names,
 
 
 def _node(name: str, case: Case, names: Names) -> str:
-    operator = next((node.op_type for node in case.nodes if node.name == name), None)
+    operator = next((names.kind_of(node) for node in case.nodes if node.name == name), None)
     return f"'{names.restore(name)}' ({operator})" if operator else f"'{names.restore(name)}'"
 
 
@@ -198,6 +199,24 @@ def broken_conversion(found: Conversion, error_text: str) -> Conclusion:
     )
 
 
+def broken_export(found: Conversion, error_text: str, is_lossy: bool) -> Conclusion:
+    symptom = f"fails to run ({last_words(error_text)})" if found.share is None else "is wrong"
+    if found.modules and all(module.reason is Reason.REFERENCE for module in found.modules):
+        return Conclusion(Verdict.UNEXPLAINED, f"The model {symptom} against PyTorch.", Reason.REFERENCE.value)
+    text = f"The export is at fault: the model {symptom} where PyTorch is right."
+    if not found.modules:
+        cause = "its coarser types may add up" if is_lossy else "its nodes may have lost their modules' names"
+        cure = "Give the file as it was exported, and then that file as the --original of this one."
+        return Conclusion(Verdict.CONVERSION, f"{text} No single module was found wrong; {cause}.", cure)
+    cure = "Change those modules, and export again."
+    if at_fault := next((module for module in found.modules if module.reason is Reason.OPERATOR), None):
+        link = trackers.pytorch_search_link(
+            [call.partition("(")[0].rpartition(".")[2] for call in at_fault.operators[-1:]]
+        )
+        cure = f"Write that module with other operators, and look for an earlier report at {link} or file one."
+    return Conclusion(Verdict.CONVERSION, text, cure, [node for module in found.modules for node in module.nodes])
+
+
 def open_conversion(advice: str) -> Conclusion:
     text = "The measures leave it open whether the conversion is right, since that depends on what the outputs are for."
     return Conclusion(Verdict.UNDECIDED, text, advice)
@@ -216,6 +235,17 @@ def invalid_conversion(found: Complaint, by_checker: bool) -> Conclusion:
 
 def observed_matches(conclusion: Conclusion, match: Match) -> Conclusion:
     return replace(conclusion, text=f"{conclusion.text} Your program's outputs match {match.in_words}.")
+
+
+def other_input(conclusion: Conclusion, match: Match, changes: Sequence[InputChange], name: str) -> Conclusion:
+    done = ", and ".join(change.in_words for change in changes)
+    return Conclusion(
+        Verdict.YOUR_PROGRAM,
+        f"Your program feeds {name} {done}: with that change to your inputs, the reference gives the outputs that you "
+        f"observed, and without it {error(match.share)}. Between the two sides: {conclusion.text}",
+        "Make your program prepare that input as the one that you gave here, or the other way round.",
+        input_change=[change.kind for change in changes],
+    )
 
 
 def observed_differs(conclusion: Conclusion, match: Match, evaluator_agrees_with: str | None) -> Conclusion:

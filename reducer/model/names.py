@@ -25,6 +25,7 @@ class Names:
 
     originals: dict[str, str] = field(default_factory=dict)
     unnamed: dict[str, str] = field(default_factory=dict)  # a node without a name is known by its first output
+    modules: dict[str, str] = field(default_factory=dict)  # of PyTorch, by the user's name for a node
 
     def fresh(self, prefix: str, original: str) -> str:
         neutral = f"{prefix}{len(self.originals)}"
@@ -33,6 +34,11 @@ class Names:
 
     def restore(self, text: str) -> str:
         return NEUTRAL_NAME.sub(lambda m: self.originals.get(m[0]) or self.unnamed.get(m[0], m[0]), text)
+
+    def kind_of(self, node: NodeProto) -> str:
+        """Its operator, and its module where that is known."""
+        module = self.modules.get(self.restore(node.name))
+        return f"{self.restore(node.op_type)} in {module}" if module else self.restore(node.op_type)
 
     def quote(self, message: str) -> str:
         """The end of a message from the runtime, on one line and in the user's names."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..standalone.compare import Difference
 
+BLOCK = 1 << 16  # elements at a time, since a decoder's logits are large
 MOST_AXES_OF_SCORES = 3  # the last axis of an image is no list of classes
 
 
@@ -70,25 +71,28 @@ def measure(wanted: np.ndarray, got: np.ndarray, counts: np.ndarray, found: Diff
         size = 0.0 if agreeing == rows else math.inf
         return Figures(is_beyond, found.share, size, -1 if size else 1, rows, agreeing, size, is_float=False)
     width = wanted.shape[-1] if wanted.ndim else 1
-    counts = counts.reshape(-1, width)
+    peak = float(np.abs(wanted).max(where=np.isfinite(wanted), initial=0))
+    largest = found.gap and (found.gap / peak if peak else math.inf)
+    total = Figures(is_beyond, found.share, largest, may_be_scores=width > 1 and wanted.ndim <= MOST_AXES_OF_SCORES)
+    rows_of_each, step = [array.reshape(-1, width) for array in (wanted, got, counts)], BLOCK // width + 1
+    for start in range(0, wanted.size // width, step):
+        total += _of_rows(*(rows[start : start + step] for rows in rows_of_each))
+    return total
+
+
+def _of_rows(wanted: np.ndarray, got: np.ndarray, counts: np.ndarray) -> Figures:
     kept = counts.any(axis=1)
-    first, second = (array.reshape(-1, width)[kept].astype(np.float64) for array in (wanted, got))
-    counts = counts[kept] & np.isfinite(first)  # as at a token that is ruled out, which both have alike
-    first, second = np.where(counts, first, 0), np.where(counts, second, 0)
+    counts = counts[kept] & np.isfinite(wanted[kept])  # as at a token that is ruled out, which both have alike
+    first, second = (np.where(counts, array[kept], 0).astype(np.float64) for array in (wanted, got))
     scores = [np.where(counts, array, -np.inf) for array in (first, second)]
     centred = [np.where(counts, array - _row_means(array, counts), 0) for array in (first, second)]
-    peak = float(np.abs(first).max(initial=0))
     return Figures(
-        is_beyond,
-        found.share,
-        found.gap and (found.gap / peak if peak else math.inf),
-        _worst_cosine(first, second),
-        len(first),
-        int((scores[0].argmax(axis=1) == scores[1].argmax(axis=1)).sum()),
-        _divergence(scores[0], scores[1], counts),
-        float(np.square(centred[0] - centred[1]).sum()),
-        float(np.square(centred[0]).sum()),
-        may_be_scores=width > 1 and wanted.ndim <= MOST_AXES_OF_SCORES,
+        cosine=_worst_cosine(first, second),
+        rows=len(first),
+        agreeing=int((scores[0].argmax(axis=1) == scores[1].argmax(axis=1)).sum()),
+        divergence=_divergence(scores[0], scores[1], counts),
+        error_squares=float(np.square(centred[0] - centred[1]).sum()),
+        squares=float(np.square(centred[0]).sum()),
     )
 
 

@@ -112,7 +112,9 @@ class Metric:
         for output, right, given in zip(outputs, wanted, got):
             if (name := self.users_name(output)) not in self.ignored:
                 expected[name], actual[name] = both = self.seen(output, run, right, given)
-                figures[name] = measure(*both, self._counts(name, run, right), difference(*both, limit))
+                found = difference(*both, limit)
+                plain = Figures(bool(found.kind), found.share)
+                figures[name] = measure(*both, self._counts(name, run, right), found) if self.decides else plain
         is_refused = not all(function(expected, actual, self.feeds[run]) for function in self.functions)
         return Score(figures, int(is_refused))
 

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import re
 import runpy
 import sys
 from collections.abc import Callable, Iterator
@@ -15,11 +14,10 @@ import numpy as np
 from ..errors import UsageError
 from ..model.case import Feed
 from ..model.io.inputs import Ports, find_port
-from ..options import Options
+from ..options import FUNCTION_IN_A_FILE, Options
 from ..runtime.sides import suggest
 from .metric import AT_LEAST, AT_MOST, Function, Limit, Metric
 
-IN_A_FILE = re.compile(r"(.+\.py)\s*:\s*(\w+)", re.IGNORECASE)
 KINDS = [*AT_MOST, *AT_LEAST]
 
 
@@ -29,7 +27,7 @@ def parse(options: Options, outputs: Ports, fed: Ports) -> Metric:
     for spec in options.metric:
         if callable(spec):
             functions.append(_checked(spec, getattr(spec, "__name__", "given")))
-        elif in_a_file := IN_A_FILE.fullmatch(spec.strip()):
+        elif in_a_file := FUNCTION_IN_A_FILE.fullmatch(spec.strip()):
             functions.append(_checked(_function_in(Path(os.path.expanduser(in_a_file[1])), in_a_file[2]), in_a_file[2]))
         else:
             limits.append(_limit(spec, outputs))

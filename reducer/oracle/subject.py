@@ -65,7 +65,7 @@ def load_model(options: Options, pool: Pool) -> Original:
     original = model_file.load(options.model)
     if not original.loads_from_path or Case(original.neutral, ()).external_bytes > LARGE_MODEL_BYTES:
         # The target has started on a file that it cannot, or must not yet, hold.
-        pool.stop_workers(keep_role="reference")
+        pool.stop_workers(only_role="target")
     return replace(original, state=state.parse(options.state, original.as_written.graph))
 
 

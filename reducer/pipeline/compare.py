@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..control import Control
 from ..conversion import bar, ports
+from ..conversion.torch_truth import TorchTruth
 from ..errors import SideCannotStart, UsageError, last_words
 from ..explain.findings import Compared, SampleResult
 from ..explain.measures import Measures
@@ -16,7 +17,7 @@ from ..model.io import load as model_file
 from ..model.io.inputs import NamedSample
 from ..model.io.load import Original
 from ..model.tensors import is_all_nan
-from ..options import Options
+from ..options import Options, TorchModel
 from ..oracle import refusals
 from ..oracle.metric import Ruling, Score
 from ..oracle.run import Run, beside
@@ -30,7 +31,7 @@ from ..runtime.pool import Pool
 from ..runtime.runner import Runner
 from ..runtime.sides import Side
 from ..standalone.shell import command_line
-from . import notes
+from . import notes, pytorch
 from .job import Job
 
 
@@ -55,15 +56,10 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
 
 
 def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: Pool, control: Control) -> Compared:
-    run = replace(Job.of(options, plan, pool, control).run_on(subject, side), excuses=None)
-    truth, link = subject.original, None
-    if options.original:
-        truth = model_file.load(options.original)
-        link = ports.link(truth, subject, run)
-        truth = replace(truth, state=link.state_of_original(subject.original.state))
-        run = bar.for_conversion(run, Case(truth.neutral, ()), subject.case)
-    assert run.reference and plan.reference
-    reference, target = _Stream(run.reference, truth), _Stream(run.target.on(side), subject.original)
+    job = Job.of(options, plan, pool, control)
+    run = replace(job.run_on(subject, side), excuses=None)
+    reference, run = _truth(job, subject, run)
+    target = _Stream(run.target.on(side), subject.original)
     results: list[SampleResult] = []
     samples = _samples(subject, options)
     while batch := list(itertools.islice(samples, side.threads)):
@@ -71,12 +67,10 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
         feeds = [sample.arrays for sample in batch]
         refusals.refuse_other_shapes([subject.feeds[0], *feeds], side)
         patience = refusals.reference_timeout(options.timeout)
-        pending = beside.submit(reference.run, [link.feed(feed) for feed in feeds] if link else feeds, patience)
+        pending = beside.submit(reference.run, feeds, patience)
         actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))
         expected = pending.result()
         _refuse_if_not_comparable(batch[0].name, expected, actual, run.on(side), subject)
-        if link:
-            expected = replace(expected, runs=[link.in_converted_order(outputs) for outputs in expected.runs])
         results += _judged(batch, expected, actual, run, subject)
         if actual.fault and subject.original.state:
             break  # the target's state is lost
@@ -84,14 +78,14 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
     results = _as_a_whole(results, measures.ruling)
     _refuse_to_pass_unseen(results, side)
     return Compared(
-        str(plan.reference.own_settings()) + (f" with {options.original}" if link else ""),
+        _name_of_truth(job),
         str(side.own_settings()),
         measures,
         results,
         _command(results, side, options, run.metric.decides),
         [
             *plan.notes,
-            *(link.notes if link else ()),
+            *reference.notes,
             *notes.on_placement(side, actual),
             *notes.on_skipped_files(options),
             *notes.on_state(subject),
@@ -102,13 +96,16 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
 class _Stream:
     """One session for all samples. After a failure in a run, the next sample gets a new one."""
 
-    def __init__(self, runner: Runner, model: Original) -> None:
-        self.runner, self.model = runner, model
+    def __init__(self, runner: Runner, model: Original, link: ports.Link | None = None) -> None:
+        """With a link, the model is an original, which takes and gives what its conversion does."""
+        self.runner, self.model, self._link = runner, model, link
+        self.notes = link.notes if link else ()
         self._session: Outcome | None = None
         self._built_for: object = None
 
     def run(self, feeds: Sequence[Feed], timeout: float | None) -> Outcome:
-        side = self.runner.side
+        side, link = self.runner.side, self._link
+        feeds = [link.feed(feed) for feed in feeds] if link else feeds
         needs_these_shapes = side.engine.builds_for_feeds and not profiles.is_given(side) and not self.model.state
         shapes = [[array.shape for array in feed.values()] for feed in feeds] if needs_these_shapes else None
         if self._session is None or shapes != self._built_for:
@@ -119,7 +116,31 @@ class _Stream:
         outcome = self.runner.resume(self._session, feeds, timeout)
         if outcome.fault:
             self._session = None
-        return outcome
+        return (
+            replace(outcome, runs=[link.in_converted_order(outputs) for outputs in outcome.runs]) if link else outcome
+        )
+
+
+def _truth(job: Job, subject: Subject, run: Run) -> tuple[_Stream | TorchTruth, Run]:
+    """What gives the expected outputs, and the run that judges by them."""
+    assert run.reference
+    original = job.options.original
+    if original is None:
+        return _Stream(run.reference, subject.original), run
+    if isinstance(original, TorchModel):
+        return pytorch.truth_for(job, original, subject, run)
+    model = model_file.load(original)
+    link = ports.link(model, subject, run)
+    stream = _Stream(run.reference, replace(model, state=link.state_of_original(subject.original.state)), link)
+    return stream, bar.for_conversion(run, Case(model.neutral, ()), subject.case)
+
+
+def _name_of_truth(job: Job) -> str:
+    assert job.plan.reference
+    original = job.options.original
+    if isinstance(original, TorchModel):
+        return f"PyTorch with {original}" if original.path else "PyTorch"
+    return str(job.plan.reference.own_settings()) + (f" with {original}" if original else "")
 
 
 def _samples(subject: Subject, options: Options) -> Iterator[NamedSample]:

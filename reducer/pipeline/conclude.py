@@ -20,9 +20,9 @@ from .whole import Whole
 
 
 def users_nodes(case: Case, whole: Whole) -> list[UsersNode]:
-    restore = whole.subject.names.restore
+    names = whole.subject.names
     nodes = (node for node in graph.all_nodes(case.model) if node.op_type != "Constant")
-    return [UsersNode(restore(node.name), restore(node.op_type)) for node in nodes]
+    return [UsersNode(names.restore(node.name), names.kind_of(node)) for node in nodes]
 
 
 def on_nodes(conclusion: Conclusion, whole: Whole, progress: Progress, run: Run) -> Finding:

@@ -99,10 +99,9 @@ class Converted:
         )
 
 
-def judged(job: Job, subject: Subject) -> Converted:
-    assert job.options.original
+def judged(job: Job, path: Path, subject: Subject) -> Converted:
     job.control.show("original")
-    original = model_file.load(job.options.original)
+    original = model_file.load(path)
     if job.options.fix:
         fixed_file.check(job.options.fix, original.weight_paths)
     on_target = job.run_on(subject, job.plan.required_target).judging(users_name=str)
@@ -115,7 +114,7 @@ def judged(job: Job, subject: Subject) -> Converted:
     if truth.fault:
         said = last_words(truth.fault.text.replace(pair.suffix, ""))
         raise UsageError(f"the reference cannot run {original.path} ({said}); choose another --reference")
-    run, trial = _first_trial(pair, truth, on_target)
+    run, trial = first_trial(pair.converted, truth, on_target)
     measured = Conversion(trial.share, notes.measured(run, pair.converted, trial))
     converted = Converted(subject, subject, truth, on_target, measured, notes=link.notes)
     if trial.failure is None:
@@ -148,13 +147,13 @@ def unloadable(job: Job, said: str) -> Report:
     return Report([finding], str(job.plan.reference), str(job.plan.required_target), len(model.graph.node), remarks)
 
 
-def _first_trial(pair: Pair, truth: Outcome, on_target: Run) -> tuple[Run, Trial]:
+def first_trial(converted: Case, truth: Outcome, on_target: Run) -> tuple[Run, Trial]:
     """On the reference, unless the model is for the target alone."""
     assert on_target.reference
     run = replace(on_target, target=on_target.reference, repeat=1)
-    trial = run.against(pair.converted, truth)
+    trial = run.against(converted, truth)
     if trial.actual and trial.actual.fault and on_target.target.side.gives_outputs:
-        other = on_target.against(pair.converted, truth)
+        other = on_target.against(converted, truth)
         if other.actual and not other.actual.fault:
             run, trial = on_target, other
     if trial.failure is None and not trial.passed:
@@ -221,6 +220,11 @@ def _repaired(
         pair = pair_of(original, running.original, link, given.feeds)
         return _with_regions(job, converted, _search(job, running, pair, still_wrong, run), run)
     return converted
+
+
+def without_regions(converted: Converted, failure: Failure) -> Converted:
+    """For a model that does not load, where nothing can be restored."""
+    return replace(converted, measured=None, finding=_finding(converted, failure), runs=False)
 
 
 def _finding(converted: Converted, failure: Failure) -> Finding:

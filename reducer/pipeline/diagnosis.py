@@ -10,6 +10,7 @@ from ..result import WRITTEN, Verdict
 from . import conclude, notes
 from .diagnose import Round
 from .job import Job
+from .observed import explained
 from .whole import Whole
 
 # After the findings with a repro, and before rounding.
@@ -75,7 +76,7 @@ class Diagnosis:
         if not self.is_healthy:
             return report
         if observed:
-            conclusion = notes.with_observed(findings[0].conclusion, whole, observed, job.pool)
+            conclusion = explained(findings[0].conclusion, whole, observed, job)
             report = replace(report, findings=[replace(findings[0], conclusion=conclusion), *findings[1:]])
         return replace(report, output_errors=notes.output_errors(whole), tried=notes.tried(whole))
 

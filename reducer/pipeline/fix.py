@@ -16,6 +16,7 @@ from ..model import graph
 from ..model.case import Case
 from ..model.edit import normalize
 from ..model.io.load import inline_attributes
+from ..options import TorchModel
 from ..oracle.failure import Trial
 from ..oracle.run import Run
 from ..oracle.subject import Subject
@@ -56,7 +57,7 @@ def _fix(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted | None) -
     """Or else why there is none."""
     whole, bugs = diagnosis.first, [finding for finding in diagnosis.findings if finding.bug]
     if broken and broken.subject is broken.given:
-        return NO_REGIONS
+        return "only a new export can mend it" if isinstance(job.options.original, TorchModel) else NO_REGIONS
     if broken:
         return _with_regions(job, path, diagnosis, broken) or NO_REGIONS
     if bugs and not any(finding.blames_target for finding in bugs):

@@ -1,8 +1,6 @@
-"""What the first runs show besides a cause: remarks on inputs and settings, and the outputs that the user saved."""
+"""What the first runs show besides a cause: remarks on inputs, settings and where the nodes ran."""
 
 from ..explain import measures, verdict
-from ..explain import observed as observing
-from ..explain.findings import Conclusion
 from ..explain.measures import Measures
 from ..model import graph
 from ..model.case import Case
@@ -10,36 +8,20 @@ from ..model.io import sample_folders, state
 from ..model.io.inputs import Sample
 from ..model.tensors import is_all_nan
 from ..options import Options
-from ..oracle.failure import Status, Trial
+from ..oracle.failure import Trial
 from ..oracle.metric import Score
 from ..oracle.run import Run
-from ..oracle.specification import Specification
 from ..oracle.subject import Subject
 from ..report import wording
 from ..rounding.number_types import in_low_precision
 from ..runtime import providers
 from ..runtime.outcome import Outcome
-from ..runtime.pool import Pool
 from ..runtime.providers import Setting
 from ..runtime.sides import Side
+from .observed import matching
 from .whole import Whole, run_as_written
 
 INPUTS_NAMED = 6
-
-
-def with_observed(conclusion: Conclusion, whole: Whole, observed: list[Sample], pool: Pool) -> Conclusion:
-    """Outputs that match neither side are put to ONNX's evaluator, since a kernel can be wrong on both."""
-    match = _compare_observed(whole, whole.trial, observed)
-    if match.roles:
-        return verdict.observed_matches(conclusion, match)
-    evaluated = Specification(pool).evaluate_whole(whole.subject.case)
-    sides_with = None
-    if not evaluated.fault:
-        if _compare_observed(whole, Trial(Status.PASSED, expected=evaluated), observed).roles:
-            sides_with = "observed"
-        elif whole.run.judge(whole.subject.case, evaluated, whole.trial.actual or Outcome()).passed:
-            sides_with = "sides"
-    return verdict.observed_differs(conclusion, match, sides_with)
 
 
 def if_healthy(whole: Whole) -> list[str]:
@@ -82,7 +64,7 @@ def if_failing(whole: Whole, observed: list[Sample]) -> list[str]:
     if fault := whole.reference_fault:
         notes.append(f"The reference cannot run the model either: {whole.subject.names.quote(fault.text)}")
     if observed:
-        notes.append(f"Your program's outputs match {_compare_observed(whole, whole.trial, observed).in_words}.")
+        notes.append(f"Your program's outputs match {matching(whole, whole.trial, observed).in_words}.")
     if variables := whole.side.provider_variables():
         notes.append(f"Set in the environment: {', '.join(variables)}; {_effect_of(variables, whole)}.")
     return notes
@@ -149,11 +131,6 @@ def _effect_of(variables: list[str], whole: Whole) -> str:
         return f"{whole.side.facts.label} ignores them, since provider options are given"
     passes = passes_with(whole, [(f"env.{name}", "") for name in variables])
     return f"the failure {'goes away' if passes else 'stays'} without them"
-
-
-def _compare_observed(whole: Whole, trial: Trial, observed: list[Sample]) -> observing.Match:
-    outputs = graph.output_names(whole.subject.original.as_written.graph)
-    return observing.matching_sides(observed, outputs, trial, whole.run.tolerance)
 
 
 def _on_nan(whole: Whole) -> list[str]:

@@ -7,7 +7,7 @@ from ..errors import InvalidGraph, SideCannotStart, UsageError
 from ..explain.findings import Report
 from ..model.io import inputs
 from ..model.io.inputs import Sample
-from ..options import Options
+from ..options import Options, TorchModel
 from ..oracle.subject import Subject, load
 from ..report import fixed_file
 from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES
@@ -17,7 +17,7 @@ from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
 from ..runtime.providers import SPECIFICATION
 from ..runtime.sides import Side
-from . import conversion, notes
+from . import conversion, notes, pytorch
 from .conversion import Converted
 from .diagnose import diagnose
 from .diagnosis import Diagnosis
@@ -45,7 +45,11 @@ class _Reduction:
     def __init__(self, job: Job, subject: Subject) -> None:
         self.job, self.notes = job, [*job.plan.notes, *notes.on_skipped_files(job.options)]
         self.observed: list[Sample] = inputs.read_outputs(job.options.observed, subject.original.as_written.graph)
-        self.converted: Converted | None = conversion.judged(job, subject) if job.options.original else None
+        self.converted: Converted | None = None
+        if isinstance(original := job.options.original, TorchModel):
+            self.converted = pytorch.judged(job, original, subject)
+        elif original:
+            self.converted = conversion.judged(job, original, subject)
         self.subject = self.converted.subject if self.converted else subject
 
     def result(self) -> Result:

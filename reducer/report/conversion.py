@@ -1,11 +1,13 @@
 """What the summary, the private page and JSON say of a conversion."""
 
+import math
 from html import escape
 from typing import Any
 
 from ..explain import measures, shares
-from ..explain.findings import Conversion, Region
+from ..explain.findings import Conversion, Region, WrongModule
 from . import fix, markup, plot, wording
+from .terminal import labelled
 
 REGIONS_NAMED = 8
 NODES_NAMED = 4
@@ -20,6 +22,9 @@ def size(found: Conversion) -> str:
 
 def rows(found: Conversion) -> list[tuple[str, str]]:
     listed = [("Conversion", size(found)), *(("", line) for line in (found.measures.lines() if found.measures else ()))]
+    lines = [line for module in found.modules[:REGIONS_NAMED] for line in _on_module(module)]
+    others = [module.name for module in found.modules[REGIONS_NAMED:]]
+    listed += labelled("Modules", [*lines, *([f"And also {wording.some(others, NODES_NAMED)}."] if others else [])])
     if not found.regions:
         return listed
     listed.append(
@@ -43,6 +48,12 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
 
 def section(found: Conversion) -> list[str]:
     """Of the private page."""
+    if found.modules:
+        wrong = [(_title(module), " ".join(_on_module(module)), ", ".join(module.nodes)) for module in found.modules]
+        table = markup.table(wrong, ("Module", "What is wrong", "Its nodes"))
+        return [f"<p>{escape(size(found))}</p>", "<h2>The modules whose export is wrong</h2>", table]
+    if not found.regions and not found.errors:
+        return [f"<p>{escape(size(found))}</p>"]
     lines = {
         "the converted model against its original": found.errors,
         "the error that arises in each part, when it is fed the original's values": found.local_errors,
@@ -67,6 +78,17 @@ def as_json(found: Conversion) -> dict[str, Any]:
     return {
         "share": fix.finite(found.share),
         "measures": found.measures.as_json() if found.measures else None,
+        "modules": [module.name for module in found.modules],
+        "module_faults": [
+            {
+                "class": module.kind,
+                "share": fix.finite(module.share),
+                "nodes": list(module.nodes),
+                "reason": module.reason.name.lower(),
+                "operators": list(module.operators),
+            }
+            for module in found.modules
+        ],
         "regions": regions,
         "original_nodes": found.original_nodes,
         "option": found.option or None,
@@ -75,3 +97,17 @@ def as_json(found: Conversion) -> dict[str, Any]:
 
 def _left(region: Region) -> str:
     return "not measured" if region.share_left is None else f"then {shares.error(region.share_left)}"
+
+
+def _title(module: WrongModule) -> str:
+    return f"{module.name} ({module.kind})" if module.name else f"The forward() of {module.kind} itself"
+
+
+def _on_module(module: WrongModule) -> list[str]:
+    symptom = (
+        shares.error(module.share) if math.isfinite(module.share) else "its nodes fail, or give another shape or NaN"
+    )
+    if not module.nodes:
+        symptom = f"it has no nodes, and without it {symptom}"
+    lines = [f"{_title(module)}: on PyTorch's own inputs, {symptom}.", f"  {module.reason.value}"]
+    return [line for line in (*lines, *(f"  It calls {operator}" for operator in module.operators)) if line.strip()]

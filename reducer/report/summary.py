@@ -130,6 +130,7 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
         "disclosure": receipt.as_json(repro.disclosure, found.receipt) if repro else None,
         "fix": fix.as_json(report.fix) if report.fix else None,
         "conversion": conversion.as_json(report.conversion) if report.conversion else None,
+        "input_change": [kind for finding in report.findings for kind in finding.conclusion.input_change],
         "measures": report.measures.as_json() if report.measures else None,
         "notes": list(report.notes),
         "target_sessions": report.target_sessions,

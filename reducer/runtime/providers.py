@@ -60,6 +60,7 @@ NATIVE_TENSORRT = Engine(
 NATIVE_OPENVINO = Engine(
     "OpenVINO", "openvino_native", "OpenVino", ("openvino",), repository="openvinotoolkit/openvino"
 )
+PYTORCH = Engine("PyTorch", "pytorch", "PyTorch", ("torch: pip install torch, or name another with --torch-python",))
 COMMAND = Engine("your command", "command", "", (), has_sessions=False)
 
 
@@ -130,7 +131,7 @@ GPU_PACKAGE = "onnxruntime-gpu"
 CUDNN = {"cuDNN": ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12")}
 NO_TF32_ANYWHERE = ("env.NVIDIA_TF32_OVERRIDE", "0")
 ON_CPU_KEY = "config.session.name_based_layer_assignment"  # old releases ignore it
-CPU, TENSORRT, SPECIFICATION, CHECK = "cpu", "tensorrt", "onnx-reference", "--check"
+CPU, TENSORRT, SPECIFICATION, CHECK, TORCH = "cpu", "tensorrt", "onnx-reference", "--check", "--original"
 PROVIDERS = {
     CPU: Provider(
         "Default CPU",
@@ -268,9 +269,10 @@ PROVIDERS = {
         "onnx.reference", ONNX_REFERENCE, takes_options=False, patience=Patience(60, 10_000), survives_errors=True
     ),
     CHECK: Provider("your command", COMMAND),
+    TORCH: Provider("PyTorch", PYTORCH),
 }
 ALIASES = {"trt": "tensorrt", "nvtensorrtrtx": "nv_tensorrt_rtx"}
-NAMES = [name for name in PROVIDERS if name != CHECK]  # those that a user can type
+NAMES = [name for name in PROVIDERS if name not in (CHECK, TORCH)]  # those that a user can type
 GRAMMAR = f"""\
 A SIDE is one way to run a model: PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0 or cpu,ort=1.20.1.
   providers  {", ".join(name for name in NAMES if PROVIDERS[name].engine is ONNX_RUNTIME)}, or any other

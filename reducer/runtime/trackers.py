@@ -30,6 +30,11 @@ def search_link(side: Side | None, operators: Sequence[str]) -> str:
     return f"https://github.com/{engine.repository}/issues?{urlencode({'q': ' '.join(words)})}"
 
 
+def pytorch_search_link(operators: Sequence[str]) -> str:
+    query = " ".join(["is:issue", 'label:"module: onnx"', *operators])
+    return f"https://github.com/pytorch/pytorch/issues?{urlencode({'q': query})}"
+
+
 def fields(answers: Answers) -> dict[str, str]:
     engine = answers.target.engine if answers.target else None
     if engine is NATIVE_TENSORRT:

@@ -29,7 +29,7 @@ class Worker:
             return {"cannot_start": error.cause, "advice": error.advice}, []
         except CannotTell as error:
             return {"cannot_tell": str(error)}, []
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # a PyTorch model's file is the user's code
             return {"error": str(error) or type(error).__name__, "in_build": isinstance(error, BuildError)}, []
 
     def _do(self, request: dict[str, Any], arrays: list[Any]) -> tuple[dict[str, Any], list[Any]]:
@@ -39,6 +39,8 @@ class Worker:
                 [{name: next(given) for name in names} for names in request["feeds"]], request["state"]
             )
             return {"seconds": self.feeder.seconds}, [array for outputs in runs for array in outputs]
+        if request["do"] == "ask":
+            return self.feeder.session.ask(request, arrays)
         if request["do"] == "schemas":
             return {"schemas": self.engine.schemas(request["operators"])}, []
         if request["do"] == "libraries":

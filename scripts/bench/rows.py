@@ -134,6 +134,12 @@ def tasks(folder: Path) -> None:
     tasks.measure_all(folder)
 
 
+def export(folder: Path) -> None:
+    from . import export  # it needs PyTorch
+
+    export.measure_all(folder)
+
+
 def start_up(_: Path) -> None:
     row(
         "ortreduce --help",

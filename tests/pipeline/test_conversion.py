@@ -131,9 +131,10 @@ def test_a_healthy_conversion_gets_its_error_and_no_blame(convert):
     convert([])
     result = reducer.reduce("model.onnx", **SIDES)
     assert result.exit_code == 1 and result.verdict != "conversion", result.summary
+    assert (result.verdict == "undecided") == (convert is four_bits)  # it changes labels
     assert result.findings["conversion"]["regions"] == []
     assert result.findings["conversion"]["share"] == pytest.approx(error_of("model.onnx"), rel=0.5, abs=2e-3)
-    assert reducer.compare("model.onnx", **SIDES).exit_code == 0
+    assert reducer.compare("model.onnx", **SIDES).exit_code == (2 if convert is four_bits else 0)
 
 
 @pytest.mark.parametrize("name", TOOLS)
@@ -142,7 +143,7 @@ def test_a_broken_conversion_is_blamed_and_fixed_and_the_tool_takes_the_list(nam
     own = write_original(part)
     convert([])
     assert reducer.compare("model.onnx", **SIDES).exit_code == 1
-    result = reducer.reduce("model.onnx", **SIDES, fix="fixed.onnx")
+    result = reducer.reduce("model.onnx", **SIDES, fix="fixed.onnx", metric=f"max:{normal}")
     found = result.findings["conversion"]
     assert (result.exit_code, result.verdict, found["option"]) == (1, "conversion", option), result.summary
     assert len(set(found["original_nodes"]) - set(own)) <= ("optimizer" in name), result.summary

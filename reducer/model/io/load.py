@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from ...errors import UsageError
-from .. import graph, tensors
+from .. import exporter_notes, graph, tensors
 from ..case import FED_MARK, Case, Feed
 from ..edit import normalize
 from ..names import Names, neutralize
@@ -101,6 +101,7 @@ def load(path: Path) -> Original:
         inline_attributes(model, folder)
         normalize.drop_weight_inputs(model)
         names = neutralize(model)
+        names.modules.update(exporter_notes.modules_by_node(written))
     except (ValueError, KeyError, IndexError, TypeError) as error:
         raise UsageError(f"{path} is not a valid ONNX model ({error}); export it again") from None
     for scope in graph.scopes(model):

@@ -62,6 +62,10 @@ class Session:
         """What one thread calls. An engine that has something for each thread overrides this, and not `run`."""
         return self.run
 
+    def ask(self, request: dict[str, Any], arrays: list[np.ndarray]) -> tuple[dict[str, Any], list[np.ndarray]]:
+        """For what only one engine can do."""
+        raise NotImplementedError
+
     def declared(self) -> list[tuple[str, str, list[Any]]]:
         """Each output's name, type and inferred shape. Only an engine that records values needs this."""
         return []

@@ -1,0 +1,167 @@
+"""With a PyTorch --original: settle whether the export is at fault, and if so, in which modules and why."""
+
+import math
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..conversion import bar
+from ..conversion.modules import Search, WrongExport
+from ..conversion.scopes import Calls, Scope, scopes_of
+from ..conversion.torch_truth import TorchTruth
+from ..errors import UsageError
+from ..explain import verdict
+from ..explain.findings import Conversion, Finding, Reason, WrongModule
+from ..model import graph, tensors
+from ..model.case import Case
+from ..model.edit import cut
+from ..model.exporter_notes import dynamo_scopes
+from ..model.io import load as model_file
+from ..options import TorchModel
+from ..oracle.refusals import reference_timeout
+from ..oracle.run import Run
+from ..oracle.specification import Specification
+from ..oracle.subject import Subject
+from ..rounding.step_functions import is_random
+from ..runtime.pytorch import Module
+from ..standalone.compare import Tolerance, difference
+from ..values import slots
+from . import notes
+from .conversion import Converted, first_trial, without_regions
+from .job import Job
+
+MOST_EXPLAINED = 8  # each takes an export
+OPERATORS_NAMED = 3
+
+
+def truth_for(job: Job, source: TorchModel, subject: Subject, run: Run) -> tuple[TorchTruth, Run]:
+    """With the run that judges the export against it."""
+    assert run.reference
+    has_several = len(subject.case.outputs) > 1
+    first = slots.only_runs(subject.case, [0])
+    sample = run.reference.run(first, reference_timeout(run.timeout)).runs if has_several else []
+    truth = TorchTruth(Module(source, job.pool), subject.original, sample[0] if sample else ())
+    return truth, bar.for_conversion(run, bar.PLAIN, subject.case)
+
+
+def judged(job: Job, source: TorchModel, subject: Subject) -> Converted:
+    job.control.show("original")
+    truth, on_target = truth_for(job, source, subject, job.run_on(subject, job.plan.required_target))
+    on_target = replace(on_target, timeout=reference_timeout(on_target.timeout))
+    expected = truth.run(subject.feeds)
+    run, trial = first_trial(subject.case, expected, on_target)
+    measured = Conversion(trial.share, notes.measured(run, subject.case, trial))
+    converted = Converted(subject, subject, expected, on_target, measured, notes=truth.notes)
+    failure = trial.failure
+    if failure is None:
+        return converted
+    failure = replace(failure, text=subject.names.restore(failure.text))
+    if trial.is_open and measured.measures:
+        conclusion = verdict.open_conversion(measured.measures.deciding_flags())
+        return replace(converted, finding=Finding(conclusion, error=trial.share or 0))
+    if not failure.is_mismatch and failure.stage != "run":
+        return without_regions(converted, failure)
+
+    job.control.show("modules")
+    job.control.wrap_up_on_interrupt()
+    measured = replace(measured, modules=_wrong_modules(job, subject, truth, run, failure.run))
+    conclusion = verdict.broken_export(measured, failure.text, run.metric.is_lossy)
+    finding = Finding(conclusion, error=math.inf if trial.share is None else trial.share)
+    return replace(
+        converted, measured=measured, finding=finding, runs=failure.is_mismatch, sessions=run.target.sessions
+    )
+
+
+def _wrong_modules(job: Job, subject: Subject, truth: TorchTruth, run: Run, sample: int) -> list[WrongModule]:
+    feed, case, names = truth.in_order(subject.feeds[sample]), slots.only_runs(subject.case, [sample]), subject.names
+    told, arrays = truth.module.ask({"for": "calls", "inputs": list(feed)}, list(feed.values()))
+    calls, written = Calls(told["calls"]), {graph.key_of(node): node for node in subject.original.as_written.graph.node}
+    nodes = [written.get(names.restore(graph.key_of(node)), node) for node in case.nodes]
+    scopes = scopes_of(nodes, calls)
+    has_names = len(calls.all) == 1 or any(len(scope.modules) > 1 for scope in scopes)
+    if not calls.all or not has_names or len(calls.all[0].outputs) <= max(truth.positions):
+        return []
+    recorder = job.recorder(run.timeout, None if run.target is run.reference else run.target)
+    limit = Tolerance(bar.normal_share(bar.PLAIN, case))
+    outputs = [calls.all[0].outputs[position] for position in truth.positions]
+    found = Search(case, scopes, calls, arrays, limit).wrong_exports(recorder.fetch, outputs)
+    is_dynamo = any(dynamo_scopes(node) is not None for node in nodes)
+    experiments = _Experiments(job, case, scopes, calls, arrays, truth.module, run, limit, is_dynamo)
+    modules: dict[str, WrongModule] = {}
+    for one in found:
+        call = calls.all[one.call]
+        if call.name not in modules:
+            may_export = len(modules) < MOST_EXPLAINED and not job.control.should_stop()
+            reason, operators = experiments.reason(one, may_export)
+            own = [names.restore(case.nodes[index].name) for index in one.nodes]
+            modules[call.name] = WrongModule(call.name, call.kind, one.share, own, reason, operators)
+    return list(modules.values())
+
+
+@dataclass(frozen=True)
+class _Experiments:
+    job: Job
+    case: Case
+    scopes: Sequence[Scope]
+    calls: Calls
+    arrays: Sequence[np.ndarray]
+    module: Module
+    run: Run
+    limit: Tolerance
+    is_dynamo: bool
+
+    def reason(self, found: WrongExport, may_export: bool) -> tuple[Reason, list[str]]:
+        """With the module's operators, where those are at fault."""
+        told, in_training = self.module.ask({"for": "reasons", "call": found.call, "export_to": "", "dynamo": False})
+        nodes = [self.case.nodes[index] for index in found.nodes]
+        if found.got is not None and any(self._is_near(array, found.got) for array in in_training):
+            return Reason.TRAINING, []
+        if any(is_random(node) for node in nodes):
+            return Reason.TRAINING if any(node.op_type == "Dropout" for node in nodes) else Reason.RANDOM, []
+        if any(self.scopes[index].is_astray for index in found.nodes):
+            return Reason.BRANCH, []
+        # The dynamo exporter freezes nothing silently, and takes seconds.
+        is_settled = self.is_dynamo and not told["has_weights"] and found.got is not None
+        is_right_anew = False if is_settled else self._is_right_anew(found.call) if may_export else None
+        if is_right_anew is None:
+            return Reason.UNKNOWN, []
+        if is_right_anew:
+            has_other_shape = found.wanted is None or found.got is None or found.wanted.shape != found.got.shape
+            return Reason.SIZE if has_other_shape else Reason.EXAMPLE if told["has_weights"] else Reason.FROZEN, []
+        if self._evaluator_agrees(found):
+            return Reason.REFERENCE, []
+        operators = list(dict.fromkeys(told["operators"]))
+        return Reason.OPERATOR, operators if len(operators) <= OPERATORS_NAMED else []
+
+    def _is_right_anew(self, call: int) -> bool | None:
+        """When it is exported alone, with this very input as the example. None if that cannot be tried."""
+        path = self.job.pool.folder / f"{uuid.uuid4().hex}.onnx"
+        told, _ = self.module.ask({"for": "reasons", "call": call, "export_to": str(path), "dynamo": self.is_dynamo})
+        if not told["exported"]:
+            return None
+        try:
+            export = model_file.load(path)
+        except UsageError:
+            return None
+        inputs = export.as_written.graph.input
+        feed = {
+            one.name: tensors.convert(
+                self.arrays[int(one.name.removeprefix("given").partition(".")[0])], one.type.tensor_type.elem_type
+            )
+            for one in inputs
+        }
+        runs = self.run.target.run(export.as_written_case([feed]), self.run.timeout).runs
+        wanted = [self.arrays[tensor] for tensor in self.calls.all[call].outputs]
+        return all(any(self._is_near(one, got) for got in runs[0]) for one in wanted) if runs else None
+
+    def _evaluator_agrees(self, found: WrongExport) -> bool:
+        if found.wanted is None or not found.nodes:
+            return False
+        part = cut.extract(self.case, [graph.key_of(self.case.nodes[found.nodes[-1]])], found.given)
+        outcome = Specification(self.job.pool).evaluate(part, known_to_end=True)
+        return bool(outcome and outcome.runs and self._is_near(found.wanted, outcome.runs[0][0]))
+
+    def _is_near(self, wanted: np.ndarray, got: np.ndarray) -> bool:
+        return not difference(wanted, got, self.limit).kind
