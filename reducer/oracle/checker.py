@@ -44,6 +44,7 @@ def naming_nodes(message: str, model: ModelProto) -> Complaint:
 def _without_weights(model: ModelProto) -> ModelProto:
     """External weights become inputs, since the checker would look for their files in the current folder."""
     checked = graph.copy_of(model)
+    normalize.gather_constants(checked)
     declared = {value.name for value in checked.graph.input}
     for scope in graph.graphs(checked):
         for tensor in filter(tensors.is_external, scope.initializer):

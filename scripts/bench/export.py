@@ -19,6 +19,11 @@ with torch.no_grad():
 """
 
 
+class Smooth(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.avg_pool2d(x[None], (1, 3), 1, (0, 1), divisor_override=1)[0]
+
+
 class Encoder(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -32,7 +37,7 @@ def build() -> torch.nn.Module:
     torch.manual_seed(0)
     module = Encoder()
     layer = module.inner.encoder.layer[7].intermediate
-    layer.intermediate_act_fn = torch.nn.AvgPool2d((1, 3), 1, (0, 1), divisor_override=1)
+    layer.intermediate_act_fn = Smooth()
     return module.eval()
 
 

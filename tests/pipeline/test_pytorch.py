@@ -43,6 +43,11 @@ class Block(nn.Module):
         return self.act(x + self.inner(self.act(self.norm(self.conv(x)))))
 
 
+class Smooth(nn.Module):
+    def forward(self, x):
+        return nn.functional.avg_pool2d(x[None], (1, 3), 1, (0, 1), divisor_override=1)[0]
+
+
 class WithKeywords(nn.Module):
     def __init__(self, inner, names):
         super().__init__()
@@ -133,8 +138,7 @@ def test_a_transformer_with_keyword_inputs_and_nested_outputs(dynamo):
         vocab_size=50, initializer_range=0.3, output_hidden_states=True, use_cache=False, **sizes
     )
     module = transformers.BertModel(config).eval()
-    pooling = nn.AvgPool2d((1, 3), 1, (0, 1), divisor_override=1)
-    module.encoder.layer[1].intermediate.intermediate_act_fn = pooling
+    module.encoder.layer[1].intermediate.intermediate_act_fn = Smooth()
     feed = {"attention_mask": torch.tensor([[1, 1, 1, 1, 0]]), "input_ids": torch.tensor([[3, 9, 4, 7, 0]])}
     if dynamo:
         export(module, (), dynamo, kwargs=feed, input_names=list(feed))
