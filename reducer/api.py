@@ -74,6 +74,7 @@ def compare(
     shapes: Sequence[str] = (),
     reference: str | None = None,
     target: str | None = None,
+    check: str | None = None,
     original: "Model | Module | None" = None,
     torch_python: str | None = None,
     state: Sequence[str] = (),

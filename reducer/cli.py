@@ -43,7 +43,10 @@ FLAGS: dict[str, dict[str, Any]] = {
         "help": f"the way of running it that you trust, or none; default: {DEFAULT_REFERENCE}",
     },
     "--target": {"metavar": "SIDE", "help": "the way of running it that goes wrong"},
-    "--check": {"metavar": "COMMAND", "help": "your own program as the target, with {model} and {inputs} or {raw}"},
+    "--check": {
+        "metavar": "COMMAND",
+        "help": "your own program as the target, with {model}, {inputs} or {raw}, and {outputs} if we are to compare",
+    },
     "--match": {"metavar": "REGEX", "help": "count a failure of --check only if its output matches"},
     "--fix": {"metavar": "FIXED.onnx", "help": "also write your model, changed so that it is right on the target"},
     "--original": {
@@ -95,7 +98,7 @@ COMMANDS = {
         "Run every sample on the reference and the target. Exit 0 if all are within the limit, and 1 if not.",
         [
             *("--inputs", "--shape", "--reference", "--target", "--original", "--state", "--atol", "--rtol"),
-            *("--torch-python", "--metric", "--outputs", "--mask", "--timeout", "--seed", "--verbose"),
+            *("--check", "--torch-python", "--metric", "--outputs", "--mask", "--timeout", "--seed", "--verbose"),
         ],
     ),
     "anonymize": Command(

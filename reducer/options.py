@@ -83,14 +83,11 @@ class Options:
                 raise UsageError(f"--{name.replace('_', '-')} must be zero or more")
         if self.repeat < 1 or not (self.timeout is None or 0 < self.timeout < math.inf):
             raise UsageError("--repeat and --timeout must be more than zero")
-        if self.check is not None and (self.target or self.observed):
-            raise UsageError("--check replaces the target, so it goes with neither --target nor --observed")
-        if self.check is not None and self.fix:
-            raise UsageError("--fix compares outputs, which a --check command does not give; use --target")
-        if self.check is not None and (self.state or self.original):
-            raise UsageError("--state and --original need outputs, which a --check command does not give; use --target")
-        if self.check is not None and (self.metric or self.outputs or self.mask):
-            raise UsageError("--metric, --outputs and --mask need outputs, which a --check command does not give")
+        if self.check is not None and self.target:
+            raise UsageError("--check replaces the target, so it does not go with --target")
+        for flag in ("observed", "fix", "state", "original", "metric", "outputs", "mask"):
+            if self.check is not None and "{outputs}" not in self.check and getattr(self, flag):
+                raise UsageError(f"--{flag} needs outputs; have the --check command write them into {{outputs}}")
         if self.match is not None and self.check is None:
             raise UsageError("--match looks at the output of a --check command; give one")
         if any(len(word.strip()) < 2 for word in self.forbid):

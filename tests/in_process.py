@@ -142,12 +142,12 @@ def ending(script, settings, role, runner, withheld):
     return replay.Ending("outputs", "", outputs)
 
 
-def on_sides(script, settings, sides, really=witness.on_sides):
+def on_sides(script, settings, sides, judge, really=witness.on_sides):
     if not all(can_run(runner.python, runner.side.engine) for runner, _ in sides.values()):
-        return really(script, settings, sides)
+        return really(script, settings, sides, judge)
     seen = {role: ending(script, settings, role, *side) for role, side in sides.items()}
     expected, target = seen["reference"].outputs if "reference" in seen else [], seen["target"]
-    is_shown = replay.is_reported_failure(settings, expected, target)
+    is_shown = judge(settings, expected * settings["sessions"], target)
     return contextlib.nullcontext(lambda: witness.Witness(expected, target.outputs, target.text) if is_shown else None)
 
 

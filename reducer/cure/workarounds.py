@@ -126,7 +126,7 @@ def _other_changes(side: Side) -> Iterator[Change]:
         part, _ = split_key(key)
         if part == "env":
             yield Change(added=((key, ""),))
-        elif part not in (*SINGLE_KEYS, *REPEATED_KEYS) and key != "build_only":
+        elif part not in (*SINGLE_KEYS, *REPEATED_KEYS) and key not in ("build_only", "browser"):
             yield Change(removed=(key,))
     options = (*side.facts.precision.exact[:1], *side.facts.switches)
     for switch in (side.tf32_off, *(side.spelled(*setting) for setting in options)):

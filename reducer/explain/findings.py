@@ -19,6 +19,7 @@ from ..privacy.receipt import Item
 from ..result import Verdict
 from ..runtime.machine import Machine
 from ..runtime.outcome import Fault
+from ..runtime.providers import WEB_RUNTIME
 from ..runtime.releases import version_key
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
@@ -104,6 +105,7 @@ class Repro:
     # The failing output on each side, as repro.py saw it.
     expected: np.ndarray | None = None
     actual: np.ndarray | None = None
+    is_plainly_wrong: bool = False  # by a share of each output's largest value, which takes few lines to check
     snippet: str = ""  # a short script that has shown the failure
     model_is_invalid: bool = False  # ONNX's checker refuses both the repro and the user's model
 
@@ -117,6 +119,10 @@ class Repro:
         """The sides that repro.py runs, by role."""
         both = {"reference": self.reference, "target": self.target}
         return {role: setup for role, setup in both.items() if setup}
+
+    @property
+    def is_in_browser(self) -> bool:
+        return self.target is not None and self.target.side.engine is WEB_RUNTIME
 
     @property
     def reference_is_wrong(self) -> bool:

@@ -11,7 +11,7 @@ from ..oracle.checker import Complaint
 from ..result import Verdict
 from ..rounding.causes import Cause, Rounding
 from ..runtime import precision, trackers
-from ..runtime.providers import INT8, SPECIFICATION, Setting
+from ..runtime.providers import INT8, ONNX_RUNTIME, SPECIFICATION, Setting
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
 from ..standalone.settings import runtime_variables, split_key
@@ -277,13 +277,14 @@ def not_tried(side: Side, generated: bool, half: bool) -> list[str]:
         untried.append("your real inputs (give --inputs)")
     if not half:
         untried.append("fp16")
-    if side.engine.optimizes and side.feeding.get("io") != "binding":
+    is_runtime = side.engine is ONNX_RUNTIME
+    if is_runtime and side.feeding.get("io") != "binding":
         untried.append("I/O binding (add io=binding to the target)")
-    if side.threads == 1:
+    if side.threads == 1 and not side.engine.takes_one_file:
         untried.append("several threads (add threads=4)")
     variables = ", ".join(f"{name}={value}" for name, value in runtime_variables().items())
     return [
-        f"Not tried: {', '.join([*untried, 'the C API (see --check)'])}.",
+        f"Not tried: {', '.join([*untried, 'the C API (see --check)' if is_runtime else 'other inputs'])}.",
         f"Set in the environment: {variables}." if variables else "No ORT_* variable is set.",
     ]
 

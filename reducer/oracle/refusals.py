@@ -31,7 +31,7 @@ def refuse_if_not_a_failure(fault: Fault, runner: Runner, timeout: float | None,
             "free some, or use smaller inputs"
         )
     if fault.kind == "unknown" and runner.side.engine.has_sessions:
-        raise UsageError(f"'{runner.side}' cannot be fed this model: {fault.text}")
+        raise UsageError(f"'{runner.side}' cannot be tried on this model: {fault.text}")
     if fault.kind == "unknown":
         raise UsageError("the --check command exits 125 on the model, or fails without matching --match; check both")
     if fault.stage != "run" or fault.kind == "check":

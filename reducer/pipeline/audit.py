@@ -74,7 +74,7 @@ class Auditor:
         texts = [str(path) for path in (self.work_folder, model, model.parent, self.original.folder)]
         for side in self.sides:
             texts += [value for _, value in public_side(side).withheld]
-            texts += [side.python, side.check.command if side.check else ""]
+            texts += [side.python, side.option("browser"), side.check.command if side.check else ""]
         return [text for text in texts if text]
 
     def _public_texts(self, shared: Case) -> list[str]:

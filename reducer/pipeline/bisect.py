@@ -20,6 +20,7 @@ from ..report import script, summary
 from ..result import Result, Verdict, result_of
 from ..runtime import defaults, releases, sides
 from ..runtime.pool import Pool
+from ..runtime.providers import PROGRAM, WEB
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance, alike
 from .job import Job
@@ -39,7 +40,7 @@ class Reported(NamedTuple):
 def command(options: Options, pool: Pool, control: Control) -> Result:
     beside = options.model.with_suffix(".py")
     settings = script.read_settings(beside) if beside.exists() and options.target is None else {}
-    if options.target is None and not settings.get("target"):
+    if options.target is None and (not settings.get("target") or settings["target"]["provider"] == PROGRAM):
         raise UsageError(f"there is no {beside.name} with a target beside {options.model}; name one with --target")
     options = _completed(options, settings, pool)
     plan = defaults.plan(options)
@@ -121,7 +122,10 @@ def _completed(options: Options, settings: Mapping[str, Any], pool: Pool) -> Opt
     state = [
         f"{outputs[position]}={name}" for name, position in stored_state.items() if position in range(len(outputs))
     ]
-    return replace(options, reference=reference, target=str(_side(settings["target"])), state=state)
+    target = _side(settings["target"])
+    if target.provider == WEB:  # no release of it is installed with us
+        target = replace(target, release=settings["target"]["seen_with"])
+    return replace(options, reference=reference, target=str(target), state=state)
 
 
 def _stored_reference(settings: Mapping[str, Any], pool: Pool) -> str:
@@ -129,6 +133,8 @@ def _stored_reference(settings: Mapping[str, Any], pool: Pool) -> str:
     if not settings["reference"]:
         return NO_REFERENCE
     side, release = _side(settings["reference"]), settings["reference"]["seen_with"]
+    if side.provider == WEB:
+        return str(replace(side, release=release))
     installed = pool.process("reference", Side(side.provider)).about["version"]
     if side.engine.optimizes and release not in (installed, settings["target"]["seen_with"]):
         side = replace(side, release=release)

@@ -38,6 +38,8 @@ from .job import Job
 def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     if plan.reference is None:
         raise UsageError("compare needs a reference; name one with --reference, or leave that out")
+    if not plan.targets[0].engine.has_sessions:
+        raise UsageError("compare needs outputs; have the --check command write them into {outputs}")
     control.show("load")
     model = load_model(options, pool)
     known = input_ports(model)

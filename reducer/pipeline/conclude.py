@@ -91,7 +91,7 @@ def _on_failure(repro: Repro, whole: Whole) -> Conclusion:
         return Conclusion(Verdict.BEYOND_TOLERANCE, f"{text}.")
     if whole.reference_fault:
         return Conclusion(Verdict.FAILS_ON_BOTH, "The reference fails too, so first check the model and its inputs.")
-    if not whole.side.engine.has_sessions:
+    if failure.kind == "check":
         return Conclusion(Verdict.COMMAND_FAILS, "Your command fails in the same way on these nodes alone.")
     text = "A bug: these nodes fail on their own"
     if not repro.disclosure.real_values:

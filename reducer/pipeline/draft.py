@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ..errors import Lost, SideCannotStart
 from ..explain.findings import Explanation, PublicSetup, Rate, Repro
 from ..model.case import Case
@@ -17,7 +19,7 @@ from ..privacy import disclosure, receipt
 from ..privacy import rebuild as builder
 from ..privacy.rebuild import Rebuilt
 from ..privacy.text import is_in_doubt, public_side
-from ..report import script
+from ..report import script, web_page
 from ..runtime import caches, machine
 from ..runtime.profiles import Profile
 from ..runtime.providers import Setting
@@ -27,8 +29,11 @@ from ..runtime.witness import ScriptSide
 from ..search.minimize import smallest_subset
 from ..search.state import Found
 from ..standalone.compare import Tolerance, gist
+from ..standalone.replay import Ending
+from ..standalone.replay_parts import is_plainly_wrong
 from ..standalone.settings import runtime_variables
 
+PAGE_ROLE = "page's reference"
 EXPECTED_FAILURES = 10  # repro.py tries a flaky failure often enough to expect so many
 LEAST_SESSIONS_FOR_RATE = 20
 NOT_ONCE_REBUILT = (
@@ -49,6 +54,7 @@ class Draft:
     trial: Trial  # of the repro
     files: dict[str, bytes]  # by suffix
     sides: dict[str, ScriptSide]  # private: what repro.py needs to run here, by role
+    expected: Sequence[np.ndarray] = ()  # what repro.html holds as the right outputs
 
 
 def drafted(found: Found, run: Run, clean: Callable[[str], str], options: Options) -> Draft:
@@ -60,10 +66,22 @@ def drafted(found: Found, run: Run, clean: Callable[[str], str], options: Option
     run = _without_needless_profile(run, case, found.failure)
     trial = _still_failing(run, case, found.failure)
     needless = _needless_settings(run, case, found.failure)
-    setups = {runner.role: _setup(runner, needless, case) for runner in script_runners(run)}
+    runners = [] if found.failure.kind == "check" else script_runners(run)
+    setups = {runner.role: _setup(runner, needless, case) for runner in runners if not runner.side.check}
     repro = _describe(case, trial, run, setups, clean, options.timeout)
-    sides = {one.role: ScriptSide(one, public_side(_without(one, needless)).withheld) for one in script_runners(run)}
-    return Draft(rebuilt, repro, trial, {**files, ".py": script.script(repro).encode()}, sides)
+    sides = {one.role: ScriptSide(one, public_side(_without(one, needless)).withheld) for one in runners}
+    files[".py"], expected = script.script(repro).encode(), []
+    if repro.is_in_browser:
+        expected = _from_a_new_process(run, case)
+        files[".html"] = web_page.page(repro, expected).encode()
+    return Draft(rebuilt, repro, trial, files, sides, expected)
+
+
+def _from_a_new_process(run: Run, case: Case) -> list[np.ndarray]:
+    """The reference's outputs. Its worker has held the user's weights, and a kernel may read stale memory."""
+    runs = replace(run.reference, role=PAGE_ROLE).run(case, run.timeout).runs if run.reference else []
+    run.target.pool.stop_workers(only_role=PAGE_ROLE)
+    return [array for outputs in runs for array in outputs]
 
 
 def script_runners(run: Run) -> list[Runner]:
@@ -103,19 +121,31 @@ def _describe(
     rate, sessions = _failure_rate(run, case, trial), 1
     if rate:
         sessions = max(run.repeat, math.ceil(EXPECTED_FAILURES * rate.sessions / max(rate.failed, 1)))
+    tolerance = _script_tolerance(run.tolerance, failure)
     return Repro(
         case,
         replace(failure, text=gist(clean(failure.text))) if failure.kind == "error" else failure,
         trial.actual.providers,
         setups.get("reference"),
         setups.get("target"),
-        _script_tolerance(run.tolerance, failure),
+        tolerance,
         timeout=timeout if timeout and failure.kind in ("hang", "check") else provider.patience.seconds,
         sessions=sessions,
         disclosure=disclosure.disclose(case, receipt.items(case)),
         machine=machine.describe(provider, run.target.about(), run.target.libraries()),
         explanation=Explanation(rate=rate),
+        is_plainly_wrong=_is_plainly_wrong(trial, tolerance),
     )
+
+
+def _is_plainly_wrong(trial: Trial, tolerance: Tolerance) -> bool:
+    """It is not so for text, or where the error is in values that are far smaller than their neighbours."""
+    if trial.mismatch is None or trial.expected is None or trial.actual is None:
+        return False
+    expected, actual = ([array for run in one.runs for array in run] for one in (trial.expected, trial.actual))
+    if any(array.dtype.kind not in "fiub" for array in expected):
+        return False
+    return is_plainly_wrong({"tolerance": tolerance._asdict()}, expected, Ending("outputs", "", actual))
 
 
 def _failure_rate(run: Run, case: Case, trial: Trial) -> Rate | None:

@@ -33,7 +33,7 @@ def if_healthy(whole: Whole) -> list[str]:
 
 
 def on_placement(side: Side, actual: Outcome | None) -> list[str]:
-    if not side.engine.optimizes or side.provider == providers.CPU or actual is None:
+    if not side.engine.optimizes or side.is_on_cpu or actual is None:
         return []
     counts, total = actual.node_counts, sum(actual.node_counts.values())
     if not counts:

@@ -10,12 +10,12 @@ from ..model.io.inputs import Sample
 from ..options import Options, TorchModel
 from ..oracle.subject import Subject, load
 from ..report import fixed_file
-from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES
+from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, WEB_SUFFIXES
 from ..report.publish import publish
 from ..result import Result
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
-from ..runtime.providers import SPECIFICATION
+from ..runtime.providers import SPECIFICATION, WEB
 from ..runtime.sides import Side
 from . import conversion, notes, pytorch
 from .conversion import Converted
@@ -147,6 +147,7 @@ class _Reduction:
 
 def _refuse_clashing_files(job: Job) -> None:
     options = job.options
-    job.outputs.check(REPRO_SUFFIXES, PRIVATE_SUFFIXES, options.files_read)
+    is_for_web = any(side.provider == WEB for side in job.plan.targets)
+    job.outputs.check(WEB_SUFFIXES if is_for_web else REPRO_SUFFIXES, PRIVATE_SUFFIXES, options.files_read)
     if options.fix:
         fixed_file.check(options.fix, [*options.files_read, *job.outputs.all_paths()])

@@ -110,7 +110,9 @@ def _explanation(draft: Draft, culprit: Culprit, setting: Change | None, specifi
         sessions = min(sessions, TWIN_SESSIONS_WITH_BUILDS)
     if target_is_right:
         setting = None  # it would only make the target as wrong as the reference
-    is_optimizers_bug = setting is not None and setting.spares_optimizers and not side.facts.builds
+    is_optimizers_bug = (
+        setting is not None and setting.spares_optimizers and side.engine.records and not side.facts.builds
+    )
     return replace(
         repro.explanation,
         optimized=optimized_graph(repro.case, run.target, run.timeout) if is_optimizers_bug else (),

@@ -12,11 +12,12 @@ from ..oracle.run import Run
 from ..report import script
 from ..report.snippet import snippets
 from ..runtime import snippet_run, witness
+from ..runtime.providers import WEB_RUNTIME
 from ..runtime.snippet_run import Ending
 from ..runtime.witness import Witness
 from ..standalone.compare import alike, difference
 from ..standalone.endings import crash_name
-from .draft import Draft, script_runners
+from .draft import PAGE_ROLE, Draft, script_runners
 
 START_SECONDS = 60
 NOT_BY_THE_SCRIPT = (
@@ -28,6 +29,11 @@ NOT_BY_THE_SCRIPT = (
 def prepare(run: Run) -> None:
     """Start the interpreters for the scripts, which takes longer than running them will."""
     runners = script_runners(run)
+    if run.target.side.engine is WEB_RUNTIME:
+        run.target.pool.prepare(witness.interpreter_for(run.target))
+        if run.reference:
+            run.target.pool.process(PAGE_ROLE, run.reference.side)
+        return
     for interpreter in (*map(witness.interpreter_for, runners), *map(snippet_run.interpreter_for, runners[-1:])):
         run.target.pool.prepare(interpreter)
 
@@ -37,7 +43,13 @@ def verify(draft: Draft, run: Run) -> Iterator[Callable[[], Witness]]:
     """Start the script, and yield a function that waits for what it saw."""
     pool, check = run.target.pool, run.target.side.check
     path, settings = witness.written(draft.files, pool), script.settings_of(draft.repro)
-    with witness.with_command(path, check, pool) if check else witness.on_sides(path, settings, draft.sides) as wait:
+    if check and draft.repro.failure.kind == "check":
+        running = witness.with_command(path, check, pool)
+    elif draft.repro.is_in_browser:
+        running = witness.in_browser(path, draft.sides["target"], draft.expected)
+    else:
+        running = witness.on_sides(path, settings, draft.sides, script.judge_of(draft.repro))
+    with running as wait:
 
         def seen() -> Witness:
             found = wait()

@@ -15,6 +15,7 @@ from ..runtime.sides import Side
 from ..standalone.settings import split_key
 from .vocabulary import has_only_listed_words, parts
 
+OF_THIS_MACHINE = ("python", "ort", "browser")  # they say where the engine is, and not how it runs
 ENGINE_KEY = re.compile(
     r"env\.(ORT|CUDA|CUDNN|CUBLAS|NVIDIA|TRT|OMP|MKL)_[A-Z0-9_]+|config\.(session|optimization|ep|mlas)\.[\w.]+"
     r"|(cuda\.)?[A-Za-z][A-Za-z0-9_]*"
@@ -22,7 +23,7 @@ ENGINE_KEY = re.compile(
 ENGINE_VALUE = re.compile(
     r"|-?\d{1,12}(\.\d{1,4})?|true|false|none|basic|extended|default|exhaustive|heuristic|kSameAsRequested"
     r"|kNextPowerOfTwo|nchw|nhwc|cpu|gpu|npu|fp16|fp32|accuracy|disabled|lazy|eager|binding|run"
-    r"|f16|f32|bf16|latency|throughput|performance|CPUOnly",
+    r"|f16|f32|bf16|latency|throughput|performance|CPUOnly|wasm|webgpu|jsep|native",
     re.IGNORECASE,
 )
 PROFILE_OF_A_REPRO = re.compile(r"(x\d+:[\dx-]+,?)+")
@@ -44,7 +45,7 @@ class PublicSide:
 
 
 def public_side(side: Side) -> PublicSide:
-    settings = [setting for setting in side.settings() if setting[0] not in ("python", "ort")]
+    settings = [setting for setting in side.settings() if setting[0] not in OF_THIS_MACHINE]
     withheld = tuple(setting for setting in settings if not is_public(setting))
     return PublicSide(Side(side.provider).with_settings(filter(is_public, settings)), withheld)
 
@@ -62,7 +63,7 @@ def is_public(setting: Setting) -> bool:
 def is_in_doubt(setting: Setting) -> bool:
     """Whether it may be the user's own text. An engine takes any variable, entry or optimizer without complaint."""
     part, _ = split_key(setting[0])
-    if part in ("python", "ort") or setting == NO_TF32_ANYWHERE:
+    if setting[0] in OF_THIS_MACHINE or setting == NO_TF32_ANYWHERE:
         return False
     return part in ("env", "config", "disable") or not is_public(setting)
 

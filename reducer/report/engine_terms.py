@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ..cure.change import Change
-from ..runtime.providers import Setting
+from ..runtime.providers import WEB_RUNTIME, Setting
 from ..runtime.sides import Side
 from ..standalone.settings import LEVELS, split_key
 
@@ -13,13 +13,15 @@ def level(side: Side) -> str:
 
 
 def provider(side: Side) -> str:
+    if side.engine is WEB_RUNTIME:
+        return side.option("backend") or "wasm"
     return side.facts.full_name or side.facts.label
 
 
 def of_side(side: Side) -> str:
     """Such as "`CUDAExecutionProvider`, `ORT_ENABLE_ALL` and the option `use_tf32=0`"."""
     terms = [f"`{provider(side)}`", f"`{level(side)}`"] if side.engine.optimizes else []
-    terms += [of_setting(setting) for setting in side.settings() if setting[0] != "opt"]
+    terms += [of_setting(setting) for setting in side.settings() if setting[0] not in ("opt", "backend")]
     return listed(terms) if terms else "its default settings"
 
 

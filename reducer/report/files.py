@@ -15,6 +15,7 @@ from ..result import Written
 
 PRIVATE_PREFIX = "private-"
 REPRO_SUFFIXES = (".onnx", ".npz", ".py", ".md", ".zip")
+WEB_SUFFIXES = (*REPRO_SUFFIXES, ".html")
 PAGE, PAGE_BESIDE_EARLIER_FILES = ".html", ".latest.html"
 PRIVATE_SUFFIXES = (".onnx", ".onnx.data", ".npz", PAGE, PAGE_BESIDE_EARLIER_FILES)
 ANONYMIZED_SUFFIXES = (".onnx", ".onnx.data", ".npz")
@@ -110,13 +111,13 @@ class OutputSet:
 
     def all_paths(self) -> list[Path]:
         """All that a run with this --out may write or remove."""
-        public, private = {*REPRO_SUFFIXES, *ANONYMIZED_SUFFIXES}, (*PRIVATE_SUFFIXES, ".json")
-        later = [one.public(suffix) for one in self.later_bugs() for suffix in REPRO_SUFFIXES]
+        public, private = {*WEB_SUFFIXES, *ANONYMIZED_SUFFIXES}, (*PRIVATE_SUFFIXES, ".json")
+        later = [one.public(suffix) for one in self.later_bugs() for suffix in WEB_SUFFIXES]
         return [*map(self.public, public), *map(self.private, private), *later]
 
     def _is_taken(self) -> bool:
         has_page = any(self.private(suffix).exists() for suffix in PRIVATE_SUFFIXES)
-        return has_page or any(_is_foreign(self.public(suffix)) for suffix in REPRO_SUFFIXES)
+        return has_page or any(_is_foreign(self.public(suffix)) for suffix in WEB_SUFFIXES)
 
     def _earlier(self) -> list[Path]:
         return list(filter(_is_ours, self.all_paths()))

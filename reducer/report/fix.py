@@ -41,6 +41,8 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
 def python_lines(fix: Fix) -> list[str]:
     """They open the session that was checked. `providers` is the user's own, unless the side has provider options."""
     side = fix.side
+    if side.check:
+        return ["# your program opens it as it did your model"]
     if native := opening_lines(side, str(fix.files[0])):
         return native
     settings, listing = side.settings(), []

@@ -44,7 +44,8 @@ def title(repro: Repro) -> str:
         return f"{operators}: a program {what}"
     side, change = repro.wrong_side.side, repro.explanation.workaround
     at_level = f" with {engine_terms.level(side)}" if change and change.spares_optimizers else ""
-    return f"{operators}: {engine_terms.provider(side)} {what}{at_level}"
+    tag = "[Web] " if side.engine is providers.WEB_RUNTIME else ""
+    return f"{tag}{operators}: {engine_terms.provider(side)} {what}{at_level}"
 
 
 def _description(repro: Repro) -> str:
@@ -141,6 +142,8 @@ def _other_trials(repro: Repro) -> list[str]:
 
 
 def _with_attachment(repro: Repro) -> str:
+    if repro.is_in_browser:
+        return "Open `repro.html` from the attached `repro.zip`. It runs with no click, and shows `REPRODUCED`."
     packages = wording.needs(setup.side.engine for setup in repro.setups.values())
     opening = f"Unpack the attached `repro.zip` and run this; it needs only {packages}."
     if len(repro.case.feeds) > 1:
@@ -165,7 +168,7 @@ def _is_one_engine(repro: Repro, target: PublicSetup) -> bool:
 
 def _command(repro: Repro) -> str:
     if repro.target is None:
-        return 'python repro.py --check "PROGRAM {model} {inputs}"'
+        return f'python repro.py --check "PROGRAM {{model}} {{inputs}}{" {outputs}" if repro.reference else ""}"'
     words, reference = ["python repro.py"], repro.reference
     if reference and reference.side.engine is repro.target.side.engine and reference.release != repro.target.release:
         words += [f"--{role}-python PYTHON_WITH_{setup.release}" for role, setup in repro.setups.items()]

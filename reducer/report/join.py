@@ -1,45 +1,88 @@
-"""Join modules of the `standalone` package, and all that they import from it, into one file."""
+"""Copy definitions of the `standalone` package, and all that they use, into one file."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import standalone
 
-
-class Joined(NamedTuple):
-    imports: list[str]  # of other packages
-    sections: list[str]  # the rest of each module, after those that it needs
+Place = tuple[str, str]  # a module, as in "engines.command", and a name in it
 
 
-def join(modules: Iterable[str]) -> Joined:
-    """`modules` are named from the package, as in "engines.command"."""
-    imports: set[str] = set()
-    sections: dict[str, str] = {}
-    for module in modules:
-        _add(module, imports, sections)
-    plain_first = sorted(imports, key=lambda line: (line.startswith("from"), line))
-    return Joined(plain_first, list(sections.values()))
+class Definition(NamedTuple):
+    source: str  # with the comments above it
+    uses: frozenset[str]
+    is_constant: bool
 
 
-def _add(module: str, imports: set[str], sections: dict[str, str]) -> None:
-    if module in sections:
-        return
-    source = Path(standalone.__file__).parent.joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
-    tree = ast.parse(source)
-    head = [statement for statement in tree.body if isinstance(statement, ast.Import | ast.ImportFrom)]
-    for statement in head:
+class Module(NamedTuple):
+    defined: dict[str, Definition]
+    borrowed: dict[str, Place]  # from its siblings
+    imports: dict[str, tuple[str, str]]  # of other packages: the package, and the name taken from it if any
+
+
+def join(wanted: Iterable[Place]) -> tuple[list[str], str]:
+    """The lines of imports, and the code, in which each definition follows those that it uses."""
+    imports: set[tuple[str, str]] = set()
+    found: dict[Definition, None] = {}
+    seen: set[Place] = set()
+
+    def add(module: str, name: str) -> None:
+        if (module, name) in seen:
+            return
+        seen.add((module, name))
+        defined, borrowed, foreign = _module(module)
+        if name in defined:
+            for used in sorted(defined[name].uses):
+                add(module, used)
+            found[defined[name]] = None
+        elif name in borrowed:
+            add(*borrowed[name])
+        elif name in foreign:
+            imports.add(foreign[name])
+
+    for place in wanted:
+        add(*place)
+    # A constant that uses no definition can stand with the others at the top.
+    names = {name for module, name in seen if name in _module(module).defined}
+    first = [one for one in found if one.is_constant and names.isdisjoint(one.uses)]
+    blocks = ["\n".join(one.source for one in first), *(one.source for one in found if one not in first)]
+    return list(_import_lines(imports)), "\n\n\n".join(filter(None, blocks))
+
+
+def _import_lines(imports: set[tuple[str, str]]) -> Iterator[str]:
+    yield from sorted(f"import {package}" for package, name in imports if not name)
+    for package in sorted({package for package, name in imports if name}):
+        yield f"from {package} import {', '.join(sorted(name for other, name in imports if other == package and name))}"
+
+
+@cache
+def _module(module: str) -> Module:
+    text = Path(standalone.__file__).parent.joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
+    lines, found, start = text.splitlines(), Module({}, {}, {}), 0
+    for statement in ast.parse(text).body:
+        source, start = "\n".join(lines[start : statement.end_lineno]).strip(), statement.end_lineno or 0
         if isinstance(statement, ast.Import):
-            imports.add(ast.unparse(statement))
-        elif statement.level:
-            _add(_sibling(module, statement), imports, sections)
-        elif statement.module != "__future__":
-            imports.update(f"from {statement.module} import {ast.unparse(name)}" for name in statement.names)
-    title = [f"# {line}" for line in (ast.get_docstring(tree) or "").splitlines()]
-    code = "\n".join(source.splitlines()[head[-1].end_lineno :]).strip()
-    sections[module] = "\n".join([*title, code])
+            for one in statement.names:
+                found.imports[one.asname or one.name.partition(".")[0]] = ast.unparse(one), ""
+        elif isinstance(statement, ast.ImportFrom) and statement.level:
+            found.borrowed.update({one.name: (_sibling(module, statement), one.name) for one in statement.names})
+        elif isinstance(statement, ast.ImportFrom):
+            found.imports.update({one.name: (statement.module or "", one.name) for one in statement.names})
+        else:
+            names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+            uses = frozenset(node.id for node in names if isinstance(node.ctx, ast.Load))
+            is_block = isinstance(statement, ast.FunctionDef | ast.ClassDef)
+            made = (
+                [getattr(statement, "name", "")]
+                if is_block
+                else [one.id for one in names if isinstance(one.ctx, ast.Store)]
+            )
+            found.defined.update(dict.fromkeys(made, Definition(source, uses, not is_block)))
+    return found
 
 
 def _sibling(module: str, statement: ast.ImportFrom) -> str:

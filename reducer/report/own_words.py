@@ -5,25 +5,24 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+from .. import standalone
 from ..cure import workarounds
 from ..explain import opinion, shares, twins
 from ..runtime import api_lines, machine, native_tool, trackers
-from ..runtime.providers import PROVIDERS
 from ..standalone import compare
-from . import engine_terms, issue, script, snippet, wording
-from .join import join
+from . import engine_terms, issue, script, snippet, web_page, wording
 
 
 @cache
 def by_suffix() -> dict[str, str]:
     issue_writers = (issue, snippet, api_lines, engine_terms, trackers, wording, shares, compare, native_tool, machine)
     experiments = (opinion, twins, workarounds)
-    engines = {f"engines.{provider.engine.module}" for provider in PROVIDERS.values()}
-    imports, sections = join(["replay", *engines])
-    copied = [*imports, *sections]
+    folder = Path(standalone.__file__).parent
+    copied = [path.read_text("utf-8") for path in (*folder.glob("*.py"), *folder.glob("engines/*.py"))]
     return {
         ".md": "\n".join(map(_literals, (*issue_writers, *experiments))),
         ".py": "\n".join([_literals(script), *copied]),
+        ".html": "\n".join([_literals(web_page), web_page.TEMPLATE.read_text("utf-8"), *map(_literals, issue_writers)]),
     }
 
 

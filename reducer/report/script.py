@@ -1,21 +1,32 @@
-"""repro.py: the standalone modules that the workers run, joined into one file, and the repro's settings."""
+"""repro.py: the repro's settings, and just those parts of the `standalone` package that it needs."""
 
 import ast
 import contextlib
 import pprint
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from onnx import TensorProto, helper
+
 from ..errors import UsageError
-from ..explain.findings import PublicSetup, Repro
+from ..explain.findings import Repro
 from ..model.io.save import MARKER
+from ..runtime import providers
+from ..runtime.sides import Side
+from ..standalone import replay_parts
+from ..standalone.replay import Ending
 from . import wording
-from .join import join
+from .join import Place, join
 
 SETTINGS_VERSION = 1
+PROCESSES_IF_FLAKY = 4  # a race can stay away from all sessions of one
+ROLES = ("reference", "target")
+PARTS, WIDTH = "replay_parts", 120
 HEAD = f'''# {MARKER}
-"""Shows a failure on the .onnx and .npz files beside this one. Needs {{needs}}.
+"""Shows a failure on the files beside this one. Needs {{needs}}.
 
 The last line is REPRODUCED (exit status 1) or NOT REPRODUCED (0). Status 2 means that it cannot tell.
 """
@@ -26,18 +37,81 @@ from __future__ import annotations
 
 
 def script(repro: Repro) -> str:
-    engines = {role: setup.side.engine for role, setup in repro.setups.items()}
-    if engines:
-        modules = [*(f"engines.{engine.module}" for engine in engines.values()), "replay"]
-        classes = ", ".join(f'"{role}": {engine.session_class}' for role, engine in engines.items())
-        call = f"replay(SETTINGS, {{{classes}}})"
-    else:
-        modules, call = ["engines.command"], "replay_command(SETTINGS)"
-    imports, sections = join(modules)
-    head = HEAD.format(needs=wording.needs(engines.values())) + "\n".join(imports)
-    settings = pprint.pformat(settings_of(repro), width=110, sort_dicts=False)
-    ending = f'if __name__ == "__main__":\n    sys.exit({call})\n'
-    return "\n\n\n".join([f"{head}\n\nSETTINGS = {settings}", *sections, ending])
+    wanted, ending = _main(repro)
+    imports, code = join(wanted)
+    engines = [setup.side.engine for setup in repro.setups.values()]
+    needs = "playwright, and Chrome, Edge or Chromium" if repro.is_in_browser else wording.needs(engines)
+    imports = [*imports, "import sys", *(["from functools import partial"] if "partial(" in ending else [])]
+    head = HEAD.format(needs=needs) + "\n".join(sorted(set(imports), key=_order))
+    return f'{head}\n\nSETTINGS = {_literal(settings_of(repro))}\n{code}\n\n\nif __name__ == "__main__":\n{ending}\n'
+
+
+def judge_of(repro: Repro) -> Callable[[dict[str, Any], list[Any], Ending], bool]:
+    if repro.failure.is_mismatch:
+        return replay_parts.is_plainly_wrong if repro.is_plainly_wrong else replay_parts.is_wrong
+    return replay_parts.is_same_error if repro.failure.kind == "error" else replay_parts.is_same_ending
+
+
+def _main(repro: Repro) -> tuple[list[Place], str]:
+    """What the script needs, and its last lines."""
+    if repro.failure.kind == "check":
+        return [("engines.command", "replay_command")], "    sys.exit(replay_command(SETTINGS))"
+    if repro.is_in_browser:
+        return [("replay_page", "replay_page")], "    sys.exit(replay_page(SETTINGS))"
+    wanted, runners = [], []
+    for role, side in _sides(repro).items():
+        if place := _plain_place(side, repro):
+            wanted += [(PARTS, "run_plainly"), (PARTS, place)]
+            runners.append(f'"{role}": partial(run_plainly, place={place})')
+        else:
+            wanted += [(f"engines.{side.engine.module}", side.engine.session_class), (PARTS, "run_on")]
+            runners.append(f'"{role}": partial(run_on, engine={side.engine.session_class})')
+    judge = judge_of(repro).__name__
+    ending = f"    runners = {{{', '.join(runners)}}}\n    sys.exit(replay(SETTINGS, runners, {judge}))"
+    return [*wanted, (PARTS, judge), ("replay", "replay")], ending
+
+
+def _sides(repro: Repro) -> dict[str, Side]:
+    sides = {role: setup.side for role, setup in repro.setups.items()}
+    return sides if repro.target or repro.failure.kind == "check" else {**sides, "target": Side(providers.PROGRAM)}
+
+
+def _plain_place(side: Side, repro: Repro) -> str:
+    """How the few lines of `run_plainly` reach the side's provider. Empty if they cannot run this repro on it."""
+    main = repro.case.model.graph
+    types = [value.type.tensor_type.elem_type for value in (*main.input, *main.output)]
+    are_numbers = all(
+        kind and np.dtype(helper.tensor_dtype_to_np_dtype(kind)).type.__module__ == "numpy" for kind in types
+    )
+    if not are_numbers or TensorProto.STRING in types or side.feeding or repro.case.state:
+        return ""
+    if f"onnxruntime-ep-{side.provider}" in repro.machine.libraries:
+        return "on_plugin"
+    return "on_built_in" if side.facts.full_name == f"{side.provider.upper()}ExecutionProvider" else ""
+
+
+def _order(line: str) -> tuple[bool, bool, str]:
+    return "numpy" in line, line.startswith("from"), line
+
+
+def _literal(settings: dict[str, Any]) -> str:
+    """Several entries to a line, where pprint would give each its own."""
+    sides = {key: value for key, value in settings.items() if key in ROLES and value}
+    lines = ["{", *_packed({key: value for key, value in settings.items() if key not in sides}, "    ")]
+    for role, side in sides.items():
+        lines += [f"    {role!r}: {{", *_packed(side, "        "), "    },"]
+    return "\n".join([*lines, "}"])
+
+
+def _packed(entries: dict[str, Any], indent: str) -> list[str]:
+    lines: list[str] = []
+    for key, value in entries.items():
+        entry = f"{key!r}: {pprint.pformat(value, width=WIDTH - 20, sort_dicts=False)},"
+        if lines and len(lines[-1]) + len(entry) < WIDTH:
+            lines[-1] += f" {entry}"
+        else:
+            lines.append(indent + entry)
+    return lines
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -58,17 +132,18 @@ def _is_plain(side: dict[str, Any] | None) -> bool:
 
 
 def settings_of(repro: Repro) -> dict[str, Any]:
-    def side(setup: PublicSetup | None) -> dict[str, Any] | None:
-        return {**setup.side.for_session(), "seen_with": setup.release} if setup else None
-
+    sides = {role: side.for_session() for role, side in _sides(repro).items()}
+    for role, side in sides.items():
+        side["seen_with"] = repro.setups[role].release if role in repro.setups else "0"
     return {
         "version": SETTINGS_VERSION,
         "failure": repro.failure.category,
         "message": repro.failure.text,
-        "reference": side(repro.reference),
-        "target": side(repro.target),
+        "reference": sides.get("reference"),
+        "target": sides.get("target"),
         "tolerance": repro.tolerance._asdict(),
         "timeout": repro.timeout,
         "sessions": repro.sessions,
+        "processes": PROCESSES_IF_FLAKY if repro.sessions > 1 else 1,
         "state": repro.case.state_positions,
     }

@@ -8,7 +8,8 @@ from ..explain import shares
 from ..explain.findings import Explanation, Finding, Workaround
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
-from ..runtime.providers import Engine, Setting
+from ..runtime.native_tool import opening_lines
+from ..runtime.providers import WEB_RUNTIME, Engine, Setting
 from ..standalone.settings import LEVELS, split_key
 from . import engine_terms
 
@@ -65,6 +66,8 @@ def cause(found: Finding, share: float | None) -> str:
 
 def workaround_lines(found: Workaround) -> list[str]:
     """Python to paste, for a session made with the user's own SessionOptions `options`."""
+    if found.side.engine is WEB_RUNTIME:
+        return opening_lines(found.side, "model.onnx") or []
     lines = [f"# {WITHOUT.get(key) or f'leave out the setting {key}'}" for key in found.change.removed]
     lines += setting_lines(found.change.added)
     if any(key == "disable" for key, _ in found.change.added):

@@ -8,4 +8,4 @@ from .worker_runner import WorkerRunner
 
 
 def runner_for(side: Side, role: str, pool: Pool) -> Runner:
-    return CommandRunner(side, role, pool) if side.check else WorkerRunner(side, role, pool)
+    return WorkerRunner(side, role, pool) if side.engine.has_sessions else CommandRunner(side, role, pool)

@@ -1,11 +1,10 @@
 """Run cases through the user's own program."""
 
-import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import SideCannotStart, UsageError
+from ..errors import SideCannotStart
 from ..model.case import Case
 from ..model.io import save
 from ..standalone.engines import command
@@ -17,15 +16,6 @@ from .sides import Check
 
 @dataclass(frozen=True)
 class CommandRunner(Runner):
-    def __post_init__(self) -> None:
-        try:
-            command.split_command(self._check.command)
-            re.compile(self._check.match or "")
-        except (ValueError, re.error) as error:
-            raise UsageError(f"cannot read --check or --match: {error}") from None
-        if "{model}" not in self._check.command:
-            raise UsageError("the --check command never sees the model; put {model} where its path goes")
-
     @property
     def _check(self) -> Check:
         assert self.side.check

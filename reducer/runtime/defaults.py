@@ -41,7 +41,7 @@ class Plan:
 
 def plan(options: Options) -> Plan:
     if options.check is not None:
-        chosen = Plan(None, [Side(providers.CHECK, check=Check(options.check, options.match))])
+        chosen = Plan(None, [Check(options.check, options.match).side])
     elif options.target is not None:
         chosen = Plan(None, [sides.parse(options.target).inheriting()])
     else:

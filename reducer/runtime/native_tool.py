@@ -1,12 +1,14 @@
 """How an engine's own tool runs a repro, and how a program opens a model on that engine."""
 
+import json
 import re
 
 from ..model import tensors
 from ..model.case import Case
+from ..standalone.engines.web import session_options
 from . import profiles
 from .machine import Machine
-from .providers import NATIVE_OPENVINO, NATIVE_TENSORRT, NO_TF32_ANYWHERE, TENSORRT
+from .providers import NATIVE_OPENVINO, NATIVE_TENSORRT, NO_TF32_ANYWHERE, TENSORRT, WEB_RUNTIME
 from .releases import version_key
 from .sides import Side
 
@@ -47,11 +49,14 @@ def native_command(side: Side, case: Case, machine: Machine) -> str | None:
 
 
 def opening_lines(side: Side, path: str) -> list[str] | None:
-    """Python that opens the model; None for ONNX Runtime."""
+    """Code that opens the model; None for ONNX Runtime in Python."""
     options = {key: value for key, value in side.options.items() if key != "device"}
     if side.engine is NATIVE_OPENVINO:
         device = side.option("device").upper() or "CPU"
         return [f"compiled = openvino.Core().compile_model({path!r}, {device!r}, {options!r})"]
+    if side.engine is WEB_RUNTIME:
+        given = json.dumps(session_options(side.for_session()))
+        return [f"const session = await ort.InferenceSession.create({json.dumps(path)}, {given});"]
     if side.engine is NATIVE_TENSORRT:
         settings = "".join(f", with {key}={value}" for key, value in options.items())
         return [f"# build {path!r} as you built your model{settings}"]

@@ -10,7 +10,7 @@ from . import caches, releases
 from .background import Interpreter, Script
 from .meter import Meter
 from .process import Process
-from .providers import Setting
+from .providers import WEB, Setting
 from .sides import Side
 
 ERRORS_ONLY = 3  # a log level
@@ -99,7 +99,8 @@ class Pool:
         return self._last_words.pop(role, "") + self.process(role, side).new_log()
 
     def load_request(self, side: Side, path: Path | None, log_level: int = ERRORS_ONLY) -> dict[str, Any]:
-        session = self.caches.applied(side).with_settings(_kept_device(side)).for_session()
+        session = self.caches.applied(side).with_settings([*_kept_device(side), *private_options(side)]).for_session()
+        session["folder"] = str(self.folder)
         session["config"] = {**side.engine.worker_config, **session["config"]}
         return {"do": "load", "side": session, "path": path and str(path), "log_level": log_level}
 
@@ -124,6 +125,13 @@ class Pool:
         if self._closed:  # a thread that was waiting for a worker when the command ended
             raise RuntimeError("the pool is closed")
         return Process(launch.python, side.engine, dict(launch.env), self.folder)
+
+
+def private_options(side: Side) -> list[Setting]:
+    """What the engine needs, although it is no setting that the user or a report would show."""
+    if side.check:
+        return [("check", side.check.command), *([("match", side.check.match)] if side.check.match else [])]
+    return [("package", str(releases.web_package(side)))] if side.provider == WEB else []
 
 
 def _kept_device(side: Side) -> tuple[Setting, ...]:

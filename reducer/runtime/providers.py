@@ -19,6 +19,7 @@ class Engine:
     records: bool = False  # it tells the types of computed values, so it can record them
     has_sessions: bool = True  # else it is a program, which judges each model itself
     builds_for_feeds: bool = False  # it must know the shapes of the feeds, and the outputs' types, to open a model
+    takes_one_file: bool = False  # so a candidate cannot refer to the weights in the user's
     worker_config: Mapping[str, str] = field(default_factory=dict)  # for our workers, and not for repro.py
     unloadable: Mapping[str, str] = field(default_factory=dict)  # errors that are no failure, each with its fix
 
@@ -60,6 +61,18 @@ NATIVE_TENSORRT = Engine(
 NATIVE_OPENVINO = Engine(
     "OpenVINO", "openvino_native", "OpenVino", ("openvino",), repository="openvinotoolkit/openvino"
 )
+WEB_RUNTIME = Engine(
+    "ONNX Runtime Web",
+    "web",
+    "Web",
+    ('playwright: pip install "ortreduce[web]"',),
+    imports=("playwright.sync_api",),
+    repository=ONNX_RUNTIME.repository,
+    optimizes=True,
+    takes_one_file=True,
+    unloadable={**ONNX_RUNTIME.unloadable, r"external data file": "a model for the browser must be under 1 GiB here"},
+)
+USERS_PROGRAM = Engine("your program", "program", "Program", (), builds_for_feeds=True, takes_one_file=True)
 PYTORCH = Engine("PyTorch", "pytorch", "PyTorch", ("torch: pip install torch, or name another with --torch-python",))
 COMMAND = Engine("your command", "command", "", (), has_sessions=False)
 
@@ -101,6 +114,7 @@ class Provider:
     label: str
     engine: Engine = ONNX_RUNTIME
     full_name: str = ""  # as ONNX Runtime spells it
+    logged_as: tuple[str, ...] = ()  # other names that it has in a list of placements
     takes_options: bool = True
     distribution: str = "onnxruntime"  # the package that has it
     plugin: str = ""  # the package that adds it, if any
@@ -132,6 +146,7 @@ CUDNN = {"cuDNN": ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12")}
 NO_TF32_ANYWHERE = ("env.NVIDIA_TF32_OVERRIDE", "0")
 ON_CPU_KEY = "config.session.name_based_layer_assignment"  # old releases ignore it
 CPU, TENSORRT, SPECIFICATION, CHECK, TORCH = "cpu", "tensorrt", "onnx-reference", "--check", "--original"
+WEB, PROGRAM = "web", "program"
 PROVIDERS = {
     CPU: Provider(
         "Default CPU",
@@ -268,11 +283,20 @@ PROVIDERS = {
     SPECIFICATION: Provider(
         "onnx.reference", ONNX_REFERENCE, takes_options=False, patience=Patience(60, 10_000), survives_errors=True
     ),
+    WEB: Provider(
+        "the browser",
+        WEB_RUNTIME,
+        distribution="onnxruntime-web",
+        start_advice="check backend= and build=",
+        survives_errors=True,  # the engine opens a new page
+        logged_as=("js", "webgpu"),
+    ),
     CHECK: Provider("your command", COMMAND),
+    PROGRAM: Provider("your program", USERS_PROGRAM, survives_errors=True),
     TORCH: Provider("PyTorch", PYTORCH),
 }
 ALIASES = {"trt": "tensorrt", "nvtensorrtrtx": "nv_tensorrt_rtx"}
-NAMES = [name for name in PROVIDERS if name not in (CHECK, TORCH)]  # those that a user can type
+NAMES = [name for name in PROVIDERS if name not in (CHECK, PROGRAM, TORCH)]  # those that a user can type
 GRAMMAR = f"""\
 A SIDE is one way to run a model: PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0 or cpu,ort=1.20.1.
   providers  {", ".join(name for name in NAMES if PROVIDERS[name].engine is ONNX_RUNTIME)}, or any other
@@ -280,6 +304,7 @@ A SIDE is one way to run a model: PROVIDER[,KEY=VALUE...], such as cuda,use_tf32
   keys       opt=none|basic|extended|all, python=PATH, ort=VERSION, env.NAME=VALUE,
              config.KEY=VALUE, disable=OPTIMIZER, ops=LIBRARY, io=binding, threads=N,
              build_only=1, or a provider option
+  web        backend=wasm|webgpu, build=jsep|native, ort=VERSION, browser=PATH
 """
 DEFAULT_REFERENCE = f"{CPU},opt=none"
 

@@ -1,11 +1,15 @@
-"""Environments that hold one ONNX Runtime release each. Only this module uses the network, through uv."""
+"""Folders that hold one ONNX Runtime release each. Only this module uses the network, through uv and npm."""
 
+import contextlib
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import SideCannotStart
@@ -14,6 +18,8 @@ from .sides import Side
 
 FIRST_WITH_NUMPY_2 = FIRST_FOR_CUDA_12 = (1, 19)
 FIRST_WITH_LIBRARIES = (1, 21)
+WEB_PACKAGE = providers.PROVIDERS[providers.WEB].distribution
+FOR_A_PAGE = re.compile(r"package/(package\.json|dist/[\w-][\w.-]*\.(?:min\.js|mjs|wasm))")
 
 
 def version_key(version: str) -> tuple[int, ...]:
@@ -27,7 +33,7 @@ def cache_folder() -> Path:
 
 def interpreter(side: Side) -> str:
     """The Python that runs a side, or "" for our own. A release is installed on first use."""
-    if not side.release:
+    if not side.release or side.provider == providers.WEB:
         return side.python
     package = side.facts.distribution
     plugins = [side.facts.plugin] if side.facts.plugin else []
@@ -41,6 +47,9 @@ def interpreter(side: Side) -> str:
 
 def available(distribution: str) -> list[str]:
     """The releases with a wheel for this Python, the oldest first. uv names one version at a time."""
+    if distribution == WEB_PACKAGE:
+        listed = json.loads(_npm(["view", WEB_PACKAGE, "versions", "--json"], f"list the releases of {WEB_PACKAGE}"))
+        return sorted((version for version in listed if re.fullmatch(r"[\d.]+", version)), key=version_key)
     found: list[str] = []
     command = ["pip", "compile", "-", "--python", sys.executable, "--no-deps", "--no-header", "--only-binary", ":all:"]
     while True:
@@ -53,15 +62,69 @@ def available(distribution: str) -> list[str]:
         found.insert(0, version[1])
 
 
+def web_package(side: Side) -> Path:
+    """The folder of the side's release of onnxruntime-web. Without ort=, it is the one in the user's own project."""
+    if side.release:
+        folder = cache_folder() / f"{WEB_PACKAGE}-{side.release}"
+        if not folder.exists():
+            _unpack(folder, f"{WEB_PACKAGE}@{side.release}")
+        return folder
+    homes = (home / "node_modules" / WEB_PACKAGE for home in (Path.cwd(), *Path.cwd().parents))
+    found = next((folder for folder in homes if (folder / "package.json").is_file()), None)
+    if found is None:
+        raise SideCannotStart(
+            f"no {WEB_PACKAGE} was found; run npm install {WEB_PACKAGE}, or add ort=VERSION to the side"
+        )
+    return found
+
+
+def web_version(side: Side) -> str:
+    return json.loads((web_package(side) / "package.json").read_bytes())["version"]
+
+
+def _unpack(folder: Path, requirement: str) -> None:
+    """Only the files that a page loads. No script of the package is run."""
+    with _drafting(folder) as draft:
+        packed = (
+            draft
+            / _npm(
+                ["pack", "--silent", "--ignore-scripts", "--pack-destination", str(draft), requirement],
+                f"fetch {requirement}",
+            ).split()[-1]
+        )
+        (draft / "dist").mkdir()
+        with tarfile.open(packed) as archive:
+            for member in archive:
+                if (wanted := FOR_A_PAGE.fullmatch(member.name)) and (content := archive.extractfile(member)):
+                    (draft / wanted[1]).write_bytes(content.read())
+        packed.unlink()
+
+
+def _npm(arguments: list[str], purpose: str) -> str:
+    npm = shutil.which("npm")
+    if npm is None:
+        raise SideCannotStart(f"it takes npm to {purpose}; install Node.js")
+    done = subprocess.run([npm, *arguments], capture_output=True, encoding="utf-8", errors="replace")
+    if done.returncode:
+        raise SideCannotStart(f"cannot {purpose} ({_complaint(done) or 'npm has no such release'}); try another")
+    return done.stdout
+
+
 def _install(folder: Path, requirements: list[str]) -> None:
-    """Build beside the final place and then rename, so that a half-made environment is never used."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="draft-"))
-    install = ["pip", "install", "--python", str(_python_in(draft)), "--only-binary", ":all:", "--compile-bytecode"]
-    try:
+    with _drafting(folder) as draft:
+        install = ["pip", "install", "--python", str(_python_in(draft)), "--only-binary", ":all:", "--compile-bytecode"]
         for command in (["venv", "--python", sys.executable, str(draft)], [*install, *requirements]):
             if (done := _uv(command)).returncode:
                 raise SideCannotStart(f"cannot install {requirements[0]} ({_complaint(done)}); try another, or python=")
+
+
+@contextlib.contextmanager
+def _drafting(folder: Path) -> Iterator[Path]:
+    """Build beside the final place and then rename, so that a half-made release is never used."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="draft-"))
+    try:
+        yield draft
         try:
             draft.rename(folder)
         except OSError:

@@ -29,6 +29,8 @@ TENSORRT_SWITCH = re.compile(
     r"trt_(\w+_enable|(dump|force)_\w+|int8_use_native_calibration_table|layer_norm_fp32_fallback|detailed_build_log"
     r"|engine_hw_compatible|load_user_initializer)"
 )
+WEB_CHOICES = {"backend": ("wasm", "webgpu"), "build": ("jsep", "native")}
+WEB_KEYS = (*WEB_CHOICES, "browser", "opt", "ort", "python", "disable", "build_only")
 TRUE = ("1", "true")
 
 
@@ -37,6 +39,20 @@ class Check(NamedTuple):
 
     command: str
     match: str | None
+
+    @property
+    def side(self) -> "Side":
+        """Raises UsageError if it cannot be read."""
+        from ..standalone.engines.command import split_command  # with numpy, which the workers do not wait for
+
+        try:
+            split_command(self.command)
+            re.compile(self.match or "")
+        except (ValueError, re.error) as error:
+            raise UsageError(f"cannot read --check or --match: {error}") from None
+        if "{model}" not in self.command:
+            raise UsageError("the --check command never sees the model; put {model} where its path goes")
+        return Side(providers.PROGRAM if "{outputs}" in self.command else providers.CHECK, check=self)
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,11 @@ class Side:
     @property
     def engine(self) -> Engine:
         return self.facts.engine
+
+    @property
+    def is_on_cpu(self) -> bool:
+        """So ONNX Runtime has nowhere else to put a node."""
+        return self.provider == providers.CPU or (self.provider == providers.WEB and self.option("backend") != "webgpu")
 
     @property
     def build_only(self) -> bool:
@@ -134,7 +155,7 @@ class Side:
             return self.facts.on_nvidia
         owner = variable.split("_")[1].lower()  # as in ORT_WEBGPU_...
         is_for_another = owner in providers.NAMES and owner not in (self.provider, self.facts.behind, providers.CPU)
-        return self.engine.optimizes and not is_for_another
+        return self.engine is providers.ONNX_RUNTIME and not is_for_another
 
     def own_settings(self) -> "Side":
         """The side as the user would type it: without the variables that it merely inherits."""
@@ -216,15 +237,15 @@ def parse(text: str) -> Side:
     # A comma inside a value, as in TensorRT's shape profiles, is not followed by a key.
     first, *parts = re.split(r",(?=\s*[\w.-]+\s*=)", text.strip().strip(","))
     provider = first.strip().lower().removesuffix("executionprovider")
-    if not re.fullmatch(r"[a-z][a-z0-9_-]*", provider) or "\0" in text:
+    if not re.fullmatch(r"[a-z][a-z0-9_-]*", provider) or "\0" in text or provider == providers.PROGRAM:
         raise UsageError(f"'{text}' is not a side; write PROVIDER[,KEY=VALUE...], such as cuda,use_tf32=0")
     side = Side(providers.ALIASES.get(provider, provider))
     for part in parts:
         key, _, value = part.partition("=")
         key = _in_lower_case(key.strip())
         _refuse_unknown_key(side, key)
-        side = side.with_settings([(key, _checked_value(key, value.strip()))])
-    if side.python and side.release:
+        side = side.with_settings([(key, _checked_value(key, _checked_choice(side, key, value.strip())))])
+    if side.python and side.release and side.provider != providers.WEB:
         raise UsageError(f"'{text}' has both python= and ort=; keep one")
     if side.replays_graph and "io" not in side.feeding:  # with run(), a replay would read buffers that are gone
         return side.with_settings([("io", "binding")])
@@ -242,6 +263,8 @@ def _refuse_unknown_key(side: Side, key: str) -> None:
         [*KEYS, "env.NAME", "config.KEY"] if side.engine.optimizes else ["python", "env.NAME", "build_only", "threads"]
     )
     part, _ = split_key(key)
+    if side.provider == providers.WEB and key not in WEB_KEYS and part not in PREFIXES:
+        raise UsageError(f"'web' has no option '{key}'; {suggest(key, WEB_KEYS)}")
     if key.startswith(BEHIND) and not side.facts.behind:
         raise UsageError(
             f"{BEHIND}KEY is for the CUDA provider behind TensorRT; write {key.removeprefix(BEHIND)} alone"
@@ -250,6 +273,13 @@ def _refuse_unknown_key(side: Side, key: str) -> None:
         return
     if key not in known and part not in (name.partition(".")[0] for name in known):
         raise UsageError(f"'{side.provider}' has no option '{key}'; {suggest(key, known)}")
+
+
+def _checked_choice(side: Side, key: str, value: str) -> str:
+    choices = WEB_CHOICES.get(key) if side.provider == providers.WEB else None
+    if choices and value.lower() not in choices:
+        raise UsageError(f"{key}= cannot be '{value}'; {suggest(value.lower(), choices)}")
+    return value.lower() if choices else value
 
 
 def _checked_value(key: str, value: str) -> str:
@@ -265,7 +295,7 @@ def _checked_value(key: str, value: str) -> str:
         raise UsageError(f"{key}= needs a value")
     if TENSORRT_SWITCH.fullmatch(key) or (key.startswith("trt_") and value.lower() in ("true", "false")):
         return {"1": "True", "0": "False"}.get(value, value.capitalize())  # it takes no other spelling
-    return os.path.expanduser(value) if key in ("python", "ops") else value
+    return os.path.expanduser(value) if key in ("python", "ops", "browser") else value
 
 
 def _checked_feeding(key: str, value: str) -> str:

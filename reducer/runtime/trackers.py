@@ -5,7 +5,7 @@ from typing import NamedTuple
 from urllib.parse import urlencode
 
 from .machine import Machine
-from .providers import CPU, NATIVE_OPENVINO, NATIVE_TENSORRT, ONNX_RUNTIME
+from .providers import CPU, NATIVE_OPENVINO, NATIVE_TENSORRT, ONNX_RUNTIME, WEB_RUNTIME
 from .sides import Side
 
 ARCHITECTURES = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64"}
@@ -27,6 +27,8 @@ def search_link(side: Side | None, operators: Sequence[str]) -> str:
     engine = side.engine if side else ONNX_RUNTIME
     if side and engine is ONNX_RUNTIME and side.provider != CPU:  # few reports about the CPU name it
         words.append(side.facts.label)
+    if engine is WEB_RUNTIME:
+        words.append("label:platform:web")
     return f"https://github.com/{engine.repository}/issues?{urlencode({'q': ' '.join(words)})}"
 
 
@@ -39,6 +41,8 @@ def fields(answers: Answers) -> dict[str, str]:
     engine = answers.target.engine if answers.target else None
     if engine is NATIVE_TENSORRT:
         return _tensorrt(answers)
+    if engine is WEB_RUNTIME:
+        return _web(answers)
     return _openvino(answers) if engine is NATIVE_OPENVINO else _onnx_runtime(answers)
 
 
@@ -57,6 +61,21 @@ def _onnx_runtime(answers: Answers) -> dict[str, str]:
         "Architecture": ARCHITECTURES.get(machine.cpu.lower(), "Other / Unknown"),
         "Execution Provider": target.facts.label if target else NO_ANSWER,
         "Execution Provider Library Version": ", ".join(libraries) or NO_ANSWER,
+    }
+
+
+def _web(answers: Answers) -> dict[str, str]:
+    assert answers.target
+    known, on_gpu = answers.machine.libraries, answers.target.option("backend") == "webgpu"
+    adapter = f", with the adapter {known['adapter']}" if "adapter" in known else ""
+    where = f"{known.get('browser')} on {answers.machine.os}{adapter}"
+    return {
+        "Describe the issue": f"{answers.description} It ran in {where}.",
+        "To reproduce": answers.steps,
+        "Urgency": NO_ANSWER,
+        "ONNX Runtime Installation": "Released Package",
+        "ONNX Runtime Version or Commit ID": answers.release,
+        "Execution Provider": "'webgpu' (WebGPU)" if on_gpu else "'wasm'/'cpu' (WebAssembly CPU)",
     }
 
 

@@ -1,7 +1,7 @@
 """Have the written repro.py run each side in a new process, and judge the results as it does."""
 
 import contextlib
-import copy
+import json
 import os
 import sys
 import tempfile
@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..standalone import replay
+from ..standalone.engines import web
+from . import releases
 from .background import Interpreter, Script
-from .pool import Pool
+from .pool import Pool, private_options
 from .providers import Setting
 from .runner import Runner
 from .sides import Check, from_session
@@ -35,6 +37,7 @@ class ScriptSide(NamedTuple):
 
 
 Waiter = Callable[[], Witness | None]  # gives None without the failure
+Judge = Callable[[dict[str, Any], list[np.ndarray], replay.Ending], bool]
 
 
 def interpreter_for(runner: Runner, environment: Mapping[str, str] = os.environ) -> Interpreter:
@@ -51,29 +54,28 @@ def written(files: Mapping[str, bytes], pool: Pool) -> Path:
 
 
 @contextlib.contextmanager
-def on_sides(script: Path, settings: dict[str, Any], sides: Mapping[str, ScriptSide]) -> Iterator[Waiter]:
-    """`settings` are the script's own, and `sides` go by role."""
+def on_sides(script: Path, settings: dict[str, Any], sides: Mapping[str, ScriptSide], judge: Judge) -> Iterator[Waiter]:
+    """`settings` and `judge` are the script's own, and `sides` go by role."""
     with contextlib.ExitStack() as processes:
 
         def start(role: str) -> Callable[[], replay.Ending]:
             runner, withheld = sides[role]
-            folder = Path(tempfile.mkdtemp(dir=script.parent), role)
+            folder = tempfile.mkdtemp(dir=script.parent)
             to_copies = runner.pool.caches.redirections(from_session(settings[role]).with_settings(withheld))
-            pairs = [f"{key}={value}" for key, value in (*withheld, *to_copies)]
-            words, environment = replay.child_for(role, copy.deepcopy(settings), pairs, folder)
+            pairs = [f"{key}={value}" for key, value in (*withheld, *to_copies, *private_options(runner.side))]
+            words, environment = replay.child_for(role, settings, pairs, folder)
             started = runner.pool.script(interpreter_for(runner, environment)).run(script, words)
             processes.callback(started.close)
             timeout = settings["timeout"] * settings["sessions"] if role == "target" else None
-            return lambda: replay.finish_side(started.child, folder, timeout)
+            return lambda: replay.ending_of(started.child, folder, timeout)
 
         endings = {role: start(role) for role in sides}
 
         def witness() -> Witness | None:
             reference = endings["reference"]() if "reference" in endings else replay.Ending("outputs", "", [])
-            tries = 1 + (replay.RETRIES_IF_FLAKY if settings["sessions"] > 1 else 0)
-            for attempt in range(tries if reference.kind == "outputs" else 0):
+            for attempt in range(settings["processes"] if reference.kind == "outputs" else 0):
                 target = start("target")() if attempt else endings["target"]()
-                if replay.is_reported_failure(settings, reference.outputs, target):
+                if judge(settings, reference.outputs * settings["sessions"], target):
                     return Witness(reference.outputs, target.outputs, target.text if target.kind == "error" else "")
             return None
 
@@ -90,3 +92,21 @@ def with_command(script: Path, check: Check, pool: Pool) -> Iterator[Waiter]:
 
 def _has_reproduced(started: Script) -> bool:
     return started.child.wait() == 1 and started.printed().splitlines()[-1:] == ["REPRODUCED"]
+
+
+@contextlib.contextmanager
+def in_browser(script: Path, target: ScriptSide, expected: Sequence[np.ndarray]) -> Iterator[Waiter]:
+    """The script opens repro.html in a new browser, with our copy of the release in the place of the web's."""
+    runner, shown = target.runner, script.with_name("shown.json")
+    words = [f"--package={releases.web_package(runner.side)}", f"--save={shown}"]
+    words += [f"--browser={runner.side.option('browser')}"] if runner.side.option("browser") else []
+    with contextlib.closing(runner.pool.script(interpreter_for(runner)).run(script, words)) as started:
+
+        def witness() -> Witness | None:
+            if not _has_reproduced(started):
+                return None
+            seen = json.loads(shown.read_text("utf-8"))
+            actual = [web.from_page(one, bytes.fromhex(one["data"])) for one in seen.get("outputs", ())]
+            return Witness(expected, actual, seen.get("error", ""))
+
+        yield witness

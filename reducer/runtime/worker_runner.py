@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from ..errors import SideCannotStart
 from ..model.case import Case, Feed
-from ..model.edit import cut
+from ..model.edit import cut, retype
+from ..model.io import save
 from ..model.schemas import Schema
 from ..standalone.endings import crash_name
 from ..standalone.engines.session import outline
@@ -64,7 +66,7 @@ class WorkerRunner(Runner):
         counts = Counter(provider for _, provider in placement or ())
         if reply.fields["logs_placement"]:
             logged = LOGGED_PLACEMENT.findall(self._process.new_log())
-            counts = Counter({short_name(provider): int(count) for provider, count in logged})
+            counts = Counter({self._provider_called(short_name(name)): int(count) for name, count in logged})
         return Outcome(
             declared=declared,
             placement=placement,
@@ -92,13 +94,16 @@ class WorkerRunner(Runner):
     def prove_alive(self, timeout: float | None) -> None:
         patience = max(timeout or 0, PROBE_SECONDS)
         if fault := self.on(caches.for_any_model(self.side)).run(trivial_case(), patience).fault:
-            raise self._cannot_start(fault.text)
+            trivial = f"even a trivial model gives {fault.text}" if self.side.check else fault.text
+            raise self._cannot_start(trivial, "it must run any model that it is given" if self.side.check else "")
 
     def about(self) -> dict[str, Any]:
+        if self.side.provider == providers.WEB:  # one browser serves any release
+            return {"version": releases.web_version(self.side)}
         return self._process.about
 
     def libraries(self) -> dict[str, str]:
-        reply = self._ask({"do": "libraries", "side": self.side.for_session()}, [], None)
+        reply = self._ask({**self.pool.load_request(self.side, None), "do": "libraries"}, [], None)
         return {name: version for name, version in reply.fields.get("libraries", {}).items() if version}
 
     def schemas(self, operators: Iterable[str]) -> dict[str, Schema]:
@@ -113,15 +118,24 @@ class WorkerRunner(Runner):
     def _process(self) -> Process:
         return self.pool.process(self.role, self.side)
 
+    def _provider_called(self, name: str) -> str:
+        return self.side.provider if name in self.side.facts.logged_as else name
+
     def _verbose_log(self) -> str:
         """What the engine printed since the last call, if this runner asks for more than errors."""
         return self.pool.new_log(self.role, self.side) if self.log_level < ERRORS_ONLY else ""
 
     def _load(self, case: Case, timeout: float | None, path: Path | None) -> Reply:
-        if early := self.pool.claim_early(self._process):
-            reply = self._receive("load", timeout)
-            if early == self.pool.load_request(self.side, path):
-                return reply
+        engine, early = self.side.engine, self.pool.claim_early(self._process)
+        reply = self._receive("load", timeout) if early else None
+        if lacking := self._lacking(case):
+            return Reply(Fault("unknown", "load", f"it holds {lacking}, which this device lacks"), {}, [])
+        if engine.takes_one_file and case.external_bytes <= save.MAX_INLINE_BYTES:
+            # A program gets a file of its own, never the user's.
+            is_whole = path and not self.side.check and case.weight_files.keys() <= {path.name}
+            case, path = (case, path) if is_whole else (_with_weights_inside(case), None)
+        if reply and early == self.pool.load_request(self.side, path):
+            return reply
         side = self.side_for(case)
         if side.engine.builds_for_feeds:
             case = cut.with_typed_outputs(case)
@@ -137,8 +151,15 @@ class WorkerRunner(Runner):
         if self.optimized_path:
             request["side"]["optimized_path"] = str(self.optimized_path)
         if side.engine.builds_for_feeds:
-            request["side"]["fed"] = outline(case.feeds)
+            request["side"] |= {"fed": outline(case.feeds), "outputs": len(case.outputs)}
         return self._ask(request, content, timeout)
+
+    def _lacking(self, case: Case) -> str:
+        """In a browser, a model of such a type may give zeros and no error."""
+        if self.side.provider != providers.WEB or TensorProto.FLOAT16 not in retype.element_types(case):
+            return ""
+        reply = self._ask({**self.pool.load_request(self.side, None), "do": "lacks"}, [], None)
+        return "float16" if "float16" in reply.fields.get("lacks", ()) else ""
 
     def _feed(self, feeds: Sequence[Feed], state: Mapping[str, int], timeout: float | None) -> Reply:
         arrays = [array for feed in feeds for array in feed.values()]
@@ -176,6 +197,8 @@ class WorkerRunner(Runner):
             raise self._cannot_start(fields["cannot_start"], fields["advice"])
         if "cannot_tell" in fields:
             return Reply(Fault("unknown", stage, fields["cannot_tell"]), {}, [])
+        if "program_failed" in fields:
+            return Reply(Fault("check", stage, fields["program_failed"]), {}, [])
         if "error" in fields:
             return Reply(Fault("error", "build" if fields["in_build"] else stage, fields["error"]), {}, [])
         return Reply(None, fields, arrays)
@@ -193,7 +216,8 @@ class WorkerRunner(Runner):
         name, facts = self.side.provider, self.side.facts
         installed = self.about().get("providers", [name])
         if advice:
-            fix = f"{advice}, in the environment of {self.python}" if self.side.release else advice
+            is_ours = self.side.release and self.side.engine is providers.ONNX_RUNTIME
+            fix = f"{advice}, in the environment of {self.python}" if is_ours else advice
         elif self.side.release and (lacking := releases.libraries_lacking(self.side)):
             fix = lacking
         elif name in installed:
@@ -206,3 +230,7 @@ class WorkerRunner(Runner):
         if missing := MISSING_LIBRARY.findall(self._process.new_log()):
             cause += f" ({missing[-1]})"
         return SideCannotStart(f"the {self.role} '{self.side}' cannot start: {cause[-300:]}; {fix}")
+
+
+def _with_weights_inside(case: Case) -> Case:
+    return replace(case, model=save.standing_alone(case.model, case.folder, Path())) if case.weight_files else case

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import zipfile
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Mapping
 
 import numpy as np
 
@@ -19,9 +20,15 @@ def run_and_name(member: str) -> tuple[int, str]:
 
 
 def read_feeds(path: Path | BinaryIO) -> list[dict[str, np.ndarray]]:
-    feeds: dict[int, dict[str, np.ndarray]] = {0: {}}
     with np.load(path) as members:
-        for member in members.files:
-            run, name = run_and_name(member)
-            feeds.setdefault(run, {})[name] = members[member]
-    return [feeds[run] for run in sorted(feeds)]
+        arrays = {run_and_name(member): members[member] for member in members.files}
+    count = 1 + max((run for run, _ in arrays), default=0)
+    return [{name: array for (run, name), array in arrays.items() if run == wanted} for wanted in range(count)]
+
+
+def save_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
+    with zipfile.ZipFile(path, "w") as archive:  # savez would refuse an input that is called "file"
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                plain = array.astype(str) if array.dtype == object else array
+                np.lib.format.write_array(member, plain, allow_pickle=False)

@@ -34,13 +34,13 @@ def split_key(key: str) -> tuple[str, str]:
 
 
 def apply_setting(side: dict[str, Any], key: str, value: str) -> None:
-    part, name = split_key(key)
-    if part in REPEATED_KEYS:
-        side[part].append(value)
-    elif part in SINGLE_KEYS:
-        side[part] = value
+    prefix, _, name = key.partition(".")
+    if prefix in PREFIXES and name:
+        side[prefix][name] = value
+    elif key in SINGLE_KEYS or key in REPEATED_KEYS:
+        side[key] = [*side[key], value] if key in REPEATED_KEYS else value
     else:
-        side[part][name] = value
+        side["feeding" if key in FEEDING_KEYS else "options"][key] = value
 
 
 def options_behind(options: Mapping[str, str]) -> dict[str, str]:

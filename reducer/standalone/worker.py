@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 from . import wire
-from .engines.session import BuildError, CannotStart, CannotTell, Session
+from .engines.session import BuildError, CannotStart, CannotTell, ProgramFailed, Session
 from .feeding import Feeder
 from .lifetime import die_with_parent
 
@@ -29,6 +29,8 @@ class Worker:
             return {"cannot_start": error.cause, "advice": error.advice}, []
         except CannotTell as error:
             return {"cannot_tell": str(error)}, []
+        except ProgramFailed as error:
+            return {"program_failed": str(error)}, []
         except (Exception, SystemExit) as error:  # a PyTorch model's file is the user's code
             return {"error": str(error) or type(error).__name__, "in_build": isinstance(error, BuildError)}, []
 
@@ -43,14 +45,16 @@ class Worker:
             return self.feeder.session.ask(request, arrays)
         if request["do"] == "schemas":
             return {"schemas": self.engine.schemas(request["operators"])}, []
+        if request["do"] == "lacks":
+            return {"lacks": self.engine.lacks(request["side"])}, []
         if request["do"] == "libraries":
             return {"libraries": self.engine.libraries(request["side"])}, []
         self.feeder = None
         if request["do"] == "release":
             return {}, []
         side, path = request["side"], request["path"]
-        # Old releases tell where the nodes are only in their fullest log, which is too slow for candidates.
-        logs_placement = bool(path) and side["provider"] != "cpu" and not self.engine.about().get("tells_placement", 1)
+        # Some engines tell where the nodes are only in their fullest log, which is too slow for candidates.
+        logs_placement = bool(path) and self.engine.logs_placement(side)
         session = self.engine(path or arrays[0].tobytes(), side, VERBOSE if logs_placement else request["log_level"])
         self.feeder = Feeder(session, side)
         return {"outputs": session.declared(), "placement": session.placement(), "logs_placement": logs_placement}, []

@@ -16,6 +16,9 @@ from ...mapping import file_bytes
 
 READABLE_RUN = re.compile(rb"[ -~]{6,}")
 SCANNED_BYTES = 1 << 20  # of a binary payload; beyond that it is checked as numbers only
+HEXADECIMAL = re.compile(r"hex:((?:[0-9a-f]{2})*)")
+PAGE_MODEL = re.compile(r'MODEL = "hex:([0-9a-f]*)"')
+PAGE_INPUT = re.compile(r'"(?!limit)(\w+)": \{"type": "(\w+)", "dims": [^"]*"data": "hex:([0-9a-f]*)"')
 NO_TIME = (1980, 1, 1, 0, 0, 0)
 
 
@@ -38,6 +41,9 @@ class Content:
 
 def unpack(where: str, data: bytes, folder: Path) -> Iterator[Content]:
     suffix = Path(where).suffix
+    if suffix == ".html":
+        yield from _page(where, data.decode(errors="replace"), folder)
+        return
     if suffix not in (".onnx", ".npy", ".npz", ".zip"):
         yield Content(where, data.decode(errors="replace"))
         return
@@ -56,6 +62,17 @@ def unpack(where: str, data: bytes, folder: Path) -> Iterator[Content]:
             yield from _members(content, zipfile.ZipFile(io.BytesIO(data)), folder)
     except (DecodeError, ValueError, KeyError, OSError, zipfile.BadZipFile):
         content.faults.append("bytes that cannot be read")
+
+
+def _page(where: str, text: str, folder: Path) -> Iterator[Content]:
+    """Its model and its inputs are in hexadecimal. So are the results, which are printed in other files too."""
+    payload = b"\n".join(run for blob in HEXADECIMAL.findall(text) for run in READABLE_RUN.findall(bytes.fromhex(blob)))
+    content = Content(where, HEXADECIMAL.sub("hex:", text), payload.decode())
+    for name, kind, blob in PAGE_INPUT.findall(text):
+        content.fields.arrays.append((name, np.frombuffer(bytes.fromhex(blob), kind)))
+    yield content
+    for blob in PAGE_MODEL.findall(text):
+        yield from unpack(f"{where}/repro.onnx", bytes.fromhex(blob), folder)
 
 
 def _members(content: Content, archive: zipfile.ZipFile, folder: Path) -> Iterator[Content]:

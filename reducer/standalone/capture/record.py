@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import threading
-import zipfile
 from pathlib import Path
 from typing import Callable, Mapping
 
 import numpy as np
 
+from ..archive import save_arrays
 from ..shell import command_line
 
 COMMAND_FILE, DROPPED_FILE, MISSED_FILE = "command.txt", "dropped.txt", "missed.txt"
@@ -74,11 +74,7 @@ class Record:
 def save(arrays: Mapping[str, np.ndarray], path: Path) -> Path:
     """Whole or not at all."""
     draft = path.with_suffix(".part")
-    with zipfile.ZipFile(draft, "w") as archive:  # savez would refuse an input that is called "file"
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                plain = array.astype(str) if array.dtype == object else array
-                np.lib.format.write_array(member, plain, allow_pickle=False)
+    save_arrays(arrays, draft)
     return draft.replace(path)
 
 

@@ -18,7 +18,7 @@ from ..lifetime import process_tree
 from .session import CannotStart
 
 GOOD, CANNOT_TELL, HANG = "exit status 0", "exit status 125", "timeout"
-PLACEHOLDER = re.compile(r"\{(model|inputs|raw)\}")
+PLACEHOLDER = re.compile(r"\{(model|inputs|raw|outputs)\}")
 # Either a whole word in single quotes, or a run of escaped quotes, parts in double quotes, and other characters.
 WINDOWS_WORD = re.compile(r"""'([^']*)'(?!\S)|((?:\\"|"(?:\\"|[^"])*"|[^\s"])+)""")
 
@@ -59,12 +59,15 @@ def wait_for_program(words: list[str], log: Any, timeout: float | None) -> str:
             return HANG
 
 
-def run_check(command: str, model: Path, inputs: Path, match: str | None, timeout: float | None) -> tuple[str, str]:
+def run_check(
+    command: str, model: Path, inputs: Path, match: str | None, timeout: float | None, outputs: Path | None = None
+) -> tuple[str, str]:
     """How the program ended, and what it printed."""
-    with tempfile.TemporaryDirectory(dir=model.parent) as raw, tempfile.TemporaryFile(dir=raw) as log:
+    with tempfile.TemporaryDirectory(dir=inputs.parent) as raw, tempfile.TemporaryFile(dir=raw) as log:
         if "{raw}" in command:
             write_raw(inputs, Path(raw))
         paths = {"{model}": str(model), "{inputs}": str(inputs), "{raw}": raw}
+        paths["{outputs}"] = str(outputs or tempfile.mkdtemp(dir=raw))
         words = [PLACEHOLDER.sub(lambda found: paths[found.group()], word) for word in split_command(command)]
         ending = wait_for_program(words, log, timeout)
         log.seek(0)

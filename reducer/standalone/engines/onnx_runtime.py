@@ -59,7 +59,6 @@ class OnnxRuntime(Session):
         return {
             "version": ort.__version__,
             "cuda": getattr(ort, "cuda_version", None) or "",
-            "tells_placement": tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 24),
             "providers": [*built_in_providers(), *installed_plugins()],
         }
 
@@ -68,6 +67,10 @@ class OnnxRuntime(Session):
         if side["provider"] == "tensorrt":
             return {"TensorRT": load_tensorrt(import_runtime())}
         return plugin_versions(side["provider"])
+
+    @staticmethod
+    def logs_placement(side: dict[str, Any]) -> bool:
+        return side["provider"] != "cpu" and tuple(map(int, import_runtime().__version__.split(".")[:2])) < (1, 24)
 
     def watching(self) -> ContextManager[None]:
         return telling_build_errors() if self.side["provider"] == "tensorrt" else super().watching()

@@ -13,7 +13,11 @@ Feed = Dict[str, np.ndarray]
 Caller = Callable[[Feed], List[np.ndarray]]
 
 
-class CannotStart(Exception):
+class CannotTell(Exception):
+    """This model cannot be tried here, which says nothing against it or the engine."""
+
+
+class CannotStart(CannotTell):
     """The side does not work, whatever the model."""
 
     def __init__(self, cause: str, advice: str = "") -> None:
@@ -21,8 +25,8 @@ class CannotStart(Exception):
         self.cause, self.advice = cause, advice
 
 
-class CannotTell(Exception):
-    """We cannot feed this model to the engine, which says nothing against either."""
+class ProgramFailed(Exception):
+    """The user's program has ended in the way that the message says."""
 
 
 class BuildError(Exception):
@@ -50,6 +54,15 @@ class Session:
     def libraries(side: dict[str, Any]) -> dict[str, str]:
         """The versions of the libraries that the side loads, by name."""
         return {}
+
+    @staticmethod
+    def lacks(side: dict[str, Any]) -> list[str]:
+        """The element types that the side's device cannot hold, but may not refuse."""
+        return []
+
+    @staticmethod
+    def logs_placement(side: dict[str, Any]) -> bool:
+        return False
 
     def watching(self) -> ContextManager[None]:
         """Entered around all runs, from one thread. It may replace their error by a more telling one."""
