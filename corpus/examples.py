@@ -1,6 +1,8 @@
 """The models of docs/recipes.md. Each function writes its files into the current folder."""
 
 import os
+import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from . import bugs, network
 
+PROGRAMS = Path(__file__).with_name("programs")
 HEADER = '<ir_version: 8, opset_import: ["" : 17]>\n'
 ENCODER = """g (float[1,T,80] speech, int64[1] length, int64 offset) => (float[?,?,?,?] y)
     <int64[1] zero = {0}, int64[1] one = {1}, int64[4] shape = {1,-1,8,3}, float[4] scales = {1,2,2,1}> {
@@ -22,6 +25,19 @@ DECODER = """g (int64[1,T] ids, float16[1,P,32] past) => (float16[1,T,50] logits
     e = Gather (table, ids) k = MatMul (e, wk) present = Concat <axis = 1> (past, k)
     t = Transpose <perm = [0,2,1]> (present) s = MatMul (e, t) p = Softmax (s) v = MatMul (p, present)
     logits = MatMul (v, out) }"""
+UPSAMPLING = """g (float[1,3,12,12] image) => (float[1,2,18,18] y) <float[4] scales = {1,1,1.5,1.5}> {
+    c = Conv <pads = [1,1,1,1]> (image, w) r = Relu (c) large = Resize <nearest_mode = "ceil"> (r, "", scales)
+    m = Conv (large, v) y = Sigmoid (m) }"""
+NET = """\
+import torch
+from torch import nn
+
+
+def build():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AvgPool2d(2, divisor_override=3), nn.Conv2d(8, 4, 3)
+    return nn.Sequential(*layers).eval()
+"""
 RUN_MODEL = '''\
 """Like a C++ program, this reads raw files, and aborts on an exception."""
 import os, sys
@@ -119,7 +135,46 @@ def quantized() -> None:
         np.savez(f"samples/{number}.npz", x=net.normal(12, width))
 
 
-EXAMPLES = {make.__name__: make for make in (ocr, pooling, encoder, dilated, unpool, detector, decoder, quantized)}
+def exported() -> None:
+    import torch
+
+    Path("net.py").write_text(NET)
+    module = runpy.run_path("net.py")["build"]()
+    torch.onnx.export(module, (torch.randn(1, 3, 16, 16),), "model.onnx", dynamo=False)
+
+
+def browser() -> None:
+    onnx.save(network.hide([bugs.load("web_dequantize_in_blocks").model], blocks=4)[0], "model.onnx")
+
+
+def native() -> None:
+    onnx.save(network.hide([bugs.load("transposed_times_vector").model])[0], "model.onnx")
+    shutil.copy(PROGRAMS / "run_model.cpp", ".")
+
+
+def opencv() -> None:
+    normal = network.Builder().normal
+    onnx.save(_parsed(UPSAMPLING, w=normal(4, 3, 3, 3), v=normal(2, 4, 1, 1)), "model.onnx")
+    shutil.copy(PROGRAMS / "run_opencv.py", ".")
+
+
+EXAMPLES = {
+    make.__name__: make
+    for make in (
+        ocr,
+        pooling,
+        encoder,
+        dilated,
+        unpool,
+        detector,
+        decoder,
+        quantized,
+        exported,
+        browser,
+        native,
+        opencv,
+    )
+}
 
 
 def _parsed(text: str, **weights: np.ndarray) -> onnx.ModelProto:

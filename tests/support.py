@@ -55,6 +55,10 @@ needs_tensorrt_native = pytest.mark.skipif(
     not (importlib.util.find_spec("polygraphy") and any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx")))),
     reason="needs Polygraphy, and TensorRT or TensorRT-RTX",
 )
+needs_browser = pytest.mark.skipif(
+    not (importlib.util.find_spec("playwright") and shutil.which("chromium") and shutil.which("npm")),
+    reason="needs Playwright, Chromium and npm",
+)
 posix_only = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals or permissions")
 
 
@@ -230,9 +234,10 @@ def assert_no_value_of_the_original(result, stem):
 def assert_clean_repro(result, expected_operators):
     assert result.exit_code == 0, result.summary
     assert operators() == expected_operators
-    assert files("repro*") == SHARED_FILES
+    shared = ["repro.html"] * result.findings["target"].startswith("web,") + SHARED_FILES
+    assert files("repro*") == shared
     onnx.checker.check_model("repro.onnx")
-    assert not holds_text(network.SECRET, *SHARED_FILES)
+    assert not holds_text(network.SECRET, *shared)
     assert_no_value_of_the_original(result, "repro")
 
 

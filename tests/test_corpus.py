@@ -1,6 +1,7 @@
 """Each real bug, hidden in a network, reduces to exactly its recorded minimum."""
 
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.processes
 NEEDS = {
     "cuda": [support.needs_gpu],
     "webgpu": [support.needs_webgpu],
+    "web": [support.needs_browser],
     "tensorrt-native": [support.needs_tensorrt_native],
     "openvino-native": [support.needs_openvino_native],
 }
@@ -46,9 +48,10 @@ def test_reduces_to_its_minimum(name):
     support.assert_clean_repro(result, bug.repro)
     assert result.findings["failure"]["kind"] == bug.failure
     assert sum(array.size for array in support.arrays()) <= bug.values
+    assert len(Path("repro.py").read_text("utf-8").splitlines()) < 200 or bug.provider.endswith("-native")
     assert all("/part_" in node for node in result.findings["nodes"])
     assert result.findings["target_sessions"] <= 50
-    assert bug.values > MOST_VALUES or "parse_model" in support.issue_script()
+    assert bug.provider == "web" or bug.values > MOST_VALUES or "parse_model" in support.issue_script()
     if bug.workaround:
         assert result.findings["workaround"]["change"] == bug.workaround
         assert result.findings["workaround"]["cures_model"]

@@ -1,10 +1,13 @@
 """Run the commands of docs/recipes.md: on a stand-in side, and where they can, on a real GPU too."""
 
 import json
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +28,7 @@ RECIPES = dict(
 def recipe(number):
     """Makes its model, and returns the arguments of each of its commands."""
     (script, example), *commands = map(shlex.split, RECIPES[str(number)].splitlines())
-    assert script == "scripts/example" and all(words[0] == "ortreduce" for words in commands)
+    assert script == "scripts/example" and all(words[0] in ("ortreduce", "c++") for words in commands)
     EXAMPLES[example]()
     return [words[1:] for words in commands]
 
@@ -131,6 +134,7 @@ def test_7_their_own_preprocessing():
     (words,) = recipe(7)
     found = run(words)
     assert (found["exit_code"], found["verdict"]) == (1, "your_program")
+    assert found["input_change"] == ["scale"]
 
 
 def test_observed_outputs_that_are_right():
@@ -159,3 +163,44 @@ def test_10_a_gate_for_an_upgrade():
     (words,) = recipe(10)
     found = run(words)
     assert (found["exit_code"], len(found["samples"])) == (0, 3)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_11_an_export_that_is_wrong():
+    pytest.importorskip("torch")
+    (words,) = recipe(11)
+    found = run(words)
+    assert (found["verdict"], found["conversion"]["modules"]) == ("conversion", ["2"])
+
+
+@support.needs_browser
+def test_12_a_model_that_is_wrong_in_the_browser():
+    (words,) = recipe(12)
+    found = run(words)
+    assert (found["exit_code"], support.operators()) == (0, ["DequantizeLinear"]), found["summary"]
+    with zipfile.ZipFile("repro.zip") as attachment:
+        assert "repro.html" in attachment.namelist()
+    assert Path("repro.md").read_text("utf-8").count("# [Web] DequantizeLinear") == 1
+
+
+def test_13_a_program_on_the_c_api():
+    compiling, words = recipe(13)
+    home = os.environ.get("ONNXRUNTIME_C_API")
+    if not (home and shutil.which("c++")):
+        pytest.skip("needs a C++ compiler and ONNX Runtime's C library; .ci/run shows how to get that")
+    places = [f"-I{home}/include/onnxruntime/core/session", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib"]
+    subprocess.run(["c++", *places, *compiling], check=True)
+    found = run(words)
+    assert (found["exit_code"], support.operators()) == (0, ["Transpose", "MatMul"]), found["summary"]
+    assert found["fix"]["right"]
+    assert support.run_script("repro.py", "--check", words[words.index("--check") + 1]) == (1, "REPRODUCED")
+
+
+def test_14_a_program_on_opencv():
+    cv2 = pytest.importorskip("cv2")
+    (words,) = recipe(14)
+    check = words[words.index("--check") + 1].replace("python", shlex.quote(sys.executable), 1)
+    found = run(words, "--check", check)
+    if found["verdict"] == "agree" and not cv2.__version__.startswith("5.1."):
+        pytest.skip("this release of OpenCV runs the model")
+    assert (found["exit_code"], support.operators()) == (0, ["Resize"]), found["summary"]

@@ -25,6 +25,7 @@ REWRITE_RULES = (
 INFO = 1  # a log level
 OPTIMIZER_RAN = re.compile(r"GraphTransformer (\S+) modified: (\d)")
 ATTRIBUTES_TO_TRY = 8
+WHAT_IS_JUDGED = ("build_only", "browser", "backend")  # without one of these it is another side, and no cure
 
 Works = Callable[[Change], bool]
 
@@ -126,7 +127,7 @@ def _other_changes(side: Side) -> Iterator[Change]:
         part, _ = split_key(key)
         if part == "env":
             yield Change(added=((key, ""),))
-        elif part not in (*SINGLE_KEYS, *REPEATED_KEYS) and key not in ("build_only", "browser"):
+        elif part not in (*SINGLE_KEYS, *REPEATED_KEYS) and key not in WHAT_IS_JUDGED:
             yield Change(removed=(key,))
     options = (*side.facts.precision.exact[:1], *side.facts.switches)
     for switch in (side.tf32_off, *(side.spelled(*setting) for setting in options)):

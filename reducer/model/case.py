@@ -157,7 +157,7 @@ class Case:
     @cached_property
     def fingerprint(self) -> bytes:
         """Equal for two cases that would give the same runs."""
-        digest = hashlib.sha256(self.serialized + repr(self.state).encode())
+        digest = hashlib.sha256(self.serialized + repr((self.state, len(self.feeds))).encode())
         for feed in self.feeds:
             for array in feed.values():
                 digest.update(str(array.shape).encode())

@@ -27,9 +27,7 @@ ROLES = ("reference", "target")
 PARTS, WIDTH = "replay_parts", 120
 HEAD = f'''# {MARKER}
 """Shows a failure on the files beside this one. Needs {{needs}}.
-
-The last line is REPRODUCED (exit status 1) or NOT REPRODUCED (0). Status 2 means that it cannot tell.
-"""
+The last line is REPRODUCED (exit status 1) or NOT REPRODUCED (0). Status 2 means that it cannot tell."""
 
 from __future__ import annotations
 
@@ -99,7 +97,9 @@ def _literal(settings: dict[str, Any]) -> str:
     sides = {key: value for key, value in settings.items() if key in ROLES and value}
     lines = ["{", *_packed({key: value for key, value in settings.items() if key not in sides}, "    ")]
     for role, side in sides.items():
-        lines += [f"    {role!r}: {{", *_packed(side, "        "), "    },"]
+        first, *others = _packed(side, " " * len(f"    {role!r}: {{"))
+        lines += [f"    {role!r}: {{{first.lstrip()}", *others]
+        lines[-1] = lines[-1].removesuffix(",") + "},"
     return "\n".join([*lines, "}"])
 
 
@@ -107,6 +107,7 @@ def _packed(entries: dict[str, Any], indent: str) -> list[str]:
     lines: list[str] = []
     for key, value in entries.items():
         entry = f"{key!r}: {pprint.pformat(value, width=WIDTH - 20, sort_dicts=False)},"
+        entry = entry.replace("\n", "\n" + indent * 2)
         if lines and len(lines[-1]) + len(entry) < WIDTH:
             lines[-1] += f" {entry}"
         else:

@@ -5,7 +5,7 @@ import re
 
 from ..model import tensors
 from ..model.case import Case
-from ..standalone.engines.web import session_options
+from ..standalone.engines.web import SCRIPTS, session_options
 from . import profiles
 from .machine import Machine
 from .providers import NATIVE_OPENVINO, NATIVE_TENSORRT, NO_TF32_ANYWHERE, TENSORRT, WEB_RUNTIME
@@ -56,7 +56,8 @@ def opening_lines(side: Side, path: str) -> list[str] | None:
         return [f"compiled = openvino.Core().compile_model({path!r}, {device!r}, {options!r})"]
     if side.engine is WEB_RUNTIME:
         given = json.dumps(session_options(side.for_session()))
-        return [f"const session = await ort.InferenceSession.create({json.dumps(path)}, {given});"]
+        script = [f"// with onnxruntime-web's {SCRIPTS[side.option('build')]}"] if side.option("build") else []
+        return [*script, f"const session = await ort.InferenceSession.create({json.dumps(path)}, {given});"]
     if side.engine is NATIVE_TENSORRT:
         settings = "".join(f", with {key}={value}" for key, value in options.items())
         return [f"# build {path!r} as you built your model{settings}"]

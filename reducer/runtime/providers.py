@@ -290,6 +290,7 @@ PROVIDERS = {
         start_advice="check backend= and build=",
         survives_errors=True,  # the engine opens a new page
         logged_as=("js", "webgpu"),
+        switches=(("build", "native"),),
     ),
     CHECK: Provider("your command", COMMAND),
     PROGRAM: Provider("your program", USERS_PROGRAM, survives_errors=True),

@@ -88,11 +88,9 @@ def replay(settings: dict[str, Any], runners: dict[str, Any], is_reported_failur
         return 0
     try:
         Path(__file__).with_suffix(".onnx").stat()
-        expected = (
-            ending_on("reference", settings, args).outputs * settings["sessions"] if "reference" in runners else []
-        )
+        once = ending_on("reference", settings, args).outputs if "reference" in runners else []
         endings = (ending_on("target", settings, args) for _ in range(settings["processes"]))
-        reproduced = any(is_reported_failure(settings, expected, ending) for ending in endings)
+        reproduced = any(is_reported_failure(settings, once * settings["sessions"], ending) for ending in endings)
     except Exception as error:  # status 1 must only ever mean that the failure was seen
         print(f"CANNOT TELL: {error}")
         return 2

@@ -33,9 +33,8 @@ def run_plainly(side: dict[str, Any], model: str, feeds: list[Any], on_start: An
         options.register_custom_ops_library(library)
     name, providers = place(ort, options, side)
     on_start()
-    session = ort.InferenceSession(
-        model, options, providers, disabled_optimizers=set(side["disable"]), enable_fallback=0
-    )
+    disabled = set(side["disable"])
+    session = ort.InferenceSession(model, options, providers, disabled_optimizers=disabled, enable_fallback=0)
     session.disable_fallback()
     if name not in session.get_providers():
         raise CannotTell(f"{name} did not load")

@@ -15,6 +15,7 @@ from .feeding import Feeder
 from .lifetime import die_with_parent
 
 VERBOSE = 0  # a log level
+TINY_BYTES = 2000
 
 
 class Worker:
@@ -53,8 +54,8 @@ class Worker:
         if request["do"] == "release":
             return {}, []
         side, path = request["side"], request["path"]
-        # Some engines tell where the nodes are only in their fullest log, which is too slow for candidates.
-        logs_placement = bool(path) and self.engine.logs_placement(side)
+        # Some engines tell where the nodes are only in their fullest log, which is too slow for most candidates.
+        logs_placement = (bool(path) or arrays[0].nbytes < TINY_BYTES) and self.engine.logs_placement(side)
         session = self.engine(path or arrays[0].tobytes(), side, VERBOSE if logs_placement else request["log_level"])
         self.feeder = Feeder(session, side)
         return {"outputs": session.declared(), "placement": session.placement(), "logs_placement": logs_placement}, []

@@ -140,6 +140,12 @@ def export(folder: Path) -> None:
     export.measure_all(folder)
 
 
+def browser(folder: Path) -> None:
+    from . import browser  # it needs a browser, and npm
+
+    browser.measure_all(folder)
+
+
 def start_up(_: Path) -> None:
     row(
         "ortreduce --help",

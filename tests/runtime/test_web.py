@@ -1,0 +1,85 @@
+"""The side `web`, in a real browser. The corpus and the recipes have a bug of WebGPU's."""
+
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import reducer
+from corpus import bugs
+from reducer.runtime import releases, sides
+from reducer.standalone.browser import Server
+from tests import support
+from tests.support import SOFTSIGN, needs_browser
+
+pytestmark = pytest.mark.processes
+WASM = "web,ort=1.30.0"
+
+
+@needs_browser
+def test_an_optimizers_bug_is_reduced_shown_and_fixed():
+    bug = bugs.load("transposed_times_vector")
+    result = reducer.reduce(**support.hidden(bug.model, blocks=4), target=WASM, fix="fixed.onnx")
+    support.assert_clean_repro(result, bug.repro)
+    assert result.findings["fix"]["right"] and "ort.InferenceSession.create" in result.summary
+    assert "Chromium" in Path("repro.md").read_text("utf-8")
+
+    page, package = Path("repro.html"), releases.web_package(sides.parse(WASM))
+    text = page.read_text("utf-8")
+    assert "onnxruntime-web@1.30.0" in text and len(text.splitlines()) < 120
+    page.write_text(text.replace('"graphOptimizationLevel": "all"', '"graphOptimizationLevel": "disabled"'), "utf-8")
+    assert support.run_script("repro.py", "--package", package) == (0, "NOT REPRODUCED")
+
+
+@needs_browser
+def test_every_kind_of_tensor_comes_back_as_it_went():
+    model = support.parse(
+        """g (float[2] a, int64[2] b, bool[2] c, string[2] d, float[0,2] e)
+        => (float[2] v, int64[2] w, bool[2] x, string[2] y, float[0,2] z) {
+        v = Neg (a) w = Neg (b) x = Not (c) y = Identity (d) z = Abs (e) }"""
+    )
+    feed = {"a": support.noise(2), "b": np.array([2**60, -3]), "c": np.array([True, False])}
+    feed |= {"d": np.array(["naïve", "</script>"]), "e": support.noise(0, 2)}
+    assert reducer.compare(**support.write(model, feed), target=WASM).exit_code == 0
+
+
+@needs_browser
+def test_what_the_adapter_lacks_is_no_repro():
+    model = support.parse("g (float16[4,6] x) => (float16[4,6] y) { y = Sigmoid (x) }")
+    try:
+        result = reducer.reduce(**support.write(model), target=f"{WASM},backend=webgpu")
+    except reducer.UsageError as error:
+        assert "float16" in str(error)
+    else:
+        assert result.exit_code == 1, "an adapter with float16 gets this right"
+    assert not support.files("repro*")
+
+
+@needs_browser
+@pytest.mark.parametrize(
+    ("target", "advice"), [(f"{WASM},browser=nowhere", "install Chrome"), ("web", "npm install onnxruntime-web")]
+)
+def test_what_is_missing_is_one_line(target, advice):
+    support.write(SOFTSIGN)
+    done = support.cli("model.onnx", "--target", target)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1) and advice in done.stderr
+
+
+@pytest.mark.parametrize("target", ["web,backend=webgl", "web,build=new", "web,io=binding", "web,use_tf32=0"])
+def test_an_option_that_the_browser_lacks_is_refused(target):
+    with pytest.raises(reducer.UsageError):
+        sides.parse(target)
+
+
+def test_the_server_gives_nothing_without_the_token():
+    server = Server()
+    server.held["model"] = b"secret"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert server.address.startswith("http://127.0.0.1:")
+    assert opener.open(server.address + "model").read() == b"secret"
+    home, token, _ = server.address.rsplit("/", 2)
+    for path in ("/model", "/", f"/{token[:-1]}/model", f"/{token}/"):
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            opener.open(home + path)
