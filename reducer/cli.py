@@ -76,6 +76,14 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--allow-custom-ops": {"action": "store_true", "help": "publish the names of custom operators"},
     "--verbose": {"action": "store_true", "help": "print each stage and each candidate to stderr"},
 }
+GROUPS = {  # of --help
+    "what to feed it": ("--inputs", "--shape", "--state"),
+    "what to compare": ("--target", "--reference", "--check", "--match", "--original", "--torch-python", "--observed"),
+    "when it is right": ("--metric", "--outputs", "--mask", "--atol", "--rtol"),
+    "what to write": ("--out", "--fix", "--seed", "--json", "--verbose"),
+    "a failure that hangs, comes and goes, or takes long": ("--timeout", "--repeat", "--time-limit"),
+    "what may be shared": ("--forbid", "--allow-real-values", "--allow-custom-ops"),
+}
 
 
 class Command(NamedTuple):
@@ -135,13 +143,16 @@ def _parser(command: str) -> _Parser:
         allow_abbrev=False,  # or a new flag could break an abbreviation that someone relies on
     )
     parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    taken = {flag: FLAGS[flag] for flag in flags} | {"--json": {"action": "store_true", "help": JSON_HELP}}
     if command == "reduce":
-        parser.add_argument("--out", default="repro.onnx", metavar="repro.onnx", help="the other files go beside it")
+        taken["--out"] = {"default": "repro.onnx", "metavar": "repro.onnx", "help": "the other files go beside it"}
     elif command == "anonymize":
-        parser.add_argument("--out", required=True, metavar="PUBLIC.onnx", help="where to write the model")
-    for flag in flags:
-        parser.add_argument(flag, **FLAGS[flag])
-    parser.add_argument("--json", action="store_true", help=JSON_HELP)
+        taken["--out"] = {"required": True, "metavar": "PUBLIC.onnx", "help": "where to write the model"}
+    for title, members in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for flag in members:
+            if flag in taken:
+                group.add_argument(flag, **taken[flag])
     parser.add_argument("--version", action="version", version=f"ortreduce {__version__}")
     return parser
 

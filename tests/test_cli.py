@@ -246,3 +246,9 @@ def test_verbose_accounts_for_every_session():
         assert len(re.findall(rf"^  {name} +nodes", done.stderr, re.MULTILINE)) == int(candidates)
     outside = 4  # the user's file, its stretches in two ways of cutting, and the one of them that is wrong
     assert sum(int(sessions) for *_, sessions in counts) + outside == json.loads(done.stdout)["target_sessions"]
+
+
+def test_each_flag_is_in_one_group_of_the_help():
+    from reducer import cli
+
+    assert sorted(flag for flags in cli.GROUPS.values() for flag in flags) == sorted([*cli.FLAGS, "--out", "--json"])
