@@ -55,6 +55,10 @@ def is_dynamic(case: Case) -> bool:
     return any(node.op_type == "DynamicQuantizeLinear" for node in graph.all_nodes(case.model))
 
 
+def is_calibrated(case: Case) -> bool:
+    return any(node.op_type == "QuantizeLinear" for node in graph.all_nodes(case.model))
+
+
 def _count(case: Case, operators: re.Pattern[str]) -> int:
     return sum(bool(operators.search(node.op_type)) for node in graph.all_nodes(case.model))
 

@@ -3,17 +3,20 @@
 A ranking only says what to try first. A region is blamed because the model is wrong without it.
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..errors import InvalidGraph
-from ..model.case import Case
+from ..model.case import Case, Feed
+from ..model.io import generate
 from ..oracle.failure import Status, Trial
 from ..oracle.run import Run
 from ..rounding.step_functions import multiplies
 from ..runtime.outcome import Outcome
 from ..search.minimize import smallest_subset
-from . import eight_bits
+from . import bar, eight_bits
+from .pair import Pair
 from .restore import Regions
 
 SESSIONS, SESSIONS_FOR_WEIGHTS = 32, 12
@@ -21,24 +24,35 @@ FEW_REGIONS = 16
 # The fewest regions only just pass, so other inputs would fail. The model has to be right with errors so much larger.
 MARGIN, MARGIN_WITH_8_BITS = 1.6, 1.3
 HELD_OUT = 4  # one sample in so many
+ENOUGH_ROWS, NEARBY_SAMPLES = 256, 24
+
+
+@dataclass(frozen=True)
+class Samples:
+    feeds: Sequence[Feed]
+    truth: Outcome
+
+    def only(self, indexes: Sequence[int]) -> "Samples":
+        runs = [self.truth.runs[index] for index in indexes]
+        return Samples([self.feeds[index] for index in indexes], replace(self.truth, runs=runs))
 
 
 class Restorations:
     """Runs the model with some regions restored, on the run's target."""
 
-    def __init__(self, regions: Regions, truth: Outcome, run: Run, samples: Sequence[int] | None = None) -> None:
-        """Only these `samples` are run."""
+    def __init__(self, regions: Regions, samples: Samples, run: Run, also: "Restorations | None" = None) -> None:
+        """What works has to work on the samples of `also` too."""
         self.regions, self.was_cut_short = regions, False
-        self._samples = range(len(truth.runs)) if samples is None else samples
-        self._truth = replace(truth, runs=[truth.runs[sample] for sample in self._samples])
-        self._run = run.judging(feeds=[run.metric.feeds[sample] for sample in self._samples])
+        self._samples, self._also = samples, also
+        self._run = run.judging(feeds=samples.feeds)
         self._known: dict[tuple[frozenset[str], frozenset[str]], tuple[Trial, list[float]]] = {}
 
     def trial(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Trial:
         return self._tried(chosen, in_8_bits)[0]
 
     def works(self, chosen: Collection[str], margin: float = 1, in_8_bits: Collection[str] = ()) -> bool:
-        return margin in self._tried(chosen, in_8_bits)[1]
+        is_right = margin in self._tried(chosen, in_8_bits)[1]
+        return is_right and (self._also is None or self._also.works(chosen, margin, in_8_bits))
 
     def runs(self, chosen: Collection[str]) -> bool:
         return self.trial(chosen).share is not None
@@ -97,17 +111,18 @@ class Restorations:
         if key not in self._known:
             try:
                 case = self.regions.restored(chosen, in_8_bits)
-                self._known[key] = self._judged(replace(case, feeds=tuple(case.feeds[at] for at in self._samples)))
+                self._known[key] = self._judged(replace(case, feeds=tuple(self._samples.feeds)))
             except InvalidGraph:
                 self._known[key] = Trial(Status.UNKNOWN), []
         return self._known[key]
 
     def _judged(self, case: Case) -> tuple[Trial, list[float]]:
-        trial = self._run.against(case, self._truth)
+        truth = self._samples.truth
+        trial = self._run.against(case, truth)
         margins = [1.0] if trial.passed else []
         for margin in (MARGIN_WITH_8_BITS, MARGIN) if trial.passed and trial.actual else ():
             assert trial.actual
-            margins += [margin] * self._run.judging(margin=margin).judge(case, self._truth, trial.actual).passed
+            margins += [margin] * self._run.judging(margin=margin).judge(case, truth, trial.actual).passed
         return replace(trial, actual=None), margins
 
 
@@ -134,3 +149,20 @@ def searched_samples(case: Case, worst: int) -> list[int]:
     samples = range(len(case.feeds))
     held_out = [] if case.state else [sample for sample in samples if sample != worst][HELD_OUT - 2 :: HELD_OUT]
     return [sample for sample in samples if sample not in held_out]
+
+
+def nearby_samples(pair: Pair, truth: Outcome, worst: int, run: Run) -> Samples | None:
+    """The largest error of a few rows says little of the next ones, so variations of the worst sample add more.
+
+    They must be inputs that the model is meant for. That is unknown where it has a state or calibrated ranges, or
+    where the user's own function reads the inputs.
+    """
+    rows = sum(max((math.prod(array.shape[:-1]) for array in outputs), default=0) for outputs in truth.runs)
+    if rows >= ENOUGH_ROWS or pair.converted.state or bar.is_calibrated(pair.converted) or run.metric.functions:
+        return None
+    feeds = generate.nearby(pair.converted.feeds[worst], NEARBY_SAMPLES)
+    if not feeds:
+        return None
+    assert run.reference
+    outcome = run.reference.run(pair.fed_like(worst, feeds).original, run.timeout)
+    return None if outcome.fault else Samples(feeds, outcome)

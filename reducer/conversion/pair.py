@@ -34,12 +34,15 @@ class Pair:
         for name, array in feed.items():
             if array.dtype.kind == "f" and not array.any():
                 feed[name] = random.uniform(0.25, 0.75, array.shape).astype(np.float16).astype(array.dtype)
-        theirs = {name: feed[self.inputs[name]].astype(array.dtype) for name, array in self.original.feeds[run].items()}
+        return self.fed_like(run, [feed])
+
+    def fed_like(self, run: int, feeds: Sequence[Feed]) -> "Pair":
+        """With other values for the inputs that this sample gives."""
         original, converted = self.original, self.converted
+        types = {name: array.dtype for name, array in original.feeds[run].items()}
+        theirs = [{name: feed[self.inputs[name]].astype(types[name]) for name in types} for feed in feeds]
         return replace(
-            self,
-            original=original.edited(original.model, [theirs]),
-            converted=converted.edited(converted.model, [feed]),
+            self, original=original.edited(original.model, theirs), converted=converted.edited(converted.model, feeds)
         )
 
     def users_name(self, name: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from ..conversion import bar, blame, effects, match, ports, repair
-from ..conversion.blame import Restorations
+from ..conversion.blame import Restorations, Samples
 from ..conversion.pair import Pair, pair_of
 from ..conversion.restore import Regions
 from ..errors import UsageError, last_words
@@ -174,17 +174,19 @@ def _search(job: Job, subject: Subject, pair: Pair, failure: Failure, run: Run) 
 
 def _with_regions(job: Job, converted: Converted, search: Search, run: Run) -> Converted:
     """Search on most samples. If the others fail, they join the search, and none are left to show that it holds."""
-    regions, pair, count = search.regions, search.regions.pair, len(converted.truth.runs)
-    on_all = Restorations(regions, converted.truth, run)
-    samples = blame.searched_samples(pair.converted, search.worst)
-    trials = Restorations(regions, converted.truth, run, samples) if len(samples) < count else on_all
-    wants_8_bits = bool(job.options.fix) and bar.adds_quantization(pair.original, pair.converted)
+    regions, pair = search.regions, search.regions.pair
+    given = Samples(pair.converted.feeds, converted.truth)
+    searched = blame.searched_samples(pair.converted, search.worst)
+    unseen = len(given.feeds) - len(searched)
+    is_quantized = bar.adds_quantization(pair.original, pair.converted)
+    wants_8_bits = bool(job.options.fix) and is_quantized
+    on_nearby = _on_nearby_samples(search, converted.truth, run) if is_quantized else None
 
+    trials = Restorations(regions, given.only(searched), run, on_nearby)
     chosen, weights = blame.fewest(trials, search.ranked, wants_8_bits)
-    if trials is not on_all and not on_all.works(chosen, in_8_bits=weights):
-        trials = Restorations(regions, converted.truth, run)
+    if unseen and not (on_all := Restorations(regions, given, run, on_nearby)).works(chosen, in_8_bits=weights):
+        trials, unseen = on_all, 0
         chosen, weights = blame.fewest(trials, list(dict.fromkeys([*chosen, *search.ranked])), wants_8_bits)
-        samples = list(range(count))
     assert converted.measured
     cut_short = ["The search was cut short, so fewer regions may do."] if trials.was_cut_short and chosen else []
     restored = _written(job, search.start, regions.restored(chosen, weights)) if chosen else None
@@ -196,8 +198,15 @@ def _with_regions(job: Job, converted: Converted, search: Search, run: Run) -> C
         search=search,
         chosen=chosen,
         in_8_bits=[pair.users_name(name) for name in weights],
-        unseen=count - len(samples),
+        unseen=unseen,
     )
+
+
+def _on_nearby_samples(search: Search, truth: Outcome, run: Run) -> Restorations | None:
+    """They are not the user's, so they count only if restoring can make the model right on them."""
+    nearby = blame.nearby_samples(search.regions.pair, truth, search.worst, run)
+    trials = Restorations(search.regions, nearby, run) if nearby else None
+    return trials if trials and trials.works(search.ranked, blame.MARGIN) else None
 
 
 def _repaired(
@@ -207,7 +216,7 @@ def _repaired(
     given = converted.given
     pair = pair_of(original, given.original, link, given.feeds)
     regions = repair.regions_by_name(pair, run.recorder)
-    trials = Restorations(regions, converted.truth, run)
+    trials = Restorations(regions, Samples(pair.converted.feeds, converted.truth), run)
     chosen = trials.fewest(repair.ranked(regions, failure.text), trials.runs)
     if not chosen:
         return replace(converted, measured=None if failure.stage != "run" else converted.measured, runs=False)

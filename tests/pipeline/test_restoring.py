@@ -49,6 +49,17 @@ def test_a_restored_weight_stays_in_8_bits_and_some_samples_stay_unseen():
     assert error_on({"x": noise(64, 64, seed=99)}) < 0.1
 
 
+def test_two_samples_give_a_model_that_holds_on_other_inputs():
+    """Its error differs much from one input to the next."""
+    weights = {f"w{layer}": noise(32, 32, seed=layer) * 0.23 for layer in range(16)}
+    for layer, weight in enumerate(weights.values()):
+        weight[layer, 2 * layer] *= 25
+    layers = " ".join(f"m{at} = MatMul (x{at}, w{at}) x{at + 1} = Tanh (m{at})" for at in range(16))
+    quantize(parse(f"g (float[16,32] x0) => (float[16,32] x16) {{ {layers} }}", **weights))
+    fixed(None, None, [noise(16, 32, seed=seed) for seed in (20, 21)], metric="max:0.15")
+    assert sum(error_on({"x0": noise(16, 32, seed=seed)}) > 0.15 for seed in range(100, 132)) <= 3
+
+
 def test_the_dynamic_quantizer_takes_the_list_for_a_gemm():
     model = with_a_huge_feature("Gemm (s, w, bias)")
     quantize(model)

@@ -107,7 +107,22 @@ def _values(port: Port, shape: tuple[int, ...], length: int, ceiling: int, rando
 
 def moved(feed: Mapping[str, np.ndarray], places: int) -> Sample:
     """A feed like this one, with its values in other places."""
-    return {name: np.roll(a, places) if a.size > 4 and "mask" not in name.lower() else a for name, a in feed.items()}
+    return {name: np.roll(array, places) if _is_signal(name, array) else array for name, array in feed.items()}
+
+
+def nearby(feed: Mapping[str, np.ndarray], count: int) -> list[Sample]:
+    """Feeds whose floats are a little larger or smaller than these, in the same range. None if there are none."""
+    random = np.random.default_rng(0)
+    signals = {name: array for name, array in feed.items() if array.dtype.kind == "f" and _is_signal(name, array)}
+
+    def stirred(array: np.ndarray) -> np.ndarray:
+        return np.clip(array * random.uniform(0.7, 1.3, array.shape), array.min(), array.max()).astype(array.dtype)
+
+    return [{**feed, **{name: stirred(signals[name]) for name in signals}} for _ in range(count if signals else 0)]
+
+
+def _is_signal(name: str, array: np.ndarray) -> bool:
+    return array.size > 4 and "mask" not in name.lower()
 
 
 def reshaped(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
