@@ -83,7 +83,9 @@ class Converted:
         )
         if self.finding is None:
             return report
-        findings = by_gravity([self.finding, *report.findings])
+        # A difference between the sides that is normal has no part in what went wrong.
+        others = [one for one in report.findings if one.bug or one.unshared or one.error > run.tolerance.share]
+        findings = by_gravity([self.finding, *others])
         return replace(report, findings=findings, target_sessions=self.sessions + report.target_sessions)
 
     def with_more_regions(self, job: Job, run: Run) -> "Converted | None":

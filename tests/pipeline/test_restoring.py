@@ -89,7 +89,8 @@ def test_a_model_that_does_not_load_or_run_is_repaired_at_one_node(plain, broken
     original = parse(f"{ends} {{ a = Sin (x) {plain} y = Exp (b) }}", **constants)
     body = f"h = Cast <to = 10> (x) a = Sin (h) {broken} e = Exp (b) y = Cast <to = 1> (e)"
     feed = {"x": noise(2, 4), "keep": np.arange(4) % 2}
-    assert fixed(original, parse(f"{ends} {{ {body} }}", **constants), feed).findings["nodes"] == ["bad"]
+    found = fixed(original, parse(f"{ends} {{ {body} }}", **constants), feed).findings
+    assert found["nodes"] == ["bad"] and [cause["verdict"] for cause in found["causes"]] == ["conversion"]
     assert error_on(feed) < 0.01
 
 

@@ -60,7 +60,8 @@ class Program(Session):
         with_header, bare = folder / f"{position}.npy", folder / f"{position}.bin"
         if with_header.exists():
             try:
-                return np.load(with_header, allow_pickle=False)
+                with with_header.open("rb") as file:
+                    return np.lib.format.read_array(file, allow_pickle=False)
             except (ValueError, EOFError) as error:
                 raise CannotTell(f"it has written a {with_header.name} that cannot be read: {error}") from None
         if like is None or not bare.exists():
