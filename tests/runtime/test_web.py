@@ -10,7 +10,7 @@ import pytest
 import reducer
 from corpus import bugs
 from reducer.runtime import releases, sides
-from reducer.standalone.browser import Server
+from reducer.standalone.browser import Server, launch
 from tests import support
 from tests.support import SOFTSIGN, needs_browser
 
@@ -55,6 +55,21 @@ def test_what_the_adapter_lacks_is_no_repro():
     else:
         assert result.exit_code == 1, "an adapter with float16 gets this right"
     assert not support.files("repro*")
+
+
+@needs_browser
+@pytest.mark.parametrize(("lost_requests", "has_adapter"), [(1, True), (100, False)])
+def test_a_request_that_the_starting_browser_loses_is_no_missing_adapter(lost_requests, has_adapter):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        tab = launch(playwright, "").new_page()
+        tab.evaluate(
+            "lost => { navigator.gpu = { requestAdapter: async () => lost-- > 0 ? null : { features: new Set() } } }",
+            lost_requests,
+        )
+        tab.add_script_tag(path=support.ROOT / "reducer/standalone/engines/web_page.js")
+        assert (tab.evaluate("adapter()") is not None) == has_adapter
 
 
 @needs_browser

@@ -17,7 +17,8 @@ const reporting = (step) => async (given) => {
 };
 
 window.adapter = async () => {
-  const found = await navigator.gpu?.requestAdapter();
+  // A browser that has just started may restart its GPU process, and answers the request under way with null.
+  const found = (await navigator.gpu?.requestAdapter()) ?? (await navigator.gpu?.requestAdapter());
   const info = found?.info ?? {};
   const name = [info.vendor, info.architecture, info.description].filter(Boolean).join(" ");
   return found ? { name, float16: found.features.has("shader-f16") } : null;
