@@ -112,10 +112,13 @@ def _npm(arguments: list[str], purpose: str) -> str:
 
 def _install(folder: Path, requirements: list[str]) -> None:
     with _drafting(folder) as draft:
-        install = ["pip", "install", "--python", str(_python_in(draft)), "--only-binary", ":all:", "--compile-bytecode"]
+        install = ["pip", "install", "--python", str(_python_in(draft)), "--only-binary", ":all:"]
         for command in (["venv", "--python", sys.executable, str(draft)], [*install, *requirements]):
             if (done := _uv(command)).returncode:
                 raise SideCannotStart(f"cannot install {requirements[0]} ({_complaint(done)}); try another, or python=")
+        # Leaves the bytecode that workers need, even under PYTHONDONTWRITEBYTECODE. Compiling all that was installed
+        # takes many times as long as installing it. If the import fails, the first worker says why.
+        subprocess.run([_python_in(draft), "-I", "-c", "import onnxruntime"], capture_output=True)
 
 
 @contextlib.contextmanager
