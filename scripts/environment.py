@@ -23,10 +23,10 @@ def enter(extras: str = "", stay: bool = False) -> None:
         print(f"Installing into {FOLDER} ...", flush=True)
         if not PYTHON.exists():
             venv.create(FOLDER, with_pip=True, symlinks=os.name != "nt")
-        subprocess.run(
-            [PYTHON, "-m", "pip", "install", "-q", "-e", f".[{extras}]" if extras else "."], cwd=ROOT, check=True
-        )
+        # Little of PyTorch and its like is ever imported, so compiling all of it would double the wait.
+        install = [PYTHON, "-m", "pip", "install", "-q", "--no-compile", "-e", f".[{extras}]" if extras else "."]
+        subprocess.run(install, cwd=ROOT, check=True)
         stamp.write_bytes(project)
-    # An installed package has its bytecode. Without it, each of our many processes would compile the project anew.
+    # Without bytecode, each of our many processes would compile all that it imports anew.
     variables = {**os.environ, "ORTREDUCE_ENTERED": str(FOLDER), "PYTHONDONTWRITEBYTECODE": ""}
     sys.exit(subprocess.call([PYTHON, *sys.argv], env=variables))
