@@ -18,7 +18,7 @@ def page(report: Report) -> str:
     if len(report.causes) > 1:
         parts += [
             "<h2>Causes</h2>",
-            markup.bullets([wording.cause(one, report.share_of(one)) for one in report.causes]),
+            markup.bullets([wording.cause(one, report) for one in report.causes]),
         ]
     parts.append(f"<p>{escape(gravest.conclusion.text)}</p>")
     if gravest.repro is None:

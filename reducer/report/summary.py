@@ -69,7 +69,7 @@ def _causes(report: Report, files: Files) -> Rows:
     rows = [("Causes", f"There are {len(report.causes)}, the gravest first:")]
     for number, (cause, paths) in enumerate(zip(report.causes, [*files, *[()] * len(report.causes)]), 1):
         where = f" Its repro is {paths[0].stem}.*." if paths else ""
-        rows.append(("", f"  {number}. {wording.cause(cause, report.share_of(cause))}{where}"))
+        rows.append(("", f"  {number}. {wording.cause(cause, report)}{where}"))
     return rows
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ..cure.change import Change
 from ..explain import shares
-from ..explain.findings import Explanation, Finding, Workaround
+from ..explain.findings import Explanation, Finding, Report, Workaround
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
 from ..runtime.native_tool import opening_lines
@@ -55,8 +55,11 @@ def failure(found: Failure, with_size: bool = True) -> str:
     }[found.kind]
 
 
-def cause(found: Finding, share: float | None) -> str:
-    size = "" if share is None else f"{shares.percent(share)} of the error. "
+def cause(found: Finding, report: Report) -> str:
+    share = report.share_of(found)
+    # A crash or a NaN has no size, so beside one the shares are of what is left without it.
+    error = "the remaining error" if None in map(report.share_of, report.causes) else "the error"
+    size = "" if share is None else f"{shares.percent(share)} of {error}. "
     if found.nodes and found.failure:
         nodes = some([f"{node.name} ({node.operator})" for node in found.nodes], 4)
         what = "A bug" if found.repro else found.conclusion.text

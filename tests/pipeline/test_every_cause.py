@@ -31,6 +31,7 @@ def test_each_bug_gets_a_repro_and_the_fix_cures_all():
     target = standin(gain=1.05)
     result = reducer.reduce(**two_bugs(), target=target, fix="fixed.onnx")
     causes = result.findings["causes"]
+    assert result.summary.count("% of the error. A bug") == len(causes)
     assert [support.operators(name) for name in ("repro.onnx", "repro-2.onnx")] == [
         ["Transpose", "MatMul"],
         ["Softsign"],

@@ -30,6 +30,7 @@ def test_an_error_is_not_traded_for_a_mismatch_on_the_way():
     result = reducer.reduce(**hidden(mismatch.model, error.model), target=target)
     assert (support.operators("repro.onnx"), support.operators("repro-2.onnx")) == (error.repro, mismatch.repro)
     assert result.findings["failure"]["kind"] == "error" and result.findings["workaround"]["cures_model"]
+    assert "2. 100% of the remaining error. A bug: the target gives wrong values" in result.summary
 
 
 def test_error_texts_are_cleaned():
