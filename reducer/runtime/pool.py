@@ -117,6 +117,8 @@ class Pool:
         env = dict(self.caches.applied(side).env)
         if side.release:
             env.setdefault("PYTHONPATH", "")  # it could hold another release
+            # A release is installed without bytecode, since compiling all of it takes many times as long as that.
+            env.setdefault("PYTHONDONTWRITEBYTECODE", "")
         return Launch(
             role, releases.interpreter(side), side.engine.module, tuple(sorted(env.items())), _kept_device(side)
         )

@@ -116,9 +116,6 @@ def _install(folder: Path, requirements: list[str]) -> None:
         for command in (["venv", "--python", sys.executable, str(draft)], [*install, *requirements]):
             if (done := _uv(command)).returncode:
                 raise SideCannotStart(f"cannot install {requirements[0]} ({_complaint(done)}); try another, or python=")
-        # Leaves the bytecode that workers need, even under PYTHONDONTWRITEBYTECODE. Compiling all that was installed
-        # takes many times as long as installing it. If the import fails, the first worker says why.
-        subprocess.run([_python_in(draft), "-I", "-c", "import onnxruntime"], capture_output=True)
 
 
 @contextlib.contextmanager
