@@ -58,7 +58,8 @@ def failure(found: Failure, with_size: bool = True) -> str:
 def cause(found: Finding, report: Report) -> str:
     share = report.share_of(found)
     # A crash or a NaN has no size, so beside one the shares are of what is left without it.
-    error = "the remaining error" if None in map(report.share_of, report.causes) else "the error"
+    all_have_a_size = all(report.share_of(one) is not None for one in report.causes)
+    error = "the error" if all_have_a_size else "the remaining error"
     size = "" if share is None else f"{shares.percent(share)} of {error}. "
     if found.nodes and found.failure:
         nodes = some([f"{node.name} ({node.operator})" for node in found.nodes], 4)
