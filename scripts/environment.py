@@ -23,7 +23,7 @@ def enter(extras: str = "", stay: bool = False) -> None:
         print(f"Installing into {FOLDER} ...", flush=True)
         if not PYTHON.exists():
             venv.create(FOLDER, with_pip=True, symlinks=os.name != "nt")
-        # Little of PyTorch and its like is ever imported, so compiling all of it would double the wait.
+        # Little of PyTorch and its like is ever imported, so compiling all of it would only add to the wait.
         install = [PYTHON, "-m", "pip", "install", "-q", "--no-compile", "-e", f".[{extras}]" if extras else "."]
         subprocess.run(install, cwd=ROOT, check=True)
         stamp.write_bytes(project)
