@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .control import Control
 from .errors import UsageError
+from .folders import claimed
 from .options import InputSpec, MetricSpec, Options, TorchModel, torch_model
-from .report.claim import claimed
 from .result import Result, Verdict
 from .runtime import caches, defaults, pytorch
 from .runtime.core_files import without_core_files

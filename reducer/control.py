@@ -2,16 +2,15 @@
 
 import contextlib
 import logging
-import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
 
 from .runtime.meter import Meter
+from .runtime.signals import handling_signals
 
 logger = logging.getLogger("ortreduce")
-SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # each system has some of them
 BAR_SECONDS, LINE_SECONDS = 0.2, 30  # on a terminal, and off one
 OVER_THE_BAR = "\r"
 
@@ -23,6 +22,7 @@ class Control:
         self._verbose = verbose
         self._interrupted = False
         self._has_work_to_save = False
+        self._must_stop_at_once = False
         self._shows_bar = not verbose and sys.stderr is not None and sys.stderr.isatty()
         self._stage = ""
         self._nodes_left: int | None = None
@@ -37,6 +37,8 @@ class Control:
         return time.monotonic() - self._started
 
     def should_stop(self) -> bool:
+        if self._must_stop_at_once:  # Python drops an exception that is raised inside a finalizer
+            raise KeyboardInterrupt
         return self.interrupted or self.seconds_late() > 0
 
     def seconds_late(self) -> float:
@@ -61,7 +63,6 @@ class Control:
     @contextlib.contextmanager
     def watching(self, meter: Meter) -> Iterator[None]:
         """Ctrl-C and SIGTERM ask the search to wrap up. A second one stops at once."""
-        before = {number: signal.signal(number, self._on_signal) for number in _signals_to_heed()}
         self._meter, done = meter, threading.Event()
         # A thread, since one session can take minutes.
         teller = threading.Thread(
@@ -69,11 +70,9 @@ class Control:
         )
         teller.start()
         try:
-            with _logging_to_stderr() if self._verbose else contextlib.nullcontext():
+            with handling_signals(self._on_signal), _logging_to_stderr() if self._verbose else contextlib.nullcontext():
                 yield
         finally:
-            for number, handler in before.items():
-                signal.signal(number, handler or signal.SIG_DFL)
             done.set()
             teller.join()
 
@@ -105,6 +104,7 @@ class Control:
 
     def _on_signal(self, *_: object) -> None:
         if self.interrupted or not self._has_work_to_save:
+            self._must_stop_at_once = True
             raise KeyboardInterrupt
         self._interrupted = True
         with contextlib.suppress(OSError, RuntimeError):
@@ -113,14 +113,6 @@ class Control:
 
 def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-
-
-def _signals_to_heed() -> list[int]:
-    """Only the main thread may handle any. One that is ignored, as under nohup, stays so; Ctrl-C never is."""
-    if threading.current_thread() is not threading.main_thread():
-        return []
-    numbers = [getattr(signal, name) for name in SIGNALS if hasattr(signal, name)]
-    return [number for number in numbers if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN]
 
 
 @contextlib.contextmanager

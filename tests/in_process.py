@@ -110,8 +110,8 @@ def can_run(python, engine):
     return is_ours and engine in (providers.ONNX_RUNTIME, providers.ONNX_REFERENCE)
 
 
-def start(python, engine, env, folder):
-    return InProcess(python, engine, env) if can_run(python, engine) else process.Process(python, engine, env, folder)
+def start(python, engine, env, *more):
+    return InProcess(python, engine, env) if can_run(python, engine) else process.Process(python, engine, env, *more)
 
 
 def ending(script, settings, role, runner, withheld):

@@ -184,15 +184,6 @@ def test_the_same_seed_gives_the_same_bytes_and_a_repro_cannot_be_reduced_furthe
     assert Path("repro.npz").read_bytes() != first["repro.npz"]
 
 
-def test_an_earlier_runs_files_are_replaced_as_a_set():
-    given = support.real_bug()
-    reducer.reduce(**given)
-    assert reducer.reduce(**given, forbid="MatMul").exit_code == 3
-    assert support.files() == ["private-repro.html", "private-repro.npz", "private-repro.onnx"]
-    reducer.reduce(**given)
-    assert support.files() == ["private-repro.html", *support.SHARED_FILES]
-
-
 def test_python_takes_a_model_and_arrays_in_a_script_without_a_main_guard():
     target = support.real_bug()["target"]
     Path("script.py").write_text(

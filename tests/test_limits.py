@@ -14,9 +14,9 @@ import pytest
 import reducer
 from reducer import control
 from reducer.errors import OutOfTime
+from reducer.folders import claimed
 from reducer.oracle.growth import Growth
 from reducer.oracle.recording import Recorder
-from reducer.report.claim import claimed
 from reducer.runtime import meter
 from reducer.runtime.choose_runner import runner_for
 from reducer.runtime.pool import Pool

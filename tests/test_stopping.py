@@ -1,7 +1,9 @@
 """However a run ends, no work, no worker and no secret is left behind."""
 
+import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -105,6 +107,83 @@ def test_a_hanging_worker_or_command_dies_with_us(start):
         process.kill()
         wait_until(lambda children=children: gone(children))
         Path("hanging").unlink()
+
+
+def hanging_program():
+    """A program that a shell starts, under `timeout`, which moves it to another process group. It notes its id."""
+    Path("app.py").write_text(
+        "import os, sys, time\n"
+        "if sys.argv[1:] and b'Softsign' not in open(sys.argv[1], 'rb').read(): sys.exit(125 * len(sys.argv[2:]))\n"
+        "print(os.getpid(), file=open('hung', 'a'), flush=True)\n"
+        "time.sleep(600)\n"
+    )
+    wrapper = "timeout 600" if shutil.which("timeout") else ""
+    Path("start.sh").write_text(f'#!/bin/sh\n{wrapper} "{sys.executable}" app.py "$@"\nexit $?\n')
+    Path("start.sh").chmod(0o755)
+    return "./start.sh"
+
+
+def hung_copies():
+    """Return those that still run, once at least one has started."""
+    wait_until(lambda: Path("hung").exists() and Path("hung").read_text())
+    return [psutil.Process(pid) for pid in map(int, Path("hung").read_text().split()) if psutil.pid_exists(pid)]
+
+
+@pytest.mark.parametrize("placeholders", ["{model}", "{model} {outputs}"])
+def test_a_hung_program_ends_with_its_timeout(placeholders):
+    given = support.write(SOFTSIGN)
+    reducer.reduce(**given, check=f"{hanging_program()} {placeholders}", timeout=1, time_limit=0)
+    assert gone(hung_copies())
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "words", [["model.onnx", "--check", "./start.sh {model} {outputs}"], ["capture", "--", "./start.sh"]]
+)
+def test_the_users_program_does_not_outlive_a_command_that_is_ended(words, number):
+    support.write(SOFTSIGN)
+    hanging_program()
+    with subprocess.Popen(support.command(*words), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        copies = hung_copies()
+        process.send_signal(number)
+    wait_until(lambda: gone(copies))
+    assert copies
+
+
+@support.needs_browser
+def test_a_browser_leaves_no_process_no_profile_and_no_crash_dump(tmp_path, monkeypatch, start):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "home"))
+    support.write(SOFTSIGN)
+    process, pages = start("--target", "web,ort=1.22.0"), []
+
+    def has_page():
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(process.pid).children(recursive=True)
+            pages[:] = [child for child in children if "--type=renderer" in " ".join(child.cmdline())]
+        return pages
+
+    wait_until(has_page)
+    process.send_signal(signal.SIGSTOP)  # or it might end before the dump is seen
+    time.sleep(2)  # a page that has only just started writes none
+    browser = psutil.Process(process.pid).children(recursive=True)
+    for page in has_page():
+        page.send_signal(signal.SIGSEGV)
+    wait_until(lambda: list(tmp_path.rglob("*.dmp")))
+    process.send_signal(signal.SIGCONT)
+    process.terminate()
+    process.communicate()
+    assert gone(browser) and not list(tmp_path.rglob("*.dmp")) and not list((tmp_path / "temp").iterdir())
+
+
+def test_a_call_returns_in_a_child_that_was_forked_after_an_earlier_call():
+    support.write(SOFTSIGN)
+    Path("gate.py").write_text(
+        "import multiprocessing, reducer\n"
+        "def gate(): return reducer.compare('model.onnx', target='cpu').exit_code\n"
+        "gate()\n"
+        "with multiprocessing.get_context('fork').Pool(1) as pool: print(pool.apply_async(gate).get(120))\n"
+    )
+    assert support.run_script("gate.py") == (0, "0")
 
 
 def test_a_time_limit_still_delivers_and_warns_of_a_large_repro():

@@ -210,9 +210,7 @@ def broken_export(found: Conversion, error_text: str, is_lossy: bool) -> Conclus
         return Conclusion(Verdict.CONVERSION, f"{text} No single module was found wrong; {cause}.", cure)
     cure = "Change those modules, and export again."
     if at_fault := next((module for module in found.modules if module.reason is Reason.OPERATOR), None):
-        link = trackers.pytorch_search_link(
-            [call.partition("(")[0].rpartition(".")[2] for call in at_fault.operators[-1:]]
-        )
+        link = trackers.pytorch_search_link(at_fault.operators[-1:])
         cure = f"Write that module with other operators, and look for an earlier report at {link} or file one."
     return Conclusion(Verdict.CONVERSION, text, cure, [node for module in found.modules for node in module.nodes])
 

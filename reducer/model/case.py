@@ -10,11 +10,11 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from . import graph, tensors
+from .fed_shapes import FedShapes
 from .recipe import Recipe
 from .schemas import Schema, onnx_schema, operator_key
 
 Feed = Mapping[str, np.ndarray]
-FED_MARK = "ortreduce: computed from an input"  # on a constant in a checkpoint
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,10 @@ class Case:
     runtime_schemas: Mapping[str, Schema] = field(default_factory=dict)
     # The user's inputs, and the inputs and constants that cuts have made of values computed from them.
     fed: frozenset[str] = frozenset()
+    # Of the inputs and constants that cuts have made: the dimensions that follow from what the user fed, each as a
+    # name, a run and an axis; and those that are computed from such a dimension. See `fed_shapes.py`.
+    fed_sizes: frozenset[tuple[str, int, int]] = frozenset()
+    counted: frozenset[str] = frozenset()
     # Cases of one lineage compute the same value under the same name, so they share one recording.
     lineage: object = field(default_factory=object)
     # From the second run on, each of these inputs gets that output of the side's last run, whatever the feed holds.
@@ -103,6 +107,10 @@ class Case:
     def from_feeds(self) -> set[str]:
         """The values that depend on what the user fed, and not merely on its shape."""
         return graph.computed_from(self.model, self.fed)
+
+    @cached_property
+    def fed_shapes(self) -> FedShapes:
+        return FedShapes(self)
 
     @cached_property
     def from_shapes(self) -> set[str]:

@@ -6,6 +6,14 @@ from functools import cache
 
 from onnx import NodeProto, defs
 
+# Integer operands, by their names in the operators' schemas.
+SIZE_OPERANDS = {
+    *("shape", "sizes", "size", "output_shape", "image_shape", "block_shape", "split", "repeats", "pads", "depth"),
+    *("starts", "ends", "steps", "K", "k", "M", "start", "limit", "delta", "total_sequence_length"),
+    *("dft_length", "frame_step", "frame_length", "num_mel_bins", "max_output_boxes_per_class"),
+}
+AXIS_OPERANDS = {"axes", "axis", "position"}
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -40,3 +48,17 @@ def onnx_schema(domain: str, op_type: str, opset: int) -> Schema | None:
         for name, described in version.attributes.items():
             attributes[name] = f"{attributes.get(name, '')} {described.description}"
     return Schema([operand.name for operand in current.inputs], attributes)
+
+
+def gives_size(op_type: str, operand: str) -> bool:
+    """Return whether what this operand holds is a size, a bound, an axis or a scale."""
+    if operand in ("K", "k"):  # an attention's keys go by the same name
+        return op_type in ("TopK", "Trilu")
+    is_named = operand in SIZE_OPERANDS or operand in AXIS_OPERANDS
+    return is_named or op_type == "ConstantOfShape" or is_scale(op_type, operand)
+
+
+def is_scale(op_type: str, operand: str) -> bool:
+    """Return whether this operand gives a size even if it is a float."""
+    scales = (("Resize", "scales"), ("Upsample", "scales"), ("OneHot", "depth"))
+    return op_type == "Range" or (op_type, operand) in scales

@@ -6,7 +6,7 @@ trial. Whether a difference is rounding is for `rounding/` to say.
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -28,9 +28,6 @@ from .validity import infers_strictly
 SMALL_NODES = 32
 LARGE_OUTPUT_BYTES = 64 << 20
 REMEMBERED_BYTES, REMEMBERED_OUTCOMES = 8 << 20, 16  # of one outcome, and how many of the latest
-
-# One thread that lives on, because Linux ties a worker's life to the thread that started it.
-beside = ThreadPoolExecutor(1, "ortreduce-reference")
 
 
 class Comparison(NamedTuple):
@@ -89,7 +86,7 @@ class Run:
         """A small case goes to the reference first, which spares the target the invalid ones."""
         expected = actual = None
         if self.reference and len(case.nodes) > SMALL_NODES and case.external_bytes <= LARGE_MODEL_BYTES:
-            pending = beside.submit(self.outcome, self.reference, case)
+            pending = self.target.pool.beside.submit(self.outcome, self.reference, case)
             try:
                 actual = self.outcome(self.target, case)
             except OutOfTime:

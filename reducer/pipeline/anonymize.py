@@ -13,7 +13,7 @@ from ..privacy import disclosure, rebuild, receipt
 from ..privacy.rebuild import Rebuilt
 from ..privacy.receipt import Item
 from ..report import anonymized, terminal
-from ..report.files import ANONYMIZED_SUFFIXES, OutputSet, Staging
+from ..report.files import CASE_SUFFIXES, OutputSet, Staging
 from ..result import Result, Verdict, result_of
 from ..runtime.choose_runner import runner_for
 from ..runtime.defaults import Plan
@@ -26,15 +26,13 @@ from .job import Job
 
 def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
     outputs = OutputSet(options.out)
-    outputs.check(ANONYMIZED_SUFFIXES, [".json", ".html"], options.files_read)
+    outputs.check(CASE_SUFFIXES, [".json", ".html"], options.files_read)
     control.show("load")
     subject = load(replace(options, shares_shapes=True), plan, pool)
     try:
         return _anonymize(subject, options, plan, pool, control, outputs)
     except NotShareable as reason:
-        rows = [("Verdict", f"Nothing was written: {reason}.")]
-        if withdrawn := outputs.withdraw():
-            rows.append(("Removed", f"{', '.join(map(str, withdrawn))}, from an earlier run"))
+        rows = [("Verdict", f"Nothing was written: {reason}."), *(("Note", note) for note in outputs.notes())]
         return result_of(Verdict.NOT_SHAREABLE, terminal.table(rows))
 
 
@@ -67,8 +65,10 @@ def _anonymize(
         mapping = json.dumps({"format": save.MARKER, "names": names}, indent=1)
         staged.private(".json").write_text(mapping + "\n", "utf-8")
         staged.private(".html").write_bytes(anonymized.page(found).encode())
-        written = outputs.publish(staged)
-    text = anonymized.summary(found, written.shareable, outputs.private(".json"), outputs.private(".html"))
+        written = outputs.publish(staged, is_final=True)
+    text = anonymized.summary(
+        found, written.shareable, outputs.private(".json"), outputs.private(".html"), outputs.notes()
+    )
     return result_of(Verdict.ANONYMIZED, text, written, anonymized.as_json(found))
 
 

@@ -15,9 +15,10 @@ from ..model.names import Names
 from ..options import Options
 from ..privacy import rebuild, receipt
 from ..privacy.audit import Allowed, Secrets, audit
+from ..privacy.message import own_to, public_message
 from ..privacy.rebuild import Rebuilt
 from ..privacy.receipt import Item
-from ..privacy.text import public_message, public_side
+from ..privacy.text import public_side
 from ..report import own_words, wording
 from ..runtime import machine
 from ..runtime.sides import Side
@@ -36,8 +37,8 @@ class Auditor:
     options: Options
     work_folder: Path
 
-    def public_message(self, message: str) -> str:
-        return public_message(message, self._private_texts(), self.options.forbid)
+    def public_message(self, message: str, repro: Case) -> str:
+        return public_message(message, own_to(repro), self._private_texts(), self.options.forbid)
 
     def secrets(self, feeds: Sequence[Feed], activations: Sequence[np.ndarray] = ()) -> Secrets:
         original = self.original

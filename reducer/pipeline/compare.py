@@ -20,7 +20,7 @@ from ..model.tensors import is_all_nan
 from ..options import Options, TorchModel
 from ..oracle import refusals
 from ..oracle.metric import Ruling, Score
-from ..oracle.run import Run, beside
+from ..oracle.run import Run
 from ..oracle.subject import Subject, input_ports, load_model, with_samples
 from ..report import compared
 from ..result import Result, Verdict, result_of
@@ -69,7 +69,7 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
         feeds = [sample.arrays for sample in batch]
         refusals.refuse_other_shapes([subject.feeds[0], *feeds], side)
         patience = refusals.reference_timeout(options.timeout)
-        pending = beside.submit(reference.run, feeds, patience)
+        pending = pool.beside.submit(reference.run, feeds, patience)
         actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))
         expected = pending.result()
         _refuse_if_not_comparable(batch[0].name, expected, actual, run.on(side), subject)

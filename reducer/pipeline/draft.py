@@ -57,8 +57,8 @@ class Draft:
     expected: Sequence[np.ndarray] = ()  # what repro.html holds as the right outputs
 
 
-def drafted(found: Found, run: Run, clean: Callable[[str], str], options: Options) -> Draft:
-    """`clean` gives what may be shared of a message."""
+def drafted(found: Found, run: Run, clean: Callable[[str, Case], str], options: Options) -> Draft:
+    """`clean` gives what may be shared of a message about a repro."""
     declared = cut.declare_edges(found.case, run.fetch)
     rebuilt = builder.rebuild(declared, options.allow_real_values, options.allow_custom_ops)
     files = {".onnx": rebuilt.case.serialized, ".npz": save.npz_bytes(rebuilt.case.feeds)}
@@ -113,7 +113,7 @@ def _describe(
     trial: Trial,
     run: Run,
     setups: Mapping[str, PublicSetup],
-    clean: Callable[[str], str],
+    clean: Callable[[str, Case], str],
     timeout: float | None,
 ) -> Repro:
     assert trial.failure and trial.actual
@@ -124,7 +124,7 @@ def _describe(
     tolerance = _script_tolerance(run.tolerance, failure)
     return Repro(
         case,
-        replace(failure, text=gist(clean(failure.text))) if failure.kind == "error" else failure,
+        replace(failure, text=gist(clean(failure.text, case))) if failure.kind == "error" else failure,
         trial.actual.providers,
         setups.get("reference"),
         setups.get("target"),

@@ -35,7 +35,7 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
     except InvalidGraph as error:
         if options.original is None:
             raise
-        return publish(conversion.unloadable(job, str(error)), job.outputs, options.fix)
+        return publish(_with_note_on_earlier_fix(conversion.unloadable(job, str(error)), options), job.outputs)
     if options.fix:
         fixed_file.check(options.fix, subject.original.weight_paths)
     return _Reduction(job, subject).result()
@@ -56,11 +56,15 @@ class _Reduction:
         job = self.job
         diagnosis = self._gravest_target()
         report = self._report(diagnosis)
+        had_fix = job.options.fix is not None and fixed_file.is_earlier_fix(job.options.fix)
         if job.options.fix:
             self._keep(report)  # the fixed model may be large, and the disk may not have room for it
             report = with_fix(job, report, diagnosis, self.converted)
         job.control.show("publish")
-        return publish(report, job.outputs, job.options.fix, self.subject.names)
+        if had_fix and report.fix:
+            report = replace(report, notes=[*report.notes, f"Replaced, from an earlier run: {job.options.fix}."])
+        report = _with_note_on_earlier_fix(report, job.options)
+        return publish(report, job.outputs, self.subject.names, is_final=not job.control.should_stop())
 
     def _gravest_target(self) -> Diagnosis | None:
         """Try the targets in turn, up to the first that has a bug. Each of the others gets a note."""
@@ -138,11 +142,19 @@ class _Reduction:
 
     def _keep(self, report: Report) -> None:
         if report.gravest.repro:
-            publish(report, self.job.outputs, None, self.subject.names)
+            publish(report, self.job.outputs, self.subject.names, is_final=False)
 
     @property
     def _has_broken_conversion(self) -> bool:
         return self.converted is not None and self.converted.finding is not None
+
+
+def _with_note_on_earlier_fix(report: Report, options: Options) -> Report:
+    """An earlier fixed model stays where this run has none to put in its place, but must not pass for this run's."""
+    if report.fix or options.fix is None or not fixed_file.is_earlier_fix(options.fix):
+        return report
+    note = f"{options.fix} is from an earlier run, and was left as it was. This run has not checked it."
+    return replace(report, notes=[*report.notes, note])
 
 
 def _refuse_clashing_files(job: Job) -> None:

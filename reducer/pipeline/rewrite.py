@@ -16,7 +16,7 @@ from ..oracle.recording import Recorder
 from ..oracle.run import SMALL_NODES, Run
 from ..oracle.specification import Specification
 from ..oracle.validity import Validity
-from ..privacy.shapes.experiment import Experiment, with_sizes_marked
+from ..privacy.shapes.experiment import Experiment, plainest_positions, with_sizes_marked
 from ..privacy.shapes.steering import steered_from_ones
 from ..rounding import causes
 from ..runtime import sides
@@ -25,9 +25,9 @@ from ..runtime.pool import Pool
 from ..runtime.providers import DEFAULT_REFERENCE
 from ..search import table
 from ..search.ordering import data_left
-from ..search.passes import numbers, synthesize
+from ..search.passes import numbers, shrink, synthesize
 from ..search.state import Found, Lab, Search
-from ..values import operator_terms, policy, slots
+from ..values import operator_terms, policy, sizes, slots
 from .audit import users_place
 from .job import Job
 from .progress import Progress
@@ -110,6 +110,10 @@ def rewrite(start: Found, lab: Lab, recorder: Recorder, progress: Progress) -> F
     found = search.found
     if search.stopped and not synthetic:
         found = _replace_in_haste(found, lab, recorder)
+    if search.stopped and len(found.case.nodes) <= SMALL_NODES:  # for more nodes it would take too long
+        hasty = Search(found, lab)
+        hasty.run_once(shrink.replace_fed_sizes)
+        found = hasty.found
     steered = _with_shapes_kept(found, lab, recorder)
     if steered.case.model is not found.case.model:  # what the real values held up can now shrink
         search = Search(steered, lab, progress.should_stop, on_attempt)
@@ -133,18 +137,26 @@ def private_values(small: Case, recorder: Recorder) -> list[np.ndarray]:
 
 
 def refuse_real_values(found: Found, names: Names, stopped: bool, allowed: bool) -> None:
-    needed = policy.with_real_values(found.case)
+    """Raise NotShareable if the case holds values or sizes of the user's that the policy does not let stay."""
+    needed = [
+        f"{policy.real_values(slot)} of the values in {users_place(slot, names)}"
+        for slot in policy.with_real_values(found.case)
+    ]
+    needed += [
+        f"the size {size.value} of '{names.restore(size.key)}', which follows from your inputs"
+        for size in sizes.fed_sizes(found.case)
+        if size.place == "dimension"
+    ]
     if needed and stopped:
         raise NotShareable("it was stopped before all values were replaced")
     if needed and not allowed:
-        places = [f"{policy.real_values(slot)} of the values in {users_place(slot, names)}" for slot in needed]
         raise NotShareable(
-            f"the failure needs {' and '.join(places[:PLACES_NAMED])}; --allow-real-values publishes those"
+            f"the failure needs {' and '.join(needed[:PLACES_NAMED])}; --allow-real-values publishes those"
         )
 
 
 def _has_real_values(found: Found) -> bool:
-    return bool(policy.with_real_values(found.case))
+    return bool(policy.with_real_values(found.case) or sizes.fed_sizes(found.case))
 
 
 def _marked(found: Found, recorder: Recorder) -> Found:
@@ -156,11 +168,12 @@ def _with_shapes_kept(found: Found, lab: Lab, recorder: Recorder) -> Found:
     experiment = Experiment(found.case, recorder)
     case = with_sizes_marked(found.case, experiment)
     real = policy.with_real_values(case)
-    groups = steered_from_ones(real, experiment.trace) if real else []
+    groups = [*plainest_positions(case, experiment), *steered_from_ones(real, experiment.trace)] if real else []
 
     def steer(search: Search) -> None:
         for recipes in groups:
-            search.attempt(slots.with_recipes(search.best, recipes))
+            if recipes.keys() & {slot.key for slot in policy.with_real_values(search.best)}:
+                search.attempt(slots.with_recipes(search.best, recipes))
 
     search = Search(found._replace(case=case), lab)
     search.run_once(steer)

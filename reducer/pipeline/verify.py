@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..errors import Lost
 from ..explain.findings import Repro
+from ..model.case import Case
 from ..oracle.failure import Failure
 from ..oracle.run import Run
 from ..report import script
@@ -60,11 +61,11 @@ def verify(draft: Draft, run: Run) -> Iterator[Callable[[], Witness]]:
         yield seen
 
 
-def as_witnessed(repro: Repro, seen: Witness, clean: Callable[[str], str]) -> Repro:
+def as_witnessed(repro: Repro, seen: Witness, clean: Callable[[str, Case], str]) -> Repro:
     """Add the failing output of each side, or the error."""
     failure, outputs = repro.failure, repro.case.outputs
     if seen.error:
-        failure = replace(failure, text=clean(seen.error))
+        failure = replace(failure, text=clean(seen.error, repro.case))
     if not seen.expected:
         return replace(repro, failure=failure)
     position = failure.run * len(outputs) + (outputs.index(failure.output) if failure.output else 0)

@@ -6,6 +6,7 @@ choice would be kept for matching it, as the categories that the user's inputs h
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,18 +19,21 @@ from ..model.case import Case
 from ..model.recipe import Recipe
 from ..runtime.outcome import Outcome
 from ..search.minimize import smallest_subset
-from ..values import operator_terms, policy, slots, trees
+from ..values import lookups, operator_terms, policy, slots, trees
 from ..values.slots import Slot
+from ..values.uses import MAX_ENTRIES
 from . import stand_ins
-from .flaws import NONE, flaws, is_finite
-from .shapes.experiment import Experiment, with_sizes_marked
+from .flaws import NONE, Flaws, flaws, is_finite, label_outputs
+from .shapes.experiment import Experiment, plainest_positions, with_sizes_marked
 from .shapes.steering import steered
 
 GAINS = (1, 0.5, 0.25, 0.125)  # on the spread of weight matrices, which is the lever against overflow
 TAME_GAINS = (1, 0.25, 1 / 16)
 TRIES_FOR_ONE, SUSPECTS = 24, 12
 SMALL_MODEL_VALUES = 1 << 18
-TRIES_FOR_LIFE = {True: 80, False: 6}  # by whether the model is small; a time limit would make the result vary
+ROWS_FOR_LABELS = 48
+FRESH_STARTS = 12
+TRIES_FOR_LIFE = {True: 200, False: 6}  # by whether the model is small; a time limit would make the result vary
 
 Recipes = Mapping[str, Recipe]  # by slot
 Run = Callable[[Case], Outcome]
@@ -45,6 +49,8 @@ def with_our_values(
 ) -> Replaced:
     """`before` is the original's run. It decides whether our values will do, and has no part in choosing them."""
     case = with_sizes_marked(original, experiment)
+    for recipes in plainest_positions(case, experiment):
+        case = slots.with_recipes(case, recipes)
     for node in list(filter(trees.is_ensemble, graph.all_nodes(case.model))):
         case = trees.regrow(case, node.name, trees.measure(case, node.name))
     chooser = _Chooser(case, generated, experiment, run, seed)
@@ -73,13 +79,14 @@ class _Chooser:
         self._slots = {slot.key: slot for slot in policy.with_real_values(case)}
         self._inputs = [slot for slot in self._slots.values() if slot.place == "input"]
         self._dimensions = slots.dimensions(case)
+        self._is_small = sum(slot.size for slot in self._slots.values()) <= SMALL_MODEL_VALUES
         drafts = {slot: next(self._choices(slot)) for slot in self._slots.values()}
         first = {slot.key: recipe for slot, recipe in drafts.items()}
         for recipes in steered(drafts, experiment.trace):
             first |= recipes
         self.ours = operator_terms.obeyed(slots.with_recipes(case, first))
         self.outcome = run(self.ours)
-        self._flaws = flaws(self.ours, self.outcome)
+        self._flaws = self._flaws_of(self.ours, self.outcome)
 
     @property
     def recipes(self) -> Recipes:
@@ -93,8 +100,19 @@ class _Chooser:
         self._try_each(self._other_draws())
         if self._flaws.nonfinite:
             self._repair(_has_nan)
-        is_small = sum(slot.size for slot in self._slots.values()) <= SMALL_MODEL_VALUES
-        self._try_each(itertools.islice(self._small_changes(), TRIES_FOR_LIFE[is_small]))
+        self._try_each(itertools.islice(self._small_changes(), TRIES_FOR_LIFE[self._is_small]))
+
+    def _flaws_of(self, case: Case, outcome: Outcome) -> Flaws:
+        """The shared inputs may be a single row, so a small classifier is also run on more rows of the same kind."""
+        if not self._is_small or not self._inputs or not label_outputs(case, outcome):
+            return flaws(case, outcome)
+        rows = max(outcome.runs[0][label_outputs(case, outcome)[0]].size, 1)
+        feeds = []
+        for seed in range(1, math.ceil(ROWS_FOR_LABELS / rows) + 1):
+            recipes = {slot: case.recipes[slot.key] for slot in self._inputs}
+            drawn = {slot.key: slot.drawn(replace(one, seed=one.seed + seed))[0] for slot, one in recipes.items()}
+            feeds.append({**case.feeds[0], **drawn})
+        return flaws(case, outcome, self._run(case.edited(case.model, feeds)).runs)
 
     def _choices(self, slot: Slot) -> Iterator[Recipe]:
         if slot.place == "input":
@@ -114,9 +132,11 @@ class _Chooser:
                 return
             if not any(self._is_new(key, recipe) for key, recipe in change.items()):
                 continue
+            if not self._flaws.nonfinite and any(map(self._breaks_lookup, change.items())):
+                continue
             candidate = self._with(change)
             outcome = self._run(candidate)
-            if (found := flaws(candidate, outcome)) < self._flaws:
+            if (found := self._flaws_of(candidate, outcome)) < self._flaws:
                 self.ours, self.outcome, self._flaws = candidate, outcome, found
 
     def _other_draws(self) -> Iterator[Recipes]:
@@ -127,7 +147,7 @@ class _Chooser:
             yield {key: stand_ins.tamed(self._slots[key], recipe, gain) for key, recipe in start.items()}
 
     def _small_changes(self) -> Iterator[Recipes]:
-        """The inputs in turns, pairs of them that may be two bounds, and then the weights from the last one back."""
+        """Change the inputs in turns, pairs of them that may be two bounds, and the weights from the last one back."""
         for recipes in itertools.zip_longest(*map(self._choices, self._inputs)):
             yield from ({slot.key: recipe} for slot, recipe in zip(self._inputs, recipes) if recipe)
         bounds = [slot for slot in self._inputs if slot.arrays[0].size <= stand_ins.HANDFUL]
@@ -137,6 +157,19 @@ class _Chooser:
         for slot in reversed(self._slots.values()):
             if slot.flat.dtype.kind == "f" and slot.place != "input":
                 yield from ({slot.key: stand_ins.tamed(slot, self.recipes[slot.key], gain)} for gain in TAME_GAINS)
+        if self._flaws.one_sided:
+            yield from self._changes_for_labels()
+
+    def _changes_for_labels(self) -> Iterator[Recipes]:
+        """Take away each small offset, which may favour one class, and then draw again: all at once, and each alone."""
+        weights = [slot for slot in reversed(self._slots.values()) if slot.place != "input"]
+        floats = [slot for slot in weights if slot.flat.dtype.kind == "f"]
+        for number in (0, 1):
+            yield from ({slot.key: Recipe("listed", listed=(number,))} for slot in floats if slot.size <= MAX_ENTRIES)
+        for attempt in range(len(GAINS) + 1, len(GAINS) + 1 + FRESH_STARTS):
+            again = {key: _again(self._slots[key], recipe, attempt, 1) for key, recipe in self.recipes.items()}
+            yield again
+            yield from ({slot.key: again[slot.key]} for slot in floats)
 
     def _repair(self, is_broken: Callable[[Outcome], bool]) -> None:
         """Find the first node that breaks, change one thing that it reads until it does not, and go on to the next."""
@@ -153,7 +186,7 @@ class _Chooser:
             if mended is None:
                 return
             self.ours, self.outcome, sound = mended, self._run(mended), min(index + 1, count - 1)
-            self._flaws = flaws(mended, self.outcome)
+            self._flaws = self._flaws_of(mended, self.outcome)
 
     def _changes_before(self, index: int) -> Iterator[Recipes]:
         """Of the inputs that this node depends on, together and alone, and of the nearest other values."""
@@ -169,6 +202,17 @@ class _Chooser:
             yield from ({key: recipe} for key, recipe in changes.items() if self._is_new(key, recipe))
             if len(together := {slot.key: changes[slot.key] for slot in inputs if slot.key in changes}) > 1:
                 yield together
+
+    def _breaks_lookup(self, change: tuple[str, Recipe]) -> bool:
+        """Return whether, with this change, inputs might no longer be among their encoder's categories."""
+        key, recipe = change
+        slot = self._slots[key]
+        is_looked_up = slot.place == "input" and bool(lookups.category_counts(self._case, slot))
+        before = self.ours.recipes[key]
+        return (is_looked_up or lookups.is_categories(slot)) and (recipe.pattern, recipe.high) != (
+            before.pattern,
+            before.high,
+        )
 
     def _is_new(self, key: str, recipe: Recipe) -> bool:
         return self._slots[key].bound(recipe) != self.ours.recipes[key]

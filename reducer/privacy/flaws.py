@@ -3,16 +3,18 @@
 The original's results are not consulted: values that were picked for giving similar ones would tell of the user's.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from ..model.case import Case
-from ..runtime.outcome import Outcome
+from ..runtime.outcome import Outcome, Runs
 
 SLIGHT = 1e-3
 MOST_AT_THE_ENDS = 0.25  # of an output's probabilities
+MOST_WITH_ONE_LABEL = 0.85  # of the rows; with more, other inputs may well all get that label
 
 
 class Flaws(NamedTuple):
@@ -21,19 +23,33 @@ class Flaws(NamedTuple):
     fails: bool = False
     nonfinite: int = 0  # how many outputs have NaN or infinity
     lifeless: int = 0  # how many are empty, the same for every row, or probabilities of 0 and 1
+    one_sided: float = 0.0  # by how much the share of the most frequent label is too large, summed over the outputs
 
 
 NONE = Flaws()
 
 
-def flaws(case: Case, outcome: Outcome) -> Flaws:
+def flaws(case: Case, outcome: Outcome, on_other_inputs: Runs = ()) -> Flaws:
+    """Judge a run of the case. Its labels are also judged on the runs with other inputs, if there are any."""
     if outcome.fault:
         return Flaws(fails=True)
     outputs = [(array, _batch(feed)) for feed, run in zip(case.feeds, outcome.runs) for array in run]
     return Flaws(
         nonfinite=sum(not is_finite(array) for array, _ in outputs),
         lifeless=sum(_is_lifeless(array, batch) for array, batch in outputs if is_finite(array)),
+        one_sided=sum(
+            _one_sided(runs, position)
+            for position in label_outputs(case, outcome)
+            for runs in (outcome.runs, on_other_inputs)
+        ),
     )
+
+
+def label_outputs(case: Case, outcome: Outcome) -> list[int]:
+    """Return the positions of the outputs that hold one whole number or word for each row, computed from the inputs."""
+    batch, first_run = _batch(case.feeds[0]), outcome.runs[0] if outcome.runs else []
+    computed = (at for at, name in enumerate(case.outputs[: len(first_run)]) if name in case.from_feeds)
+    return [at for at in computed if first_run[at].dtype.kind in "iuU" and first_run[at].size == batch]
 
 
 def is_finite(array: np.ndarray) -> bool:
@@ -42,6 +58,13 @@ def is_finite(array: np.ndarray) -> bool:
 
 def _batch(feed: Mapping[str, np.ndarray]) -> int:
     return next((len(array) for array in feed.values() if array.ndim), 1)
+
+
+def _one_sided(runs: Runs, position: int) -> float:
+    labels = [label for run in runs for label in run[position].ravel().tolist()]
+    if len(labels) < 2:
+        return 0.0
+    return max(max(Counter(labels).values()) / len(labels) - MOST_WITH_ONE_LABEL, 0.0)
 
 
 def _is_lifeless(array: np.ndarray, batch: int) -> bool:

@@ -57,9 +57,17 @@ def rebuild(case: Case, allow_real_values: bool, allow_custom_ops: bool) -> Rebu
         )
     inputs = {builder.name(name): builder.values(name, builder.name(name)) for name in case.feeds[0]}
     feeds = tuple({name: arrays[run] for name, arrays in inputs.items()} for run in range(len(case.feeds)))
-    fed = frozenset(new for old, new in builder.new_names.items() if old in case.fed)
-    state = {builder.name(name): builder.name(output) for name, output in case.state.items()}
-    rebuilt = Case(model, feeds, recipes=builder.recipes, runtime_schemas=case.runtime_schemas, fed=fed, state=state)
+    new_names = builder.new_names
+    rebuilt = Case(
+        model,
+        feeds,
+        recipes=builder.recipes,
+        runtime_schemas=case.runtime_schemas,
+        fed=frozenset(new_names[name] for name in case.fed & new_names.keys()),
+        fed_sizes=frozenset((new_names[name], run, axis) for name, run, axis in case.fed_sizes if name in new_names),
+        counted=frozenset(new_names[name] for name in case.counted & new_names.keys()),
+        state={builder.name(name): builder.name(output) for name, output in case.state.items()},
+    )
     return Rebuilt(rebuilt, {new: old for old, new in builder.new_names.items()})
 
 
@@ -140,6 +148,10 @@ class _Builder:
         built = ValueInfoProto(name=self.name(source.name, prefix))
         if source.type.WhichOneof("value"):
             built.type.CopyFrom(self.type(source.type))
+        if source.name not in self.slots:  # an exporter may have taken a computed value's size from the user's example
+            dims = tensors.innermost(built.type).shape.dim
+            for axis in self.case.fed_shapes.axes(source.name, len(dims)):
+                dims[axis].ClearField("dim_value")
         return built
 
     def type(self, source: TypeProto) -> TypeProto:

@@ -17,6 +17,7 @@ from ..model.recipe import Recipe
 from ..standalone.archive import read_feeds
 from ..values import policy, slots
 from ..values.recipes import draw_runs
+from ..values.sizes import fed_sizes
 from ..values.slots import Slot
 from ..values.uses import MAX_ENTRIES
 
@@ -60,6 +61,8 @@ def items(shared: Case) -> list[Item]:
             sizes = [dim.dim_value for dim in declared.shape.dim if tensors.is_fixed(dim)]
             if sizes and (scope is not shared.model.graph or value.name not in shared.feeds[0]):
                 found.append(Item(value.name, tensors.type_name(declared.elem_type), SHAPE, np.array(sizes)))
+    fed_dimensions = (size for size in fed_sizes(shared) if size.place == "dimension")
+    found += [Item(size.key, f"axis {size.position}", policy.REAL, np.array([size.value])) for size in fed_dimensions]
     if len(shared.feeds) > 1:
         found.append(Item("inputs", RUNS, SHAPE, np.array([len(shared.feeds)])))
     return found

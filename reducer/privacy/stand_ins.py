@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..model import tensors
+from ..model import graph, tensors
 from ..model.case import Case
 from ..model.recipe import Recipe
 from ..values import candidates, lookups, policy, trees
@@ -106,7 +106,11 @@ def _like_weights(values: np.ndarray, slot: Slot, dimensions: Collection[int]) -
         least, most = tensors.limits(slot.element_type)
         nearest = min(max(candidates.nearest_power(float(finite[0])), least), most)
         yield Recipe("listed", listed=(nearest,), statistics=("offset",))
-    elif _is_leaves(slot) and finite.min() >= 0:  # the trees' votes, which must not add up to more than 1
+    elif _is_leaves(slot) and finite.min() >= 0 and slot.uses[0].operand == "class_weights":
+        # These are the trees' votes. They must not add up to more than 1, and between two classes a half decides.
+        most = 1 / len(set(graph.attribute(slot.uses[0].node, "class_treeids").ints))
+        yield Recipe("fine", 0, most, most / 2, most / 4, statistics=("sign",))
+    elif _is_leaves(slot) and finite.min() >= 0:  # other ensembles may hold such votes too
         peak = candidates.power_below(float(finite.max()))
         yield Recipe("fine", 0, peak, peak / 2, peak / 4, statistics=("sign", "peak"))
     else:

@@ -1,24 +1,65 @@
-"""The words that engines use in their messages and settings. They are public, whoever else uses them.
+"""The words that engines use in their messages and settings, and which of them they use next to each other.
 
-`scripts/vocabulary` makes the list from the engines' libraries.
+All of it is public, whoever else uses it. `scripts/vocabulary` makes both lists from the engines' libraries.
 """
 
+import gzip
+import itertools
 import re
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 LIST = Path(__file__).with_suffix(".txt")
+LINKS = Path(__file__).with_name("word_links.txt.gz")  # one to a line
 PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # of snake_case and CamelCase alike
+PIECE = re.compile(rf"{PART.pattern}|\d+")
+NAME = re.compile(r"[A-Za-z0-9]+(?:(?:_+|::|[-./\\@])[A-Za-z0-9]+)*")  # a word, or several that are written as one
+NUMBER, SPACE = "#", " "
 ENDING = re.compile(r"(?<=\w{4})(e|e?s|e?d|ing|able)$")  # releases reword their messages
 SHORT_PART, MOST_SHORT_PARTS = 2, 2  # any key or password can be spelled with enough of them
+
+
+class Link(NamedTuple):
+    """Two words next to each other, without their endings. Any number is NUMBER."""
+
+    first: str
+    joint: str  # a space, one of - . / \ @, or _ for all the ways of joining the parts of an identifier
+    second: str
 
 
 def parts(text: str) -> list[str]:
     return [part.lower() for part in PART.findall(text)]
 
 
+def pieces(name: str) -> list[str]:
+    """Return the parts and the numbers of a name, as links have them."""
+    return [NUMBER if piece.isdigit() else _stem(piece.lower()) for piece in PIECE.findall(name)]
+
+
+def links(name: str) -> list[Link]:
+    """Return the links inside a name."""
+    joints = [joint if joint in tuple("-./\\@") else "_" for joint in PIECE.split(name)[1:-1]]
+    return [Link(first, joint, second) for (first, second), joint in zip(itertools.pairwise(pieces(name)), joints)]
+
+
+def links_in_text(text: str) -> Iterator[Link]:
+    """Yield the links inside each name of a text, and those between names that only a space separates."""
+    names = list(NAME.finditer(text))
+    for name in names:
+        yield from links(name[0])
+    for first, second in itertools.pairwise(names):
+        if text[first.end() : second.start()] == SPACE:
+            yield Link(pieces(first[0])[-1], SPACE, pieces(second[0])[0])
+
+
+def is_listed_link(link: Link) -> bool:
+    return f"\n{''.join(link)}\n" in _links()
+
+
 def has_only_listed_words(text: str) -> bool:
-    """Digits and punctuation do not count."""
+    """Return whether each word of a text is on the list. Digits and punctuation do not count."""
     return text.isascii() and all(map(_is_listed_name, re.findall(r"[A-Za-z0-9]+", text)))
 
 
@@ -30,9 +71,19 @@ def _is_listed_name(name: str) -> bool:
 
 
 def _is_listed(word: str) -> bool:
-    return ENDING.sub("", word) in _stems()
+    return _stem(word) in _stems()
+
+
+def _stem(word: str) -> str:
+    return ENDING.sub("", word)
 
 
 @cache
 def _stems() -> frozenset[str]:
-    return frozenset(ENDING.sub("", word) for word in LIST.read_text("ascii").split())
+    return frozenset(map(_stem, LIST.read_text("ascii").split()))
+
+
+@cache
+def _links() -> str:
+    """Return the list as one text. A message has so few words that searching it is quicker than making a set."""
+    return "\n" + gzip.decompress(LINKS.read_bytes()).decode()

@@ -20,9 +20,10 @@ SURVIVAL = {
 OTHER_SPEED_RATIO, OTHER_SPEED_SECONDS = 1.5, 0.002
 
 
-def summary(found: Anonymized, shareable: Sequence[Path], names: Path, page: Path) -> str:
+def summary(found: Anonymized, shareable: Sequence[Path], names: Path, page: Path, notes: Sequence[str]) -> str:
     rows = [
         *_rows(found),
+        *(("Note", note) for note in notes),
         ("Keep", f"{names} (private: it maps the new names to yours), {page} (private: the receipt)"),
     ]
     advice = f"Read the receipt in {page}. If all of it may be known, share {', '.join(map(str, shareable))}."

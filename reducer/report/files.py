@@ -1,33 +1,41 @@
-"""The files of one --out. They appear whole or not at all, and never mixed with those of an earlier run."""
+"""The files of one --out. They appear whole or not at all, and never cost the user a file.
+
+A file is replaced or removed only if a run of ours wrote it under that name, and nobody has changed it since.
+"""
 
 import contextlib
+import itertools
 import os
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import UsageError
+from ..folders import DRAFT_PREFIX, private_folder
 from ..model import graph, names
-from ..model.case import FED_MARK, Case
-from ..model.io import save
+from ..model.case import Case
+from ..model.io import checkpoint_marks, save
 from ..result import Written
+from . import record
+from .record import has_marker
 
 PRIVATE_PREFIX = "private-"
 REPRO_SUFFIXES = (".onnx", ".npz", ".py", ".md", ".zip")
 WEB_SUFFIXES = (*REPRO_SUFFIXES, ".html")
 PAGE, PAGE_BESIDE_EARLIER_FILES = ".html", ".latest.html"
-PRIVATE_SUFFIXES = (".onnx", ".onnx.data", ".npz", PAGE, PAGE_BESIDE_EARLIER_FILES)
-ANONYMIZED_SUFFIXES = (".onnx", ".onnx.data", ".npz")
+CASE_SUFFIXES = (".onnx", ".onnx.data", ".npz")  # a model and its inputs
+PRIVATE_SUFFIXES = (*CASE_SUFFIXES, PAGE, PAGE_BESIDE_EARLIER_FILES)
 MOST_REPROS = 8
-MARKER_REACH = 160  # the marker lies within so many bytes of a file's start, or is an archive's comment
+TEXT_SUFFIXES = (".md", ".py", ".html")
 
 
 @dataclass
 class OutputSet:
     out: Path
-    _wrote_checkpoint: bool = False
-    _wrote_repro: bool = False
+    _written: dict[Path, str] = field(default_factory=dict)  # by this run, each with its digest
+    _replaced: list[Path] = field(default_factory=list)  # files of an earlier run
+    _removed: list[Path] = field(default_factory=list)
+    _set_aside: dict[Path, Path] = field(default_factory=dict)  # the user's changed files, and their new names
 
     def public(self, suffix: str) -> Path:
         return self.out.with_name(self.out.stem + suffix)
@@ -36,18 +44,18 @@ class OutputSet:
         return self.out.with_name(PRIVATE_PREFIX + self.out.stem + suffix)
 
     def later_bugs(self) -> list["OutputSet"]:
-        """Where the repros of further bugs go. A name that has a private page belongs to a run of its own."""
-        sets = (OutputSet(self.out.with_name(f"{self.out.stem}-{number}.onnx")) for number in range(2, 2 * MOST_REPROS))
-        return [one for one in sets if not one._is_taken()]
+        """Return the places for the repros of further bugs. A name under which the user keeps anything is left out."""
+        numbered = (self.out.with_name(f"{self.out.stem}-{number}.onnx") for number in range(2, 2 * MOST_REPROS))
+        return [one for one in map(OutputSet, numbered) if self._may_write_to(one)]
 
     def check(self, public: Sequence[str], private: Sequence[str], inputs: Iterable[Path]) -> None:
         """Refuse, before any work, whatever would keep the files from being written or would cost the user one."""
         if self.out.suffix != ".onnx":
             raise UsageError(f"--out {self.out} must end in .onnx, as in {self.out.name or 'repro'}.onnx")
         planned = [*map(self.public, public), *map(self.private, private)]
-        replaced = [path for path in (*self._earlier(), *planned) if path.exists()]
+        replaced = [path for path in self.all_paths() if path in planned or has_marker(path)]
         for given in inputs:
-            if os.path.exists(given) and any(path.samefile(given) for path in replaced):
+            if os.path.exists(given) and any(path.exists() and path.samefile(given) for path in replaced):
                 raise UsageError(f"--out {self.out} would replace {given}, which this run reads; choose another --out")
         for path in planned:
             if _is_foreign(path):
@@ -61,66 +69,110 @@ class OutputSet:
     @contextlib.contextmanager
     def staging(self) -> Iterator["Staging"]:
         """A private folder beside the outputs, from where a rename is atomic."""
-        with tempfile.TemporaryDirectory(prefix=PRIVATE_PREFIX, dir=self.out.parent) as folder:
-            yield Staging(OutputSet(Path(folder, self.out.name)))
+        with private_folder(self.out.parent, DRAFT_PREFIX) as folder:
+            yield Staging(OutputSet(folder / self.out.name))
 
-    def publish(self, staged: "Staging", keep_earlier: bool = False) -> Written:
-        """Replace the earlier set by the staged files. Our checkpoint stays until its successor is there."""
+    def publish(self, staged: "Staging", is_final: bool = False) -> Written:
+        """Move the staged files into place.
+
+        A result that is final, and has shareable files, takes the place of all that an earlier run left. Any other
+        leaves the earlier files that are not in its way.
+        """
         drafts = staged.written()
-        places = {draft: self.out.with_name(draft.name) for draft in (*drafts.private, *drafts.shareable)}
+        places = {draft: self.out.with_name(draft.name) for draft in (*drafts.shareable, *drafts.private)}
         for path in places.values():
             if _is_foreign(path):
                 raise UsageError(f"{path} has appeared meanwhile, and ortreduce did not write it; choose another --out")
+        digests = {path: record.digest(draft) for draft, path in places.items()}
+        ours = self._unchanged_files()
+        outdated = self._outdated(ours, places.values(), is_final) if drafts.shareable else []
+        staying = {path: digest for path, digest in ours.items() if path not in outdated}
         for draft in drafts.private:
+            if draft.suffix == PAGE:
+                record.append(draft, {path.name: digest for path, digest in (staying | digests).items()})
             draft.chmod(0o600)
-        replaced_at_once = places.values() if self._wrote_checkpoint or self._wrote_repro else ()
-        if not keep_earlier:
-            _remove([path for path in self._earlier() if path not in replaced_at_once])
+        for path in places.values():
+            if path.exists() and path not in ours:
+                self._set_aside[path] = path.rename(_free_name(path))
+        self._replaced += [path for path in ours if path in digests and path not in self._written]
+        self._removed += [path for path in outdated if path not in self._written]
         try:
             for draft, path in places.items():
                 draft.replace(path)
         except BaseException:
             _remove(places.values())
             raise
-        self._wrote_repro = self._wrote_repro or bool(drafts.shareable)
+        _remove(outdated)
+        self._written |= digests
         return Written(tuple(places[d] for d in drafts.shareable), tuple(places[d] for d in drafts.private))
 
-    def publish_page(self, content: bytes) -> Written:
-        """For a run with no other files. A rerun that checks a cure must not cost the user their repro."""
-        has_earlier_files = any(path.suffix != PAGE for path in self._earlier())
-        suffix = PAGE_BESIDE_EARLIER_FILES if has_earlier_files else PAGE
-        with self.staging() as staged:
-            staged.private(suffix).write_bytes(content)
-            return self.publish(staged, keep_earlier=has_earlier_files)
+    def page_suffix(self, staged: "Staging") -> str:
+        """Return how the page beside these files ends. An earlier run's page stays while other files of that run do."""
+        drafts = staged.written()
+        new = {*self._written, *(self.out.with_name(draft.name) for draft in drafts.private)}
+        earlier = [path for path in self.all_paths() if path not in new and path.suffix != PAGE and has_marker(path)]
+        return PAGE_BESIDE_EARLIER_FILES if earlier and not drafts.shareable else PAGE
 
     def checkpoint(self, case: Case, known: names.Names) -> None:
         with self.staging() as staged:
             staged.write_private_case(case, known)
-            self.publish(staged, keep_earlier=self._wrote_repro)  # that of a bug which was found before
-        self._wrote_checkpoint = True
+            self.publish(staged)
 
     def discard_checkpoint(self) -> None:
-        if self._wrote_checkpoint:
-            _remove(self._earlier())
+        _remove(path for path in map(self.private, CASE_SUFFIXES) if path in self._written)
 
-    def withdraw(self) -> list[Path]:
-        """Remove an earlier run's shareable files, which after a refusal would pass for this run's."""
-        earlier = [path for path in self._earlier() if not path.name.startswith(self.private("").name)]
-        _remove(earlier)
-        return sorted(earlier)
+    def notes(self) -> list[str]:
+        """Say what has become of the files of an earlier run."""
+        shareable = (path for path in self.all_paths() if not self._is_private(path))
+        left = [path for path in shareable if path not in self._written and has_marker(path)]
+        lines = {
+            "Replaced, from an earlier run": self._replaced,
+            "Removed, from an earlier run": self._removed,
+            "Left as they were, from an earlier run; this run has not checked that they are safe to post": left,
+        }
+        notes = [f"{what}: {', '.join(map(str, sorted(paths)))}." for what, paths in lines.items() if paths]
+        return [*notes, *(f"Your {old} may hold changes, so it is now {new}." for old, new in self._set_aside.items())]
 
     def all_paths(self) -> list[Path]:
         """All that a run with this --out may write or remove."""
-        public, private = {*WEB_SUFFIXES, *ANONYMIZED_SUFFIXES}, (*PRIVATE_SUFFIXES, ".json")
+        public, private = {*WEB_SUFFIXES, *CASE_SUFFIXES}, (*PRIVATE_SUFFIXES, ".json")
         later = [one.public(suffix) for one in self.later_bugs() for suffix in WEB_SUFFIXES]
         return [*map(self.public, public), *map(self.private, private), *later]
 
-    def _is_taken(self) -> bool:
-        has_page = any(self.private(suffix).exists() for suffix in PRIVATE_SUFFIXES)
-        return has_page or any(_is_foreign(self.public(suffix)) for suffix in WEB_SUFFIXES)
+    def _outdated(self, ours: Iterable[Path], new: Collection[Path], is_final: bool) -> list[Path]:
+        """Return the files that must go when these new ones come. One repro is never made of two runs' files."""
+        same_repros = {path.with_suffix(suffix) for path in new if path.suffix == ".zip" for suffix in WEB_SUFFIXES}
+        others = [path for path in ours if path not in new]
+        return others if is_final else [path for path in others if path in self._written or path in same_repros]
 
-    def _earlier(self) -> list[Path]:
-        return list(filter(_is_ours, self.all_paths()))
+    def _may_write_to(self, later: "OutputSet") -> bool:
+        if any(later.private(suffix).exists() for suffix in PRIVATE_SUFFIXES):  # it is the --out of another run
+            return False
+        present = filter(os.path.lexists, map(later.public, WEB_SUFFIXES))
+        return all(has_marker(path) and record.digest(path) in self._recorded(path) for path in present)
+
+    def _unchanged_files(self) -> dict[Path, str]:
+        """Return the files of this --out that we have written and nobody has changed, each with its digest."""
+        digests = {path: record.digest(path) for path in self.all_paths() if has_marker(path)}
+        return {path: digest for path, digest in digests.items() if self._is_unchanged(path, digest)}
+
+    def _is_unchanged(self, path: Path, digest: str) -> bool:
+        if recorded := self._recorded(path):
+            return digest in recorded
+        if self._is_private(path):  # a checkpoint has no page, and so no record
+            return True
+        if self.out.name in record.read(self.private(PAGE)):
+            return False
+        # The page is gone, or is from a release without records. Only the texts, which people edit, are in doubt.
+        return path.suffix not in TEXT_SUFFIXES or record.is_in_archive(path, self.public(".zip"))
+
+    def _is_private(self, path: Path) -> bool:
+        return path in map(self.private, (*PRIVATE_SUFFIXES, ".json"))
+
+    def _recorded(self, path: Path) -> set[str]:
+        """Return the digests with which this run, or an earlier one, has written a file of this name."""
+        earlier = (record.read(self.private(page)).get(path.name) for page in (PAGE, PAGE_BESIDE_EARLIER_FILES))
+        return set(filter(None, [self._written.get(path), *earlier]))
 
 
 class Staging:
@@ -144,9 +196,7 @@ class Staging:
     def write_private_case(self, case: Case, known: names.Names) -> None:
         """With the user's own names, so that a run which starts from it can name their nodes."""
         model = graph.copy_of(case.model)
-        for tensor in graph.stored_tensors(model):
-            if tensor.name in case.fed:
-                tensor.doc_string = FED_MARK
+        checkpoint_marks.write(model, case)
         restored = names.restore_tensor_names(model, known)
         save.write_model(model, case.folder, self.private(".onnx"), self.private(".onnx.data"))
         feeds = [{restored[name]: array for name, array in feed.items()} for feed in case.feeds]
@@ -165,16 +215,12 @@ def _remove(paths: Iterable[Path]) -> None:
         path.unlink(missing_ok=True)
 
 
+def _free_name(path: Path) -> Path:
+    """Return a name such as repro.kept.md that no file has."""
+    numbers = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    candidates = (path.with_suffix(f".kept{number}{path.suffix}") for number in numbers)
+    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
+
+
 def _is_foreign(path: Path) -> bool:
-    return os.path.lexists(path) and not _is_ours(path)
-
-
-def _is_ours(path: Path) -> bool:
-    if path.suffix == ".data":
-        return path.exists() and _is_ours(path.with_suffix(""))
-    if not path.is_file() or path.is_symlink():
-        return False
-    with path.open("rb") as file:
-        if path.suffix in (".zip", ".npz"):
-            file.seek(max(path.stat().st_size - MARKER_REACH, 0))
-        return save.MARKER.rpartition(" ")[0].encode() in file.read(MARKER_REACH)
+    return os.path.lexists(path) and not has_marker(path)

@@ -2,16 +2,16 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from onnx import ModelProto
 
 from ..errors import UsageError
+from ..folders import DRAFT_PREFIX, private_folder
 from ..model import graph
 from ..model.io import save
-from .files import MARKER_REACH, PRIVATE_PREFIX
+from .record import MARKER_REACH, has_marker
 
 MARKER_KEY = "fixed by"
 
@@ -39,8 +39,8 @@ def check(path: Path, others: Iterable[Path]) -> None:
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Path]:
     """A path of the same name in a private folder, from where a rename is atomic."""
-    with tempfile.TemporaryDirectory(prefix=PRIVATE_PREFIX, dir=path.parent) as folder:
-        yield Path(folder, path.name)
+    with private_folder(path.parent, DRAFT_PREFIX) as folder:
+        yield folder / path.name
 
 
 def write(model: ModelProto, folder: Path, draft: Path) -> None:
@@ -65,15 +65,6 @@ def publish(draft: Path, path: Path) -> tuple[Path, ...]:
     return tuple(sorted(written.values()))
 
 
-def withdraw(path: Path) -> bool:
-    """Remove an earlier run's fixed model, which would pass for this run's. Returns whether there was one."""
-    if not _is_earlier_fix(path):
-        return False
-    path.unlink()
-    data_path(path).unlink(missing_ok=True)
-    return True
-
-
 def _marker() -> bytes:
     marked = ModelProto()
     marked.metadata_props.add(key=MARKER_KEY, value=save.MARKER)
@@ -81,14 +72,17 @@ def _marker() -> bytes:
 
 
 def _refuse_foreign(path: Path) -> None:
-    present = [file for file in (path, data_path(path)) if os.path.lexists(file)]
-    if present and not _is_earlier_fix(path):
-        raise UsageError(f"{present[0]} exists, and is no earlier --fix; move it or choose another --fix")
+    data = data_path(path)
+    if os.path.lexists(path) and not is_earlier_fix(path):
+        raise UsageError(f"{path} exists, and is no earlier --fix; move it or choose another --fix")
+    if os.path.lexists(data) and not (path.exists() and data.name.encode() in path.read_bytes()):
+        raise UsageError(f"{data} exists, and is no earlier --fix; move it or choose another --fix")
 
 
-def _is_earlier_fix(path: Path) -> bool:
+def is_earlier_fix(path: Path) -> bool:
+    """Return whether we have written this model. A tool that saves it again moves the marker away from the start."""
     if not path.is_file() or path.is_symlink():
         return False
     with path.open("rb") as file:
         start = file.read(MARKER_REACH)
-    return MARKER_KEY.encode() in start and save.MARKER.rpartition(" ")[0].encode() in start
+    return start.startswith(_marker()[:1]) and MARKER_KEY.encode() in start and has_marker(path)

@@ -13,7 +13,7 @@ from onnx import TensorProto
 from ..explain.findings import Repro
 from ..model.edit import retype
 from ..model.io.save import MARKER
-from ..privacy.text import GAP
+from ..privacy.message import GAP
 from ..standalone.compare import Tolerance, gist, scales
 from ..standalone.engines import web
 from . import issue, model_text

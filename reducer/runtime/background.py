@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ..standalone.lifetime import die_with_parent
 
+TEMPORARY_FOLDER_VARIABLES = ("TMPDIR", "TEMP", "TMP")
 LAUNCHER = """
 import gc, importlib, json, os, runpy, sys
 gc.set_threshold(50000)
@@ -47,14 +48,14 @@ class Interpreter(NamedTuple):
 class Script:
     """A process that waits to be told its script."""
 
-    def __init__(self, interpreter: Interpreter, folder: Path) -> None:
+    def __init__(self, interpreter: Interpreter, folder: Path, mark: Mapping[str, str]) -> None:
         self._log = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self.child = subprocess.Popen(
             [interpreter.python, "-c", LAUNCHER, interpreter.last_path or str(folder / "none"), *interpreter.imports],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            env={**dict(interpreter.environment), "TMPDIR": str(folder)},
+            env={**dict(interpreter.environment), **dict.fromkeys(TEMPORARY_FOLDER_VARIABLES, str(folder)), **mark},
             start_new_session=True,  # Ctrl-C is for us, and we may still want this result
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             preexec_fn=die_with_parent if sys.platform == "linux" else None,

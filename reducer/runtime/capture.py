@@ -2,15 +2,18 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import standalone
 from ..errors import UsageError
+from ..folders import WORK_PREFIX, private_folder
 from ..standalone.capture.hooks import Capture
 from ..standalone.capture.record import (
     COMMAND_FILE,
@@ -20,6 +23,11 @@ from ..standalone.capture.record import (
     WEIGHTS_FILE,
     note_missed,
 )
+from .owner import Owner, family, kill_family, send_to_family
+from .signals import handling_signals
+
+POLL_SECONDS = 0.05
+SECONDS_TO_END = 3  # for a program to clean up after SIGTERM, before it is killed
 
 # Python runs this as it starts. It loads our package under a name of its own, and then any module that it has hidden.
 SITECUSTOMIZE = """
@@ -65,19 +73,40 @@ def capture(folder: str | os.PathLike[str] = "private-capture", max_runs: int = 
 def run_program(words: Sequence[str], folder: str | os.PathLike[str], max_runs: int, quiet: bool) -> int:
     """Capture a program and the Python processes that it starts. `quiet` keeps it off standard output."""
     root = _empty_folder(folder)
-    with tempfile.TemporaryDirectory(prefix="ortreduce-") as site:
+    with private_folder(Path(tempfile.gettempdir()), WORK_PREFIX) as site, contextlib.closing(Owner()) as owner:
         text = SITECUSTOMIZE.format(package=standalone.__file__, root=str(root), max_runs=max_runs, prefix=sys.prefix)
-        Path(site, "sitecustomize.py").write_text(text)
-        path = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
-        try:
-            program = subprocess.Popen(words, env={**os.environ, "PYTHONPATH": path}, stdout=2 if quiet else None)
-        except OSError as error:
-            raise UsageError(f"cannot start '{words[0]}' ({error.strerror}); no shell reads the command") from None
-        while program.poll() is None:
-            with contextlib.suppress(KeyboardInterrupt):  # it reaches the program too, and is how a server is ended
-                program.wait()
+        (site / "sitecustomize.py").write_text(text)
+        path, mark = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])), owner.new_mark()
+        signals: list[int] = []
+        with handling_signals(lambda number, _: signals.append(number)):
+            try:
+                environment = {**os.environ, "PYTHONPATH": path, **mark}
+                program = subprocess.Popen(words, env=environment, stdout=2 if quiet else None)
+            except OSError as error:
+                raise UsageError(f"cannot start '{words[0]}' ({error.strerror}); no shell reads the command") from None
+            _wait_for(program, mark, signals)
+        if not signals:  # a server that it has left running on purpose is not ours to end
+            owner.disown()
     _complete_models(root)
     return program.returncode
+
+
+def _wait_for(program: subprocess.Popen[bytes], mark: Mapping[str, str], signals: Sequence[int]) -> None:
+    """Wait until the program ends, or until `signals` gets one that asks us to end. Then end the program.
+
+    Ctrl-C is no such signal: it reaches the program too, which decides what it means.
+    """
+    while not (endings := [number for number in signals if number != signal.SIGINT]):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            program.wait(POLL_SECONDS)
+            return
+    send_to_family(mark, endings[0])
+    deadline = time.monotonic() + SECONDS_TO_END
+    while family(mark) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    kill_family(mark)
+    program.kill()
+    program.wait()
 
 
 def sessions_in(root: Path) -> list[Captured]:

@@ -10,6 +10,7 @@ from ..model.io import save
 from ..standalone.engines import command
 from ..standalone.engines.session import CannotStart
 from .outcome import Fault, Outcome
+from .owner import kill_family
 from .runner import Runner, trivial_case
 from .sides import Check
 
@@ -26,11 +27,15 @@ class CommandRunner(Runner):
         model, inputs = self.pool.folder / "candidate.onnx", self.pool.folder / "candidate.npz"
         save.write_model(case.model, case.folder, model)
         inputs.write_bytes(save.npz_bytes(case.feeds, compress=False))
-        started = time.perf_counter()
+        started, mark = time.perf_counter(), self.pool.owner.new_mark()
         try:
-            ending, output = command.run_check(self._check.command, model, inputs, self._check.match, timeout)
+            ending, output = command.run_check(
+                self._check.command, model, inputs, self._check.match, timeout, mark=mark
+            )
         except CannotStart as error:
             raise SideCannotStart(str(error)) from None
+        if ending == command.HANG:
+            kill_family(mark)
         fault = None
         if ending != command.GOOD:
             fault = Fault("unknown" if ending == command.CANNOT_TELL else "check", "run", ending)

@@ -1,14 +1,17 @@
 """The private work folder of one command, and its worker processes."""
 
-import shutil
+import contextlib
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UsageError
+from ..folders import WORK_PREFIX, private_folder
 from . import caches, releases
-from .background import Interpreter, Script
+from .background import TEMPORARY_FOLDER_VARIABLES, Interpreter, Script
 from .meter import Meter
+from .owner import Owner
 from .process import Process
 from .providers import WEB, Setting
 from .sides import Side
@@ -30,12 +33,17 @@ class Pool:
     def __init__(self, has_timeout: bool = False) -> None:
         self.has_timeout = has_timeout  # of the user's, which holds even for a process that is computing
         self.meter = Meter()
+        self._cleanup = contextlib.ExitStack()
         try:
-            self.folder = Path(tempfile.mkdtemp(prefix="ortreduce-"))  # readable by the user alone
+            self.folder = self._cleanup.enter_context(private_folder(Path(tempfile.gettempdir()), WORK_PREFIX))
         except OSError:
             raise UsageError(
                 "no temporary folder can be written, as when the disk is full; free some space, or set TMPDIR"
             ) from None
+        self.owner = self._cleanup.enter_context(contextlib.closing(Owner()))
+        # One thread for the whole command, because Linux ties a worker's life to the thread that started it.
+        self.beside = ThreadPoolExecutor(1, "ortreduce-reference")
+        self._cleanup.callback(self.beside.shutdown, wait=False)
         self.caches = caches.PrivateCaches(self.folder)
         self._current: dict[Launch, Process] = {}
         self._spare: dict[Launch, Process] = {}
@@ -50,10 +58,10 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
-        self.stop_workers()
-        for script in self._scripts:
-            script.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        with self._cleanup:
+            self.stop_workers()
+            for script in self._scripts:
+                script.close()
 
     def stop_workers(self, keep_role: str = "", only_role: str = "") -> None:
         doomed = []
@@ -84,7 +92,7 @@ class Pool:
 
     def prepare(self, interpreter: Interpreter) -> None:
         """Start an interpreter now for a script that will come."""
-        self._scripts.append(Script(interpreter, self.folder))
+        self._scripts.append(Script(interpreter, self.folder, self.owner.new_mark()))
         self._waiting.append((interpreter, self._scripts[-1]))
 
     def script(self, interpreter: Interpreter) -> Script:
@@ -115,6 +123,8 @@ class Pool:
 
     def _launch(self, role: str, side: Side) -> Launch:
         env = dict(self.caches.applied(side).env)
+        if side.provider == WEB:  # a browser that is killed leaves its profile behind
+            env |= dict.fromkeys(TEMPORARY_FOLDER_VARIABLES, str(self.folder))
         if side.release:
             env.setdefault("PYTHONPATH", "")  # it could hold another release
             # A release is installed without bytecode, since compiling all of it takes many times as long as that.
@@ -126,7 +136,7 @@ class Pool:
     def _start(self, launch: Launch, side: Side) -> Process:
         if self._closed:  # a thread that was waiting for a worker when the command ended
             raise RuntimeError("the pool is closed")
-        return Process(launch.python, side.engine, dict(launch.env), self.folder)
+        return Process(launch.python, side.engine, dict(launch.env), self.folder, self.owner)
 
 
 def private_options(side: Side) -> list[Setting]:

@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple, cast
 from ..errors import SideCannotStart
 from ..standalone import wire
 from ..standalone.endings import printed_text
+from .owner import Owner, kill_family
 from .providers import Engine
 
 # Import `standalone` without the package around it, and leave the current folder off the path.
@@ -41,14 +42,15 @@ class _Wait(NamedTuple):
 
 
 class Process:
-    def __init__(self, python: str, engine: Engine, env: Mapping[str, str], folder: Path) -> None:
+    def __init__(self, python: str, engine: Engine, env: Mapping[str, str], folder: Path, owner: Owner) -> None:
         self.python = python or sys.executable
         self._engine = engine
         self._log = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._log_read = 0
         self._about: dict[str, Any] = {}
+        self._mark = owner.new_mark()
         # numpy only moves bytes in a worker, and starting its thread pool would double the time of its import.
-        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **env}
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **env, **self._mark}
         try:
             self._child = subprocess.Popen(
                 [self.python, "-c", BOOTSTRAP, str(Path(__file__).parents[1]), engine.module, engine.session_class],
@@ -99,6 +101,8 @@ class Process:
         return printed_text(self._log.read())
 
     def kill(self) -> None:
+        if self._engine.starts_processes:  # a search for them takes time, which a series of crashes would feel
+            kill_family(self._mark)
         self._child.kill()
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ class Engine:
     has_sessions: bool = True  # else it is a program, which judges each model itself
     builds_for_feeds: bool = False  # it must know the shapes of the feeds, and the outputs' types, to open a model
     takes_one_file: bool = False  # so a candidate cannot refer to the weights in the user's
+    starts_processes: bool = False  # which must end with its worker
     worker_config: Mapping[str, str] = field(default_factory=dict)  # for our workers, and not for repro.py
     unloadable: Mapping[str, str] = field(default_factory=dict)  # errors that are no failure, each with its fix
 
@@ -70,9 +71,12 @@ WEB_RUNTIME = Engine(
     repository=ONNX_RUNTIME.repository,
     optimizes=True,
     takes_one_file=True,
+    starts_processes=True,
     unloadable={**ONNX_RUNTIME.unloadable, r"external data file": "a model for the browser must be under 1 GiB here"},
 )
-USERS_PROGRAM = Engine("your program", "program", "Program", (), builds_for_feeds=True, takes_one_file=True)
+USERS_PROGRAM = Engine(
+    "your program", "program", "Program", (), builds_for_feeds=True, takes_one_file=True, starts_processes=True
+)
 PYTORCH = Engine("PyTorch", "pytorch", "PyTorch", ("torch: pip install torch, or name another with --torch-python",))
 COMMAND = Engine("your command", "command", "", (), has_sessions=False)
 

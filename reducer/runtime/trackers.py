@@ -1,5 +1,6 @@
 """Each engine's tracker: where to search it, and its issue form, which takes our description among its own fields."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import urlencode
@@ -32,7 +33,9 @@ def search_link(side: Side | None, operators: Sequence[str]) -> str:
     return f"https://github.com/{engine.repository}/issues?{urlencode({'q': ' '.join(words)})}"
 
 
-def pytorch_search_link(operators: Sequence[str]) -> str:
+def pytorch_search_link(calls: Sequence[str]) -> str:
+    """Return a link for calls such as `aten.roll(...)`. Opening it sends its words, so it names only PyTorch's own."""
+    operators = re.findall(r"^(?:aten|prims|quantized|torchvision)\.(\w+)\(", "\n".join(calls), re.MULTILINE)
     query = " ".join(["is:issue", 'label:"module: onnx"', *operators])
     return f"https://github.com/pytorch/pytorch/issues?{urlencode({'q': query})}"
 

@@ -29,6 +29,7 @@ def _measures(case: Case) -> Iterator[int]:
     yield len(case.state)
     yield len(case.outputs)
     yield data_left(case)
+    yield len(sizes.fed_sizes(case))
     yield sum(len(policy.untried(slot)) for slot in slots.slots(case) if slot.looks_like_size)
     yield sum(slot.size for slot in slots.slots(case)) + sum(size.value for size in sizes.sizes(case))
     yield _operands_and_attributes(case)

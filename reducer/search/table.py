@@ -44,6 +44,7 @@ REWRITE: Sequence[Pass] = (
     inner.drop_inner_nodes,
     synthesize.synthesize,
     numbers.replace_lists,
+    shrink.replace_fed_sizes,
     shrink.shrink,
     numbers.replace_entries,
     bypass.bypass_nodes,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import secrets
 import shutil
 import sys
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -17,6 +19,7 @@ from .engines.session import CannotStart
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
 WITH_WEBGPU = ["--enable-unsafe-webgpu", "--enable-gpu", "--ignore-gpu-blocklist"]
 WITH_VULKAN = ["--enable-features=Vulkan", "--use-angle=vulkan", "--disable-vulkan-surface"]
+LONGEST_TMPDIR = 55  # Chromium puts a socket there, and does not start if its path is too long
 CONTENT_TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".wasm": "application/wasm", ".html": "text/html"}
 POLICY = "default-src 'self' blob: data: 'unsafe-inline' 'unsafe-eval'"
 
@@ -27,13 +30,19 @@ def launch(playwright: Any, path: str, is_offline: bool = True) -> Any:
     flags = [*WITH_WEBGPU, *(WITH_VULKAN if has_gpu_on_linux else ()), *(OFFLINE if is_offline else ())]
     on_path = filter(None, map(shutil.which, ("google-chrome", "microsoft-edge", "chromium", "chromium-browser")))
     choices: list[dict[str, str]] = [{"executable_path": found} for found in ([path] if path else on_path)]
+    # A crash dump holds the model. Without this variable it would go among the reports of the user's everyday browser.
+    dumps = tempfile.mkdtemp(prefix="crash-dumps-")
+    atexit.register(shutil.rmtree, dumps, ignore_errors=True)
+    environment = {**os.environ, "BREAKPAD_DUMP_LOCATION": dumps}
+    if len(environment.get("TMPDIR", "")) > LONGEST_TMPDIR:
+        del environment["TMPDIR"]
     said = ""
     for choice in [
         *choices,
         *([] if path else [{"channel": "chrome"}, {"channel": "msedge"}, {"channel": "chromium"}]),
     ]:
         try:
-            return playwright.chromium.launch(args=flags, **choice)
+            return playwright.chromium.launch(args=flags, env=environment, **choice)
         except Exception as error:
             said = said or (f" ({str(error).splitlines()[0]})" if choices else "")
     raise CannotStart(f"no browser starts{said}", "install Chrome, Edge or Chromium, or name one with browser=PATH")

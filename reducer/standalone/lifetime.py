@@ -20,17 +20,18 @@ def die_with_parent() -> None:
 
 
 @contextlib.contextmanager
-def process_tree(words: list[str], log: Any) -> Iterator[subprocess.Popen[bytes]]:
+def process_tree(words: list[str], log: Any, mark: dict[str, str] | None) -> Iterator[subprocess.Popen[bytes]]:
     """Start a program. If it is still running after the block, it is killed with all that it has started."""
     streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    environment = {**os.environ, **(mark or {})}
     if sys.platform == "win32":
-        child = subprocess.Popen(words, **streams)
+        child = subprocess.Popen(words, env=environment, **streams)
         kernel = ctypes.WinDLL("kernel32")
         kernel.CreateJobObjectW.restype = ctypes.c_void_p
         job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))  # its members' children join it too
         kernel.AssignProcessToJobObject(job, ctypes.c_void_p(child._handle))
     else:
-        child = subprocess.Popen(words, preexec_fn=die_with_parent, start_new_session=True, **streams)
+        child = subprocess.Popen(words, env=environment, preexec_fn=die_with_parent, start_new_session=True, **streams)
     try:
         yield child
     finally:

@@ -30,7 +30,7 @@ def recipes_for(array: np.ndarray, element_type: int, sizes: Collection[int], av
     elif tensors.is_integer(element_type):
         recipes = _integers(array, element_type, sizes, avoid_ties)
     else:
-        recipes = _flags(array)
+        recipes = _flags(array, sizes)
     return [replace(recipe, rank=rank) for rank, recipe in enumerate(recipes)]
 
 
@@ -211,12 +211,13 @@ def _without_collisions(indices: np.ndarray) -> Iterator[Recipe]:
             yield replace(recipe, distinct=str(axis))
 
 
-def _flags(array: np.ndarray) -> Iterator[Recipe]:
+def _flags(array: np.ndarray, sizes: Collection[int]) -> Iterator[Recipe]:
     for seed, order in enumerate((0, 0, 1, -1)):
         yield Recipe("whole", 0, 1, seed=seed, order=order)
     yield Recipe("whole", 1, 1)
     yield Recipe("whole", 0, 0)
-    yield Recipe("trues", offset=int(array.sum()), statistics=("how many are true",))
+    count = int(array.sum())  # it may be exact only where a dimension tells it anyway
+    yield Recipe("trues", offset=count if count in sizes else power_below(count), statistics=("how many are true",))
 
 
 def _texts(array: np.ndarray, avoid_ties: bool) -> Iterator[Recipe]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import NotShareable
+from ..model import tensors
 from ..model.case import Case
 from . import public, terms
 from .slots import Slot, slots
@@ -62,7 +63,20 @@ def is_data(slot: Slot) -> bool:
 def may_be_size(slot: Slot) -> bool:
     """A list that does nothing but give sizes, or one number. Durations or a mask give a shape too, but are learned."""
     is_one_operand = slot.size == 1 and slot.place != "attribute"
-    return not is_data(slot) and slot.element_type in INDEX_TYPES and (slot.looks_like_size or is_one_operand)
+    is_models_own = not is_data(slot) and not slot.counted
+    return is_models_own and slot.element_type in INDEX_TYPES and (slot.looks_like_size or is_one_operand)
+
+
+def may_stay_as_public(slot: Slot) -> bool:
+    """Return whether the slot is filled with a number that everybody uses. A count of what was fed is not that."""
+    return not is_data(slot) and (public.is_plain(slot.flat) if slot.counted else public.is_public(slot.flat))
+
+
+def neighbours(slot: Slot, position: int) -> list[int]:
+    """Return the other numbers that show whether this one is a size: the two next to it, its half and its double."""
+    own, (least, most) = slot.flat[position].item(), tensors.limits(slot.element_type)
+    numbers = dict.fromkeys([own - 1, own + 1, own // 2, 2 * own])
+    return [number for number in numbers if number != own and least <= number <= most]
 
 
 def is_terms(slot: Slot) -> bool:
@@ -91,7 +105,7 @@ def _reason_for_all(slot: Slot) -> str | None:
         return REAL
     if is_terms(slot) or _is_small_numbers(slot):
         return SETTING
-    return PUBLIC if len(slot.kept) == slot.size and public.is_public(slot.flat) else None
+    return PUBLIC if len(slot.kept) == slot.size and may_stay_as_public(slot) else None
 
 
 def _has_reasons_by_entry(slot: Slot) -> bool:

@@ -1,6 +1,6 @@
 """Where a case states sizes, and the case with other sizes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +10,12 @@ from onnx import ModelProto, ValueInfoProto
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.recipe import Recipe
+from ..model.schemas import AXIS_OPERANDS
 from . import policy, slots, trees
 from .public import OPEN_END, is_public
 from .recipes import Shape, split_runs
-from .uses import AXIS_OPERANDS
 
+PLAIN_SIZE = 2
 # Whole numbers that may equal a size only by chance.
 NEVER_SIZES = {*AXIS_OPERANDS, "perm", "bits", "strides", "dilations"}
 
@@ -43,6 +44,31 @@ def sizes(case: Case) -> Iterator[Size]:
             place = "attribute" if slot.place == "attribute" else "entry"
             entries = enumerate(slot.flat.tolist())
             yield from (Size(place, slot.key, 0, at, n, 0) for at, n in entries if 1 < n < OPEN_END)
+
+
+def fed_sizes(case: Case) -> list[Size]:
+    """Return the sizes that still follow from what the user fed. Those up to 2 are what any size is shrunk to."""
+    if not case.fed_sizes and not case.counted:
+        return []
+    found = []
+    for slot in slots.slots(case):
+        for run, shape in enumerate(slot.shapes):
+            fed_axes = (axis for axis in range(len(shape)) if (slot.key, run, axis) in case.fed_sizes)
+            found += [Size("dimension", slot.key, run, axis, shape[axis], len(shape)) for axis in fed_axes]
+    untried = {slot.key: policy.untried(slot) for slot in slots.slots(case) if slot.counted}
+    found += [size for size in sizes(case) if size.place == "entry" and size.position in untried.get(size.key, ())]
+    return [size for size in found if size.value > PLAIN_SIZE]
+
+
+def as_chosen(case: Case, chosen: Collection[Size]) -> Case:
+    """Return the case with these sizes noted as numbers of our own choosing."""
+    recipes = dict(case.recipes)
+    for slot in slots.slots(case):
+        entries = [size.position for size in chosen if size.key == slot.key and size.place == "entry"]
+        if entries:
+            recipes[slot.key] = slot.bound(slot.with_entries({at: slot.flat[at].item() for at in entries}))
+    axes = {(size.key, size.run, size.position) for size in chosen if size.place == "dimension"}
+    return replace(case, recipes=recipes, fed_sizes=case.fed_sizes - axes)
 
 
 def resize(case: Case, changes: Mapping[Size, int], other_end: bool = False) -> Case:

@@ -1,5 +1,6 @@
 """Slots: every place in a case that holds values. Inputs, weights and attributes all read and write alike."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,8 +34,10 @@ class Slot:
     arrays: Sequence[np.ndarray]  # one for each run if it is an input, else one
     uses: Sequence[Use]
     fed: bool  # by the user, or computed from what they fed
+    counted: bool  # computed from a size that follows from what they fed
     looks_like_size: bool  # a guess; see uses.py
     recipe: Recipe | None  # None while all of its values are the original's
+    number: int  # for its salts; no other slot of the case has drawn with it
 
     @property
     def size(self) -> int:
@@ -60,8 +63,8 @@ class Slot:
         return range(self.size) if self.recipe is None or self.recipe.pattern == "public" else self.recipe.kept
 
     def bound(self, recipe: Recipe) -> Recipe:
-        """The recipe with this slot's salts."""
-        salts = recipe.salts or tuple(f"{self.key}/{run}" for run in range(len(self.arrays)))
+        """Return the recipe with this slot's salts. They do not hold its key, which tells the whole model's size."""
+        salts = recipe.salts or tuple(f"{self.number}/{run}" for run in range(len(self.arrays)))
         return replace(recipe, salts=salts)
 
     def drawn(self, recipe: Recipe, shapes: Sequence[Shape] | None = None) -> list[np.ndarray]:
@@ -71,6 +74,12 @@ class Slot:
             return arrays
         is_kept = np.isin(np.arange(self.size), recipe.kept)
         return split_runs(np.where(is_kept, self.flat, np.concatenate([a.ravel() for a in arrays])), self.shapes)
+
+    def changed(self, position: int, number: float) -> np.ndarray:
+        """Return the slot's one array with another number at this position."""
+        flat = self.flat.copy()
+        flat[position] = number
+        return flat.reshape(self.shapes[0])
 
     def with_entries(self, numbers: Mapping[int, float]) -> Recipe:
         """A recipe for this short list as it is now, but with these numbers at these positions."""
@@ -93,8 +102,15 @@ def slots(case: Case) -> list[Slot]:
 
 
 def dimensions(case: Case) -> set[int]:
+    """Return the sizes of the case's data, but for those that follow from what the user fed."""
     data = (slot for slot in slots(case) if not slot.looks_like_size)
-    return {size for slot in data for shape in slot.shapes for size in shape}
+    sizes = (
+        (slot.key, run, axis, size)
+        for slot in data
+        for run, shape in enumerate(slot.shapes)
+        for axis, size in enumerate(shape)
+    )
+    return {size for key, run, axis, size in sizes if (key, run, axis) not in case.fed_sizes}
 
 
 def with_recipes(case: Case, recipes: Mapping[str, Recipe]) -> Case:
@@ -103,10 +119,10 @@ def with_recipes(case: Case, recipes: Mapping[str, Recipe]) -> Case:
     return with_values(case, {slot.key: slot.drawn(bound[slot.key]) for slot in changed}, bound)
 
 
-def drawn_again(case: Case) -> Case:
+def drawn_again(case: Case, attempt: int) -> Case:
     recipes = {slot.key: slot.recipe for slot in slots(case) if slot.recipe}
     return with_recipes(
-        case, {key: replace(recipe, seed=recipe.seed + 10, varied=False) for key, recipe in recipes.items()}
+        case, {key: replace(recipe, seed=recipe.seed + 10 * attempt, varied=False) for key, recipe in recipes.items()}
     )
 
 
@@ -139,7 +155,11 @@ def only_runs(case: Case, runs: Sequence[int]) -> Case:
     for slot in slots(case):
         if slot.place == "input" and slot.recipe:
             recipes[slot.key] = _for_runs(slot.recipe, slot.shapes, runs)
-    return replace(case.edited(case.model, [case.feeds[run] for run in runs]), recipes=recipes)
+    inputs = case.feeds[0]
+    fed_sizes = {size for size in case.fed_sizes if size[0] not in inputs}
+    fed_sizes |= {(name, runs.index(run), axis) for name, run, axis in case.fed_sizes if name in inputs and run in runs}
+    shortened = case.edited(case.model, [case.feeds[run] for run in runs])
+    return replace(shortened, recipes=recipes, fed_sizes=frozenset(fed_sizes))
 
 
 def attributes(model: ModelProto) -> Iterator[tuple[str, NodeProto | None, AttributeProto]]:
@@ -169,12 +189,19 @@ def _for_runs(recipe: Recipe, shapes: Sequence[Shape], runs: Sequence[int]) -> R
     return replace(recipe, salts=salts, kept=kept, sizes=(), listed=listed)
 
 
+def _salt_number(recipe: Recipe) -> int:
+    return int(recipe.salts[0].partition("/")[0])
+
+
 def _find(case: Case) -> Iterator[Slot]:
     structure = Structure(case)
+    numbers = {key: _salt_number(recipe) for key, recipe in case.recipes.items() if recipe.salts}
+    unused = itertools.filterfalse(set(numbers.values()).__contains__, itertools.count())
 
     def slot(key: str, place: str, element_type: int, arrays: list[np.ndarray], uses: list[Use]) -> Slot:
         guess = structure.looks_like_size(uses, element_type, arrays[0].shape)
-        return Slot(key, place, element_type, arrays, uses, key in case.fed, guess, case.recipes.get(key))
+        recipe, number = case.recipes.get(key), numbers[key] if key in numbers else next(unused)
+        return Slot(key, place, element_type, arrays, uses, key in case.fed, key in case.counted, guess, recipe, number)
 
     for value in case.model.graph.input:
         if value.name not in case.feeds[0]:

@@ -12,15 +12,8 @@ from onnx import NodeProto, TensorProto
 
 from ..model import graph
 from ..model.case import Case
-from ..model.schemas import Schema
+from ..model.schemas import Schema, gives_size, is_scale
 
-# Integer operands, by their names in the operators' schemas.
-SIZE_OPERANDS = {
-    *("shape", "sizes", "size", "output_shape", "image_shape", "block_shape", "split", "repeats", "pads", "depth"),
-    *("starts", "ends", "steps", "K", "k", "M", "start", "limit", "delta", "total_sequence_length"),
-    *("dft_length", "frame_step", "frame_length", "num_mel_bins", "max_output_boxes_per_class"),
-}
-AXIS_OPERANDS = {"axes", "axis", "position"}
 SHAPE_ARITHMETIC = {
     *("Concat", "Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Transpose", "Expand", "Identity", "Cast"),
     *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Floor", "Ceil", "Min", "Max", "Where", "Equal", "ReduceProd"),
@@ -81,11 +74,11 @@ class Structure:
         whole = element_type in INDEX_TYPES
 
         def takes_size(use: Use) -> bool:
-            if _is_scale(use):
+            if is_scale(use.node.op_type, use.operand):
                 return True
             if use.is_attribute:
                 return whole and _gives_form(use, is_list=bool(shape))
-            if whole and _is_size(use):
+            if whole and use_gives_size(use):
                 return True
             return use.node.name in self.only_sizing
 
@@ -101,7 +94,7 @@ class Structure:
                 self.referrers[attribute.ref_attr_name].append((node, attribute.name))
 
     def _feeds_a_size(self, use: Use) -> bool:
-        return gives_size(use) or use.node.name in self.only_sizing
+        return use_gives_size(use) or use.node.name in self.only_sizing
 
 
 def _gives_form(use: Use, is_list: bool) -> bool:
@@ -111,17 +104,5 @@ def _gives_form(use: Use, is_list: bool) -> bool:
     return not holds_data and use.operand not in LEARNED_INTEGERS
 
 
-def _is_size(use: Use) -> bool:
-    if use.operand in ("K", "k"):  # an attention's keys go by the same name
-        return use.node.op_type in ("TopK", "Trilu")
-    return use.operand in SIZE_OPERANDS or use.operand in AXIS_OPERANDS or use.node.op_type == "ConstantOfShape"
-
-
-def _is_scale(use: Use) -> bool:
-    """An operand that gives a size even if it is a float."""
-    scales = (("Resize", "scales"), ("Upsample", "scales"), ("OneHot", "depth"))
-    return use.node.op_type == "Range" or (use.node.op_type, use.operand) in scales
-
-
-def gives_size(use: Use) -> bool:
-    return _is_size(use) or _is_scale(use)
+def use_gives_size(use: Use) -> bool:
+    return gives_size(use.node.op_type, use.operand)

@@ -2,8 +2,10 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,6 +29,7 @@ class Scripted:
 
     outcomes: list
     role: str
+    pool = SimpleNamespace(beside=ThreadPoolExecutor(1))
     side, profile, fresh_process, cost = Side("cpu"), None, False, 0
 
     def on(self, side):

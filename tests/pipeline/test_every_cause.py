@@ -60,13 +60,6 @@ def test_a_broken_conversion_does_not_hide_the_runtimes_bug():
     assert result.findings["fix"]["share"] < 1e-6
 
 
-def test_an_earlier_fixed_model_does_not_stand_beside_a_new_result():
-    given = support.real_bug(blocks=3)
-    assert reducer.reduce(**given, fix="fixed.onnx").findings["fix"]
-    result = reducer.reduce(**{**given, "target": "cpu,opt=none"}, fix="fixed.onnx")
-    assert not Path("fixed.onnx").exists() and "earlier run" in result.summary
-
-
 def test_the_repro_is_delivered_when_the_disk_has_no_room_for_the_fixed_model(monkeypatch):
     def fill_disk(*given):
         assert Path("repro.zip").exists()

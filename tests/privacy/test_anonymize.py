@@ -68,7 +68,7 @@ def test_a_forest_keeps_its_number_of_trees_and_nodes():
 def test_another_speed_is_announced():
     def said(before, after):
         found = Anonymized(Disclosure([], [], [], [], [], 0, [], 0), [], Work(before, after, []), False, None)
-        return anonymized.summary(found, [], Path(), Path())
+        return anonymized.summary(found, [], Path(), Path(), [])
 
     assert "It is slower" in said(0.1, 0.3) and "It is faster" in said(0.3, 0.1)
     assert "profile" not in said(0.1, 0.12) + said(0.0002, 0.001)
@@ -84,13 +84,16 @@ def test_says_whether_the_failure_survived():
     )
 
 
-def test_a_refusal_writes_nothing_and_leaves_no_earlier_model_under_its_name():
+def test_a_refusal_writes_nothing_and_names_an_earlier_model_as_such():
     given = {**support.hidden(), "out": "public.onnx"}
     assert reducer.anonymize(**given, forbid="tanh").exit_code == 3
     assert support.files("*public*") == []
     reducer.anonymize(**given)
-    assert "public.npz, public.onnx, from an earlier run" in reducer.anonymize(**given, forbid="tanh").summary
-    assert support.files("*public*") == ["private-public.html", "private-public.json"]
+    assert (
+        "not checked that they are safe to post: public.npz, public.onnx"
+        in reducer.anonymize(**given, forbid="tanh").summary
+    )
+    assert support.files("*public*") == ["private-public.html", "private-public.json", "public.npz", "public.onnx"]
 
 
 def test_a_model_too_large_for_one_file(monkeypatch):

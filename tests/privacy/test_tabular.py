@@ -11,7 +11,7 @@ from tests import support
 
 skl2onnx = pytest.importorskip("skl2onnx", reason="needs skl2onnx")
 from skl2onnx.common.data_types import FloatTensorType, StringTensorType  # noqa: E402
-from sklearn import compose, ensemble, linear_model, neural_network, pipeline, preprocessing, svm  # noqa: E402
+from sklearn import compose, ensemble, linear_model, naive_bayes, neural_network, pipeline, preprocessing, svm  # noqa: E402
 
 ROWS = 48
 CLASSIFIERS = {
@@ -60,8 +60,28 @@ def test_inputs_are_among_the_new_categories_and_probabilities_vary(kind, encode
     assert result.exit_code == 0, result.summary
     assert not support.holds_text("larch", "public.onnx", "public.npz") and 2885 not in support.numbers("public")
     feed = dict(np.load("public.npz"))
-    probabilities = onnxruntime.InferenceSession("public.onnx", providers=["CPUExecutionProvider"]).run(None, feed)[1]
+    labels, probabilities = onnxruntime.InferenceSession("public.onnx", providers=["CPUExecutionProvider"]).run(
+        None, feed
+    )
+    assert len(set(labels)) > 1
     assert ((probabilities > 1e-4) & (probabilities < 1 - 1e-4)).mean() > 0.7 and np.ptp(probabilities[:, 0]) > 1e-3
     attributes = [a for node in onnx.load("public.onnx").graph.node for a in node.attribute]
     lists = [np.array(helper.get_attribute_value(a)) for a in attributes if a.name.startswith(("cats_", "keys_"))]
     assert len(lists) == 2 and all(np.isin(feed["x0"], known.astype(feed["x0"].dtype.kind)).all() for known in lists)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("rows", [1, ROWS])
+@pytest.mark.parametrize(
+    "classifier",
+    [CLASSIFIERS["forest"], naive_bayes.GaussianNB(), ensemble.AdaBoostClassifier(n_estimators=6, random_state=0)],
+    ids=["forest", "bayes", "adaboost"],
+)
+def test_a_classifier_gives_more_than_one_label_even_if_it_was_given_one_row(classifier, rows):
+    columns, labels = table("words")
+    model = skl2onnx.to_onnx(classifier.fit(columns["amounts"], labels), columns["amounts"][:1], target_opset=17)
+    assert reducer.anonymize(**support.write(model, {"X": columns["amounts"][:rows]}), out="public.onnx").exit_code == 0
+    shared = np.load("public.npz")["x0"]
+    others = support.noise(200, 3) * shared.std() + shared.mean()
+    session = onnxruntime.InferenceSession("public.onnx", providers=["CPUExecutionProvider"])
+    assert len(set(session.run(None, {"x0": shared if rows > 1 else others})[0])) == 2

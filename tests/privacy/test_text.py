@@ -2,13 +2,17 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import reducer
-from reducer.privacy.text import is_public, public_message
+from reducer.privacy.message import Own, public_message
+from reducer.privacy.text import is_public
+from reducer.runtime.trackers import pytorch_search_link
 from tests import support
 from tests.support import SHARED_FILES, SOFTSIGN, standin
 
+OWN = Own(["Reshape", "FusedConv", "MatMul", "com.microsoft"], [1537])
 MESSAGE = "Node input 't0' is not a graph input, initializer, or output of a previous node."
 
 
@@ -20,39 +24,48 @@ MESSAGE = "Node input 't0' is not a graph input, initializer, or output of a pre
         "Could not find any implementation for node {ForeignNode[(Unnamed Layer* 3) [Shuffle] + n0...n3]}.",
         "CUDNN_STATUS_BAD_PARAM in com.microsoft.FusedConv(1) ; expr=cudaMemcpy(dst_data, src_data, bytes)",
         "FrontEnd API failed with OpConversionFailure: MatMul_4",
+        "Status Message: stod",
+        "vector::_M_range_check: __n (which is 5) >= this->size() (which is 3)",
+        "CUDA failure 700: an illegal memory access was encountered ; GPU=0 ; line=123",
+        "matmul_helper.h:159 Compute MatMul dimension mismatch",
+        "Invalid input/output, as 1537 / 2 is not 65535, and input_shape.NumDimensions() == 4 was false.",
     ],
 )
 def test_an_engines_own_message_stays_whole(message):
-    assert public_message(message, [], []) == message
+    assert public_message(message, OWN, [], []) == message
 
 
 @pytest.mark.parametrize(
     ("message", "shared"),
     [
-        ("no kernel in '/srv/Client Files/model cache/kernels.bin', or here", "no kernel in <private>, or here"),
-        ('no kernel in "..\\model (1)\\cache" or here', "no kernel in <private> or here"),
-        ("no kernel in ../new model cache/first run\nsecond line", "no kernel in <private>\nsecond line"),
+        ("no kernel in '/srv/Client Files/model cache/kernels.bin', or not", "no kernel in <private>, or not"),
+        ('no kernel in "..\\model (1)\\cache" or not', "no kernel in <private> or not"),
+        ("no kernel in ../new model cache/first run\ninvalid input", "no kernel in <private>\ninvalid input"),
         ("/build/model/core/reshape_helper.h:45 failed", "reshape_helper.h:45 failed"),
         ("C:\\work\\heron_merger.cc:45 failed", "<private> failed"),
         ("cannot open model.engine on server.local for user@host", "cannot open <private> on <private> for <private>"),
         ("GPU=0 ; hostname=node ; at 0x7f3a2c0d1e00 or 10.1.2.3", "GPU=0 ; <private> ; at <private> or <private>"),
-        ("denied to jvoskuijlen with aB3xQ9kZ 730418295561 kontoauszüge", "denied to <private> with <private>"),
+        ("denied to jvoskuijlen with aB3xQ9kZ 730418295561 kontoauszüge", "denied to <private>"),
+        ("key: 4821-7712-0459, port: 4821, call: +49 30 12 34 56", "key: <private> port: <private> call: <private>"),
+        ("peer: fd12:3456:7890::17 or 00:1a:2b:3c:4d:5e", "peer: <private> or <private>"),
+        ("failed on bank-core-7, on gpu-node or on DataLake", "failed on <private> on <private> or on <private>"),
+        ("failed: Golden Gate Bank", "failed: <private>"),
     ],
 )
 def test_all_else_is_a_gap(message, shared):
-    assert public_message(message, [], []) == shared
+    assert public_message(message, OWN, [], []) == shared
 
 
 @pytest.mark.parametrize("source", ["getpass.getuser", "socket.gethostname"])
 def test_this_machines_name_is_a_gap_unless_the_gap_would_give_it_away(monkeypatch, source):
     monkeypatch.setattr(source, lambda: "node")
-    assert public_message(MESSAGE, [], []) == MESSAGE
-    monkeypatch.setattr(source, lambda: "gpu-node-7")
-    assert public_message("denied to gpu-node-7.", [], []) == "denied to <private>."
+    assert public_message(MESSAGE, OWN, [], []) == MESSAGE
+    monkeypatch.setattr(source, lambda: "model_cache")
+    assert public_message("denied to model_cache.", OWN, [], []) == "denied to <private>."
 
 
 def test_a_forbidden_word_is_a_gap_wherever_it_stands():
-    assert "previous" not in public_message(MESSAGE, [], ["previous"])
+    assert "previous" not in public_message(MESSAGE, OWN, [], ["previous"])
 
 
 def test_a_setting_is_public_only_in_the_engines_words():
@@ -62,6 +75,7 @@ def test_a_setting_is_public_only_in_the_engines_words():
         ("disable", "SandpiperFusion"),
         ("precision", "model"),
         ("plover", "1"),
+        ("env.ORT_LICENSE_KEY", "730418"),
     ]
     assert not any(map(is_public, own))
 
@@ -82,3 +96,15 @@ def test_a_name_that_the_engine_makes_up_is_no_audit_hit():
         **support.write(model), target=standin(effect="error", message="FrontEnd failed at MatMul_4")
     )
     assert result.exit_code == 0 and "FrontEnd failed at MatMul_4" in Path("repro.md").read_text()
+
+
+def test_the_runtimes_own_reason_stays_when_it_is_one_odd_word():
+    model = support.parse("g (string[3] s) => (float[3] y) { y = Cast <to = 1> (s) }")
+    given = support.write(model, {"s": np.array(["1.5", "unknown", "2"])})
+    assert reducer.reduce(**given, target="cpu", reference="none").exit_code == 0
+    assert "Status Message: stod" in Path("repro.md").read_text()
+
+
+def test_a_link_to_pytorchs_tracker_names_only_its_own_operators():
+    assert pytorch_search_link(["aten.roll(self=Tensor[4])"]).endswith("+roll")
+    assert "heron" not in pytorch_search_link(["acme.heron(x=Tensor[4])", "heron.aten.mul(x=Tensor[4])"])

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -49,8 +48,12 @@ def anonymize(twin, given, generated=False):
 
 
 def reduce(twin, given, block, stop_after=None):
-    """The fault's message has a path. One in a body or a function needs it there, so that the repro has one."""
-    message = f"no kernel in '{given['model'].parent}' or in ../{twin.one_of('client files', 'model cache')}/kernels"
+    """The fault's message has a number, a server, an address and paths.
+
+    One in a body or a function needs it there, so that the repro has one."""
+    seat, peer = twin.secret.randrange(3000, 4000), twin.one_of("fd12:3456:7890::17", "10:2b:44:0a:1c:31")
+    message = f"no kernel for seat {seat}, on {twin.one_of('bank-core-7', 'first_market')}, at {peer}, "
+    message += f"in '{given['model'].parent}' or in ../{twin.one_of('client files', 'model cache')}/kernels"
     when = "not in_main" if block in IN_BODIES else "True"
     target = support.standin(op=BLOCKS[block], effect="error", when=when, message=message.replace("\\", "/"))
     target += f",config.session.{twin.one_of('client', 'project')}_model=1,disable=Q{twin.word()}Fusion"
@@ -86,10 +89,20 @@ def test_from_reduce(block):
     [
         *((block, 1) for block in ("durations", "pruning_scores", "gate", "scale", "time_stamps", "pruned_by_zero")),
         *(("crop", attempts) for attempts in (3, 6, 9)),
+        *((block, attempts) for block in ("fed_length", "fed_count") for attempts in (1, 4, 5, 8)),
+        *((block, 1) for block in ("token", "crop_box", "id_with_base", "days")),
     ],
 )
 def test_from_a_run_that_is_stopped(block, stop_after):
     assert differing_files([block, "scaled"], reduce, block=block, stop_after=stop_after) == []
+
+
+def test_a_repro_does_not_tell_how_large_its_model_is():
+    def repro_from(blocks):
+        reducer.reduce(**support.real_bug(blocks=blocks))
+        return [Path(name).read_bytes() for name in ("repro.onnx", "repro.npz")]
+
+    assert repro_from(blocks=2) == repro_from(blocks=7)
 
 
 @pytest.mark.processes
@@ -109,6 +122,10 @@ def with_statistics_of_generated_values(slot, case, is_generated, for_input=stan
     return for_input(slot, case, False)
 
 
+def salted_by_place(slot, recipe):
+    return replace(recipe, salts=recipe.salts or tuple(f"{slot.key}/{run}" for run in range(len(slot.arrays))))
+
+
 def equal_to_the_first(array):
     return bool((array == array.flat[0]).all())
 
@@ -117,7 +134,7 @@ def equal_to_the_first(array):
 EXCEPTIONS = {
     "a float may be a size": ({"reducer.values.policy.may_be_size": any_short_list}, "durations", anonymize, {}),
     "so it may in a stopped run": ({"reducer.values.policy.may_be_size": any_short_list}, "durations", reduce, {"block": "durations", "stop_after": 1}),
-    "so may learned whole numbers": ({"reducer.values.policy.may_be_size": any_short_list}, "whole_durations", anonymize, {}),
+    "so may learned whole numbers": ({"reducer.values.policy.may_be_size": any_short_list, "reducer.privacy.shapes.positions.groups": lambda *given: []}, "whole_durations", anonymize, {}),
     "a size is what matters on the user's inputs": ({"reducer.values.policy.may_be_size": any_short_list, "reducer.privacy.shapes.experiment.Experiment._effect": by_what_the_user_fed}, "watch_list", anonymize, {}),
     "plain entries of a fed list stay": ({"reducer.values.policy.is_data": lambda slot: False}, "coded_record", anonymize, {}),
     "a plain fill of an input stays": ({"reducer.values.policy.is_data": lambda slot: False}, "plain_answers", anonymize, {}),
@@ -125,7 +142,14 @@ EXCEPTIONS = {
     "a NaN is a NaN": ({"reducer.values.candidates.specials": lambda a: tuple(a[~np.isfinite(a)].tolist())}, "coded_nan", anonymize, {}),
     "generated values are nobody's secret": ({"reducer.privacy.stand_ins.for_input": with_statistics_of_generated_values}, "hinting_names", anonymize, {"generated": True}),
     "a setting that looks like the engine's is": ({"reducer.pipeline.draft.is_in_doubt": lambda setting: False}, "scaled", reduce, {"block": "scaled"}),
-    "a path is what a pattern finds": ({"reducer.privacy.text.PATH_AND_ALL_AFTER": re.compile(r"(?<![\w.])/\S*"), "reducer.privacy.text.NAME_OF_A_THING": re.compile("^$")}, "scaled", reduce, {"block": "scaled"}),
+    "any number in a message is the engine's": ({"reducer.privacy.message._private_numbers": lambda line, own: []}, "scaled", reduce, {"block": "scaled"}),
+    "so is any name of listed words": ({"reducer.privacy.vocabulary.is_listed_link": lambda link: True}, "scaled", reduce, {"block": "scaled"}),
+    "the ends of a slice are sizes": ({"reducer.privacy.shapes.positions.groups": lambda *given: []}, "token", anonymize, {}),
+    "so are an id and its base": ({"reducer.privacy.shapes.positions.groups": lambda *given: []}, "id_with_base", anonymize, {}),
+    "and the bounds of a range": ({"reducer.privacy.shapes.positions.groups": lambda *given: []}, "days", anonymize, {}),
+    "a dimension is never data": ({"reducer.model.fed_shapes.FedShapes._makes_size": lambda *given: False}, "fed_length", reduce, {"block": "fed_length", "stop_after": 5}),
+    "nor is a constant that was computed from one": ({"reducer.model.fed_shapes.FedShapes._makes_size": lambda *given: False}, "fed_count", reduce, {"block": "fed_count", "stop_after": 5}),
+    "a tensor's place may seed its values": ({"reducer.values.slots.Slot.bound": salted_by_place, "reducer.values.slots._salt_number": lambda recipe: 0}, "scaled", reduce, {"block": "scaled"}),
 }  # fmt: skip
 
 

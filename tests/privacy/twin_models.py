@@ -210,7 +210,52 @@ class Twin:
         scales, wide = self.weight(np.float32([1, self.secret.uniform(1.34, 1.49)])), self.word()
         return f"{wide} = Resize ({x}, , {scales}) {y} = MatMul ({wide}, {self.weight(self.floats(48).reshape(8, 6))})"
 
+    # Numbers that give a shape only together.
+
+    def token(self, x, y):
+        """The twins' tokens differ even in their number of digits, and one of them is a power of two."""
+        token, signal = self.one_of(256, 37), self.input("float", self.floats(300))
+        bounds = [self.weight(np.array([bound])) for bound in (token, token + 1)]
+        return f"{self.output('float[1]')} = Slice ({signal}, {bounds[0]}, {bounds[1]}) {y} = Tan ({x})"
+
+    def crop_box(self, x, y):
+        corner, photo = (
+            np.array(self.one_of([11, 23], [19, -38])),
+            self.input("float", self.floats(1600).reshape(40, 40)),
+        )
+        return f"{self.output('float[12,9]')} = Slice ({photo}, {self.weight(corner)}, {self.weight(corner + np.array([12, 9]))}) {y} = Selu ({x})"
+
+    def neighbouring_slices(self, x, y):
+        first, signal = self.one_of(151, 43), self.input("float", self.floats(300))
+        a, b, c = (self.weight(np.array([first + step])) for step in (0, 13, 33))
+        return f"{self.output('float[13]')} = Slice ({signal}, {a}, {b}) {self.output('float[20]')} = Slice ({signal}, {b}, {c}) {y} = Elu ({x})"
+
+    def id_with_base(self, x, y):
+        base, row = self.secret.randrange(10**6, 10**7), self.word()
+        number = self.weight(np.array(base + self.one_of(1, 3)))
+        return f"{row} = Sub ({number}, {self.weight(np.array(base))}) {self.output('float[6]')} = Gather ({x}, {row}) {y} = Celu ({x})"
+
+    def days(self, x, y):
+        start, step = self.secret.randrange(10**9, 2 * 10**9), self.one_of(86400, 3607)
+        bounds = [self.weight(np.array(number)) for number in (start, start + 30 * step - self.one_of(0, 500), step)]
+        return f"{self.output('int64[30]')} = Range ({', '.join(bounds)}) {y} = HardSwish ({x})"
+
+    def placed(self, x, y):
+        pads = self.weight(np.array(self.one_of([0, 37, 0, 63], [0, 81, 0, 19])))
+        return f"{self.output('float[4,106]')} = Pad ({x}, {pads}) {y} = LeakyRelu ({x})"
+
     # What is fed.
+
+    def fed_length(self, x, y):
+        days, counted, wide = self.input("int64", np.array(self.one_of(4821, 37))), self.word(), self.word()
+        return f"""{counted} = Range ({self.weight(np.array(0))}, {days}, {self.weight(np.array(1))}) {wide} = Cast <to = 1> ({counted})
+            {self.output("float[?]")} = Reciprocal ({wide}) {y} = Round ({x})"""
+
+    def fed_count(self, x, y):
+        flags = self.input("bool", np.arange(60) < self.one_of(23, 5))
+        found, shape = self.word(), self.word()
+        return f"""{found} = NonZero ({flags}) {shape} = Shape ({found})
+            {self.output("float[?,?]")} = Expand ({self.input("float", self.floats(1))}, {shape}) {y} = Floor ({x})"""
 
     def coded_record(self, x, y):
         record = self.input("int64", np.array(self.shuffled([0, 1, 2] * 4)))
@@ -259,6 +304,8 @@ class Twin:
         """A model of these blocks, and its feed."""
         blocks = self.layout.sample(blocks, len(blocks))
         value, lines = self.input("float", self.floats(24).reshape(4, 6)), []
+        for _ in range(self.one_of(0, 3)):  # what nothing reads must not show, not even in the values that are drawn
+            self.weight(np.ones(6))
         for block in blocks:
             before, value = value, self.word()
             lines.append(getattr(self, block)(before, value))
@@ -293,6 +340,14 @@ BLOCKS = {
     "gate": "Erf",
     "float_trip_count": "Softsign",
     "scale": "Resize",
+    "token": "Slice",
+    "crop_box": "Slice",
+    "neighbouring_slices": "Slice",
+    "id_with_base": "Gather",
+    "days": "Range",
+    "placed": "Pad",
+    "fed_length": "Reciprocal",
+    "fed_count": "Expand",
     "coded_record": "Pad",
     "plain_answers": "Where",
     "categories": "OneHotEncoder",

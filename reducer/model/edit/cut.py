@@ -116,8 +116,21 @@ def with_operands(
         model.graph.input.append(value.as_input(name, symbolic))
         for feed, array in zip(feeds, value.arrays):
             feed[name] = array
-    fed = {name for name in values if name.removesuffix(PINNED) in case.from_feeds}
-    return replace(case.edited(model, feeds, same_values=True), fed=case.fed | fed)
+    return with_marks(case.edited(model, feeds, same_values=True), case, values)
+
+
+def with_marks(cut: Case, whole: Case, values: Mapping[str, Value]) -> Case:
+    """Note which of the values that a cut was given, and which of their sizes, follow from what the user fed."""
+    fed, counted, sizes = set(cut.fed), set(cut.counted), set(cut.fed_sizes)
+    for name, value in values.items():
+        source = name.removesuffix(PINNED)
+        if source in whole.from_feeds:
+            fed.add(name)
+        if source in whole.fed_shapes.counted:
+            counted.add(name)
+        for run, array in enumerate(value.arrays):
+            sizes.update((name, run, axis) for axis in whole.fed_shapes.axes(source, array.ndim))
+    return replace(cut, fed=frozenset(fed), counted=frozenset(counted), fed_sizes=frozenset(sizes))
 
 
 def as_constants(case: Case, values: Mapping[str, Value]) -> set[str]:

@@ -14,10 +14,10 @@ from onnx import ModelProto, TensorProto
 
 from ...errors import UsageError
 from .. import exporter_notes, graph, tensors
-from ..case import FED_MARK, Case, Feed
+from ..case import Case, Feed
 from ..edit import normalize
 from ..names import Names, neutralize
-from . import skeleton
+from . import checkpoint_marks, skeleton
 
 MAX_NESTING = 24
 LFS_POINTER = b"version https://git-lfs"
@@ -73,10 +73,9 @@ class Original:
         inputs, model = self.inputs, graph.copy_of(self.neutral)
         renamed = tuple({inputs[name]: array for name, array in feed.items()} for feed in feeds)
         graph.retain(model.graph.initializer, [tensor.name not in renamed[0] for tensor in model.graph.initializer])
-        marked = [tensor.name for tensor in graph.initializers(model) if tensor.doc_string == FED_MARK]
         outputs = dict(zip(graph.output_names(self.as_written.graph), graph.output_names(model.graph)))
         state = {inputs[name]: outputs[output] for name, output in self.state.items()}
-        return Case(model, renamed, self.folder, fed=frozenset([*renamed[0], *marked]), state=state)
+        return checkpoint_marks.read(Case(model, renamed, self.folder, fed=frozenset(renamed[0]), state=state))
 
     def as_written_case(self, feeds: Sequence[Feed]) -> Case:
         """Only to be run, since its names need not be unique."""

@@ -6,12 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from ...model import tensors
 from ...model.case import Case
+from ...model.recipe import Recipe
 from ...oracle.recording import Recorder
-from ...values import policy, slots
+from ...values import policy, public, slots
 from ...values.slots import Slot
-from . import sketch
+from . import positions, sketch
+from .steering import plainest
 from .trace import Trace
 
 
@@ -30,11 +31,21 @@ class Experiment:
     def trace(self) -> Trace:
         return Trace(self._case, self._recorder)
 
-    def sizes(self, slot: Slot) -> tuple[int, ...]:
-        """The positions of the entries that a shape depends on."""
-        if not policy.may_be_size(slot):
-            return ()
-        return tuple(position for position in policy.untried(slot) if self._is_size(slot, position))
+    def sizes(self, slot: Slot) -> list[int]:
+        """Return the positions of the entries that are sizes: each gives a shape, and needs no other entry for that."""
+        together = {entry.position for group in self.groups for entry in group if entry.slot.key == slot.key}
+        return [position for position in self._giving_shapes.get(slot, ()) if position not in together]
+
+    @cached_property
+    def groups(self) -> list[list[positions.Entry]]:
+        """The numbers that give a shape only together."""
+        has_any = any(self._giving_shapes.values())  # else the trace need not be made
+        return positions.groups(self._case, self._giving_shapes, self.trace) if has_any else []
+
+    @cached_property
+    def _giving_shapes(self) -> dict[Slot, list[int]]:
+        real = filter(policy.may_be_size, policy.with_real_values(self._case))
+        return {slot: [at for at in policy.untried(slot) if self._is_size(slot, at)] for slot in real}
 
     def _is_size(self, slot: Slot, position: int) -> bool:
         """Whether another number there gives other shapes, or neither half nor twice the number works.
@@ -45,10 +56,8 @@ class Experiment:
         own = slot.flat[position].item()
         is_count = slot.place == "attribute" and slot.shapes == [()]
         far_effects = set()
-        for number in _valid([own // 2, 2 * own, own - 1, own + 1], own, slot.element_type):
-            changed = slot.flat.copy()
-            changed[position] = number
-            effect = self._effect(slot, changed.reshape(slot.shapes[0]))
+        for number in reversed(policy.neighbours(slot, position)):
+            effect = self._effect(slot, slot.changed(position, number))
             if effect is Effect.OTHER_SHAPES or (is_count and effect is Effect.FAILS):
                 return True
             if number in (own // 2, 2 * own) or not own:
@@ -61,10 +70,14 @@ class Experiment:
         Nor does any other number count through a comparison, as a learned threshold would.
         """
         only_sizes = slot.looks_like_size
-        miss, all_ran = self.trace.follow({slot.key: array}, blind=not only_sizes, through_flags=only_sizes)
-        if miss:
-            return Effect.FAILS if miss.fails else Effect.OTHER_SHAPES
-        if only_sizes and not all_ran and self.trace.surveyed:
+        # Where the user feeds the start of a slice, its end is a position like that start. Its axes and steps are not.
+        is_form = not positions.is_operand(slot) or bool((abs(slot.flat) <= public.SMALL).all())
+        followed = self.trace.follow(
+            {slot.key: array}, blind=not only_sizes, through_flags=only_sizes, beside_fed_sizes=only_sizes and is_form
+        )
+        if followed.miss:
+            return Effect.FAILS if followed.miss.fails else Effect.OTHER_SHAPES
+        if only_sizes and not followed.all_ran and self.trace.surveyed:
             return self._effect_on_whole(slot, array)
         return Effect.NONE_SEEN
 
@@ -86,6 +99,10 @@ def with_sizes_marked(case: Case, experiment: Experiment) -> Case:
     return replace(case, recipes={**case.recipes, **recipes})
 
 
-def _valid(numbers: list[int], own: int, element_type: int) -> list[int]:
-    least, most = tensors.limits(element_type)
-    return [number for number in dict.fromkeys(numbers) if number != own and least <= number <= most]
+def plainest_positions(marked: Case, experiment: Experiment) -> list[dict[str, Recipe]]:
+    """Return recipes that move the numbers of each group at once, to the plainest that give the same shapes.
+
+    `marked` is the experiment's case with its sizes marked.
+    """
+    keys = {entry.slot.key for group in experiment.groups for entry in group}
+    return plainest([slot for slot in slots.slots(marked) if slot.key in keys], experiment.trace) if keys else []

@@ -40,8 +40,18 @@ def steered_from_ones(real: Sequence[Slot], trace: Trace) -> list[dict[str, Reci
     return steered({slot: slot.with_entries(dict.fromkeys(policy.untried(slot), 1)) for slot in numeric}, trace)
 
 
+def plainest(members: Sequence[Slot], trace: Trace) -> list[dict[str, Recipe]]:
+    """Return recipes that put the plainest numbers with the same shapes in these slots, in groups that go together."""
+    found = []
+    for group in _groups(members, trace):
+        ones = {slot: slot.with_entries(dict.fromkeys(policy.untried(slot), 1)) for slot in group}
+        with contextlib.suppress(_GaveUp):
+            found.append({slot.key: recipe for slot, recipe in ones.items()} | _Steering(ones, trace).recipes())
+    return found
+
+
 def _could_steer(slot: Slot, trace: Trace) -> bool:
-    if policy.is_data(slot) or trees.in_tree(slot) or slot.size > FEW_VALUES:
+    if policy.is_data(slot) or slot.counted or trees.in_tree(slot) or slot.size > FEW_VALUES:
         return False
     return slot.size <= MAX_ENTRIES or slot.flat.dtype.kind == "b" or not trace.meets_data_at_once(slot.key)
 
@@ -68,6 +78,7 @@ class _Steering:
         self._arrays = {slot.key: slot.drawn(recipe)[0] for slot, recipe in drafts.items()}
         self._steering: list[Slot] = []
         self._tries = 0
+        self._least = 0.0  # no smaller number is tried
         # Noise would be no plain scale even where it happens to give the shape.
         self._start([slot for slot in drafts if slot.looks_like_size and slot.flat.dtype.kind == "f"])
 
@@ -76,7 +87,7 @@ class _Steering:
             sources = [slot for slot in self._drafts if self._steers(slot, self._miss)]
             if fresh := [slot for slot in sources if slot not in self._steering]:
                 self._start(fresh)
-            elif not self._come_nearer(sources):
+            elif not self._come_nearer(sources, least=0) and not self._come_nearer(sources, least=-math.inf):
                 raise _GaveUp
         return {slot.key: self._recipe(slot) for slot in self._steering}
 
@@ -89,9 +100,9 @@ class _Steering:
         self._steering += fresh
         self._miss = self._trace.follow(self._arrays).miss
 
-    def _come_nearer(self, sources: Sequence[Slot]) -> bool:
-        """All entries of a slot as one, and then each alone. It stops at the first slot that helps."""
-        before = self._miss
+    def _come_nearer(self, sources: Sequence[Slot], least: float) -> bool:
+        """Move all entries of a slot as one, and then each alone. Stop at the first slot that helps."""
+        before, self._least = self._miss, least
         for slot in sorted(sources, key=lambda slot: slot.size):
             free = self._free(slot)
             self._move(slot, free)
@@ -136,6 +147,8 @@ class _Steering:
 
     def _try(self, slot: Slot, positions: Sequence[int], number: float) -> tuple[float, bool, float]:
         """Keep the number if it is better. Returns how bad it is."""
+        if number < self._least:
+            return _badness(self._miss)
         self._tries += 1
         if self._tries > MOST_TRIES:
             raise _GaveUp

@@ -7,7 +7,7 @@ from there on the change is one of data, even if a size is computed from that da
 
 import heapq
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,19 +17,23 @@ from onnx import NodeProto, TensorProto
 from ...model import tensors
 from ...model.case import Case
 from ...model.graph import SHAPE_READERS
+from ...model.schemas import gives_size
 from ...oracle.recording import Recorder
 from ...values import slots
-from ...values.uses import Use, gives_size
 from .flatten import Step, flatten
 from .sketch import NodeRunner, Sketch, sketch, survey
 
+# A step, and in it an axis, an entry of its sizes or a control. None stands for the whole step.
+Place = tuple[int, int | str | None]
+
 
 class Miss(NamedTuple):
-    """The first place where other values give other shapes, or another branch or number of rounds."""
+    """A step at which other values give other shapes, or another branch or number of rounds."""
 
     step: int
     fails: bool
     distance: float  # from the original's shapes; if the step fails, from the sizes that it was given
+    places: frozenset[Place] = frozenset()
 
     @property
     def badness(self) -> tuple[int, bool, float]:
@@ -37,8 +41,13 @@ class Miss(NamedTuple):
 
 
 class Followed(NamedTuple):
-    miss: Miss | None
+    misses: Sequence[Miss]
     all_ran: bool = True  # else the change has reached a node that cannot run alone
+
+    @property
+    def miss(self) -> Miss | None:
+        """The first one."""
+        return self.misses[0] if self.misses else None
 
 
 class Trace:
@@ -67,10 +76,19 @@ class Trace:
         blank = {name: one._replace(values=None) for name, one in self._sketches.items() if name in self._data}
         self._blind_sketches = self._sketches | blank
 
-    def follow(self, arrays: Mapping[str, np.ndarray], blind: bool = True, through_flags: bool = True) -> Followed:
+    def follow(
+        self,
+        arrays: Mapping[str, np.ndarray],
+        blind: bool = True,
+        through_flags: bool = True,
+        beside_fed_sizes: bool = False,
+        to_the_end: bool = False,
+    ) -> Followed:
         """What it does to put these arrays in their slots.
 
         A blind trace sees zeros for all that was fed, so nothing that it finds can have been chosen to match that.
+        Steps that take one of their sizes from what was fed count only with `beside_fed_sizes`. The trace stops at the
+        first miss, unless it is to go on `to_the_end`.
         """
         sketches = self._blind_sketches if blind else self._sketches
         changed = {
@@ -79,21 +97,20 @@ class Trace:
             for name in self._names[key]
         }
         waiting = sorted({index for name in (*arrays, *changed) for index in self._readers[name]})
-        queued, all_ran = set(waiting), True
-        while waiting:
+        queued, all_ran, misses = set(waiting), True, list[Miss]()
+        while waiting and (to_the_end or not misses):
             index = heapq.heappop(waiting)
             step = self._flat.steps[index]
-            if blind and not self._data.isdisjoint(self._size_operands(step)):
+            if not beside_fed_sizes and not self._data.isdisjoint(self._size_operands(step)):
                 continue  # its shapes are the user's doing, and not the model's
             old = self._run(step, sketches, {})
             if old is None:
                 all_ran = False
                 continue
             new = self._run(step, ChainMap(changed, sketches), arrays)
-            if new is None:
-                return Followed(Miss(index, True, self._distance(self._size_operands(step), changed)))
-            if any(old[name].shape != new[name].shape for name in new):
-                return Followed(Miss(index, False, sum(_gap(old[name].shape, new[name].shape) for name in new)))
+            if new is None or any(old[name].shape != new[name].shape for name in new):
+                misses.append(self._miss(index, old, new, changed))
+                continue
             for name, found in new.items():
                 passes_on = name not in self._data and (through_flags or found.element_type != TensorProto.BOOL)
                 if passes_on and not _same_values(old[name], found):
@@ -102,8 +119,11 @@ class Trace:
                         queued.add(reader)
                         heapq.heappush(waiting, reader)
         if distance := self._distance(self._flat.controls, changed):
-            return Followed(Miss(len(self._flat.steps), False, distance))
-        return Followed(None, all_ran)
+            end = len(self._flat.steps)
+            misses.append(
+                Miss(end, False, distance, frozenset((end, name) for name in self._flat.controls & changed.keys()))
+            )
+        return Followed(misses, all_ran)
 
     def reach(self, key: str) -> set[int]:
         """The steps at which a change of this slot could miss."""
@@ -125,10 +145,25 @@ class Trace:
         steps = (self._flat.steps[index] for index in self.reach(key) if index < len(self._flat.steps))
         return all(not self._data.isdisjoint(step.outputs) for step in steps if step.node.op_type != "Constant")
 
+    def _miss(
+        self, index: int, old: Mapping[str, Sketch], new: Mapping[str, Sketch] | None, changed: Mapping[str, Sketch]
+    ) -> Miss:
+        """Describe a step whose `new` results have other shapes, or that has failed and has none."""
+        operands = self._size_operands(self._flat.steps[index])
+        shapes = [(old[name].shape, found.shape) for name, found in (new or {}).items()]
+        parts = {axis for before, after in shapes for axis in _differing(before, after)}
+        if len(parts) != 1:  # as in a Reshape, where another entry also changes the axis of a -1
+            lists = ((self._sketches[name].filled(), changed[name].filled()) for name in operands if name in changed)
+            parts = {entry for before, after in lists for entry in _differing(before, after)}
+        places: frozenset[Place] = frozenset((index, part) for part in parts) or frozenset([(index, None)])
+        if new is None:
+            return Miss(index, True, self._distance(operands, changed), places)
+        return Miss(index, False, sum(_gap(before, after) for before, after in shapes), places)
+
     def _size_operands(self, step: Step) -> list[str]:
         schema = self._case.schema(step.node)
-        uses = (Use(step.node, schema.operand(at) if schema else "", schema) for at in range(len(step.inputs)))
-        return [name for name, use in zip(step.inputs, uses) if gives_size(use)]
+        operands = (schema.operand(at) if schema else "" for at in range(len(step.inputs)))
+        return [name for name, operand in zip(step.inputs, operands) if gives_size(step.node.op_type, operand)]
 
     def _distance(self, names: Iterable[str], changed: Mapping[str, Sketch]) -> float:
         known = (name for name in sorted(names) if name in changed and name in self._sketches)
@@ -170,6 +205,12 @@ class Trace:
 def _gap(old: ArrayLike, new: ArrayLike) -> float:
     before, after = np.asarray(old, float).ravel(), np.asarray(new, float).ravel()
     return float(np.abs(before - after).sum()) if before.size == after.size else np.inf
+
+
+def _differing(old: ArrayLike, new: ArrayLike) -> list[int]:
+    """Return the positions at which two lists differ. Lists of different lengths have none in common."""
+    before, after = np.ravel(old), np.ravel(new)
+    return np.flatnonzero(before != after).tolist() if before.size == after.size else []
 
 
 def _same_values(old: Sketch, new: Sketch) -> bool:

@@ -1,7 +1,6 @@
 """Remove nodes from inside a body that has to stay."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ...model import graph, tensors
@@ -64,7 +63,7 @@ def _without(
     case: Case, names: Sequence[str], sources: Mapping[str, list[Source]], fetch: Fetch, constant: bool
 ) -> Case | None:
     """What the removed nodes made comes from the main graph's inputs, or from constants in the body."""
-    model, inputs, constants = graph.copy_of(case.model), {}, set()
+    model, inputs, constants = graph.copy_of(case.model), {}, {}
     for body in reversed(list(graph.graphs(model))):
         made = [name for node in body.node if node.name in names for name in node.output if name]
         if not made:
@@ -80,9 +79,9 @@ def _without(
                 return None
             if constant or name in results:
                 body.initializer.append(tensors.to_tensor(name, value.arrays[0], value.element_type))
-                constants.add(name)
+                constants[name] = value
             else:
                 inputs[name] = value
     completed = cut.with_operands(case, model, inputs)
     graph.prune(model)
-    return replace(completed.edited(model), fed=completed.fed | (constants & case.from_feeds))
+    return cut.with_marks(completed.edited(model), case, constants)

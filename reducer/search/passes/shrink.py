@@ -13,7 +13,7 @@ from ...model import graph
 from ...model.case import Case
 from ...oracle.run import SMALL_NODES
 from ...values import sizes, slots
-from ...values.couplings import Change, Coupling, arbitrary, plausible
+from ...values.couplings import Change, Coupling, arbitrary, couplings, plausible
 from ...values.sizes import Size
 from ..ordering import data_left
 from ..state import Search
@@ -24,6 +24,7 @@ SMALL = 4  # such a size tells nothing, and is not worth sessions of its own
 ODD_SIZE, LARGEST_LIKELY, LIKELY_SIZES = 3, 32, (2, 4, 8, 16)
 CROP_ABOVE = 1 << 22  # values
 COUPLINGS_TO_TRY = 3
+OTHER_DRAWS = 3
 
 
 def shrink(search: Search) -> None:
@@ -38,6 +39,32 @@ def shrink(search: Search) -> None:
     if _pivots(search.best, SMALL) and not data_left(search.best):
         # Some sizes have to stay large, which spoiled the first attempt for the small ones.
         search.attempt(shrinker.all_at_most(2, leave_above=SMALL))
+
+
+def replace_fed_sizes(search: Search) -> None:
+    """Give each size that follows from what the user fed the first number of a fixed list with which the case fails.
+
+    Shrinking would not do: it can be stopped half-way, and the numbers that it tries follow from the user's own.
+    """
+    if not sizes.fed_sizes(search.best):
+        return
+    shrinker, done = _Shrinker(search, search.lab.empty_outputs(search.best)), set()
+    if not data_left(search.best):
+        shrinker.all_at_once()
+    while pivots := [size for size in sizes.fed_sizes(search.best) if size.whatever_its_value() not in done]:
+        smallest = min(pivots, key=lambda size: size.value)  # its multiples follow it
+        done.add(smallest.whatever_its_value())
+        shrinker.choose_anew(smallest)
+
+
+def _numbers_for_fed_size(case: Case, most: int) -> list[int]:
+    """List the powers of two, then their neighbours, then what the model's own sizes make of them."""
+    powers = [1 << bit for bit in range(1, most.bit_length())]
+    fed = sizes.fed_sizes(case)
+    own = sorted({size.value for size in sizes.sizes(case) if size not in fed} | {ODD_SIZE})
+    numbers = [*powers[:1], ODD_SIZE, *powers, *(power + step for power in powers for step in (1, -1))]
+    numbers += [*(factor * size for factor in (1, *powers) for size in own), *(size + 2 for size in own)]
+    return [number for number in dict.fromkeys(numbers) if 1 < number <= most]
 
 
 def crop(search: Search) -> None:
@@ -77,7 +104,8 @@ class _Shrinker:
         if smallest is search.best or search.attempt(smallest):
             return
         # So few values can hide a failure by chance, as when it needs a tie and they have none.
-        if search.failure.is_mismatch and search.attempt(slots.drawn_again(smallest)):
+        other_draws = (slots.drawn_again(smallest, attempt) for attempt in range(1, OTHER_DRAWS + 1))
+        if search.failure.is_mismatch and search.attempt_in_turn(other_draws):
             return
         search.attempt(self.all_at_most(SMALL))
 
@@ -105,6 +133,23 @@ class _Shrinker:
             else:
                 self._find_boundary(case, pivot, coupling)
             if self._search.best is not case:
+                return
+
+    def choose_anew(self, pivot: Size) -> None:
+        """Try the numbers for a fed size in turn. The user's own is kept only if the list gets to it."""
+        case = self._search.best
+        fed, everything = sizes.fed_sizes(case), list(sizes.sizes(case))
+        most = pivot.value if data_left(case) else 1 << pivot.value.bit_length()  # real values can only be cropped
+        for number in _numbers_for_fed_size(case, most):
+            if number == pivot.value:
+                self._search.attempt(sizes.as_chosen(case, [size for size in fed if size.value == number]))
+                return
+            changes = (coupling(number) for coupling in couplings(pivot, everything))
+            change = next((one for one in changes if next(self._valid(case, one), None)), {})
+            chosen = [size for size in fed if change.get(size) == number]
+            if change and self._search.attempt_in_turn(
+                sizes.as_chosen(one, chosen) for one in self._valid(case, change)
+            ):
                 return
 
     def _descend(self, limit: int, leave_above: float, strict: bool) -> Case:

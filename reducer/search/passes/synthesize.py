@@ -9,7 +9,7 @@ from ...model import graph
 from ...model.case import Case
 from ...model.recipe import Forest, Recipe
 from ...rounding import step_functions
-from ...values import candidates, policy, public, slots, trees
+from ...values import candidates, policy, slots, trees
 from ...values.slots import Slot
 from ...values.uses import MAX_ENTRIES
 from ..minimize import remove_chunks
@@ -110,7 +110,7 @@ def _choices(case: Case, seed: int) -> Choices:
     for slot in _replaceable(case):
         avoid_ties = orders_values if slot.flat.dtype.kind == "f" else _needs_distinct_entries(slot)
         recipes = candidates.recipes_for(slot.values, slot.element_type, dimensions, avoid_ties)
-        if public.is_public(slot.values) and not policy.is_data(slot):
+        if policy.may_stay_as_public(slot):
             recipes.append(Recipe("public", listed=(slot.flat[0].item(),), rank=len(recipes)))
         found[slot.key] = [replace(recipe, seed=recipe.seed + 100 * seed) for recipe in recipes]
     return found

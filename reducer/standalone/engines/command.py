@@ -47,10 +47,10 @@ def write_raw(inputs: Path, folder: Path) -> None:
     (folder / "inputs.txt").write_bytes("".join(lines).encode())
 
 
-def wait_for_program(words: list[str], log: Any, timeout: float | None) -> str:
+def wait_for_program(words: list[str], log: Any, timeout: float | None, mark: dict[str, str] | None) -> str:
     with contextlib.ExitStack() as stack:
         try:
-            child = stack.enter_context(process_tree(words, log))
+            child = stack.enter_context(process_tree(words, log, mark))
         except OSError as error:
             raise CannotStart(f"cannot start '{words[0]}' ({error.strerror}); no shell reads --check") from None
         try:
@@ -60,16 +60,22 @@ def wait_for_program(words: list[str], log: Any, timeout: float | None) -> str:
 
 
 def run_check(
-    command: str, model: Path, inputs: Path, match: str | None, timeout: float | None, outputs: Path | None = None
+    command: str,
+    model: Path,
+    inputs: Path,
+    match: str | None,
+    timeout: float | None,
+    outputs: Path | None = None,
+    mark: dict[str, str] | None = None,
 ) -> tuple[str, str]:
-    """How the program ended, and what it printed."""
+    """Return how the program ended, and what it printed. `mark` is added to its environment."""
     with tempfile.TemporaryDirectory(dir=inputs.parent) as raw, tempfile.TemporaryFile(dir=raw) as log:
         if "{raw}" in command:
             write_raw(inputs, Path(raw))
         paths = {"{model}": str(model), "{inputs}": str(inputs), "{raw}": raw}
         paths["{outputs}"] = str(outputs or tempfile.mkdtemp(dir=raw))
         words = [PLACEHOLDER.sub(lambda found: paths[found.group()], word) for word in split_command(command)]
-        ending = wait_for_program(words, log, timeout)
+        ending = wait_for_program(words, log, timeout, mark)
         log.seek(0)
         output = printed_text(log.read())
     if ending != GOOD and match and not re.search(match, output):

@@ -1,0 +1,99 @@
+"""Own the processes that a command starts, and all that those start in turn, so that none outlives the command.
+
+A process group is not enough: a browser, `timeout` and a daemon each leave theirs. So every process that we start gets
+a mark in its environment, which its descendants inherit. This file also runs as a script, the guardian, which kills
+the marked processes if the command itself is killed.
+"""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import psutil
+
+MOST_ROUNDS, SECONDS_BETWEEN_ROUNDS = 100, 0.01  # a process can start another while it is being killed
+
+
+class Owner:
+    """The owner of one command's processes."""
+
+    def __init__(self) -> None:
+        # The name is unique, and not just the value, since the user's program may run ortreduce too.
+        self._variable = f"ORTREDUCE_RUN_{os.urandom(8).hex().upper()}"
+        self._families = itertools.count(1)
+        self._guardian: subprocess.Popen[bytes] | None = None
+
+    def new_mark(self) -> dict[str, str]:
+        """Return the variable to add to the environment of a process that is about to start."""
+        self._guardian = self._guardian or subprocess.Popen(
+            [sys.executable, __file__, self._variable],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # a signal to our whole group must leave it alive
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        return {self._variable: str(next(self._families))}
+
+    def close(self) -> None:
+        """Kill every marked process that is left."""
+        if self._guardian:
+            kill_family({self._variable: ""})
+        self.disown()
+
+    def disown(self) -> None:
+        """Let the marked processes live on."""
+        guardian, self._guardian = self._guardian, None
+        if guardian:
+            guardian.communicate(b"spare them")
+
+
+def family(mark: Mapping[str, str]) -> "list[psutil.Process]":
+    """Return the processes with this mark, and their descendants. An empty value matches the variable's every value."""
+    import psutil  # late, since the workers' start must not wait for it
+
+    ((variable, value),) = mark.items()
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            held = process.environ().get(variable)
+            if held and value in ("", held):
+                found += [process, *process.children(recursive=True)]  # some of those have cleared their environment
+    return list(dict.fromkeys(found))
+
+
+def send_to_family(mark: Mapping[str, str], signal_number: int) -> None:
+    """Send a signal to the processes with this mark, and to their descendants."""
+    import psutil
+
+    for member in family(mark):
+        with contextlib.suppress(psutil.Error, ValueError):  # Windows cannot send every signal
+            member.send_signal(signal_number)
+
+
+def kill_family(mark: Mapping[str, str]) -> None:
+    """Kill the processes with this mark, and their descendants."""
+    import psutil
+
+    for _ in range(MOST_ROUNDS):
+        members = family(mark)
+        if not members:
+            return
+        for member in members:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        time.sleep(SECONDS_BETWEEN_ROUNDS)
+
+
+if __name__ == "__main__":
+    # However the command ends, the system closes its end of this pipe. It has written nothing only if it was killed.
+    if not sys.stdin.buffer.read(1):
+        kill_family({sys.argv[1]: ""})
+    os._exit(0)
