@@ -110,14 +110,14 @@ def test_a_hanging_worker_or_command_dies_with_us(start):
 
 
 def hanging_program():
-    """A program that a shell starts, under `timeout`, which moves it to another process group. It notes its id."""
+    """A program that a shell starts, in another session and with no environment. It notes its id."""
     Path("app.py").write_text(
         "import os, sys, time\n"
         "if sys.argv[1:] and b'Softsign' not in open(sys.argv[1], 'rb').read(): sys.exit(125 * len(sys.argv[2:]))\n"
         "print(os.getpid(), file=open('hung', 'a'), flush=True)\n"
         "time.sleep(600)\n"
     )
-    wrapper = "timeout 600" if shutil.which("timeout") else ""
+    wrapper = "setsid --wait env -i" if shutil.which("setsid") else ""
     Path("start.sh").write_text(f'#!/bin/sh\n{wrapper} "{sys.executable}" app.py "$@"\nexit $?\n')
     Path("start.sh").chmod(0o755)
     return "./start.sh"

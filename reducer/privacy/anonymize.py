@@ -16,6 +16,7 @@ from onnx import NodeProto, ValueInfoProto
 
 from ..model import graph
 from ..model.case import Case
+from ..model.edit import cut
 from ..model.recipe import Recipe
 from ..runtime.outcome import Outcome
 from ..search.minimize import smallest_subset
@@ -23,8 +24,9 @@ from ..values import lookups, operator_terms, policy, slots, trees
 from ..values.slots import Slot
 from ..values.uses import MAX_ENTRIES
 from . import stand_ins
-from .flaws import NONE, Flaws, flaws, is_finite, label_outputs
+from .flaws import NONE, Flaws, batch_size, flaws, is_finite, label_outputs
 from .shapes.experiment import Experiment, plainest_positions, with_sizes_marked
+from .shapes.positions import is_operand
 from .shapes.steering import steered
 
 GAINS = (1, 0.5, 0.25, 0.125)  # on the spread of weight matrices, which is the lever against overflow
@@ -51,6 +53,8 @@ def with_our_values(
     case = with_sizes_marked(original, experiment)
     for recipes in plainest_positions(case, experiment):
         case = slots.with_recipes(case, recipes)
+    if bases := lookups.id_bases(case):  # even a round one tells where the user's ids lie, and ours begin at 0
+        case = slots.with_recipes(case, {slot.key: Recipe("listed", listed=(0,)) for slot in bases})
     for node in list(filter(trees.is_ensemble, graph.all_nodes(case.model))):
         case = trees.regrow(case, node.name, trees.measure(case, node.name))
     chooser = _Chooser(case, generated, experiment, run, seed)
@@ -80,7 +84,9 @@ class _Chooser:
         self._inputs = [slot for slot in self._slots.values() if slot.place == "input"]
         self._dimensions = slots.dimensions(case)
         self._is_small = sum(slot.size for slot in self._slots.values()) <= SMALL_MODEL_VALUES
-        drafts = {slot: next(self._choices(slot)) for slot in self._slots.values()}
+        drafts = {
+            slot: _ones_if_harmless(slot, experiment) or next(self._choices(slot)) for slot in self._slots.values()
+        }
         first = {slot.key: recipe for slot, recipe in drafts.items()}
         for recipes in steered(drafts, experiment.trace):
             first |= recipes
@@ -97,22 +103,47 @@ class _Chooser:
             self._repair(lambda outcome: outcome.fault is not None)
         if self._flaws.fails:
             return
+        if not self._flaws.lifeless:  # a centred bias fits only the weights that it was made for
+            self._try_each(self._centred_scores())
         self._try_each(self._other_draws())
         if self._flaws.nonfinite:
             self._repair(_has_nan)
         self._try_each(itertools.islice(self._small_changes(), TRIES_FOR_LIFE[self._is_small]))
+        self._try_each(self._centred_scores())
 
     def _flaws_of(self, case: Case, outcome: Outcome) -> Flaws:
-        """The shared inputs may be a single row, so a small classifier is also run on more rows of the same kind."""
-        if not self._is_small or not self._inputs or not label_outputs(case, outcome):
-            return flaws(case, outcome)
-        rows = max(outcome.runs[0][label_outputs(case, outcome)[0]].size, 1)
-        feeds = []
-        for seed in range(1, math.ceil(ROWS_FOR_LABELS / rows) + 1):
-            recipes = {slot: case.recipes[slot.key] for slot in self._inputs}
+        more = self._with_more_rows(case) if label_outputs(case, outcome) else None
+        return flaws(case, outcome, self._run(more).runs if more else ())
+
+    def _with_more_rows(self, case: Case) -> Case | None:
+        """Return a small model on other inputs of the same kind, since the shared ones may be a single row."""
+        if not self._is_small or not self._inputs:
+            return None
+        recipes, feeds = {slot: case.recipes[slot.key] for slot in self._inputs}, []
+        for seed in range(1, math.ceil(ROWS_FOR_LABELS / max(batch_size(case.feeds[0]), 1)) + 1):
             drawn = {slot.key: slot.drawn(replace(one, seed=one.seed + seed))[0] for slot, one in recipes.items()}
             feeds.append({**case.feeds[0], **drawn})
-        return flaws(case, outcome, self._run(case.edited(case.model, feeds)).runs)
+        return case.edited(case.model, feeds)
+
+    def _centred_scores(self) -> Iterator[Recipes]:
+        """Give the last layer the bias with which each class scores 0 on average.
+
+        After pooling, noise gives nearly the same scores in every row, so that any other bias decides the label.
+        """
+        biases = [
+            slot
+            for slot in self._slots.values()
+            if _is_bias(slot) and slot.uses[0].node.output[0] in self.ours.producers
+        ]
+        if not self._flaws.one_sided or not biases:
+            return
+        bias = max(biases, key=lambda slot: self.ours.producers[slot.uses[0].node.output[0]])
+        scores, without = bias.uses[0].node.output[0], self._with({bias.key: Recipe("listed", listed=(0,))})
+        probe = cut.expose(self._with_more_rows(without) or without, [scores])
+        rows = [run[probe.outputs.index(scores)] for run in self._run(probe).runs]
+        if rows and all(one.shape[1:2] == (bias.size,) == (math.prod(one.shape[1:]),) for one in rows):
+            means = np.concatenate(rows).astype(float).mean(axis=0).ravel()
+            yield {bias.key: Recipe("listed", listed=tuple((-means).tolist()))}
 
     def _choices(self, slot: Slot) -> Iterator[Recipe]:
         if slot.place == "input":
@@ -232,6 +263,20 @@ def _inner_nodes(case: Case, index: int) -> Iterator[NodeProto]:
     is_call = any(function.name == node.op_type for function in case.model.functions)
     roots = case.model.functions if is_call else graph.bodies(node)
     return (inner for root in roots for scope in graph.nested(root) for inner in scope.node)
+
+
+def _ones_if_harmless(slot: Slot, experiment: Experiment) -> Recipe | None:
+    """Return ones for a position that no shape depends on. A drawn number would tell how large the user's is."""
+    if not slot.looks_like_size or not policy.may_be_size(slot):
+        return None
+    ones = slot.with_entries(dict.fromkeys(policy.untried(slot), 1))
+    followed = experiment.trace.follow({slot.key: slot.drawn(ones)[0]}, beside_fed_sizes=True)
+    return ones if followed.all_ran and not followed.misses and is_operand(slot) else None
+
+
+def _is_bias(slot: Slot) -> bool:
+    is_added = len(slot.uses) == 1 and slot.uses[0].node.op_type in ("Gemm", "Add", "Conv")
+    return is_added and slot.place == "weight" and slot.flat.dtype.kind == "f" and slot.shapes[0][-1:] == (slot.size,)
 
 
 def _has_nan(outcome: Outcome) -> bool:

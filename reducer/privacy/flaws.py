@@ -33,7 +33,7 @@ def flaws(case: Case, outcome: Outcome, on_other_inputs: Runs = ()) -> Flaws:
     """Judge a run of the case. Its labels are also judged on the runs with other inputs, if there are any."""
     if outcome.fault:
         return Flaws(fails=True)
-    outputs = [(array, _batch(feed)) for feed, run in zip(case.feeds, outcome.runs) for array in run]
+    outputs = [(array, batch_size(feed)) for feed, run in zip(case.feeds, outcome.runs) for array in run]
     return Flaws(
         nonfinite=sum(not is_finite(array) for array, _ in outputs),
         lifeless=sum(_is_lifeless(array, batch) for array, batch in outputs if is_finite(array)),
@@ -46,22 +46,28 @@ def flaws(case: Case, outcome: Outcome, on_other_inputs: Runs = ()) -> Flaws:
 
 
 def label_outputs(case: Case, outcome: Outcome) -> list[int]:
-    """Return the positions of the outputs that hold one whole number or word for each row, computed from the inputs."""
-    batch, first_run = _batch(case.feeds[0]), outcome.runs[0] if outcome.runs else []
-    computed = (at for at, name in enumerate(case.outputs[: len(first_run)]) if name in case.from_feeds)
-    return [at for at in computed if first_run[at].dtype.kind in "iuU" and first_run[at].size == batch]
+    """Return the positions of the outputs that give each row a label: a whole number, a word, or a list of scores."""
+    batch, first_run = batch_size(case.feeds[0]), outcome.runs[0] if outcome.runs else []
+
+    def gives_labels(array: np.ndarray) -> bool:
+        if array.dtype.kind == "f":
+            return array.ndim == 2 and len(array) == batch and array.shape[1] > 1
+        return array.dtype.kind in "iuU" and array.size == batch
+
+    return [at for at, array in enumerate(first_run) if case.outputs[at] in case.from_feeds and gives_labels(array)]
 
 
 def is_finite(array: np.ndarray) -> bool:
     return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
-def _batch(feed: Mapping[str, np.ndarray]) -> int:
+def batch_size(feed: Mapping[str, np.ndarray]) -> int:
     return next((len(array) for array in feed.values() if array.ndim), 1)
 
 
 def _one_sided(runs: Runs, position: int) -> float:
-    labels = [label for run in runs for label in run[position].ravel().tolist()]
+    outputs = (run[position] for run in runs if run[position].size)
+    labels = [label for one in outputs for label in (one.argmax(-1) if one.dtype.kind == "f" else one).ravel().tolist()]
     if len(labels) < 2:
         return 0.0
     return max(max(Counter(labels).values()) / len(labels) - MOST_WITH_ONE_LABEL, 0.0)

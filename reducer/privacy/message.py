@@ -35,7 +35,7 @@ LINE_OR_STATUS = re.compile(
 FUNCTION_AFTER_LINE = re.compile(r"(\.(?:cc|cpp|cu|cuh|h|hpp):\d+ \w+) ")  # a message of ONNX Runtime follows it
 ADDRESS = re.compile(r"(?<![\w:])(?=[\w:-]*\d)([0-9a-f]{0,4}[:-]){2,}[0-9a-f]{1,4}\b", re.IGNORECASE)
 DIGITS = r"\d+(?:\.\d+)?(?:e[-+]?\d+)?"
-NUMBERS_IN_A_ROW = re.compile(rf"{DIGITS}(?:[-:. ()]{{1,2}}{DIGITS})*")  # as in an address, a date or a licence
+NUMBERS_IN_A_ROW = re.compile(rf"{DIGITS}(?:[-:. ()/_]{{1,2}}{DIGITS})*")  # as in an address, a date or a licence
 SHAPE = re.compile(r"\b\d+(?:x\d+)+\b")
 MOST_DIGITS = 2  # of any number, such as an opset, a rank or an error's code
 MOST_OWN_VALUES = 4096  # in a tensor whose numbers a message may quote; a larger one holds nearly any
@@ -126,11 +126,11 @@ def _private_numbers(line: str, own: Own) -> list[tuple[int, int]]:
         numbers = re.findall(DIGITS, row)
         if len(numbers) == 1:
             return is_own(row) or is_common_number(row)
-        is_range = len(numbers) == 2 and all(len(number) <= MOST_DIGITS for number in numbers)
+        is_range = len(numbers) == 2 and "_" not in row and all(len(number) <= MOST_DIGITS for number in numbers)
         return is_range or all(map(is_own, numbers))
 
-    line = LINE_OR_STATUS.sub(lambda found: "_" * len(found[0]), line)
-    line = NEUTRAL_NAME.sub(lambda found: "_" * len(found[0]), line)
+    line = LINE_OR_STATUS.sub(lambda found: "," * len(found[0]), line)
+    line = NEUTRAL_NAME.sub(lambda found: "," * len(found[0]), line)
     rows = [row for row in NUMBERS_IN_A_ROW.finditer(line) if not may_stay(row[0])]
     return [found.span() for found in (*rows, *ADDRESS.finditer(line))]
 

@@ -74,7 +74,9 @@ def _marker() -> bytes:
 def _refuse_foreign(path: Path) -> None:
     data = data_path(path)
     if os.path.lexists(path) and not is_earlier_fix(path):
-        raise UsageError(f"{path} exists, and is no earlier --fix; move it or choose another --fix")
+        raise UsageError(
+            f"{path} exists, and is no earlier --fix or was changed since; move it or choose another --fix"
+        )
     if os.path.lexists(data) and not (path.exists() and data.name.encode() in path.read_bytes()):
         raise UsageError(f"{data} exists, and is no earlier --fix; move it or choose another --fix")
 

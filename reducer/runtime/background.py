@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..standalone.lifetime import die_with_parent
+from ..standalone.lifetime import die_with_parent, stamp
 
 TEMPORARY_FOLDER_VARIABLES = ("TMPDIR", "TEMP", "TMP")
 LAUNCHER = """
@@ -60,6 +60,7 @@ class Script:
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             preexec_fn=die_with_parent if sys.platform == "linux" else None,
         )
+        stamp(dict(mark), self.child.pid)
 
     def run(self, path: Path, arguments: Sequence[str] = (), folder: Path = Path()) -> "Script":
         assert self.child.stdin

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from ..standalone.capture.record import (
     WEIGHTS_FILE,
     note_missed,
 )
+from ..standalone.lifetime import stamp
 from .owner import Owner, family, kill_family, send_to_family
 from .signals import handling_signals
 
@@ -81,7 +83,12 @@ def run_program(words: Sequence[str], folder: str | os.PathLike[str], max_runs: 
         with handling_signals(lambda number, _: signals.append(number)):
             try:
                 environment = {**os.environ, "PYTHONPATH": path, **mark}
-                program = subprocess.Popen(words, env=environment, stdout=2 if quiet else None)
+                program = subprocess.Popen(
+                    words,
+                    env=environment,
+                    stdout=2 if quiet else None,
+                    preexec_fn=partial(stamp, mark) if sys.platform == "linux" else None,
+                )
             except OSError as error:
                 raise UsageError(f"cannot start '{words[0]}' ({error.strerror}); no shell reads the command") from None
             _wait_for(program, mark, signals)

@@ -1,7 +1,8 @@
 """Own the processes that a command starts, and all that those start in turn, so that none outlives the command.
 
 A process group is not enough: a browser, `timeout` and a daemon each leave theirs. So every process that we start gets
-a mark in its environment, which its descendants inherit. This file also runs as a script, the guardian, which kills
+a mark in its environment, which its descendants inherit. On Linux the mark is also stamped into a resource limit, for
+the programs that clear their environment. This file also runs as a script, the guardian, which kills
 the marked processes if the command itself is killed.
 """
 
@@ -17,6 +18,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import psutil
 
+FAMILIES = 1 << 24  # a mark's number is its command's number times this, plus its family's
+RLIMIT_LOCKS = 10  # as in standalone/lifetime.py, which the guardian cannot import
 MOST_ROUNDS, SECONDS_BETWEEN_ROUNDS = 100, 0.01  # a process can start another while it is being killed
 
 
@@ -25,8 +28,9 @@ class Owner:
 
     def __init__(self) -> None:
         # The name is unique, and not just the value, since the user's program may run ortreduce too.
-        self._variable = f"ORTREDUCE_RUN_{os.urandom(8).hex().upper()}"
-        self._families = itertools.count(1)
+        number = 1 + int.from_bytes(os.urandom(4), "big")
+        self._variable = f"ORTREDUCE_RUN_{number}"
+        self._families = itertools.count(number * FAMILIES + 1)
         self._guardian: subprocess.Popen[bytes] | None = None
 
     def new_mark(self) -> dict[str, str]:
@@ -63,9 +67,11 @@ def family(mark: Mapping[str, str]) -> "list[psutil.Process]":
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            held = process.environ().get(variable)
+            stamped = process.rlimit(RLIMIT_LOCKS)[0] if sys.platform == "linux" else 0
+            is_stamped = variable.endswith(f"_{stamped // FAMILIES}") and process.status() != psutil.STATUS_ZOMBIE
+            held = str(stamped) if is_stamped else process.environ().get(variable)
             if held and value in ("", held):
-                found += [process, *process.children(recursive=True)]  # some of those have cleared their environment
+                found += [process, *process.children(recursive=True)]
     return list(dict.fromkeys(found))
 
 

@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple, cast
 from ..errors import SideCannotStart
 from ..standalone import wire
 from ..standalone.endings import printed_text
+from ..standalone.lifetime import stamp
 from .owner import Owner, kill_family
 from .providers import Engine
 
@@ -62,6 +63,7 @@ class Process:
         except OSError as error:
             self._log.close()
             raise SideCannotStart(f"cannot start {self.python} ({error.strerror}); check python=") from None
+        stamp(self._mark, self._child.pid)
         self._requests, self._replies = cast(IO[bytes], self._child.stdin), cast(IO[bytes], self._child.stdout)
         self._wait = _Wait(math.inf, False)
         self._was_late, self._closed = False, threading.Event()

@@ -11,12 +11,23 @@ import sys
 from typing import Any, Iterator
 
 PR_SET_PDEATHSIG = 1
+RLIMIT_LOCKS = 10  # Linux has long ceased to enforce this limit, but every descendant still inherits it
 
 
 def die_with_parent() -> None:
     """Have Linux kill this process when its parent dies, even while native code holds the interpreter's lock."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def stamp(mark: dict[str, str], pid: int = 0) -> None:
+    """Put a mark's number where it outlasts a cleared environment. The process 0 is this one."""
+    if sys.platform == "linux":
+        import resource
+
+        for number in mark.values():
+            with contextlib.suppress(OSError, ValueError):
+                resource.prlimit(pid, RLIMIT_LOCKS, (int(number), resource.RLIM_INFINITY))
 
 
 @contextlib.contextmanager
@@ -31,7 +42,12 @@ def process_tree(words: list[str], log: Any, mark: dict[str, str] | None) -> Ite
         job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))  # its members' children join it too
         kernel.AssignProcessToJobObject(job, ctypes.c_void_p(child._handle))
     else:
-        child = subprocess.Popen(words, env=environment, preexec_fn=die_with_parent, start_new_session=True, **streams)
+
+        def prepare() -> None:
+            die_with_parent()
+            stamp(mark or {})
+
+        child = subprocess.Popen(words, env=environment, preexec_fn=prepare, start_new_session=True, **streams)
     try:
         yield child
     finally:

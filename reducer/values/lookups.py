@@ -4,10 +4,14 @@ Every list of categories becomes the first so many of one sequence: 0, 1, 2, or 
 start of that sequence is then among them, and nothing was chosen to match what the user fed.
 """
 
+from collections.abc import Collection
+
 from ..model import graph
 from ..model.case import Case
 from . import slots
+from .public import SMALL
 from .slots import Slot
+from .uses import INDEX_TYPES
 
 CATEGORY_LISTS = ("cats_", "keys_", "pool_", "string_vocabulary", "int64_vocabulary")
 # These hand an input's columns on to their encoders.
@@ -15,6 +19,7 @@ HANDING_ON = {
     *("Gather", "ArrayFeatureExtractor", "Slice", "Split", "Concat", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
     *("Transpose", "Cast", "Identity", "Imputer", "Where", "StringNormalizer", "Tokenizer"),
 }
+SHIFTING = ("Add", "Sub")
 
 
 def is_categories(slot: Slot) -> bool:
@@ -30,16 +35,31 @@ def category_counts(case: Case, fed: Slot) -> list[int]:
 
 def row_counts(case: Case, fed: Slot) -> list[int]:
     """How many rows each stored table has in which this input picks one, the fewest first."""
-    reached = _handed_on(case, fed)
+    reached = _handed_on(case, fed, SHIFTING)
     shapes = {slot.key: slot.shapes[0] for slot in slots.slots(case) if slot.place == "weight"}
     gathers = [node for node in graph.all_nodes(case.model) if node.op_type == "Gather" and node.input[1] in reached]
     return sorted({shapes[node.input[0]][0] for node in gathers if node.input[0] in shapes})
 
 
-def _handed_on(case: Case, fed: Slot) -> set[str]:
+def id_bases(case: Case) -> list[Slot]:
+    """Return the stored numbers that are added to fed ids, or taken from them, before the ids pick a table's rows."""
+    picking = {node.input[1] for node in graph.all_nodes(case.model) if node.op_type == "Gather"}
+    stored = (slot for slot in slots.slots(case) if slot.place == "weight" and slot.element_type in INDEX_TYPES)
+    found = []
+    for slot in stored:
+        shifts = [
+            use.node for use in slot.uses if use.node.op_type in SHIFTING and use.node.output[0] in case.from_feeds
+        ]
+        is_large = slot.size and abs(slot.flat).max() > SMALL
+        if is_large and len(shifts) == len(slot.uses) and not picking.isdisjoint(_handed_on(case, slot, SHIFTING)):
+            found.append(slot)
+    return found
+
+
+def _handed_on(case: Case, fed: Slot, also_by: Collection[str] = ()) -> set[str]:
     reached = {fed.key}
     for node in graph.all_nodes(case.model):
         handed = node.input[:1] if node.op_type == "Gather" else node.input
-        if node.op_type in HANDING_ON and not reached.isdisjoint(handed):
+        if (node.op_type in HANDING_ON or node.op_type in also_by) and not reached.isdisjoint(handed):
             reached.update(node.output)
     return reached

@@ -123,3 +123,21 @@ def test_real_models_still_run_on_the_originals_inputs(name):
     for arrays in (feed.values(), np.load("public.npz").values()):
         (output,) = run("public.onnx", arrays)
         assert np.isfinite(output).all() and output.std() > 0
+
+
+@pytest.mark.parametrize("base", [1000, 4821000])
+def test_fed_ids_with_a_base_begin_at_zero(base):
+    text = "g (int64[8] ids) => (float[8,6] y) { rows = Sub (ids, base) y = Gather (table, rows) }"
+    model = support.parse(text, base=np.array(base), table=support.noise(50, 6))
+    result = reducer.anonymize(**support.write(model, {"ids": base + 6 * np.arange(8)}), out="public.onnx")
+    assert result.exit_code == 0 and max(support.numbers("public")) < 50
+
+
+def test_a_network_that_pools_before_its_scores_gives_more_than_one_label():
+    text = """g (float[N,1,16,16] x) => (float[N,10] y) { c = Conv (x, kernel, shift) r = Relu (c) p = GlobalAveragePool (r)
+        f = Flatten (p) y = Gemm (f, classes, bias) }"""
+    shapes = {"kernel": (8, 1, 3, 3), "shift": (8,), "classes": (8, 10), "bias": (10,)}
+    model = support.parse(text, **{name: support.noise(*shape) for name, shape in shapes.items()})
+    reducer.anonymize(**support.write(model, {"x": support.noise(32, 1, 16, 16)}), out="public.onnx")
+    session = onnxruntime.InferenceSession("public.onnx", providers=["CPUExecutionProvider"])
+    assert len(set(session.run(None, dict(np.load("public.npz")))[0].argmax(1))) > 1

@@ -230,6 +230,24 @@ class Twin:
         a, b, c = (self.weight(np.array([first + step])) for step in (0, 13, 33))
         return f"{self.output('float[13]')} = Slice ({signal}, {a}, {b}) {self.output('float[20]')} = Slice ({signal}, {b}, {c}) {y} = Elu ({x})"
 
+    def sliced_twice(self, x, y):
+        signal, rest = self.input("float", self.floats(300)), self.word()
+        start, end, zero, width = (
+            self.weight(np.array([number])) for number in (self.one_of(151, 43), 2**63 - 1, 0, 17)
+        )
+        return f"{rest} = Slice ({signal}, {start}, {end}) {self.output('float[17]')} = Slice ({rest}, {zero}, {width}) {y} = Ceil ({x})"
+
+    def rolled(self, x, y):
+        signal, back, front, shift = (
+            self.input("float", self.floats(300)),
+            self.word(),
+            self.word(),
+            self.one_of(-151, -43),
+        )
+        a, b, c, d = (self.weight(np.array([number])) for number in (shift, 2**63 - 1, 0, shift))
+        return f"""{back} = Slice ({signal}, {a}, {b}) {front} = Slice ({signal}, {c}, {d})
+            {self.output("float[300]")} = Concat <axis = 0> ({back}, {front}) {y} = Sign ({x})"""
+
     def id_with_base(self, x, y):
         base, row = self.secret.randrange(10**6, 10**7), self.word()
         number = self.weight(np.array(base + self.one_of(1, 3)))
@@ -343,6 +361,8 @@ BLOCKS = {
     "token": "Slice",
     "crop_box": "Slice",
     "neighbouring_slices": "Slice",
+    "sliced_twice": "Slice",
+    "rolled": "Concat",
     "id_with_base": "Gather",
     "days": "Range",
     "placed": "Pad",

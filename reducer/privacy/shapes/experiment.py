@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ...model import graph
 from ...model.case import Case
 from ...model.recipe import Recipe
 from ...oracle.recording import Recorder
@@ -96,7 +97,14 @@ def with_sizes_marked(case: Case, experiment: Experiment) -> Case:
         if sizes := experiment.sizes(slot):
             recipe = slot.recipe or slot.bound(slot.with_entries({}))
             recipes[slot.key] = replace(recipe, sizes=(*recipe.sizes, *sizes))
-    return replace(case, recipes={**case.recipes, **recipes})
+    marked = replace(case, recipes={**case.recipes, **recipes})
+    declared = {value.name for scope in graph.scopes(case.model) for value in scope.value_info}
+    if not declared or not policy.with_real_values(case) or declared.isdisjoint(experiment.trace.on_the_way):
+        return marked
+    model = graph.copy_of(case.model)  # these sizes would tell the positions, and be untrue once those have moved
+    for scope in graph.scopes(model):
+        graph.retain(scope.value_info, [value.name not in experiment.trace.on_the_way for value in scope.value_info])
+    return marked.edited(model, same_values=True)
 
 
 def plainest_positions(marked: Case, experiment: Experiment) -> list[dict[str, Recipe]]:

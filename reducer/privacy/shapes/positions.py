@@ -28,6 +28,8 @@ class Entry(NamedTuple):
 def groups(case: Case, sizes: Mapping[Slot, Sequence[int]], trace: Trace) -> list[list[Entry]]:
     """Return the groups of numbers that set the same dimension, and of which one at least is not public.
 
+    A number that no shape pins down is a group on its own.
+
     `sizes` has the positions in each slot at which another number changes a shape.
     """
     own = [Entry(slot, position) for slot in sizes if _may_be_position(slot, case) for position in sizes[slot]]
@@ -41,7 +43,8 @@ def groups(case: Case, sizes: Mapping[Slot, Sequence[int]], trace: Trace) -> lis
         for position in sizes.get(slot, policy.untried(slot))
     ]
     linked = _linked((entry, _places(entry, trace)) for entry in entries)
-    return [group for group in linked if len(group) > 1 and any(entry in own for entry in group)]
+    private = (group for group in linked if any(entry in own for entry in group))
+    return [group for group in private if len(group) > 1 or _is_loose(group[0], trace)]
 
 
 def is_operand(slot: Slot) -> bool:
@@ -56,6 +59,13 @@ def _may_be_position(slot: Slot, case: Case) -> bool:
     """A number that divides or multiplies an input's size is a ratio, which the model needs at its other sizes too."""
     scaling = (use.node for use in slot.uses if use.node.op_type in RATIO_OPERATORS)
     return is_operand(slot) and all(case.varying.isdisjoint(node.input) for node in scaling)
+
+
+def _is_loose(entry: Entry, trace: Trace) -> bool:
+    """Return whether the numbers on both sides of this one give the same shapes."""
+    nearest = policy.neighbours(entry.slot, entry.position)[:2]
+    followed = [trace.follow({entry.slot.key: entry.slot.changed(entry.position, number)}) for number in nearest]
+    return all(one.all_ran and not one.misses for one in followed) and bool(_places(entry, trace))
 
 
 def _places(entry: Entry, trace: Trace) -> set[Place]:

@@ -27,6 +27,10 @@ from .sketch import NodeRunner, Sketch, sketch, survey
 Place = tuple[int, int | str | None]
 
 
+# What a Slice hands to one of these is only on its way: nothing computes on it, and its size tells a position.
+SELECTING = ("Slice", "Concat", "Gather", "Split")
+
+
 class Miss(NamedTuple):
     """A step at which other values give other shapes, or another branch or number of rounds."""
 
@@ -73,6 +77,7 @@ class Trace:
             for name in (*step.inputs, *(setting.key for setting in step.settings.values())):
                 self._readers[name].add(index)
             self._sketch_outputs(step)
+        self.on_the_way = self._values_on_the_way(case)
         blank = {name: one._replace(values=None) for name, one in self._sketches.items() if name in self._data}
         self._blind_sketches = self._sketches | blank
 
@@ -108,13 +113,13 @@ class Trace:
                 all_ran = False
                 continue
             new = self._run(step, ChainMap(changed, sketches), arrays)
-            if new is None or any(old[name].shape != new[name].shape for name in new):
+            if new is None or any(old[name].shape != new[name].shape for name in new.keys() - self.on_the_way):
                 misses.append(self._miss(index, old, new, changed))
                 continue
             for name, found in new.items():
                 passes_on = name not in self._data and (through_flags or found.element_type != TensorProto.BOOL)
-                if passes_on and not _same_values(old[name], found):
-                    changed[name] = found
+                if old[name].shape != found.shape or (passes_on and not _same_values(old[name], found)):
+                    changed[name] = found if passes_on else found._replace(values=None)
                     for reader in self._readers[name] - queued:
                         queued.add(reader)
                         heapq.heappush(waiting, reader)
@@ -137,13 +142,23 @@ class Trace:
                 found.add(index)
                 step = self._flat.steps[index]
                 if step.node.op_type not in SHAPE_READERS:
-                    waiting += [output for output in step.outputs if output and output not in self._data]
+                    waiting += [
+                        output
+                        for output in step.outputs
+                        if output in self.on_the_way or (output and output not in self._data)
+                    ]
         return found
 
     def meets_data_at_once(self, key: str) -> bool:
         """As a layer's weights do, unlike scores from which the model computes a mask."""
         steps = (self._flat.steps[index] for index in self.reach(key) if index < len(self._flat.steps))
         return all(not self._data.isdisjoint(step.outputs) for step in steps if step.node.op_type != "Constant")
+
+    def _values_on_the_way(self, case: Case) -> set[str]:
+        """Return the results of Slices that are only cut further or joined, as in `x[k:][:16]` or a roll."""
+        steps = self._flat.steps
+        sliced = {step.outputs[0] for step in steps if step.node.op_type == "Slice"} - set(case.outputs)
+        return {name for name in sliced if all(steps[at].node.op_type in SELECTING for at in self._readers[name])}
 
     def _miss(
         self, index: int, old: Mapping[str, Sketch], new: Mapping[str, Sketch] | None, changed: Mapping[str, Sketch]
