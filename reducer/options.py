@@ -103,6 +103,14 @@ class Options:
         return [*models, *(Path(os.path.expanduser(text.strip())) for text in texts if text.strip())]
 
     @property
+    def given_flags(self) -> frozenset[str]:
+        """The flags that differ from their defaults, so that no advice asks for one of them."""
+        defaults = Options(self.model, self.out)
+        names = ("fix", "atol", "rtol", "metric", "reference", "time_limit", "original")
+        given = (name for name in names if getattr(self, name) not in (getattr(defaults, name), []))
+        return frozenset(f"--{name.replace('_', '-')}" for name in given)
+
+    @property
     def out_to_resume(self) -> Path:
         """For a command that goes on from this one, and must not replace its files."""
         return self.out.with_name(f"{self.out.stem}-resumed.onnx")

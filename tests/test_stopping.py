@@ -190,7 +190,7 @@ def test_a_time_limit_still_delivers_and_warns_of_a_large_repro():
     result = reducer.reduce(**hidden(SOFTSIGN), target=standin(effect="error", message="no kernel"), time_limit=0)
     assert result.exit_code == 0
     assert len(support.operators()) > 100
-    assert "shows part of the original's architecture" in result.summary.splitlines()[0]
+    assert "shows part of the original's architecture" in result.summary.splitlines()[2]
     support.assert_no_value_of_the_original(result, "repro")
 
 

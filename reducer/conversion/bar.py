@@ -3,11 +3,13 @@
 import math
 import re
 from dataclasses import replace
+from typing import Literal
 
 from onnx import ModelProto, TensorProto
 
 from ..model import graph
 from ..model.case import Case
+from ..model.edit import retype
 from ..oracle.run import Run
 from ..rounding.number_types import NORMAL_SHARE, has_half_types, normal_tolerance
 from ..standalone.compare import Tolerance
@@ -26,6 +28,13 @@ def for_conversion(run: Run, original: Case, converted: Case) -> Run:
     return replace(run, tolerance=Tolerance(share=max(run.tolerance.share, added)), excuses=None)
 
 
+def kind_of(original: Case, converted: Case) -> Literal["quantization", "float16", "other"]:
+    """Return which coarser type the conversion has brought."""
+    if adds_quantization(original, converted):
+        return "quantization"
+    return "float16" if added_share(original, converted) else "other"
+
+
 def normal_share(original: Case, converted: Case) -> float:
     return max(added_share(original, converted), normal_tolerance(converted, "").share)
 
@@ -36,7 +45,7 @@ def added_share(original: Case, converted: Case) -> float:
         return FOUR_BIT_SHARE if _four_bit_weights(converted) > _four_bit_weights(original) else EIGHT_BIT_SHARE
     is_narrower = has_half_types(converted) and not has_half_types(original)
     if is_narrower or (has_half_types(converted) and _wide_weights(converted) < 0.9 * _wide_weights(original)):
-        return max(normal_tolerance(converted, "").share, NORMAL_SHARE[TensorProto.FLOAT16])
+        return max(NORMAL_SHARE.get(found, 0) for found in retype.element_types(converted))
     return 0.0
 
 

@@ -40,10 +40,14 @@ class Remedies:
 
     change: Change | None = None
     attributes: tuple[tuple[str, str], ...] = ()  # a node and its attribute, without which the case passes
+    users: Case | None = None  # those nodes; a repro that passes with their axes shows another bug
 
     def cure(self, run: Run, case: Case) -> bool:
         """One that no longer applies, since the case would be invalid with it, does not count against the case."""
         if self.change and run.on(self.change.on_side(run.target.side)).trial(case).failure:
+            return False
+        restored = _with_axes_of(self.users, case) if self.users else None
+        if restored and run.trial(restored).passed:
             return False
         present = (pair for pair in self.attributes if graph.find_node(case.model, pair[0]))
         return not any(run.trial(_without(case, *pair)).failure for pair in present)
@@ -74,6 +78,21 @@ def needed_attributes(run: Run, case: Case, repro: Case) -> tuple[tuple[str, str
     remaining = [node for node in case.nodes if node.name in kept]
     lost = [(node.name, one.name) for node in remaining for one in node.attribute if one.name not in kept[node.name]]
     return tuple(pair for pair in lost[:ATTRIBUTES_TO_TRY] if run.trial(_without(case, *pair)).passed)
+
+
+def _with_axes_of(users: Case, case: Case) -> Case | None:
+    """Give each node back its `axis`, or return None if none has lost it.
+
+    Once all sizes are equal, the default axis is valid too, and may meet a bug that the user's axis never does.
+    """
+    axes = {(node.name, node.op_type): graph.attribute(node, "axis") for node in graph.all_nodes(users.model)}
+    model, is_changed = graph.copy_of(case.model), False
+    for node in graph.all_nodes(model):
+        axis = axes.get((node.name, node.op_type))
+        if axis is not None and graph.attribute(node, "axis") is None:
+            node.attribute.append(axis)
+            is_changed = True
+    return case.edited(model) if is_changed else None
 
 
 def _without(case: Case, node_name: str, attribute_name: str) -> Case:

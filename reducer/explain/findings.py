@@ -1,6 +1,5 @@
 """What the experiments found, as plain data."""
 
-import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,18 +22,10 @@ from ..runtime.providers import WEB_RUNTIME
 from ..runtime.releases import version_key
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
+from .conclusions import Conclusion, UsersNode
+from .conversions import Conversion
+from .locate import Point
 from .measures import Measures
-
-
-@dataclass(frozen=True)
-class Conclusion:
-    """A verdict, in words."""
-
-    verdict: Verdict
-    text: str
-    cure: str = ""
-    nodes: Sequence[str] = ()
-    input_change: Sequence[str] = ()  # what the user's program must have done to its input
 
 
 @dataclass(frozen=True)
@@ -49,6 +40,7 @@ class Opinion:
 
     agrees_with: str  # "reference", "target", "both", "neither", "invalid", or "unknown" if it cannot run the repro
     text: str
+    is_originals: bool = False  # it is the user's --original that has decided, and not onnx.reference
 
 
 class Rate(NamedTuple):
@@ -61,11 +53,6 @@ class Behind(NamedTuple):
 
     label: str
     fails: bool
-
-
-class UsersNode(NamedTuple):
-    name: str
-    operator: str  # with its PyTorch module, where the exporter has noted that
 
 
 @dataclass(frozen=True)
@@ -154,15 +141,6 @@ class Repro:
         return ""
 
 
-@dataclass(frozen=True)
-class Point:
-    """The error at one node of the user's model."""
-
-    way: float  # how far through the model, from 0 to 1
-    node: str
-    share: float
-
-
 class Box(NamedTuple):
     title: str
     detail: str
@@ -196,67 +174,12 @@ class Fix:
     weights_in_8_bits: int = 0  # of those that restored nodes have brought along
 
 
-class Region(NamedTuple):
-    converted: Sequence[str]  # its nodes in each model
-    original: Sequence[str]
-    share_left: float | None  # with it and those before it restored; None if that was not measured, or does not run
-
-
-class Reason(enum.Enum):
-    """Why a module's export is wrong, as a run has shown it."""
-
-    TRAINING = "It was exported in training mode. Call .eval() before you export."
-    RANDOM = "It draws random numbers, so no two runs agree. Feed the noise as an input."
-    BRANCH = "Tracing froze a branch: its nodes are of a submodule that this input does not reach. Use torch.cond."
-    SIZE = (
-        "Tracing froze a size: exported with this input as the example, it is right. Keep Python numbers out of shapes."
-    )
-    FROZEN = (
-        "Tracing froze a branch, a size or a value: exported with this input as the example, it is right. Keep its "
-        "decisions in tensors, as with torch.cond or torch.where."
-    )
-    EXAMPLE = (
-        "Exported anew with this input as the example, it is right. So tracing froze a branch or a value, or the file "
-        "is from other weights, other code or another opset."
-    )
-    OPERATOR = "The exporter gets it wrong, whatever the example."
-    REFERENCE = (
-        "onnx.reference gives PyTorch's result, so it is the runtime that is wrong. Add --reference onnx-reference."
-    )
-    UNKNOWN = ""
-
-
-class WrongModule(NamedTuple):
-    name: str  # qualified; empty for the model's own code
-    kind: str
-    share: float  # the error of its nodes on PyTorch's own inputs
-    nodes: Sequence[str]
-    reason: Reason
-    operators: Sequence[str]  # PyTorch's, with their arguments, if those are at fault
-
-
-@dataclass(frozen=True)
-class Conversion:
-    share: float | None  # the converted model's error; None if it does not run
-    measures: Measures | None
-    regions: Sequence[Region] = ()  # the fewest that make it right
-    option: str = ""  # of the user's tool, which takes a list of nodes to leave alone; empty if there is none
-    renamed: Sequence[str] = ()  # what that tool calls some of those nodes by the time that it reads the list
-    errors: Sequence[Point] = ()
-    local_errors: Sequence[Point] = ()
-    region_ways: Sequence[float] = ()
-    modules: Sequence[WrongModule] = ()  # with a PyTorch original
-
-    @property
-    def original_nodes(self) -> list[str]:
-        return list(dict.fromkeys([*(node for region in self.regions for node in region.original), *self.renamed]))
-
-
 @dataclass(frozen=True)
 class Bug:
     """Nodes that are wrong on their own."""
 
     case: Case  # with the user's values
+    failure: Failure
     run: Run  # on which it fails
     simplest: Case  # as far as the search has got with other values
 
@@ -317,6 +240,8 @@ class Report:
     output_errors: Mapping[str, float] = field(default_factory=dict)  # the worst over all samples
     tried: Sequence[str] = ()  # where there was nothing to reduce
     target_sessions: int = 0  # before the explanation
+    passes: bool = False  # whether the user's model, as it is, passes on the target
+    given_flags: frozenset[str] = frozenset()
 
     @property
     def gravest(self) -> Finding:

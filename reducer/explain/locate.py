@@ -1,16 +1,25 @@
 """Where the fault lies in the user's model, and where else it could."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 from onnx import AttributeProto, NodeProto
 
 from ..model import graph
 from ..model.case import Case
 from ..model.names import Names
-from .findings import Point
 
 VARIANT_TYPES = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING)
 Place = dict[str, NodeProto]  # nodes of the whole model, by the names of a pattern's nodes
+
+
+@dataclass(frozen=True)
+class Point:
+    """The error at one node of the user's model."""
+
+    way: float  # how far through the model, from 0 to 1
+    node: str
+    share: float
 
 
 def places(whole: Case, small: Case, simplest: Case | None = None) -> list[Place]:

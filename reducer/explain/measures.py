@@ -38,6 +38,14 @@ class Measures:
         lines = [f"{name}: {self._described(name, figures)}" for name, figures in self.worst_first()[:most]]
         return [*lines, *([f"Your function refuses {self.score.refused} of the samples."] * bool(self.score.refused))]
 
+    def missed_limit(self) -> str:
+        """Return the first of the user's limits that is missed, with its figure, or "" if there is none."""
+        for name, figures in self.worst_first():
+            for limit in self.metric.limits:
+                if limit.applies(name, figures) and not limit.holds(figures):
+                    return f"{limit.kind} is {limit.figure(figures):.4g}, and you asked for {limit.value:g}"
+        return ""
+
     def deciding_flags(self) -> str:
         """For an open ruling."""
         name, _ = self.worst_first()[0]
@@ -72,4 +80,4 @@ def limit(metric: Metric, tolerance: Tolerance) -> str:
     if own:
         return f"The limit is {', '.join(own)}."
     labels = ", if the labels hold" if metric.is_lossy else ""
-    return f"An error of up to {shares.percent(tolerance.share)} of an output's largest value is normal here{labels}."
+    return f"A relative error of up to {shares.percent(tolerance.share)} is normal here{labels}."

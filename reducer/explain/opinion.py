@@ -36,6 +36,16 @@ def third_opinion(run: Run, case: Case, trial: Trial, specification: Specificati
     return found
 
 
+def by_original(right_side: str, evaluators: Opinion) -> Opinion:
+    """Return the opinion of the user's original, which ONNX's evaluator never outvotes."""
+    if evaluators.agrees_with in (right_side, "invalid"):
+        return evaluators
+    text = f"The model that this one was made from gives the {right_side}'s results."
+    if evaluators.agrees_with in ("reference", "target"):
+        text += " onnx.reference has the other side's fault too."
+    return Opinion(right_side, text, is_originals=True)
+
+
 def _opinion(case: Case, trial: Trial, tolerance: Tolerance, specification: Specification) -> Opinion:
     evaluated = specification.evaluate(case, known_to_end=trial.expected is not None)
     if evaluated is None:

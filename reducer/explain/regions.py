@@ -8,7 +8,8 @@ from ..conversion.blame import Restorations
 from ..model.case import Case
 from ..model.graph import key_of
 from . import locate
-from .findings import Conversion, Point, Region
+from .conversions import Conversion, Region
+from .locate import Point
 
 ERRORS_MEASURED = 8  # with more regions, only the error with all of them is
 
@@ -31,13 +32,12 @@ def with_regions(measured: Conversion, chosen: Sequence[str], trials: Restoratio
         places = sorted((pair.original.producers[name], name) for name in errors)
         return [Point(locate.way(pair.original, index), pair.users_name(name), errors[name]) for index, name in places]
 
-    option = "node_block_list" if bar.added_share(pair.original, pair.converted) else ""
     restored = {node for region in described for node in region.original}
     gemms = [pair.users_name(node.name) for node in pair.original.nodes if node.op_type == "Gemm"]
     return replace(
         measured,
         regions=described,
-        option="nodes_to_exclude" if bar.adds_quantization(pair.original, pair.converted) else option,
+        option={"quantization": "nodes_to_exclude", "float16": "node_block_list"}.get(measured.kind, ""),
         # The dynamic quantizer turns a Gemm into a MatMul first.
         renamed=[f"{name}_MatMul" for name in gemms if name in restored and bar.is_dynamic(pair.converted)],
         errors=points(regions.matches.errors),

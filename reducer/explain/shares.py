@@ -12,8 +12,9 @@ def percent(share: float) -> str:
 
 
 def error(share: float) -> str:
+    """Word the largest error of an output, which is relative to its largest values; see `compare.scales`."""
     if not math.isfinite(share):
         return "a shape, a whole number, a NaN or an infinity differs"
-    if share >= BEYOND_PERCENT:
-        return f"the largest error is {share:.2g} times the largest value"
-    return f"the largest error is {percent(share)} of the largest value" if share else "there is no difference"
+    if share >= BEYOND_PERCENT:  # only beside values near zero is it so large, and its exact size says nothing
+        return f"the relative error is over {BEYOND_PERCENT * 100:,}%"
+    return f"the relative error is {percent(share)}" if share else "there is no difference"

@@ -86,12 +86,12 @@ def _attributes(case: Case) -> Iterator[Variant]:
     """Attributes that the repro sets come first: the search has found them to matter."""
     for is_set in (True, False):
         for index, node in enumerate(case.nodes):
-            for name, value in _other_values(case, node):
+            for name, value in other_values(case, node):
                 if (graph.attribute(node, name) is not None) == is_set:
-                    yield _with_attribute(case, index, name, value)
+                    yield with_attribute(case, index, name, value)
 
 
-def _with_attribute(case: Case, index: int, name: str, value: str | int | None) -> Variant:
+def with_attribute(case: Case, index: int, name: str, value: str | int | None) -> Variant:
     """None takes the attribute away."""
     model = graph.copy_of(case.model)
     node = model.graph.node[index]
@@ -104,7 +104,7 @@ def _with_attribute(case: Case, index: int, name: str, value: str | int | None) 
     return Variant(f"with {name}={value} on {where}", case.edited(model))
 
 
-def _other_values(case: Case, node: NodeProto) -> Iterator[tuple[str, str | int | None]]:
+def other_values(case: Case, node: NodeProto) -> Iterator[tuple[str, str | int | None]]:
     opset = case.opsets.get(node.domain, 1)
     schema = next((v for v in onnx_versions(node.domain, node.op_type) if v.since_version <= opset), None)
     if schema is None:

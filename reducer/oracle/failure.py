@@ -24,6 +24,12 @@ class Failure:
     finite_reference: bool = True
     on_provider: frozenset[str] | None = None  # the nodes that the target's provider took, where the release tells
 
+    printed: str = ""  # private: the lines in which the user's program has said what went wrong
+
+    @property
+    def words(self) -> str:
+        return self.printed or self.text
+
     @property
     def is_mismatch(self) -> bool:
         return self.kind in MISMATCHES
@@ -35,7 +41,7 @@ class Failure:
     @property
     def blamed(self) -> set[str]:
         """The nodes and values that an error names."""
-        return set(re.findall(r"(?<![A-Za-z0-9])[vn]\d+(?:__\d+)*", self.text))
+        return set(re.findall(r"(?<![A-Za-z0-9])[vn]\d+(?:__\d+)*", self.words))
 
     def same_as(self, earlier: "Failure", upstream: bool = False, moved: bool = False) -> bool:
         """Whether this is still the earlier failure.
@@ -52,6 +58,8 @@ class Failure:
         if moved and any(name.startswith("v") for name in self.blamed & earlier.blamed):
             return True
         same_text = gist(self.text) == gist(earlier.text) if self.kind == "error" else self.text == earlier.text
+        if _without_numbers(self.printed) != _without_numbers(earlier.printed):
+            return False
         return self.stage == earlier.stage and (same_text or self.kind == "hang")
 
     def as_large_as(self, earlier: "Failure") -> bool:
@@ -60,6 +68,10 @@ class Failure:
             return True
         least_share = next((share for share in LARGE_SHARES if earlier.share > share), earlier.share / 4)
         return self.share > least_share and self.gap >= min(SMALLEST_TELLING_GAP, earlier.gap / 1000)
+
+
+def _without_numbers(printed: str) -> list[str]:
+    return [word for word in gist(printed).split() if word.lower() not in ("nan", "inf")]
 
 
 class Status(enum.Enum):

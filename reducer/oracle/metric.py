@@ -34,10 +34,11 @@ class Limit(NamedTuple):
     kind: str
     value: float
 
+    def figure(self, figures: Figures) -> float:
+        return getattr(figures, (AT_MOST | AT_LEAST)[self.kind])
+
     def holds(self, figures: Figures) -> bool:
-        if self.kind in AT_MOST:
-            return bool(getattr(figures, AT_MOST[self.kind]) <= self.value)
-        return bool(getattr(figures, AT_LEAST[self.kind]) >= self.value)
+        return self.figure(figures) <= self.value if self.kind in AT_MOST else self.figure(figures) >= self.value
 
     def applies(self, output: str, figures: Figures) -> bool:
         """Labels have no size and no direction."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..errors import OutOfTime, SideCannotStart
 from ..model.case import Case
+from ..model.edit import cut
 from ..model.edit.cut import Value
 from ..runtime import precision
 from ..runtime.outcome import Fault, Outcome, Runs
@@ -34,6 +35,7 @@ class Comparison(NamedTuple):
     run: int
     output: str
     expected: np.ndarray
+    actual: np.ndarray
     difference: Difference
 
 
@@ -49,6 +51,7 @@ class Run:
     repeat: int = 1
     # Part of the limit: whether this output of this case may be off in this way, although it is beyond the tolerance.
     excuses: Callable[[Case, str, Difference], bool] | None = None
+    float32_tolerance: Tolerance | None = None  # for the parts of a model in 16 bits that compute in float32
     metric: Metric = field(default_factory=Metric)  # for the whole model; a run for its parts has the empty one
     should_stop: Callable[[], bool] = lambda: False
     session_limit: float = math.inf  # for `passes`
@@ -136,6 +139,8 @@ class Run:
 
     def _new_outcome(self, runner: Runner, case: Case) -> Outcome:
         """A session keeps several times its outputs' memory, which comparing them is about to need."""
+        if runner.side.check:  # the user's program may be stricter about declarations than ONNX Runtime is
+            case = cut.declare_edges(case, self.fetch)
         outcome = runner.run(case, self.timeout)
         if _size(outcome) > LARGE_OUTPUT_BYTES:
             runner.release()
@@ -145,7 +150,9 @@ class Run:
         """Wrong outputs count even where a later run has run out of memory."""
         fault, on_provider = actual.fault, actual.nodes_on(self.target.side.provider)
         if fault and not fault.tells_nothing:
-            failure = Failure(fault.kind, len(actual.runs), fault.stage, fault.text, on_provider=on_provider)
+            failure = Failure(
+                fault.kind, len(actual.runs), fault.stage, fault.text, on_provider=on_provider, printed=fault.printed
+            )
             return Trial(Status.FAILED, failure, expected, actual)
         if fault and fault.out_of_resources:
             self.shortages.append(fault)
@@ -185,7 +192,7 @@ class Run:
         for run, (expected_run, actual_run) in enumerate(zip(expected, actual)):
             for name, right, given in zip(outputs, expected_run, actual_run):
                 wanted, got = self.metric.seen(name, run, right, given)
-                yield Comparison(run, name, wanted, difference(wanted, got, self.tolerance))
+                yield Comparison(run, name, wanted, got, difference(wanted, got, self.tolerance))
 
     def wrong(self, case: Case, compared: Iterable[Comparison]) -> list[Comparison]:
         """Those beyond the limit, the gravest first."""

@@ -5,17 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..control import Control
-from ..conversion import bar, ports
-from ..conversion.torch_truth import TorchTruth
 from ..errors import SideCannotStart, UsageError, last_words
 from ..explain.findings import Compared, SampleResult
 from ..explain.measures import Measures
 from ..model import graph
-from ..model.case import Case, Feed
 from ..model.io import inputs
-from ..model.io import load as model_file
 from ..model.io.inputs import NamedSample
-from ..model.io.load import Original
 from ..model.tensors import is_all_nan
 from ..options import Options, TorchModel
 from ..oracle import refusals
@@ -24,15 +19,15 @@ from ..oracle.run import Run
 from ..oracle.subject import Subject, input_ports, load_model, with_samples
 from ..report import compared
 from ..result import Result, Verdict, result_of
-from ..runtime import profiles
 from ..runtime.defaults import Plan
 from ..runtime.outcome import Outcome
 from ..runtime.pool import Pool
-from ..runtime.runner import Runner
+from ..runtime.providers import WEB
 from ..runtime.sides import Side
 from ..standalone.shell import command_line
-from . import notes, pytorch
+from . import notes
 from .job import Job
+from .truth import OpenModel, truth_for
 
 
 def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
@@ -60,8 +55,8 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
 def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: Pool, control: Control) -> Compared:
     job = Job.of(options, plan, pool, control)
     run = replace(job.run_on(subject, side), excuses=None)
-    reference, run = _truth(job, subject, run)
-    target = _Stream(run.target.on(side), subject.original)
+    reference, run = truth_for(job, subject, run)
+    target = OpenModel(run.target.on(side), subject.original)
     results: list[SampleResult] = []
     samples = _samples(subject, options)
     while batch := list(itertools.islice(samples, side.threads)):
@@ -71,6 +66,8 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
         patience = refusals.reference_timeout(options.timeout)
         pending = pool.beside.submit(reference.run, feeds, patience)
         actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))
+        if side.provider == WEB and actual.fault and actual.fault.kind == "crash" and not subject.original.state:
+            actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))  # see WorkerRunner._run
         expected = pending.result()
         _refuse_if_not_comparable(batch[0].name, expected, actual, run.on(side), subject)
         results += _judged(batch, expected, actual, run, subject)
@@ -93,48 +90,6 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
             *notes.on_state(subject),
         ],
     )
-
-
-class _Stream:
-    """One session for all samples. After a failure in a run, the next sample gets a new one."""
-
-    def __init__(self, runner: Runner, model: Original, link: ports.Link | None = None) -> None:
-        """With a link, the model is an original, which takes and gives what its conversion does."""
-        self.runner, self.model, self._link = runner, model, link
-        self.notes = link.notes if link else ()
-        self._session: Outcome | None = None
-        self._built_for: object = None
-
-    def run(self, feeds: Sequence[Feed], timeout: float | None) -> Outcome:
-        side, link = self.runner.side, self._link
-        feeds = [link.feed(feed) for feed in feeds] if link else feeds
-        needs_these_shapes = side.engine.builds_for_feeds and not profiles.is_given(side) and not self.model.state
-        shapes = [[array.shape for array in feed.values()] for feed in feeds] if needs_these_shapes else None
-        if self._session is None or shapes != self._built_for:
-            self._session = self.runner.open(self.model.as_written_case(feeds), timeout, self.model.loadable_path)
-            self._built_for = shapes
-        if self._session.fault:
-            return self._session
-        outcome = self.runner.resume(self._session, feeds, timeout)
-        if outcome.fault:
-            self._session = None
-        return (
-            replace(outcome, runs=[link.in_converted_order(outputs) for outputs in outcome.runs]) if link else outcome
-        )
-
-
-def _truth(job: Job, subject: Subject, run: Run) -> tuple[_Stream | TorchTruth, Run]:
-    """What gives the expected outputs, and the run that judges by them."""
-    assert run.reference
-    original = job.options.original
-    if original is None:
-        return _Stream(run.reference, subject.original), run
-    if isinstance(original, TorchModel):
-        return pytorch.truth_for(job, original, subject, run)
-    model = model_file.load(original)
-    link = ports.link(model, subject, run)
-    stream = _Stream(run.reference, replace(model, state=link.state_of_original(subject.original.state)), link)
-    return stream, bar.for_conversion(run, Case(model.neutral, ()), subject.case)
 
 
 def _name_of_truth(job: Job) -> str:

@@ -1,15 +1,17 @@
-"""Put what a search has found into words, with the user's names."""
+"""Make a finding of what a search has found, with the user's names."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..explain import diagram, locate
-from ..explain.findings import Bug, Conclusion, Finding, Repro, UsersNode
+from ..explain.conclusions import Agreement, Conclusion, NodesFail, Stopped, Unshared, UsersNode
+from ..explain.findings import Bug, Finding, Repro
 from ..model import graph
 from ..model.case import Case
 from ..model.io.load import Original
 from ..oracle import checker
 from ..oracle.checker import Complaint
-from ..oracle.failure import LARGE_SHARES, Failure
+from ..oracle.failure import Failure
 from ..oracle.run import Run
 from ..result import Verdict
 from ..rounding.step_functions import is_random
@@ -34,16 +36,17 @@ def on_nodes(conclusion: Conclusion, whole: Whole, progress: Progress, run: Run)
         notes.append(f"{len(run.shortages)} candidates ran out of memory or disk, which was not taken for the failure.")
     blamed = locate.holders(model, {node.name for node in graph.all_nodes(small.model)})
     _, *others = locate.places(model, small, progress.best)
+    failure = whole.trial.failure or Failure("values", stage="run", share=whole.share)
     return Finding(
         conclusion,
-        whole.trial.failure or Failure("values", stage="run", share=whole.share),
+        failure,
         error=whole.share,
         nodes=users_nodes(progress.best, whole),
         same_pattern=[names.restore(place[small.nodes[-1].name].name) for place in others],
         fault_ways=[locate.way(model, index) for index in blamed],
         neighbourhood=diagram.among_neighbours(model, blamed, names.restore),
         notes=notes,
-        bug=Bug(small, run, progress.best),
+        bug=Bug(small, progress.failure or failure, run, progress.best),
         sessions=run.target.sessions,
     )
 
@@ -51,13 +54,16 @@ def on_nodes(conclusion: Conclusion, whole: Whole, progress: Progress, run: Run)
 def without_repro(job: Job, whole: Whole, progress: Progress, reason: str, run: Run | None = None) -> Finding:
     """`run` is the one on which the nodes have failed alone, if they have."""
     failure = whole.trial.failure
+    was_stopped = job.control.should_stop()
     if not progress.has_begun or (failure is None and not progress.is_bug):
-        return Finding(out_of_time(whole), error=whole.share)
+        if was_stopped:
+            return Finding(stopped(whole), error=whole.share)
+        passes = Agreement(whole.share, whole.run.tolerance, in_doubt=True)
+        return Finding(Unshared(reason) if failure else passes, failure, whole.share)
     resume, best = _how_to_resume(job, whole, progress.best), progress.best_with_edges()
-    if not progress.is_bug and whole.trial.mismatch and job.control.should_stop():
-        return Finding(out_of_time(whole, resume), failure, whole.share, unshared=best)
-    conclusion = Conclusion(Verdict.NOT_SHAREABLE, f"No shareable repro was written: {reason}.", resume)
-    return replace(on_nodes(conclusion, whole, progress, run or whole.run), unshared=best)
+    if not progress.is_bug and whole.trial.mismatch and was_stopped:
+        return Finding(stopped(whole, resume), failure, whole.share, unshared=best)
+    return replace(on_nodes(Unshared(reason, resume), whole, progress, run or whole.run), unshared=best)
 
 
 def invalidity(repro: Repro, original: Original) -> Complaint | None:
@@ -69,47 +75,22 @@ def invalidity(repro: Repro, original: Original) -> Complaint | None:
     return None if found is None or found.is_about_unknown_operator else found
 
 
-def on_repro(repro: Repro, whole: Whole, invalid: Complaint | None) -> Conclusion:
-    found = _on_failure(repro, whole)
-    if invalid is None:
-        return found
-    text = "Your model is invalid, which is the fault of the tool that wrote it, not of the runtime."
-    return replace(found, text=f"{text} ONNX's checker says: {invalid.reason[:400]}")
-
-
-def _on_failure(repro: Repro, whole: Whole) -> Conclusion:
-    failure = repro.failure
-    if repro.reference_is_wrong:
-        text = "It is the reference that is wrong: on these nodes, onnx.reference gives the target's results."
-        if repro.fixed_in:
-            text += f" So release {repro.fixed_in} has fixed a bug, and your outputs have changed for the better."
-        return Conclusion(Verdict.BEYOND_TOLERANCE if whole.run.user_set_limit else Verdict.BUG, text)
-    if whole.run.user_set_limit and failure.is_mismatch:
-        text = "The difference is beyond your --atol and --rtol"
-        if failure.share < min(LARGE_SHARES):
-            text += "; at this size it may well be rounding"
-        return Conclusion(Verdict.BEYOND_TOLERANCE, f"{text}.")
+def on_repro(repro: Repro, whole: Whole, invalid: Complaint | None) -> NodesFail:
+    if whole.run.user_set_limit and repro.failure.is_mismatch:
+        return NodesFail(Verdict.BEYOND_TOLERANCE, invalid)
     if whole.reference_fault:
-        return Conclusion(Verdict.FAILS_ON_BOTH, "The reference fails too, so first check the model and its inputs.")
-    if failure.kind == "check":
-        return Conclusion(Verdict.COMMAND_FAILS, "Your command fails in the same way on these nodes alone.")
-    text = "A bug: these nodes fail on their own"
-    if not repro.disclosure.real_values:
-        text += ", on synthetic values"
-    if failure.is_mismatch:
-        text += ", and rounding does not explain it"
-    return Conclusion(Verdict.BUG, f"{text}.")
+        return NodesFail(Verdict.FAILS_ON_BOTH, invalid)
+    return NodesFail(Verdict.COMMAND_FAILS if repro.failure.kind == "check" else Verdict.BUG, invalid)
 
 
-def out_of_time(whole: Whole, resume: str = "Run it again with a larger --time-limit.") -> Conclusion:
-    if whole.trial.passed:
-        return Conclusion(
-            Verdict.AGREE, "The difference is within the limit. The time was up before its cause was found.", resume
-        )
-    text = "The outputs differ. It was stopped before it could tell rounding from a bug, so no node is blamed."
-    if any(map(is_random, whole.subject.case.nodes)):
-        text += " The model draws random numbers, which alone can make two runs differ."
-    return Conclusion(Verdict.UNEXPLAINED, text, resume)
+def stopped(whole: Whole, resume: str = "") -> Stopped:
+    return Stopped(whole.trial.passed, any(map(is_random, whole.subject.case.nodes)), resume)
+
+
+def named_nodes(names: Sequence[str], whole: Whole) -> list[UsersNode]:
+    """Return the user's nodes for these neutral names."""
+    known, by_name = whole.subject.names, {node.name: node for node in whole.subject.case.nodes}
+    return [UsersNode(known.restore(name), known.kind_of(by_name[name]) if name in by_name else "") for name in names]
 
 
 def _how_to_resume(job: Job, whole: Whole, best: Case) -> str:
@@ -127,4 +108,4 @@ def _how_to_resume(job: Job, whole: Whole, best: Case) -> str:
         state=[f"{restore(output)}={restore(name)}" for name, output in best.state.items()],
     )
     words = [*again.words_to_reduce(str(whole.side.own_settings())), "--out", str(job.options.out_to_resume)]
-    return f"To go on from the smallest failing model so far, run: {command_line(words)}"
+    return command_line(words)

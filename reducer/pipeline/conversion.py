@@ -15,8 +15,9 @@ from ..conversion.pair import Pair, pair_of
 from ..conversion.restore import Regions
 from ..errors import UsageError, last_words
 from ..explain import regions as describing
-from ..explain import verdict
-from ..explain.findings import Conversion, Finding, Report
+from ..explain.conclusions import BadConversion, InvalidConversion, OpenConversion
+from ..explain.conversions import Conversion
+from ..explain.findings import Finding, Report
 from ..model.case import Case
 from ..model.io import generate, save
 from ..model.io import load as model_file
@@ -30,7 +31,9 @@ from ..report import fixed_file, wording
 from ..runtime.outcome import Outcome
 from . import notes
 from .diagnosis import by_gravity
+from .experiment import AgainstOriginal
 from .job import Job
+from .truth import model_as_truth
 
 NEAR = 5  # tensors are matched within so many times the normal error
 LEAST_NEAR = 0.01
@@ -70,6 +73,12 @@ class Converted:
         regions = self.measured.regions if self.measured else ()
         return list(dict.fromkeys(node for region in regions for node in region.converted))
 
+    @property
+    def against_original(self) -> AgainstOriginal | None:
+        """What the runtime is judged by. A conversion that stays wrong would fail whatever the runtime does."""
+        stays_wrong = self.finding is not None and self.subject is self.given
+        return None if stays_wrong else AgainstOriginal(self.truth, self.on_target)
+
     def added_to(self, report: Report | None) -> Report:
         run = self.on_target
         assert run.reference
@@ -86,7 +95,7 @@ class Converted:
         # A difference between the sides that is normal has no part in what went wrong.
         others = [one for one in report.findings if one.bug or one.unshared or one.error > run.tolerance.share]
         findings = by_gravity([self.finding, *others])
-        return replace(report, findings=findings, target_sessions=self.sessions + report.target_sessions)
+        return replace(report, findings=findings, passes=False, target_sessions=self.sessions + report.target_sessions)
 
     def with_more_regions(self, job: Job, run: Run) -> "Converted | None":
         """For a target that rounds more than the reference does, or fuses."""
@@ -106,23 +115,23 @@ def judged(job: Job, path: Path, subject: Subject) -> Converted:
     original = model_file.load(path)
     if job.options.fix:
         fixed_file.check(job.options.fix, original.weight_paths)
-    on_target = job.run_on(subject, job.plan.required_target).judging(users_name=str)
-    link = ports.link(original, subject, on_target)
-    pair = pair_of(original, subject.original, link, subject.feeds)
-    on_target = bar.for_conversion(on_target, pair.original, pair.converted)
-    on_target = replace(on_target, timeout=reference_timeout(on_target.timeout))
-    assert on_target.reference
-    truth = on_target.reference.run(pair.original, on_target.timeout)
+    as_truth, on_target = model_as_truth(original, subject, job.run_on(subject, job.plan.required_target))
+    on_target = replace(on_target.judging(users_name=str), timeout=reference_timeout(on_target.timeout))
+    link, truth = as_truth.link, as_truth.run(subject.feeds, on_target.timeout)
+    assert link
     if truth.fault:
-        said = last_words(truth.fault.text.replace(pair.suffix, ""))
+        said = last_words(truth.fault.text)
         raise UsageError(f"the reference cannot run {original.path} ({said}); choose another --reference")
+    pair = pair_of(original, subject.original, link, subject.feeds)
     run, trial = first_trial(pair.converted, truth, on_target)
-    measured = Conversion(trial.share, notes.measured(run, pair.converted, trial))
+    measured = Conversion(
+        trial.share, notes.measured(run, pair.converted, trial), bar.kind_of(pair.original, pair.converted)
+    )
     converted = Converted(subject, subject, truth, on_target, measured, notes=link.notes)
     if trial.failure is None:
         return converted
     if trial.is_open and measured.measures:
-        finding = Finding(verdict.open_conversion(measured.measures.deciding_flags()), error=trial.share or 0)
+        finding = Finding(OpenConversion(measured.measures), error=trial.share or 0)
         converted = replace(converted, finding=finding)
         if not job.options.fix:
             return converted
@@ -142,21 +151,20 @@ def unloadable(job: Job, said: str) -> Report:
     """For a converted model whose nodes make no graph."""
     model = model_file.parse(job.options.model)
     found = checker.complaint(model)
-    finding = Finding(
-        verdict.invalid_conversion(found or checker.naming_nodes(said, model), bool(found)), error=math.inf
-    )
+    finding = Finding(InvalidConversion(found or checker.naming_nodes(said, model), bool(found)), error=math.inf)
     remarks = ["No fixed model was written: its nodes make no graph."] if job.options.fix else []
     return Report([finding], str(job.plan.reference), str(job.plan.required_target), len(model.graph.node), remarks)
 
 
 def first_trial(converted: Case, truth: Outcome, on_target: Run) -> tuple[Run, Trial]:
-    """On the reference, unless the model is for the target alone."""
+    """Judge the converted model on the reference, unless it does better on the target, where it is meant to run."""
     assert on_target.reference
     run = replace(on_target, target=on_target.reference, repeat=1)
     trial = run.against(converted, truth)
-    if trial.actual and trial.actual.fault and on_target.target.side.gives_outputs:
+    side = on_target.target.side
+    if trial.failure and side.gives_outputs and (not trial.mismatch or not side.facts.builds):
         other = on_target.against(converted, truth)
-        if other.actual and not other.actual.fault:
+        if other.passed or (not trial.mismatch and other.actual and not other.actual.fault):
             run, trial = on_target, other
     if trial.failure is None and not trial.passed:
         raise UsageError("the reference ran out of memory or disk; free some, or use smaller inputs")
@@ -243,13 +251,13 @@ def _finding(converted: Converted, failure: Failure) -> Finding:
     if failure.is_mismatch or failure.stage == "run":
         assert measured
         error = math.inf if measured.share is None else measured.share
-        return Finding(verdict.broken_conversion(measured, failure.text), error=error)
+        return Finding(BadConversion(measured, failure.text), error=error)
     model = converted.given.original.as_written
     found = checker.complaint(model)
     complaint = found or checker.naming_nodes(failure.text, model)
     if restored := converted.restored_nodes:  # a complaint may also name all that follows from the fault
         complaint = complaint._replace(nodes=[name for name in complaint.nodes if name in restored] or restored)
-    return Finding(verdict.invalid_conversion(complaint, by_checker=found is not None), error=math.inf)
+    return Finding(InvalidConversion(complaint, by_checker=found is not None), error=math.inf)
 
 
 def _on_samples(converted: Converted, failure: Failure, run: Run) -> list[str]:

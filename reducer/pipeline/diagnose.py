@@ -1,6 +1,5 @@
-"""The loop: find a cause of the model's failure, take it away, and run the whole model again."""
+"""The loop: find a cause of the model's failure, take it away, and check the whole model again."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,19 +7,24 @@ from typing import NamedTuple
 from ..cure import workarounds
 from ..cure.change import Change
 from ..errors import Lost, NotShareable, OutOfTime
-from ..explain import locate, verdict
+from ..explain import locate, sparing
+from ..explain.conclusions import MeetsMetric, MissesMetric
 from ..explain.findings import Finding
 from ..model import graph
+from ..model.case import Case
 from ..oracle.run import SMALL_NODES
 from ..report import wording
 from . import conclude, repro, verify
 from .investigate import Culprit, investigate
 from .job import FIXED_ROLE, Job
 from .progress import Progress
+from .weigh import weigh
 from .whole import Whole, refuse_if_file_is_at_fault
 
-MOST_ROUNDS = 8
+MOST_ROUNDS = 12
+NODES_NAMED = 4
 STOPPED_EARLY = "it was stopped before a repro could be verified"
+SETTING_BREAKS_MORE = "With the setting that cures the repro, other nodes fail. They do not fail without it."
 
 
 class Round(NamedTuple):
@@ -30,38 +34,48 @@ class Round(NamedTuple):
     note: str = ""
 
 
-def diagnose(job: Job, whole: Whole) -> Iterator[Round]:
-    """Until the model is right, or nothing takes away what is left."""
+class Remedy(NamedTuple):
+    """What takes a culprit away, and the model without it."""
+
+    change: Change
+    after: Whole | None
+
+
+def diagnose(job: Job, first: Whole) -> Iterator[Round]:
+    """Yield one round for each cause, until the model is right or nothing takes away what is left."""
     found: list[Finding] = []
+    whole = first
     for _ in range(MOST_ROUNDS):
-        latest = _round(job, whole, found)
+        latest = _round(job, first, whole, found)
         yield latest
         found += [latest.finding] if latest.finding else []
         if latest.after is None or job.control.should_stop():
             return
-        if latest.after.trial.passed and any(finding.bug for finding in found):
+        if latest.after.is_settled and any(finding.bug for finding in found):
             return
         whole = latest.after
 
 
-def _round(job: Job, whole: Whole, earlier: Sequence[Finding]) -> Round:
-    """A failure that is lost may depend on what its process did before, so it gets a second try in new ones."""
-    if whole.run.metric.is_users and whole.trial.passed and whole.side.gives_outputs:
-        return Round(Finding(verdict.meets_metric(whole.share), error=whole.share), Change(), None)
+def _round(job: Job, first: Whole, whole: Whole, earlier: Sequence[Finding]) -> Round:
+    """Find one cause in `whole`, which is the user's `first` with the earlier causes taken away."""
+    has_metric = whole.run.metric.is_users and whole.side.gives_outputs
+    if has_metric and whole.is_settled:
+        return Round(Finding(MeetsMetric(whole.checked_share), error=whole.share), Change(), None)
     progress = Progress(job, whole)
     job.pool.meter.enforce(job.control.seconds_late)
     try:
         found = investigate(job, whole.by_arithmetic(), progress)
         if isinstance(found, Culprit):
-            return _with_bug(job, whole, found, earlier, progress)
+            return _with_bug(job, first, whole, found, earlier, progress)
         finding, after = found
-        if whole.run.metric.is_users and whole.trial.mismatch and not finding.change.pinned:
-            finding = replace(finding, conclusion=verdict.missing_metric(finding.conclusion, whole.share))
-        return Round(finding, finding.change, after)
+        if has_metric and not finding.change.pinned:
+            finding = replace(finding, conclusion=MissesMetric(finding.conclusion, whole.checked_share))
+        return Round(finding, finding.change, after and after.judged_like(whole))
     except Lost as lost:
         refuse_if_file_is_at_fault(whole)
+        # A failure that is lost may depend on what its process did before, so it gets a second try in new ones.
         if not job.control.should_stop() and not whole.run.target.fresh_process:
-            return _round(job, whole.in_fresh_processes(), earlier)
+            return _round(job, first, whole.in_fresh_processes(), earlier)
         reason = STOPPED_EARLY if job.control.should_stop() else str(lost)
     except OutOfTime:
         reason = STOPPED_EARLY
@@ -70,76 +84,121 @@ def _round(job: Job, whole: Whole, earlier: Sequence[Finding]) -> Round:
     return Round(conclude.without_repro(job, whole, progress, reason), Change(), None)
 
 
-def _with_bug(job: Job, whole: Whole, culprit: Culprit, earlier: Sequence[Finding], progress: Progress) -> Round:
-    """It is the user's bug only if their outputs change once it is cured."""
-    before = whole.run.target.sessions
-    setting = _setting_that_cures(culprit) if not progress.stopped else None
-    change = setting or _pinning(whole, culprit)
-    after = _after(whole, change) if change and not progress.stopped else None
-    trying_sessions, error = whole.run.target.sessions - before, whole.error_gone(after)
-    nodes = wording.some([node.name for node in conclude.users_nodes(culprit.found.case, whole)], 4)
-    if not _matters(error, whole):
-        return Round(
-            None, change, after, f"These nodes are wrong on their own, but your outputs do not show it: {nodes}."
-        )
-    if any(_is_same_bug(finding, culprit) for finding in earlier):
-        return Round(None, change, after, f"The same operators are also wrong at {nodes}.")
+def _with_bug(
+    job: Job, first: Whole, whole: Whole, culprit: Culprit, earlier: Sequence[Finding], progress: Progress
+) -> Round:
+    """Make a repro of nodes that fail on their own, if they are a new cause of the user's own failure."""
+    sessions_before = whole.run.target.sessions
+    if _is_our_doing(first, culprit, earlier):
+        return Round(None, Change(), None, SETTING_BREAKS_MORE)
+    remedy = _remedy(whole, culprit, progress)
+    error = _error_from(first, whole, culprit, remedy) if not progress.stopped else whole.share
+    nodes = wording.some([node.name for node in conclude.users_nodes(culprit.found.case, whole)], NODES_NAMED)
+    if error is None:
+        return Round(None, *remedy, f"These nodes are wrong on their own, but your outputs do not show it: {nodes}.")
+    if any(_is_same_bug(finding, culprit, remedy.change) for finding in earlier):
+        return Round(None, *remedy, f"The same bug is also at {nodes}.")
+    weighing_sessions = whole.run.target.sessions - sessions_before
 
     progress.is_bug = True
     verify.prepare(whole.run)
     if job.options.fix:
         job.pool.process(FIXED_ROLE, whole.run.target.side)
-    cures_model = setting is not None and not earlier and after is not None and after.trial.passed
-    is_last = not job.options.fix and (after is None or after.trial.passed)
+    (change, after), setting = remedy, remedy.change.settings or None
+    cures_model = setting is not None and not whole.change and after is not None and after.is_right
+    is_last = not job.options.fix and (after is None or (after.is_settled and not after.change.pinned))
     try:
         finding = repro.reduced(job, whole, culprit, setting, progress, cures_model, is_last)
     except Lost:
         raise
     except NotShareable as refusal:
         finding = conclude.without_repro(job, whole, progress, str(refusal), culprit.run)
-    sessions = finding.sessions - trying_sessions
-    return Round(
-        replace(finding, error=error, change=change, profile=culprit.profile, sessions=sessions), change, after
-    )
+    sessions = finding.sessions - weighing_sessions
+    return Round(replace(finding, error=error, change=change, profile=culprit.profile, sessions=sessions), *remedy)
 
 
-def _setting_that_cures(culprit: Culprit) -> Change | None:
+def _is_our_doing(first: Whole, culprit: Culprit, earlier: Sequence[Finding]) -> bool:
+    """Return whether the nodes fail only under the settings with which we have cured the earlier bugs."""
+    cures = sum((finding.change.settings for finding in earlier if finding.bug), Change())
+    if not cures:
+        return False
+    keys = {*cures.removed, *(key for key, _ in cures.added)}
+    own = [setting for setting in first.run.target.side.settings() if setting[0] in keys]
+    as_users = culprit.run.target.side.without(keys).with_settings(own)
+    return culprit.run.on(as_users).trial(culprit.found.case).passed
+
+
+def _remedy(whole: Whole, culprit: Culprit, progress: Progress) -> Remedy:
+    """Return a setting that cures the culprit, or else pin it. Neither may stop a model that ran."""
     run, case = culprit.run, culprit.found.case
-    return (
-        workarounds.find(run, case) if run.target.side.engine.has_sessions and len(case.nodes) <= SMALL_NODES else None
-    )
+    if progress.stopped or not run.target.side.engine.has_sessions:
+        return Remedy(Change(), None)
+    ran = whole.trial.actual is not None and not whole.trial.actual.fault
+
+    def breaks(after: Whole | None) -> bool:
+        return ran and after is not None and after.trial.failure is not None and not after.trial.mismatch
+
+    if setting := workarounds.find(run, case) if len(case.nodes) <= SMALL_NODES else None:
+        after = whole.after(setting)
+        if not breaks(after):
+            return Remedy(setting, after)
+    pinning = _pinning(whole, culprit)
+    after = whole.after(pinning) if pinning else None
+    return Remedy(pinning, None if breaks(after) else after)
 
 
 def _pinning(whole: Whole, culprit: Culprit) -> Change:
-    """Of all places with the same operators, since the same bug in another place is no second bug.
+    """Pin every place that has the culprit's bug, since the same bug in another place is no second bug.
 
     Under the user's own limit nearly any node may be off, and without a reference there is nothing to pin one to.
     """
-    if whole.run.user_set_limit or whole.run.reference is None or not whole.side.engine.has_sessions:
+    if whole.run.user_set_limit or whole.run.reference is None:
         return Change()
-    places = locate.places(whole.case, culprit.found.case)
-    holders = locate.holders(whole.case, {node.name for place in places for node in place.values()})
+    own, *others = locate.places(whole.case, culprit.found.case)
+    if any(node.attribute != own.get(name, node).attribute for place in others for name, node in place.items()):
+        spared_by = sparing.what_spares(culprit.run, culprit.found.case)
+        others = [
+            place for place in others if not any(one.is_set_in(node) for one in spared_by for node in place.values())
+        ]
+    holders = locate.holders(whole.case, {node.name for place in (own, *others) for node in place.values()})
     return Change(pinned=tuple(whole.case.nodes[index].name for index in holders))
 
 
-def _after(whole: Whole, change: Change) -> Whole | None:
-    """Where a model that ran no longer does once it is cut, that failure is of our own making."""
-    after = whole.after(change)
-    ran = whole.trial.actual is not None and not whole.trial.actual.fault
-    breaks = after is not None and after.trial.failure is not None and not after.trial.mismatch
-    return None if change.pinned and ran and breaks else after
+def _error_from(first: Whole, whole: Whole, culprit: Culprit, remedy: Remedy) -> float | None:
+    """Return what the culprit adds to the error of the user's outputs, or None if they do not show it."""
+    after, run = remedy.after, whole.run
+    # A failure that comes and goes could pass by chance.
+    if run.user_set_limit or run.repeat > 1 or not culprit.found.failure.is_mismatch:
+        return whole.share
+    if not whole.change.pinned and whole.trial.failure and after and after.trial.passed and not after.change.pinned:
+        return whole.share
+    places = locate.places(first.case, culprit.found.case)
+    names = remedy.change.pinned or {node.name for place in places for node in place.values()}
+    weight = weigh(first, locate.holders(first.case, names), culprit.run)
+    if weight is None:
+        return whole.share
+    if weight.spoils:
+        return weight.error
+    if after is None:
+        return None if whole.trial.passed else whole.share
+    if whole.trial.failure and after.trial.passed and not whole.change.pinned:
+        return whole.share
+    # However small the user's error is, this is their bug if it makes most of that error, and curing it shows so.
+    return weight.error if weight.error >= first.share / 2 and after.share <= whole.share / 2 else None
 
 
-def _matters(error: float, whole: Whole) -> bool:
-    """However small the user's error is, if it is most of that. A failure that comes and goes could pass by chance."""
-    if whole.run.user_set_limit or whole.run.repeat > 1 or math.isinf(error):
-        return True
-    return error > whole.run.tolerance.share or error >= whole.share / 2
+def _is_same_bug(earlier: Finding, culprit: Culprit, cure: Change) -> bool:
+    """Return whether the two have the same operators and words, and what cures or spares one does so for the other.
 
-
-def _is_same_bug(finding: Finding, culprit: Culprit) -> bool:
-    if finding.bug is None or finding.failure is None or finding.failure.category != culprit.found.failure.category:
+    The culprit was found with the earlier bug's setting in place. So where either has a setting, they are not the same.
+    """
+    bug, found = earlier.bug, culprit.found
+    if bug is None or earlier.change.settings or cure.settings or _operators(bug.case) != _operators(found.case):
         return False
-    cases = (finding.bug.case, culprit.found.case)
-    first, second = ({node.op_type for node in graph.all_nodes(case.model)} for case in cases)
-    return first == second
+    if not found.failure.same_as(bug.failure, upstream=True):
+        return False
+    return sparing.is_spared_alike(sparing.what_spares(bug.run, bug.case), culprit.run, found.case)
+
+
+def _operators(case: Case) -> set[str]:
+    return {node.op_type for node in graph.all_nodes(case.model)}

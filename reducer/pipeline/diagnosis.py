@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field, replace
 
 from ..cure.change import Change
-from ..explain import verdict
+from ..explain.conclusions import Agreement, Conclusion, ErrorsAddUp, Unexplained
 from ..explain.findings import Finding, Report, Workaround
 from ..model.io.inputs import Sample
+from ..oracle.failure import Status
 from ..result import WRITTEN, Verdict
 from . import conclude, notes
 from .diagnose import Round
@@ -45,19 +46,24 @@ class Diagnosis:
         return sum((finding.change.settings for finding in curing), Change())
 
     def close(self, was_stopped: bool) -> None:
-        """For a run that has ended with nothing found that explains what is left."""
-        last = self.last
-        is_open = self.rounds[-1].after is not None and not last.trial.passed
-        if is_open and not self.is_healthy:
-            self.notes.append("The model is still wrong without these causes, and the run ended before the next.")
+        """End the diagnosis with a finding that agrees with the check of the user's own model."""
+        last, first = self.last, self.first
+        is_open = self.rounds[-1].after is not None and not last.is_settled
+        if not self.is_healthy:
+            if is_open:
+                self.notes.append("The model is still wrong without these causes, and the run ended before the next.")
             return
-        if is_open:
-            conclusion = conclude.out_of_time(self.first) if was_stopped else verdict.unexplained(last.share)
+        conclusion: Conclusion | None = None
+        if is_open and not first.is_right:
+            conclusion = conclude.stopped(first) if was_stopped else Unexplained(first.share)
         elif not self.findings:
-            conclusion = verdict.small_difference(None, last.share, last.side, last.run.tolerance, "")
-        else:
-            return
-        self.rounds.append(Round(Finding(conclusion, error=last.share), Change(), None))
+            conclusion = Agreement(first.share, first.run.tolerance) if first.trial.passed else Unexplained(first.share)
+        if conclusion:
+            self.rounds.append(Round(Finding(conclusion, error=first.share), Change(), None))
+        only_agrees = all(one.conclusion.verdict is Verdict.AGREE and not one.change.pinned for one in self.findings)
+        if first.experiment.has_original and only_agrees and not first.is_right:
+            together = Finding(ErrorsAddUp(first.checked_share, first.share), error=first.checked_share)
+            self.rounds.append(Round(together, Change(), None))
 
     def report(self, job: Job, observed: list[Sample]) -> Report:
         whole, findings = self.first, by_gravity(self.findings)
@@ -70,6 +76,7 @@ class Diagnosis:
             whole.case.node_count,
             list(dict.fromkeys(filter(None, [*self.notes, *remarks]))),
             self._workaround(),
+            passes=whole.is_right,
             measures=notes.measured(whole.run, whole.case, whole.trial) if whole.run.metric.is_users else None,
             target_sessions=findings[0].sessions or whole.run.target.sessions,
         )
@@ -84,14 +91,12 @@ class Diagnosis:
         bugs = [finding for finding in self.findings if finding.blames_target]
         if not any(finding.change.settings for finding in bugs):
             return None
-        side, last_round = self.settings.on_side(self.first.side).own_settings(), self.rounds[-1]
+        side = self.settings.on_side(self.first.side).own_settings()
         if not all(finding.change.settings for finding in bugs):
             return Workaround(self.settings, side, False, None)
-        is_rounding = last_round.finding is not None and last_round.finding.conclusion.verdict.exit_code == 1
-        is_right = last_round.after is not None and last_round.after.trial.passed
-        was_run = self.last.case is self.first.case and self.last is not self.first
-        cures = (is_right or is_rounding) if was_run or is_right or is_rounding else None
-        return Workaround(self.settings, side, cures, self.last.trial.share if was_run else None)
+        # It is one run of just what is printed. Where the loop has made that run, it is not made again.
+        check = self.first.experiment.check(self.settings)
+        return Workaround(self.settings, side, None if check.status is Status.UNKNOWN else check.passed, check.share)
 
 
 def by_gravity(findings: list[Finding]) -> list[Finding]:

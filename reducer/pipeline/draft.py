@@ -124,7 +124,9 @@ def _describe(
     tolerance = _script_tolerance(run.tolerance, failure)
     return Repro(
         case,
-        replace(failure, text=gist(clean(failure.text, case))) if failure.kind == "error" else failure,
+        replace(failure, text=gist(clean(failure.text, case)))
+        if failure.kind == "error"
+        else replace(failure, printed=""),
         trial.actual.providers,
         setups.get("reference"),
         setups.get("target"),

@@ -9,7 +9,6 @@ from pathlib import Path
 from ..cure import find
 from ..cure.change import Change, value_types
 from ..cure.rewrites import CannotRewrite
-from ..errors import SideCannotStart
 from ..explain import locate
 from ..explain.findings import Finding, Fix, Measured, Report
 from ..model import graph
@@ -18,7 +17,6 @@ from ..model.edit import normalize
 from ..model.io.load import inline_attributes
 from ..options import TorchModel
 from ..oracle.failure import Trial
-from ..oracle.run import Run
 from ..oracle.subject import Subject
 from ..report import fixed_file
 from ..result import Verdict
@@ -27,13 +25,15 @@ from ..runtime.outcome import Outcome
 from ..runtime.sides import Side
 from .conversion import Converted
 from .diagnosis import Diagnosis
+from .experiment import AgainstOriginal, Experiment
 from .job import FIXED_ROLE, Job
 from .notes import checked_on, measured
-from .whole import Whole, run_as_written, seconds_of_a_run
+from .whole import Whole, first_runs, run_as_written, seconds_of_a_run
 
 SESSIONS = 96
 NO_CURE = "no setting, and no nodes in float32, on the CPU or in another form, made the model right on the target"
 NOT_AS_A_FILE = "a cure worked in our workers, but not as a file in a new process"
+STOPPED = "it was stopped before a cure was found"
 NO_REGIONS = "none with regions of the original was right on the target"
 
 
@@ -42,7 +42,7 @@ def with_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: C
     job.control.show("fix")
     broken = converted if converted and converted.finding else None
     try:
-        found = _fix(job, job.options.fix, diagnosis, broken) if diagnosis else NO_REGIONS
+        found = _fix(job, job.options.fix, diagnosis or _undiagnosed(job, broken), broken)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -53,23 +53,34 @@ def with_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: C
     return replace(report, fix=fix, conversion=restored.measured if restored else report.conversion)
 
 
-def _fix(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted | None) -> tuple[Fix, Converted | None] | str:
-    """Or else why there is none."""
-    whole, bugs = diagnosis.first, [finding for finding in diagnosis.findings if finding.bug]
+def _undiagnosed(job: Job, broken: Converted | None) -> Diagnosis | None:
+    """Return the first runs of a restored model whose target the run had no time for. They are all that a fix needs."""
+    if broken is None or broken.subject is broken.given or not job.control.should_stop():
+        return None
+    return Diagnosis(first_runs(job, broken.subject, job.plan.required_target, broken.against_original))
+
+
+def _fix(
+    job: Job, path: Path, diagnosis: Diagnosis | None, broken: Converted | None
+) -> tuple[Fix, Converted | None] | str:
+    """Write and check a fixed model, or return the reason why there is none."""
     if broken and broken.subject is broken.given:
-        return "only a new export can mend it" if isinstance(job.options.original, TorchModel) else NO_REGIONS
+        if isinstance(job.options.original, TorchModel):
+            return "only a new export can mend it"
+        return STOPPED if job.control.should_stop() else NO_REGIONS
+    if diagnosis is None:
+        return "the target could not be tried"
+    whole, bugs = diagnosis.first, [finding for finding in diagnosis.findings if finding.bug]
     if broken:
-        return _with_regions(job, path, diagnosis, broken) or NO_REGIONS
+        return _with_regions(job, path, diagnosis, broken) or (STOPPED if job.control.should_stop() else NO_REGIONS)
     if bugs and not any(finding.blames_target for finding in bugs):
         return "the target is the side that is right"
-    if whole.trial.passed and not bugs and not diagnosis.settings:
+    if whole.is_right and not bugs and not diagnosis.settings:
         if whole.side.build_only:
             return "the model already builds"
-        return "the model is already within the bar on the target; --metric sets your own"
-    before = Measured(
-        whole.share if whole.trial.share is not None else None, whole.seconds, whole.subject.original.size
-    )
-    goal = _Goal(whole, whole.subject, whole.run, whole.trial.expected, before, _rounding_left(diagnosis))
+        return "the model is already within the limit on the target"
+    before = Measured(whole.experiment.check(Change()).share, whole.seconds, whole.subject.original.size)
+    goal = _Goal(whole, whole.subject, whole.experiment, before, _rounding_left(diagnosis))
     for change in _proven_on_nodes(diagnosis):
         if fix := goal.written(change, path):
             return fix, None
@@ -79,28 +90,27 @@ def _fix(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted | None) -
             return fix, None
     if searched:
         return NOT_AS_A_FILE
-    return "it was stopped before a cure was found" if job.control.should_stop() else NO_CURE
+    return STOPPED if job.control.should_stop() else NO_CURE
 
 
 def _with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted) -> tuple[Fix, Converted] | None:
     """The file is judged against the original."""
     whole, given = diagnosis.first, broken.given
-    run = replace(broken.on_target, target=whole.run.target)
+    run, original = whole.experiment.run, AgainstOriginal(broken.truth, broken.on_target)
     as_it_was = run_as_written(run.target.on(whole.side), given.original, given.feeds, run.timeout)
     seconds = None if as_it_was.fault else seconds_of_a_run(run.target.on(whole.side), as_it_was, given, run.timeout)
-    share = run.judging(users_name=given.names.restore).judge(given.case, broken.truth, as_it_was).share
-    before = Measured(share, seconds, given.original.size)
+    before = Measured(original.experiment(given.case, run, given).judge(as_it_was).share, seconds, given.original.size)
     cures = list(_proven_on_nodes(diagnosis)) or [Change()]
 
     def with_regions_of(converted: Converted | None) -> tuple[Fix, Converted] | None:
         if converted is None:
             return None
         subject = converted.subject
-        goal = _Goal(whole, subject, run.judging(users_name=subject.names.restore), broken.truth, before, {}, converted)
+        goal = _Goal(whole, subject, original.experiment(subject.case, run, subject), before, {}, converted)
         fix = next(filter(None, (goal.written(change, path) for change in cures)), None)
         return (fix, converted) if fix else None
 
-    cured_target = run.on(diagnosis.settings.on_side(run.target.side))
+    cured_target = replace(broken.on_target, target=run.target.on(diagnosis.settings.on_side(run.target.side)))
     return with_regions_of(broken) or with_regions_of(broken.with_more_regions(job, cured_target))
 
 
@@ -138,8 +148,7 @@ def _searched(diagnosis: Diagnosis) -> Iterator[Change]:
 
     def works(change: Change) -> bool:
         if change not in errors and not budgeted.is_spent:
-            trial = _trial(change, budgeted, whole)
-            errors[change] = (trial.share or 0) if trial and trial.passed else None
+            errors[change] = (whole.experiment.check(change).share or 0) if _cures(whole, change) else None
         return errors.get(change) is not None
 
     named = [name for finding in diagnosis.findings for name in finding.node_names]
@@ -158,12 +167,14 @@ def _searched(diagnosis: Diagnosis) -> Iterator[Change]:
         yield from [change for change, error in passing.items() if change != found and error <= passing[found] / 2][-1:]
 
 
-def _trial(change: Change, run: Run, whole: Whole) -> Trial | None:
-    try:
-        changed, case = change.applied(run, whole.case)
-        return changed.against(case, whole.trial.expected)
-    except SideCannotStart:  # this release lacks an option
-        return None
+def _cures(whole: Whole, change: Change) -> bool:
+    """Return whether the model passes with this change. The wide limit of a lossy conversion must not excuse a bug."""
+    experiment = whole.experiment
+    if not experiment.check(change).passed:
+        return False
+    if not experiment.has_original or whole.run.metric.is_users or whole.trial.passed:
+        return True
+    return whole.run.judge(whole.case, whole.trial.expected, experiment.outcome(change) or Outcome()).passed
 
 
 def _rounding_left(diagnosis: Diagnosis) -> dict[str, float]:
@@ -184,8 +195,7 @@ class _Goal:
 
     whole: Whole  # whose names the changes have
     subject: Subject  # the model to change
-    run: Run
-    expected: Outcome | None
+    experiment: Experiment  # judges the written file
     before: Measured
     left: dict[str, float]  # by output: an error that is no bug's
     converted: Converted | None = None
@@ -209,12 +219,14 @@ class _Goal:
             outcome = self._run_file(
                 Case(model, tuple(self.subject.feeds), original.folder, state=original.state), side, draft
             )
-            trial = self.run.judge(self.subject.case, self.expected, outcome)
+            trial = self.experiment.judge(outcome)
             if not trial.passed and not self._has_only_rounding_left(trial):
                 return None
             files = fixed_file.publish(draft, path)
         size = sum(file.stat().st_size for file in files)
-        after = Measured(trial.share, outcome.last_run_seconds, size, measured(self.run, self.subject.case, trial))
+        after = Measured(
+            trial.share, outcome.last_run_seconds, size, measured(self.experiment.run, self.subject.case, trial)
+        )
         unseen = (
             f", {self.converted.unseen} of which the search never saw"
             if self.converted and self.converted.unseen
@@ -234,7 +246,7 @@ class _Goal:
         )
 
     def _run_file(self, fixed: Case, side: Side, draft: Path) -> Outcome:
-        run = self.run
+        run = self.experiment.run
         run.target.release()
         # The user's engine cache would take the fixed model for the old one, whose names it has.
         runner = replace(run.target, role=FIXED_ROLE, side=caches.for_any_model(side))
@@ -250,7 +262,7 @@ class _Goal:
     def _has_only_rounding_left(self, trial: Trial) -> bool:
         if not (self.left and trial.mismatch and trial.expected and trial.actual):
             return False
-        compared = self.run.compare(self.subject.case.outputs, trial.expected.runs, trial.actual.runs)
+        compared = self.experiment.run.compare(self.subject.case.outputs, trial.expected.runs, trial.actual.runs)
         return all(one.difference.share <= 2 * self.left.get(one.output, 0) for one in compared if one.difference.kind)
 
     def _nodes(self, change: Change) -> dict[str, Sequence[str]]:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from ..cure.change import Change
 from ..errors import Lost
-from ..explain import diagram, locate, verdict
-from ..explain.findings import Conclusion, Finding, Point
+from ..explain import diagram, locate
+from ..explain.conclusions import Agreement, Conclusion, EndsWell, RandomNumbers, Rounded, StaleCache, Unexplained
+from ..explain.findings import Finding
+from ..explain.locate import Point
 from ..model import graph
 from ..model.case import Case
 from ..model.edit import cut
@@ -25,6 +27,7 @@ from ..search import table
 from ..search.state import NOT_UNDER_NEUTRAL_NAMES, Found, Lab, Search
 from ..standalone.compare import alike
 from ..values import slots
+from .conclude import named_nodes
 from .job import Job
 from .notes import passes_with
 from .progress import Progress
@@ -57,10 +60,10 @@ class Explained(NamedTuple):
 def investigate(job: Job, whole: Whole, progress: Progress) -> Culprit | Explained:
     failure, side = whole.trial.failure, whole.side
     if failure is None and not side.gives_outputs:
-        return Explained(Finding(verdict.ends_well(side)))
+        return Explained(Finding(EndsWell(side)))
     if failure and (cache_off := caches.engine_cache_off(side)) and passes_with(whole, [cache_off]):
         change = Change(added=(cache_off,))
-        return Explained(Finding(verdict.stale_cache(side, cache_off), error=whole.share, change=change))
+        return Explained(Finding(StaleCache(side, cache_off), error=whole.share, change=change))
     if failure and not failure.is_mismatch:
         return _Inquiry(job, whole, progress).on_fault(failure)
     if failure and whole.is_random and (random := step_functions.random_nodes(whole.case, whole.run.recorder)):
@@ -75,7 +78,18 @@ def investigate(job: Job, whole: Whole, progress: Progress) -> Culprit | Explain
         return inquiry.on_difference()
     if exact.share < whole.share / LEAST_FALL or (failure and exact.trial.passed):
         return inquiry.on_difference(exact)
-    return _Inquiry(job, exact, progress).on_difference()  # it is there in float32 too, where less is normal
+    found = _Inquiry(job, exact, progress).on_difference()  # it is there in float32 too, where less is normal
+    return found if isinstance(found, Culprit) else _for_users_side(found, whole)
+
+
+def _for_users_side(in_float32: Explained, whole: Whole) -> Explained:
+    """Give what was found in float32 the figures of the user's own side. What passes there needs no explanation."""
+    conclusion, tolerance = in_float32.finding.conclusion, whole.run.tolerance
+    if isinstance(conclusion, Agreement | Rounded):
+        conclusion = replace(conclusion, share=whole.share, tolerance=tolerance)
+    elif whole.trial.passed:
+        conclusion = Agreement(whole.share, tolerance)
+    return in_float32._replace(finding=replace(in_float32.finding, conclusion=conclusion, error=whole.share))
 
 
 def _with_random_pinned(whole: Whole, random: Sequence[str]) -> Explained:
@@ -87,8 +101,8 @@ def _with_random_pinned(whole: Whole, random: Sequence[str]) -> Explained:
     )
     elsewhere = [error for sample in whole.errors() for name, error in sample.items() if name not in reached]
     if after and after.trial.passed and max(elsewhere, default=0) > (whole.run.tolerance.share or math.inf):
-        return Explained(Finding(verdict.unexplained(whole.share), error=whole.share))
-    conclusion = verdict.random_numbers(random, case, whole.subject.names)
+        return Explained(Finding(Unexplained(whole.share), error=whole.share))
+    conclusion = RandomNumbers(named_nodes(random, whole))
     return Explained(_located(Finding(conclusion, error=whole.share, change=change), whole), after)
 
 
@@ -107,22 +121,22 @@ class _Inquiry:
     def on_fault(self, failure: Failure) -> Culprit:
         """An error's text is its signature, so the search needs it as the neutral model words it."""
         case = self._run.up_to_failure(self.whole.case, failure)
-        if failure.kind != "error":
-            return Culprit(self._cut_down(Found(case, failure, confirmed=False)), self._run)
+        if failure.kind != "error" and not failure.printed:
+            return Culprit(self._cut_down(Found(case, failure, confirmed=False), self._run), self._run)
         found = self._run.trial(case).failure
         if found is None:
             raise Lost(NOT_UNDER_NEUTRAL_NAMES)
         restore = self.whole.subject.names.restore
-        if found.kind != "error" or not alike(restore(found.text), restore(failure.text)):
+        if found.kind != failure.kind or not alike(restore(found.words), restore(failure.words)):
             raise Lost(OTHER_ERROR)
-        return Culprit(self._cut_down(Found(case, found)), self._run)
+        return Culprit(self._cut_down(Found(case, found), self._run), self._run)
 
     def on_difference(self, exact: Whole | None = None) -> Culprit | Explained:
         """`exact` is the model with both sides in float32, if most of the difference is gone there."""
         failure = self.whole.trial.failure
         needs_clearing = failure or (self.whole.share > FLOAT32_ROUNDING and not self._run.user_set_limit)
         if needs_clearing and (found := self.wrong_nodes):
-            return self._culprit(found)
+            return found
         if failure is None:
             rounding = (
                 self._lowering(exact)
@@ -134,14 +148,14 @@ class _Inquiry:
             return self._explained(rounding, exact, is_cleared=not self._stretches.were_too_many)
         # It needs more of the model than a stretch has, as a fault in the planning of memory does.
         case = cut.without(self.whole.case, self._random, self._run.fetch) if self._random else None
-        if found := self._in_part(Found(case or self.whole.case, failure, confirmed=False)):
-            return self._culprit(found)
+        if found := self._in_part(Found(case or self.whole.case, failure, confirmed=False), self._run):
+            return found
         if not self._stretches.were_tried and (rounding := self._large_rounding(exact)):
             return self._explained(rounding, exact, is_cleared=False)
-        return Explained(self._finding(verdict.unexplained(self.whole.share)))
+        return Explained(self._finding(Unexplained(self.whole.share)))
 
     @cached_property
-    def wrong_nodes(self) -> Found | None:
+    def wrong_nodes(self) -> Culprit | None:
         """The fewest in some stretch that are off by more than their types allow."""
         errors, is_thorough = self.whole.errors(), self.whole.trial.failure is not None
         off = [name for name in self.whole.case.outputs if any(one[name] > FLOAT32_ROUNDING for one in errors)]
@@ -150,50 +164,51 @@ class _Inquiry:
             is_all = count == len(self.whole.case.feeds) or self.whole.case.state
             case = self.whole.case if is_all else slots.only_runs(self.whole.case, sorted(worst_first[:count]))
             for part in self._stretches.suspects(case, off or case.outputs, self.whole.share, is_thorough):
-                if (failure := self._run.trial(part).mismatch) and (found := self._in_part(Found(part, failure))):
+                run = number_types.for_part(self._run, part)
+                if (failure := run.trial(part).mismatch) and (found := self._in_part(Found(part, failure), run)):
                     return found
             if self._stretches.were_tried:
                 break
         return None
 
-    def _in_part(self, start: Found) -> Found | None:
+    def _in_part(self, start: Found, run: Run) -> Culprit | None:
         """The fewest nodes of it that are off by more than their types allow."""
         for _ in range(AMPLIFIERS_IN_A_PART):
-            if start.confirmed and start.failure.share < LIKELY_A_BUG and self._is_rounding(start.case):
+            if start.confirmed and start.failure.share < LIKELY_A_BUG and self._is_rounding(start.case, run):
                 return None
-            small = self._cut_down(start._replace(case=self._run.up_to_failure(start.case, start.failure)))
-            if not self._is_rounding(small.case):
-                return small
+            small = self._cut_down(start._replace(case=run.up_to_failure(start.case, start.failure)), run)
+            if not self._is_rounding(small.case, run):
+                return Culprit(small, run, self._profile())
             amplifying = locate.holders(start.case, {node.name for node in small.case.nodes})
-            rest = cut.without(start.case, {start.case.nodes[index].name for index in amplifying}, self._run.fetch)
-            failure = self._run.trial(rest).mismatch if rest else None
+            rest = cut.without(start.case, {start.case.nodes[index].name for index in amplifying}, run.fetch)
+            failure = run.trial(rest).mismatch if rest else None
             if rest is None or failure is None:
                 return None
             start = Found(rest, failure)
         return None
 
-    def _is_rounding(self, part: Case) -> bool:
-        found = causes.in_part(self._run, part, self.whole.case)
+    def _is_rounding(self, part: Case, run: Run) -> bool:
+        found = causes.in_part(run, part, self.whole.case)
         self._in_parts += [found] if found else []
         return found is not None
 
-    def _cut_down(self, start: Found) -> Found:
+    def _cut_down(self, start: Found, run: Run) -> Found:
         """Every value stays as it was in the user's run."""
         self.progress.begin()
-        lab = replace(lab_for(self.job, self._run), suspects=self._stretches.shorter)
+        lab = replace(lab_for(self.job, run), suspects=self._stretches.shorter)
 
         def search_from(found: Found, with_lab: Lab) -> Search:
             return Search(found, with_lab, self.progress.should_stop, self.progress.cutting)
 
         # A corner has other values than the whole, so it is checked for rounding as synthetic ones are.
-        cropping = search_from(start, but_for_rounding(lab, self._run))
-        if self._run.reference and self._run.target.side.engine.has_sessions:
+        cropping = search_from(start, but_for_rounding(lab, run))
+        if run.reference and run.target.side.engine.has_sessions:
             cropping.run(table.CROP)
         search = search_from(cropping.found, lab)
         search.run(table.NARROW)
         # Rounding that builds up over many nodes cannot be cut down, and trying would take a session for each of them.
         may_build_up = start.failure.is_mismatch and len(search.best.nodes) > SMALL_NODES
-        if not (may_build_up and causes.in_part(self._run, search.best, self.whole.case)):
+        if not (may_build_up and causes.in_part(run, search.best, self.whole.case)):
             search.run(table.CUT)
         self.progress.cutting(search.found)
         return search.found
@@ -227,21 +242,24 @@ class _Inquiry:
     def _explained(self, rounding: Rounding | None, exact: Whole | None, is_cleared: bool) -> Explained:
         whole, run = self.whole, self.whole.run
         is_lowering = rounding is not None and rounding.cause in (Cause.TF32, Cause.LOWERED)
-        if rounding is None or is_lowering or whole.trial.passed:
-            conclusion = verdict.small_difference(rounding, whole.share, whole.side, run.tolerance, run.lowered)
-        else:
-            half = number_types.in_low_precision(run, whole.case)
-            conclusion = verdict.large_difference(rounding, whole.case, whole.share, whole.subject.names, half)
-        finding = self._finding(conclusion if is_cleared else verdict.with_doubt(conclusion))
-        return (
-            Explained(replace(finding, change=whole.change_to_float32()), exact) if is_lowering else Explained(finding)
-        )
+        change = whole.change_to_float32() if is_lowering else Change()
+        conclusion: Conclusion = Agreement(whole.share, run.tolerance, in_doubt=not is_cleared)
+        if rounding:
+            conclusion = Rounded(
+                rounding,
+                whole.share,
+                run.tolerance,
+                whole.side,
+                change.on_side(whole.side),
+                run.lowered,
+                number_types.in_low_precision(run, whole.case),
+                named_nodes(rounding.nodes, whole),
+                in_doubt=not is_cleared,
+            )
+        return Explained(replace(self._finding(conclusion), change=change), exact if is_lowering else None)
 
     def _finding(self, conclusion: Conclusion) -> Finding:
         return _located(Finding(conclusion, error=self.whole.share, profile=self._profile()), self.whole)
-
-    def _culprit(self, found: Found) -> Culprit:
-        return Culprit(found, self._run, self._profile())
 
     def _profile(self) -> list[Point]:
         return locate.profile(self.whole.subject.case, self._stretches.errors, self.whole.subject.names)

@@ -1,6 +1,6 @@
 """What the first runs show besides a cause: remarks on inputs, settings and where the nodes ran."""
 
-from ..explain import measures, verdict
+from ..explain import measures
 from ..explain.measures import Measures
 from ..model import graph
 from ..model.case import Case
@@ -16,18 +16,19 @@ from ..report import wording
 from ..rounding.number_types import in_low_precision
 from ..runtime import providers
 from ..runtime.outcome import Outcome
-from ..runtime.providers import Setting
+from ..runtime.providers import ONNX_RUNTIME, Setting
 from ..runtime.sides import Side
+from ..standalone.settings import runtime_variables
 from .observed import matching
 from .whole import Whole, run_as_written
 
-INPUTS_NAMED = 6
+INPUTS_NAMED, STATES_NAMED = 6, 2
 
 
 def if_healthy(whole: Whole) -> list[str]:
     subject, notes = whole.subject, [*on_placement(whole.side, whole.trial.actual), *_on_inputs(whole)]
     if whole.side.gives_outputs:
-        notes += verdict.not_tried(whole.side, bool(subject.generated), in_low_precision(whole.run, subject.case))
+        notes += _not_tried(whole.side, bool(subject.generated), in_low_precision(whole.run, subject.case))
         notes += on_state(subject) + _on_nan(whole)
     return notes
 
@@ -49,7 +50,12 @@ def on_placement(side: Side, actual: Outcome | None) -> list[str]:
 
 
 def on_state(subject: Subject) -> list[str]:
-    return verdict.state_not_tried([] if subject.original.state else state.likely(subject.original.as_written.graph))
+    likely = [] if subject.original.state else state.likely(subject.original.as_written.graph)
+    if not likely:
+        return []
+    flags = " ".join(f"--state {spec}" for spec in likely[:STATES_NAMED])
+    more = f", and so for {len(likely) - STATES_NAMED} more" if len(likely) > STATES_NAMED else ""
+    return [f"Not tried: feeding each side its own state, which can drift. An output looks like one: {flags}{more}."]
 
 
 def on_skipped_files(options: Options) -> list[str]:
@@ -107,6 +113,24 @@ def passes_with(whole: Whole, settings: list[Setting]) -> bool:
     actual = run_as_written(runner, whole.subject.original, whole.subject.feeds, whole.run.timeout)
     runner.release()
     return whole.run.judge(whole.subject.case, whole.trial.expected, actual).passed
+
+
+def _not_tried(side: Side, generated: bool, half: bool) -> list[str]:
+    untried = []
+    if generated:
+        untried.append("your real inputs (give --inputs)")
+    if not half:
+        untried.append("fp16")
+    is_runtime = side.engine is ONNX_RUNTIME
+    if is_runtime and side.feeding.get("io") != "binding":
+        untried.append("I/O binding (add io=binding to the target)")
+    if side.threads == 1 and not side.engine.takes_one_file:
+        untried.append("several threads (add threads=4)")
+    variables = ", ".join(f"{name}={value}" for name, value in runtime_variables().items())
+    return [
+        f"Not tried: {', '.join([*untried, 'the C API (see --check)' if is_runtime else 'other inputs'])}.",
+        f"Set in the environment: {variables}." if variables else "No ORT_* variable is set.",
+    ]
 
 
 def _on_inputs(whole: Whole) -> list[str]:

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from ..explain import input_changes, observed, verdict
-from ..explain.findings import Conclusion
+from ..explain import input_changes, observed
+from ..explain.conclusions import Conclusion, Observed
 from ..explain.input_changes import Changes
 from ..model import graph
 from ..model.case import Feed
@@ -27,18 +27,17 @@ def explained(conclusion: Conclusion, whole: Whole, saved: Sequence[Sample], job
     """Outputs that match neither side are put to ONNX's evaluator too, since a kernel can be wrong on both."""
     match = matching(whole, whole.trial, saved)
     if match.roles:
-        return verdict.observed_matches(conclusion, match)
+        return Observed(conclusion, match)
     if found := _input_change(whole, saved, job):
-        names, changes = found
-        return verdict.other_input(conclusion, match, changes, " and ".join(f"'{name}'" for name in names))
+        return Observed(conclusion, match, *found)
     evaluated = Specification(job.pool).evaluate_whole(whole.subject.case)
-    sides_with = None
+    sides_with = ""
     if not evaluated.fault:
         if _gives(whole, evaluated, saved):
             sides_with = "observed"
         elif whole.run.judge(whole.subject.case, evaluated, whole.trial.actual or Outcome()).passed:
             sides_with = "sides"
-    return verdict.observed_differs(conclusion, match, sides_with)
+    return Observed(conclusion, match, evaluator_agrees_with=sides_with)
 
 
 def matching(whole: Whole, trial: Trial, saved: Sequence[Sample]) -> observed.Match:

@@ -2,6 +2,7 @@
 
 from ..model.case import Case
 from ..model.edit import cut
+from ..oracle.failure import Failure
 from ..oracle.run import SMALL_NODES
 from ..search.ordering import data_left
 from ..search.state import Found
@@ -19,6 +20,7 @@ class Progress:
         self._names, self._fetch, start = whole.subject.names, whole.run.fetch, whole.case
         self.has_begun = False
         self.is_bug = False  # set once rounding has been ruled out
+        self.failure: Failure | None = None  # of the smallest case with the user's values
         self._start = start
         self._best = start
         self._with_own_values = start
@@ -53,7 +55,7 @@ class Progress:
         self._control.show("cut", self._best.node_count)
 
     def cutting(self, found: Found) -> None:
-        self._with_own_values = found.case
+        self._with_own_values, self.failure = found.case, found.failure
         self._note("cut", found)
 
     def rewriting(self, found: Found) -> None:

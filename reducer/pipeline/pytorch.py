@@ -12,8 +12,9 @@ from ..conversion.modules import Search, WrongExport
 from ..conversion.scopes import Calls, Scope, scopes_of
 from ..conversion.torch_truth import TorchTruth
 from ..errors import UsageError
-from ..explain import verdict
-from ..explain.findings import Conversion, Finding, Reason, WrongModule
+from ..explain.conclusions import BadExport, OpenConversion
+from ..explain.conversions import Conversion, Reason, WrongModule
+from ..explain.findings import Finding
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.edit import cut
@@ -31,43 +32,33 @@ from ..values import slots
 from . import notes
 from .conversion import Converted, first_trial, without_regions
 from .job import Job
+from .truth import module_as_truth
 
 MOST_EXPLAINED = 8  # each takes an export
 OPERATORS_NAMED = 3
 
 
-def truth_for(job: Job, source: TorchModel, subject: Subject, run: Run) -> tuple[TorchTruth, Run]:
-    """With the run that judges the export against it."""
-    assert run.reference
-    has_several = len(subject.case.outputs) > 1
-    first = slots.only_runs(subject.case, [0])
-    sample = run.reference.run(first, reference_timeout(run.timeout)).runs if has_several else []
-    truth = TorchTruth(Module(source, job.pool), subject.original, sample[0] if sample else ())
-    return truth, bar.for_conversion(run, bar.PLAIN, subject.case)
-
-
 def judged(job: Job, source: TorchModel, subject: Subject) -> Converted:
     job.control.show("original")
-    truth, on_target = truth_for(job, source, subject, job.run_on(subject, job.plan.required_target))
+    truth, on_target = module_as_truth(job, source, subject, job.run_on(subject, job.plan.required_target))
     on_target = replace(on_target, timeout=reference_timeout(on_target.timeout))
     expected = truth.run(subject.feeds)
     run, trial = first_trial(subject.case, expected, on_target)
-    measured = Conversion(trial.share, notes.measured(run, subject.case, trial))
+    measured = Conversion(trial.share, notes.measured(run, subject.case, trial), "export")
     converted = Converted(subject, subject, expected, on_target, measured, notes=truth.notes)
     failure = trial.failure
     if failure is None:
         return converted
     failure = replace(failure, text=subject.names.restore(failure.text))
     if trial.is_open and measured.measures:
-        conclusion = verdict.open_conversion(measured.measures.deciding_flags())
-        return replace(converted, finding=Finding(conclusion, error=trial.share or 0))
+        return replace(converted, finding=Finding(OpenConversion(measured.measures), error=trial.share or 0))
     if not failure.is_mismatch and failure.stage != "run":
         return without_regions(converted, failure)
 
     job.control.show("modules")
     job.control.wrap_up_on_interrupt()
     measured = replace(measured, modules=_wrong_modules(job, subject, truth, run, failure.run))
-    conclusion = verdict.broken_export(measured, failure.text, run.metric.is_lossy)
+    conclusion = BadExport(measured, failure.text, run.metric.is_lossy)
     finding = Finding(conclusion, error=math.inf if trial.share is None else trial.share)
     return replace(
         converted, measured=measured, finding=finding, runs=failure.is_mismatch, sessions=run.target.sessions
@@ -130,7 +121,8 @@ class _Experiments:
         if is_right_anew:
             has_other_shape = found.wanted is None or found.got is None or found.wanted.shape != found.got.shape
             return Reason.SIZE if has_other_shape else Reason.EXAMPLE if told["has_weights"] else Reason.FROZEN, []
-        if self._evaluator_agrees(found):
+        evaluated = self._evaluated(found)
+        if evaluated is not None and found.wanted is not None and self._is_near(found.wanted, evaluated):
             return Reason.REFERENCE, []
         operators = list(dict.fromkeys(told["operators"]))
         return Reason.OPERATOR, operators if len(operators) <= OPERATORS_NAMED else []
@@ -156,12 +148,13 @@ class _Experiments:
         wanted = [self.arrays[tensor] for tensor in self.calls.all[call].outputs]
         return all(any(self._is_near(one, got) for got in runs[0]) for one in wanted) if runs else None
 
-    def _evaluator_agrees(self, found: WrongExport) -> bool:
+    def _evaluated(self, found: WrongExport) -> np.ndarray | None:
+        """Return what ONNX's evaluator makes of the module's nodes, or None if it cannot run them."""
         if found.wanted is None or not found.nodes:
-            return False
+            return None
         part = cut.extract(self.case, [graph.key_of(self.case.nodes[found.nodes[-1]])], found.given)
         outcome = Specification(self.job.pool).evaluate(part, known_to_end=True)
-        return bool(outcome and outcome.runs and self._is_near(found.wanted, outcome.runs[0][0]))
+        return outcome.runs[0][0] if outcome and outcome.runs else None
 
     def _is_near(self, wanted: np.ndarray, got: np.ndarray) -> bool:
         return not difference(wanted, got, self.limit).kind

@@ -9,7 +9,7 @@ from ..model.io import inputs
 from ..model.io.inputs import Sample
 from ..options import Options, TorchModel
 from ..oracle.subject import Subject, load
-from ..report import fixed_file
+from ..report import fixed_file, verdicts
 from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, WEB_SUFFIXES
 from ..report.publish import publish
 from ..result import Result
@@ -79,7 +79,9 @@ class _Reduction:
                 healthy.append(diagnosis)
         reports = [(diagnosis, diagnosis.report(self.job, [])) for diagnosis in healthy]
         reports.sort(key=lambda pair: -pair[1].gravest.conclusion.verdict.exit_code)
-        self.notes += [f"Also tried {other.target}: {other.gravest.conclusion.text}" for _, other in reports[1:]]
+        self.notes += [
+            f"Also tried {other.target}: {verdicts.in_words(other.gravest).text}" for _, other in reports[1:]
+        ]
         return reports[0][0] if reports else None
 
     def _first_runs(self, side: Side) -> Whole | None:
@@ -100,14 +102,15 @@ class _Reduction:
 
     def _first_runs_with_a_reference(self, side: Side) -> Whole:
         """ONNX's evaluator takes the place of a default reference that cannot run the model."""
+        original = self.converted.against_original if self.converted else None
         try:
-            return first_runs(self.job, self.subject, side)
+            return first_runs(self.job, self.subject, side, original)
         except OnlyTheTargetRuns as error:
             if self.job.options.reference is not None:
                 raise
             job = replace(self.job, plan=replace(self.job.plan, reference=Side(SPECIFICATION)))
             try:
-                whole = first_runs(job, self.subject, side)
+                whole = first_runs(job, self.subject, side, original)
             except UsageError:
                 raise error from None
             self.job = job
@@ -120,7 +123,7 @@ class _Reduction:
         try:
             for latest in diagnose(self.job, whole):
                 diagnosis.rounds.append(latest)
-                if latest.finding and latest.after and not latest.after.trial.passed:
+                if latest.finding and latest.after and not latest.after.is_settled:
                     self._keep(self._report(diagnosis))
         except UsageError as error:
             if not diagnosis.findings:
@@ -138,7 +141,7 @@ class _Reduction:
         report = diagnosis.report(self.job, self.observed) if diagnosis else None
         report = self.converted.added_to(report) if self.converted else report
         assert report
-        return replace(report, notes=[*self.notes, *report.notes])
+        return replace(report, notes=[*self.notes, *report.notes], given_flags=self.job.options.given_flags)
 
     def _keep(self, report: Report) -> None:
         if report.gravest.repro:

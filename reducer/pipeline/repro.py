@@ -28,6 +28,7 @@ from .rewrite import but_for_rounding, kept_to_one_bug, kept_valid, lab_for, pri
 from .verify import as_witnessed, trying_snippets, verify
 from .whole import Whole
 
+CLEARLY_NEARER = 4  # times
 TWIN_SESSIONS = 20
 COSTLY_TWIN_SESSIONS = {"crash": 6, "hang": 2, "check": 6}  # each takes a restart, a timeout, or the user's program
 TWIN_SESSIONS_WITH_BUILDS = 4
@@ -61,7 +62,9 @@ def reduced(
         job.control.show("explain")
         with contextlib.suppress(OutOfTime):
             if not job.control.should_stop():
-                explanation = _explanation(draft, culprit._replace(run=run), setting, Specification(job.pool))
+                explanation = _explanation(
+                    draft, culprit._replace(run=run), setting, Specification(job.pool), _side_nearer_to_original(whole)
+                )
                 repro = replace(repro, explanation=replace(explanation, cures_model=cures_model))
         if is_last:
             job.pool.stop_workers()
@@ -89,19 +92,23 @@ def _rewritten(job: Job, culprit: Culprit, setting: Change | None, progress: Pro
     if progress.stopped:
         return found, sessions
     attributes = workarounds.needed_attributes(run, start.case, found.case) if start.failure.is_mismatch else ()
-    remedies = Remedies(setting, attributes)
+    remedies = Remedies(setting, attributes, start.case if start.failure.is_mismatch and run.repeat == 1 else None)
     if remedies.cure(run, found.case):
         return found, sessions
     # It has slipped to another bug, which is rare.
     return rewrite(start, kept_to_one_bug(lab, remedies, run), run.recorder, progress), run.target.sessions
 
 
-def _explanation(draft: Draft, culprit: Culprit, setting: Change | None, specification: Specification) -> Explanation:
+def _explanation(
+    draft: Draft, culprit: Culprit, setting: Change | None, specification: Specification, right_side: str
+) -> Explanation:
     """The experiments that maintainers would ask for."""
     repro = draft.repro
     run = replace(culprit.run, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
     side = run.target.side
     third = opinion.third_opinion(run, repro.case, draft.trial, specification, culprit.found.case)
+    if right_side and repro.failure.is_mismatch:
+        third = opinion.by_original(right_side, third)
     target_is_right = repro.failure.is_mismatch and third.agrees_with == "target"
     if len(culprit.found.case.nodes) > SMALL_NODES and side.engine.has_sessions:  # too many to have tried with them
         setting = workarounds.find(run, repro.case)
@@ -122,6 +129,15 @@ def _explanation(draft: Draft, culprit: Culprit, setting: Change | None, specifi
         behind=None if target_is_right else _on_provider_behind(repro.case, run),
         needs=_feeding_needed(repro.case, run),
     )
+
+
+def _side_nearer_to_original(whole: Whole) -> str:
+    """Return the role of the side whose outputs are clearly nearer to the --original's, or "" for neither."""
+    if not whole.experiment.has_original or whole.change.pinned or len(whole.trial.outcomes) < 2:
+        return ""
+    errors = {role: whole.experiment.judge(outcome).share for role, outcome in whole.trial.outcomes.items()}
+    (nearer, least), (_, most) = sorted(((role, error or 0) for role, error in errors.items()), key=lambda one: one[1])
+    return nearer if most > CLEARLY_NEARER * least else ""
 
 
 def _feeding_needed(case: Case, run: Run) -> dict[str, bool]:

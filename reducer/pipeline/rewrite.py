@@ -8,7 +8,6 @@ from ..cure.workarounds import Remedies
 from ..errors import NotShareable
 from ..model import graph
 from ..model.case import Case
-from ..model.edit import cut
 from ..model.names import Names
 from ..oracle.failure import Status, Trial
 from ..oracle.growth import Growth
@@ -36,12 +35,8 @@ PLACES_NAMED = 6
 
 
 def lab_for(job: Job, run: Run) -> Lab:
-    def trial_if_declared(case: Case) -> Trial:
-        """The user's program may be stricter about declarations than a runtime is."""
-        return run.trial(cut.declare_edges(case, run.fetch))
-
     return Lab(
-        run.trial if run.target.side.engine.has_sessions else trial_if_declared,
+        run.trial,
         run.fetch,
         run.empty_outputs,
         Specification(job.pool).shapes_clash,

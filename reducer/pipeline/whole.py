@@ -1,8 +1,8 @@
 """The user's whole model on a target: first their own file, as their program would run it, then with changes."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 
 from ..control import duration
 from ..cure.change import Change
@@ -13,6 +13,7 @@ from ..model.io import generate, inputs
 from ..model.io.load import Original
 from ..oracle import refusals
 from ..oracle.failure import Status, Trial
+from ..oracle.metric import Metric
 from ..oracle.run import Run
 from ..oracle.subject import Subject
 from ..rounding import number_types
@@ -21,7 +22,7 @@ from ..runtime import precision
 from ..runtime.outcome import Fault, Outcome
 from ..runtime.runner import Runner
 from ..runtime.sides import Side
-from ..standalone.compare import Tolerance, difference
+from .experiment import AgainstOriginal, Experiment
 from .job import Job
 
 SLOW_SECONDS = 20
@@ -38,11 +39,29 @@ class Whole:
     case: Case  # with all the user's samples, and any of ours that the failure needs
     side: Side  # the target with all the user's settings; the run's has those that suit any model
     run: Run
-    trial: Trial  # with no difference excused
+    trial: Trial  # against the reference, with no difference excused
+    experiment: Experiment  # says whether the user's outputs are right
     reference_fault: Fault | None = None  # why there is no reference, if one was asked for
     varied: bool = False  # the failing feed is a variation of ours
     seconds: float | None = None  # of one run
     is_random: bool = True  # False once the reference has given the same outputs twice
+
+    change: Change = field(default_factory=Change)  # all that has been done to the user's model and side
+
+    @property
+    def is_right(self) -> bool:
+        """Whether the user's own outputs pass against the truth. A model with pinned nodes is not theirs."""
+        return not self.change.pinned and self.experiment.check(self.change).passed
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no further cause needs to be looked for."""
+        return self.is_right if self.run.metric.is_users else self.trial.passed
+
+    @property
+    def checked_share(self) -> float:
+        """The error against the truth."""
+        return self.experiment.check(self.change).share or 0.0
 
     @property
     def share(self) -> float:
@@ -69,16 +88,37 @@ class Whole:
         trial = replace(run, excuses=None).judge(self.case, self.trial.expected, self.trial.actual)
         return replace(self, run=run, trial=_without_placement(trial))
 
+    def judged_like(self, other: "Whole") -> "Whole":
+        """Return the same runs under another's metric. That undoes `by_arithmetic`, unless nodes are pinned."""
+        if self.change.pinned or not other.run.metric.decides or self.trial.actual is None:
+            return self
+        run = replace(self.run, metric=other.run.metric)
+        trial = replace(run, excuses=None).judge(self.case, self.trial.expected, self.trial.actual)
+        return replace(self, run=run, trial=_without_placement(trial))
+
     def after(self, change: Change) -> "Whole | None":
-        """The same model with this change of settings or these nodes pinned. None if no run can tell."""
+        """Return the same model with this change of settings or these nodes pinned, or None if no run can tell."""
         case = cut.without(self.case, change.pinned, self.run.fetch) if change.pinned else self.case
         if case is None:
             return None
         run = self.run.on(change.on_side(self.run.target.side))
-        if case.outputs != self.case.outputs:  # the user's function would miss those that are gone
-            run = run.judging(functions=())
-        changed = replace(self, case=case, side=change.on_side(self.side), run=run)
+        if change.pinned:
+            run = replace(run, metric=self._metric_without(change.pinned, case))
+        changed = replace(self, case=case, side=change.on_side(self.side), run=run, change=self.change + change)
         return changed._tried(None if change.pinned else self.trial.expected)
+
+    def _metric_without(self, pinned: Collection[str], rest: Case) -> Metric:
+        """Choose the outputs that count in the rest of a model whose nodes are pinned.
+
+        What those nodes read has become an output. It counts, and without a mask, if they lead to one that counted.
+        """
+        metric, case = self.run.metric, self.case
+        behind = case.ancestors(name for name in case.outputs if metric.users_name(name) not in metric.ignored)
+        read = {name for index in behind if case.nodes[index].name in pinned for name in case.reads[index]}
+        counting = {metric.users_name(name) for name in read}
+        new = {metric.users_name(name) for name in rest.outputs if name not in case.outputs}
+        masks = {name: mask for name, mask in metric.masks.items() if name not in counting}
+        return replace(metric.selecting_only(), ignored=(metric.ignored | new) - counting, masks=masks)
 
     def in_float32(self) -> "Whole | None":
         """With both sides told not to round float32 tensors to a coarser type. None if they do not anyway."""
@@ -90,7 +130,7 @@ class Whole:
             return None
         exact = replace(run.on(change.on_side(run.target.side)), reference=reference)
         exact = replace(exact, tolerance=number_types.normal_tolerance(self.case, exact.lowered))
-        changed = replace(self, side=change.on_side(self.side), run=exact)
+        changed = replace(self, side=change.on_side(self.side), run=exact, change=self.change + change)
         return changed._tried(self.trial.expected if reference is run.reference else None)
 
     def change_to_float32(self) -> Change:
@@ -100,35 +140,35 @@ class Whole:
         added = [setting for setting in exact.settings() if setting not in side.settings()]
         if side.tf32_off and number_types.uses_tf32(self.run, self.case) and not number_types.has_half_types(self.case):
             added.append(side.tf32_off)
+        if self.run.target.lowered and side.facts.exact_operands and number_types.may_quantize_operands(self.case):
+            added.append(side.facts.exact_operands)
         return Change(added=tuple(added))
 
-    def error_gone(self, after: "Whole | None") -> float:
-        """How far the outputs have moved with a change, on either side, since the reference may be the wrong one."""
-        old, new = self.trial.outcomes, after.trial.outcomes if after else {}
-        if after is None or len(old) < 2 or len(new) < 2 or old["target"].fault or new["target"].fault:
-            return self.share
-        shares = [0.0]
-        for role in old:
-            for run, (right, was, given) in enumerate(zip(old["reference"].runs, old[role].runs, new[role].runs)):
-                # An output that is no longer computed is now right.
-                now = dict(zip(self.case.outputs, right)) | dict(zip(after.case.outputs, given))
-                seen = (self.run.metric.seen(name, run, now[name], one) for name, one in zip(self.case.outputs, was))
-                shares += [difference(*both, Tolerance()).share for both in seen]
-        return max(shares)
-
     def in_fresh_processes(self) -> "Whole":
-        return replace(self, run=replace(self.run, target=replace(self.run.target, fresh_process=True)))
+        target = replace(self.run.target, fresh_process=True)
+        on_users_side = replace(self.experiment.run, target=target.on(self.experiment.run.target.side))
+        return replace(
+            self, run=replace(self.run, target=target), experiment=replace(self.experiment, run=on_users_side)
+        )
 
     def _tried(self, expected: Outcome | None) -> "Whole | None":
+        """Run this model. Unless nodes are pinned, the target's run is that of the experiment's check."""
         strict = replace(self.run, excuses=None)
         try:
-            trial = strict.against(self.case, expected) if expected else strict.trial(self.case)
+            if self.change.pinned:
+                trial = strict.against(self.case, expected) if expected else strict.trial(self.case)
+            else:
+                if expected is None and strict.reference:
+                    expected = strict.outcome(strict.reference, self.case)
+                actual = None if expected and expected.fault else self.experiment.outcome(self.change)
+                trial = strict.judge(self.case, expected, actual) if actual else Trial(Status.UNKNOWN)
         except SideCannotStart:  # this release lacks an option
             return None
         return None if trial.status is Status.UNKNOWN else replace(self, trial=trial)
 
 
-def first_runs(job: Job, subject: Subject, side: Side) -> Whole:
+def first_runs(job: Job, subject: Subject, side: Side, original: AgainstOriginal | None = None) -> Whole:
+    """Run the user's file on the reference and on this target. Without an `original`, the reference is the truth."""
     refusals.refuse_other_shapes(subject.feeds, side)
     run, given_timeout = job.run_on(subject, side), job.options.timeout
     expected = run.reference.run(subject.case, refusals.reference_timeout(given_timeout)) if run.reference else None
@@ -148,7 +188,7 @@ def first_runs(job: Job, subject: Subject, side: Side) -> Whole:
         trial = _without_placement(replace(run, excuses=None).judge(subject.case, expected, actual))
         if trial.failure:
             break
-    whole = Whole(subject, subject.case, side, run, trial, reference_fault)
+    whole = Whole(subject, subject.case, side, run, trial, Experiment(subject.case, run, expected), reference_fault)
     if trial.mismatch and any(map(is_random, subject.case.nodes)):
         whole = replace(whole, is_random=_varies(whole))
     if job.options.fix and not actual.fault:
@@ -163,7 +203,10 @@ def first_runs(job: Job, subject: Subject, side: Side) -> Whole:
     target.release()
     if actual.seconds > SLOW_SECONDS and side.facts.builds and not (whole.trial.passed and side.build_only):
         job.control.tell(_forecast(actual.seconds, whole, bool(job.options.fix)))
-    return whole
+    experiment = (
+        original.experiment(whole.case, run, subject) if original else Experiment(whole.case, run, whole.trial.expected)
+    )
+    return replace(whole, experiment=experiment.start_from(whole.trial.actual or actual))
 
 
 def _forecast(first: float, whole: Whole, fixes: bool) -> str:

@@ -34,6 +34,7 @@ TAME_GAINS = (1, 0.25, 1 / 16)
 TRIES_FOR_ONE, SUSPECTS = 24, 12
 SMALL_MODEL_VALUES = 1 << 18
 ROWS_FOR_LABELS = 48
+MOST_GROWTH = 16  # of the outputs, from one draw to the next
 FRESH_STARTS = 12
 TRIES_FOR_LIFE = {True: 200, False: 6}  # by whether the model is small; a time limit would make the result vary
 
@@ -77,6 +78,10 @@ def _obstacle(before: Outcome, after: Outcome) -> str:
     return "an output is NaN or infinite" if any(is_finite(old) and not is_finite(new) for old, new in pairs) else ""
 
 
+def _output_size(outcome: Outcome) -> int:
+    return sum(array.size for run in outcome.runs for array in run)
+
+
 class _Chooser:
     def __init__(self, case: Case, generated: Collection[str], experiment: Experiment, run: Run, seed: int) -> None:
         self._case, self._generated, self._run, self._seed = case, generated, run, seed
@@ -88,8 +93,9 @@ class _Chooser:
             slot: _ones_if_harmless(slot, experiment) or next(self._choices(slot)) for slot in self._slots.values()
         }
         first = {slot.key: recipe for slot, recipe in drafts.items()}
-        for recipes in steered(drafts, experiment.trace):
-            first |= recipes
+        steering = {key: recipe for group in steered(drafts, experiment.trace) for key, recipe in group.items()}
+        first |= steering
+        self._row_inputs = [slot for slot in self._inputs if slot.key not in steering]  # others may be trip counts
         self.ours = operator_terms.obeyed(slots.with_recipes(case, first))
         self.outcome = run(self.ours)
         self._flaws = self._flaws_of(self.ours, self.outcome)
@@ -117,9 +123,9 @@ class _Chooser:
 
     def _with_more_rows(self, case: Case) -> Case | None:
         """Return a small model on other inputs of the same kind, since the shared ones may be a single row."""
-        if not self._is_small or not self._inputs:
+        if not self._is_small or not self._row_inputs:
             return None
-        recipes, feeds = {slot: case.recipes[slot.key] for slot in self._inputs}, []
+        recipes, feeds = {slot: case.recipes[slot.key] for slot in self._row_inputs}, []
         for seed in range(1, math.ceil(ROWS_FOR_LABELS / max(batch_size(case.feeds[0]), 1)) + 1):
             drawn = {slot.key: slot.drawn(replace(one, seed=one.seed + seed))[0] for slot, one in recipes.items()}
             feeds.append({**case.feeds[0], **drawn})
@@ -167,6 +173,8 @@ class _Chooser:
                 continue
             candidate = self._with(change)
             outcome = self._run(candidate)
+            if _output_size(outcome) > max(_output_size(self.outcome) * MOST_GROWTH, SMALL_MODEL_VALUES):
+                continue  # a drawn number has become a size
             if (found := self._flaws_of(candidate, outcome)) < self._flaws:
                 self.ours, self.outcome, self._flaws = candidate, outcome, found
 

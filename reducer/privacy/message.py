@@ -35,7 +35,8 @@ LINE_OR_STATUS = re.compile(
 FUNCTION_AFTER_LINE = re.compile(r"(\.(?:cc|cpp|cu|cuh|h|hpp):\d+ \w+) ")  # a message of ONNX Runtime follows it
 ADDRESS = re.compile(r"(?<![\w:])(?=[\w:-]*\d)([0-9a-f]{0,4}[:-]){2,}[0-9a-f]{1,4}\b", re.IGNORECASE)
 DIGITS = r"\d+(?:\.\d+)?(?:e[-+]?\d+)?"
-NUMBERS_IN_A_ROW = re.compile(rf"{DIGITS}(?:[-:. ()/_]{{1,2}}{DIGITS})*")  # as in an address, a date or a licence
+NUMBERS_IN_A_ROW = re.compile(rf"{DIGITS}(?:[-:. ()/_h]{{1,2}}{DIGITS})*")  # as in an address, a date or a licence
+LISTED_NUMBERS = re.compile(r"\d+(?:[,;] ?\d+){2,}")
 SHAPE = re.compile(r"\b\d+(?:x\d+)+\b")
 MOST_DIGITS = 2  # of any number, such as an opset, a rank or an error's code
 MOST_OWN_VALUES = 4096  # in a tensor whose numbers a message may quote; a larger one holds nearly any
@@ -94,14 +95,14 @@ def _public_line(line: str, own: Own) -> str:
     for quote in QUOTED.finditer(line):  # it is one text, whatever spaces it has
         if is_private[quote.start() : quote.end()].any():
             return _public_line(f"{line[: quote.start()]}\0{line[quote.end() :]}", own)
-    shared = []
+    shared, is_in_path = [], False
     for word in re.finditer(r"\S+", line):
-        if not is_private[word.start() : word.end()].any():
+        if is_in_path or is_private[word.start() : word.end()].any():
+            shared.append(GAP)
+            # A path may hold spaces, so only a colon tells where it ends.
+            is_in_path = (is_in_path or re.search(r"[/\\]", word[0]) is not None) and not word[0].endswith(":")
+        else:
             shared.append(word[0].replace("\0", GAP))
-            continue
-        shared.append(GAP)
-        if re.search(r"[/\\]", word[0]):  # nothing tells where a path with spaces ends
-            break
     return " ".join(shared)
 
 
@@ -126,12 +127,18 @@ def _private_numbers(line: str, own: Own) -> list[tuple[int, int]]:
         numbers = re.findall(DIGITS, row)
         if len(numbers) == 1:
             return is_own(row) or is_common_number(row)
-        is_range = len(numbers) == 2 and "_" not in row and all(len(number) <= MOST_DIGITS for number in numbers)
+        is_range = len(numbers) == 2 and not re.search(r"\d[_:h]\d", row) and max(map(len, numbers)) <= MOST_DIGITS
         return is_range or all(map(is_own, numbers))
+
+    def tells_something(listed: str) -> bool:
+        """Short numbers are harmless one by one, but several make an address or a date."""
+        long = [number for number in re.findall(r"\d\d+", listed) if not is_own(number)]
+        return sum(not public.is_public(np.array(float(number))) for number in long) > 1
 
     line = LINE_OR_STATUS.sub(lambda found: "," * len(found[0]), line)
     line = NEUTRAL_NAME.sub(lambda found: "," * len(found[0]), line)
     rows = [row for row in NUMBERS_IN_A_ROW.finditer(line) if not may_stay(row[0])]
+    rows += [row for row in LISTED_NUMBERS.finditer(line) if tells_something(row[0])]
     return [found.span() for found in (*rows, *ADDRESS.finditer(line))]
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..explain.findings import Report, Repro
+from ..result import Verdict
 from ..runtime import trackers
+from . import verdicts
 
 WHEN_ALL_IS_RIGHT = (
     "If your program still goes wrong, run `ortreduce capture -- python app.py`, which saves its real inputs and "
@@ -23,7 +25,13 @@ def next_step(report: Report, files: Sequence[Sequence[Path]]) -> str:
 def without_repro(report: Report) -> str:
     if report.fix:
         return f"Use {report.fix.files[0]} in the place of your model, with the lines under 'Load it'."
-    return report.gravest.conclusion.cure or WHEN_ALL_IS_RIGHT
+    return verdicts.in_words(report.gravest).cure(report.given_flags) or _if_no_advice(report)
+
+
+def _if_no_advice(report: Report) -> str:
+    if report.gravest.conclusion.verdict is Verdict.AGREE or report.passes:
+        return WHEN_ALL_IS_RIGHT
+    return "There is nothing more to try from here. The private page has all that was measured."
 
 
 def _with_repro(repro: Repro, files: dict[str, Path]) -> str:

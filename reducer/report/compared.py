@@ -16,18 +16,20 @@ OUTPUTS_NAMED = 3
 def summary(found: Compared) -> str:
     wrong = [sample for sample in found.samples if not sample.ok]
     total, measured = wording.count(len(found.samples), "sample"), found.measures
-    result = f"{len(wrong):,} of {total} failed." if wrong else f"{total} passed."
+    result = f"The model fails: {len(wrong):,} of {total} failed." if wrong else f"The model passes: {total} passed."
+    if wrong and (missed := measured.missed_limit()):
+        result = f"The model misses your metric on {total}: {missed}."
     step = f"Find the cause: {found.command}" if found.command else "There is nothing to do."
     if found.is_open:
         result, step = f"It cannot tell: on {total}, the measures disagree.", measured.deciding_flags()
     compared = f"{found.target} (the target) against {found.reference} (the reference)"
-    rows: Rows = [("Compared", compared), ("Result", f"{result} {measures.limit(measured.metric, measured.tolerance)}")]
+    rows: Rows = [("Compared", compared), ("Limit", measures.limit(measured.metric, measured.tolerance))]
     rows += labelled("Measures", measured.lines())
     worst_first = sorted(wrong or found.samples, key=lambda sample: sample.gravity, reverse=True)
     for position, sample in enumerate(worst_first[: SAMPLES_NAMED if wrong else 1]):
         rows.append(("" if position else "Worst", f"{sample.name}: {_described(sample)}"))
     rows += [("Note", note) for note in found.notes]
-    return layout(rows, "", step)
+    return f"{result}\n\n{layout(rows, '', step)}"
 
 
 def as_json(found: Compared) -> dict[str, Any]:

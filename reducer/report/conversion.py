@@ -1,16 +1,38 @@
 """What the summary, the private page and JSON say of a conversion."""
 
 import math
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
 from ..explain import measures, shares
-from ..explain.findings import Conversion, Region, WrongModule
+from ..explain.conversions import Conversion, Reason, Region, WrongModule
 from . import fix, markup, plot, wording
 from .terminal import labelled
 
 REGIONS_NAMED = 8
 NODES_NAMED = 4
+REASONS = {
+    Reason.TRAINING: ("It was exported in training mode. Call .eval() before you export."),
+    Reason.RANDOM: ("It draws random numbers, so no two runs agree. Feed the noise as an input."),
+    Reason.BRANCH: (
+        "Tracing froze a branch: its nodes are of a submodule that this input does not reach. Use torch.cond."
+    ),
+    Reason.SIZE: (
+        "Tracing froze a size: exported with this input as the example, it is right. Keep Python numbers out of shapes."
+    ),
+    Reason.FROZEN: (
+        "Tracing froze a branch, a size or a value: exported with this input as the example, it is right. "
+        "Keep its decisions in tensors, as with torch.cond or torch.where."
+    ),
+    Reason.EXAMPLE: (
+        "Exported anew with this input as the example, it is right. So tracing froze a branch or a value, or "
+        "the file is from other weights, other code or another opset."
+    ),
+    Reason.OPERATOR: ("The exporter gets it wrong, whatever the example."),
+    Reason.REFERENCE: ("onnx.reference gives PyTorch's result, so it is the runtime that is wrong."),
+    Reason.UNKNOWN: "",
+}
 
 
 def size(found: Conversion) -> str:
@@ -22,7 +44,7 @@ def size(found: Conversion) -> str:
 
 def rows(found: Conversion) -> list[tuple[str, str]]:
     listed = [("Conversion", size(found)), *(("", line) for line in (found.measures.lines() if found.measures else ()))]
-    lines = [line for module in found.modules[:REGIONS_NAMED] for line in _on_module(module)]
+    lines = _on_modules(found.modules[:REGIONS_NAMED])
     others = [module.name for module in found.modules[REGIONS_NAMED:]]
     listed += labelled("Modules", [*lines, *([f"And also {wording.some(others, NODES_NAMED)}."] if others else [])])
     if not found.regions:
@@ -103,11 +125,23 @@ def _title(module: WrongModule) -> str:
     return f"{module.name} ({module.kind})" if module.name else f"The forward() of {module.kind} itself"
 
 
-def _on_module(module: WrongModule) -> list[str]:
+def _on_modules(modules: Sequence[WrongModule]) -> list[str]:
+    """Describe the modules in groups. One mistake, such as training mode, is said once for all that it has broken."""
+    lines = []
+    for reason in dict.fromkeys(module.reason for module in modules):
+        *others, last = [module for module in modules if module.reason is reason]
+        lines += [line for module in others for line in _on_module(module, with_reason=False)] + _on_module(last)
+    return lines
+
+
+def _on_module(module: WrongModule, with_reason: bool = True) -> list[str]:
     symptom = (
         shares.error(module.share) if math.isfinite(module.share) else "its nodes fail, or give another shape or NaN"
     )
     if not module.nodes:
         symptom = f"it has no nodes, and without it {symptom}"
-    lines = [f"{_title(module)}: on PyTorch's own inputs, {symptom}.", f"  {module.reason.value}"]
+    lines = [
+        f"{_title(module)}: on PyTorch's own inputs, {symptom}.",
+        f"  {REASONS[module.reason]}" if with_reason else "",
+    ]
     return [line for line in (*lines, *(f"  It calls {operator}" for operator in module.operators)) if line.strip()]

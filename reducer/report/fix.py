@@ -5,9 +5,8 @@ from typing import Any
 
 from ..explain import shares
 from ..explain.findings import Fix, Measured
-from ..runtime.api_lines import provider_list
+from ..runtime import api_lines
 from ..runtime.native_tool import opening_lines
-from ..standalone.plugins import installed_plugins
 from . import wording
 
 NODES_NAMED = 8
@@ -39,21 +38,10 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
 
 
 def python_lines(fix: Fix) -> list[str]:
-    """They open the session that was checked. `providers` is the user's own, unless the side has provider options."""
-    side = fix.side
-    if side.check:
+    """Return the lines that open the session that was checked. They need nothing before them."""
+    if fix.side.check:
         return ["# your program opens it as it did your model"]
-    if native := opening_lines(side, str(fix.files[0])):
-        return native
-    settings, listing = side.settings(), []
-    if side.options and side.facts.full_name and side.provider not in installed_plugins():
-        settings = [(key, value) for key, value in settings if key not in side.options]
-        listing = [f"providers = {provider_list(side)}"]
-    arguments = [repr(str(fix.files[0])), "options", "providers"]
-    if side.disable:
-        arguments.append(f"disabled_optimizers={list(side.disable)!r}")
-    opening = f"session = onnxruntime.InferenceSession({', '.join(arguments)})"
-    return ["options = onnxruntime.SessionOptions()", *wording.setting_lines(settings), *listing, opening]
+    return opening_lines(fix.side, str(fix.files[0])) or api_lines.opening_a_file(fix.side, str(fix.files[0]))
 
 
 def as_json(fix: Fix) -> dict[str, Any]:

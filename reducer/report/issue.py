@@ -59,7 +59,9 @@ def _description(repro: Repro) -> str:
     if size := wording.size(repro.failure):
         sentences.append(f"Against that, {size}.")
     if (opinion := repro.explanation.opinion) and opinion.text:
-        is_decisive = repro.failure.is_mismatch and opinion.agrees_with in ("reference", "target")
+        is_decisive = (
+            repro.failure.is_mismatch and opinion.agrees_with in ("reference", "target") and not opinion.is_originals
+        )
         sentences.append("`onnx.reference` gives the expected result too." if is_decisive else opinion.text)
     if repro.fixed_in:
         sentences.insert(0, f"**Release {repro.fixed_in} does not have this bug, so it needs no report.**")

@@ -9,20 +9,20 @@ from ..explain import diagram, shares
 from ..explain.findings import Finding, Report, Repro
 from ..result import OF_CONVERSIONS, Verdict
 from ..standalone.compare import show
-from . import advice, conversion, drawing, fix, markup, plot, receipt, wording
+from . import advice, conversion, drawing, fix, markup, plot, receipt, verdicts, wording
 
 
 def page(report: Report) -> str:
     gravest, parts = report.gravest, []
     is_conversion = gravest.conclusion.verdict is Verdict.CONVERSION
-    if len(report.causes) > 1:
-        parts += [
-            "<h2>Causes</h2>",
-            markup.bullets([wording.cause(one, report) for one in report.causes]),
-        ]
-    parts.append(f"<p>{escape(gravest.conclusion.text)}</p>")
+    if gravest.failure:
+        parts.append(f"<p>{escape(report.target)} {escape(wording.failure(gravest.failure))}.</p>")
+    parts.append(f"<p>{escape(verdicts.in_words(gravest).evidence)}</p>")
     if gravest.repro is None:
         parts.append(f"<p><b>Next:</b> {escape(advice.without_repro(report))}</p>")
+    parts += _cures(report)
+    if len(report.causes) > 1:
+        parts += ["<h2>Causes</h2>", markup.bullets([verdicts.cause(one, report) for one in report.causes])]
     if report.output_errors and not is_conversion:
         errors = ((name, shares.error(share)) for name, share in report.output_errors.items())
         parts += ["<h2>The error of each output</h2>", markup.table(errors)]
@@ -34,25 +34,25 @@ def page(report: Report) -> str:
             parts += [f"<h2>Measures against the {against}</h2>", markup.bullets(lines)]
     for number, finding in enumerate(report.causes or [gravest], 1):
         if number > 1:
-            parts.append(f"<h1>Cause {number}</h1><p>{escape(finding.conclusion.text)}</p>")
+            parts.append(f"<h1>Cause {number}</h1><p>{escape(verdicts.in_words(finding).text)}</p>")
         parts += _finding(report, finding)
-    if found := report.workaround:
-        code = "\n".join(wording.workaround_lines(found))
-        parts.append(f"<h2>Workaround, which {wording.what_it_cures(found)}</h2><pre>{escape(code)}</pre>")
-        parts.append(f"<p>{wording.error_left(found)}</p>")
-    if report.fix:
-        parts += ["<h2>Your fixed model</h2>", markup.table(fix.rows(report.fix))]
     if report.tried and not is_conversion:
         parts += ["<h2>What was tried</h2>", markup.bullets(report.tried)]
     if report.notes:
         parts += ["<h2>Notes</h2>", markup.bullets(report.notes)]
-    return markup.document("The conversion broke the model" if is_conversion else _headline(report), parts)
+    return markup.document(verdicts.answer(report), parts)
 
 
-def _headline(report: Report) -> str:
-    if report.gravest.failure:
-        return f"{report.target} {wording.failure(report.gravest.failure)}"
-    return f"{report.target} against {report.reference}" if report.reference else report.target
+def _cures(report: Report) -> list[str]:
+    if report.fix:
+        return ["<h2>Your fixed model</h2>", markup.table(fix.rows(report.fix))]
+    if found := report.workaround:
+        code = escape("\n".join(wording.workaround_lines(found)))
+        return [
+            f"<h2>Workaround, which {wording.what_it_cures(found)}</h2><pre>{code}</pre>",
+            f"<p>{wording.error_left(found)}</p>",
+        ]
+    return []
 
 
 def _finding(report: Report, found: Finding) -> list[str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from ..explain.findings import Point
+from ..explain.locate import Point
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 940, 22, 172
 LOWEST, HIGHEST = -8, 2  # powers of ten

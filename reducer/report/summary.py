@@ -7,13 +7,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..explain.conclusions import Observed
 from ..explain.findings import Explanation, Finding, Report, Workaround
 from ..explain.first_release import History
 from ..oracle.failure import Failure
 from ..privacy.disclosure import Disclosure
 from ..result import OF_CONVERSIONS
-from . import advice, conversion, fix, receipt, wording
-from .terminal import Rows, labelled, layout, table
+from . import advice, conversion, fix, receipt, verdicts, wording
+from .terminal import Rows, labelled, layout, printable, table
 
 Files = Sequence[Sequence[Path]]  # the shareable ones of each finding
 
@@ -36,7 +37,8 @@ def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
     pages = [path for path in private if path.suffix == ".html"]
     subjects = ["the shared files"] if len(repros) == 1 else [f"{paths[0].stem}.*" for paths in files if paths]
     told = [disclosure(repro.disclosure, pages[0], subject) for repro, subject in zip(repros, subjects)]
-    return layout(rows, "\n\n".join(told), advice.next_step(report, files))
+    body = layout(rows, "\n\n".join(told), advice.next_step(report, files))
+    return f"{printable(verdicts.answer(report))}\n\n{body}"
 
 
 def disclosure(told: Disclosure, page: Path, subject: str = "the shared files") -> str:
@@ -50,7 +52,7 @@ def _no_failure(report: Report) -> Rows:
         compared = "the model against its original"
     elif report.reference:
         compared += f" against {report.reference} (the reference)"
-    return [("Compared", compared), ("Verdict", conclusion.text)]
+    return [("Compared", compared), ("Verdict", verdicts.in_words(report.gravest).evidence)]
 
 
 def _failure(report: Report, found: Finding, failure: Failure) -> Rows:
@@ -60,7 +62,9 @@ def _failure(report: Report, found: Finding, failure: Failure) -> Rows:
         rows = [("Failure", f"{report.reference} {wording.failure(failure)}; {report.target} is right")]
     if failure.kind == "error":
         rows.append(("", brief(failure.text)))
-    return [*rows, ("Verdict", found.conclusion.text), *_reduction(report, found), *_explanation(found)]
+    elif failure.printed:
+        rows.append(("", brief(failure.printed)))
+    return [*rows, ("Verdict", verdicts.in_words(found).evidence), *_reduction(report, found), *_explanation(found)]
 
 
 def _causes(report: Report, files: Files) -> Rows:
@@ -69,7 +73,7 @@ def _causes(report: Report, files: Files) -> Rows:
     rows = [("Causes", f"There are {len(report.causes)}, the gravest first:")]
     for number, (cause, paths) in enumerate(zip(report.causes, [*files, *[()] * len(report.causes)]), 1):
         where = f" Its repro is {paths[0].stem}.*." if paths else ""
-        rows.append(("", f"  {number}. {wording.cause(cause, report)}{where}"))
+        rows.append(("", f"  {number}. {verdicts.cause(cause, report)}{where}"))
     return rows
 
 
@@ -110,8 +114,10 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
     explained = repro.explanation if repro else Explanation()
     with_files = zip(report.causes, [*files, *[()] * len(report.causes)])
     return {
-        "explanation": found.conclusion.text,
-        "cure": found.conclusion.cure or None,
+        "answer": verdicts.answer(report),
+        "passes": report.passes,
+        "explanation": verdicts.in_words(found).text,
+        "cure": verdicts.in_words(found).cure(report.given_flags) or None,
         "causes": [_cause_as_json(cause, report.share_of(cause), paths) for cause, paths in with_files],
         "reference": report.reference,
         "target": report.target,
@@ -130,7 +136,9 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
         "disclosure": receipt.as_json(repro.disclosure, found.receipt) if repro else None,
         "fix": fix.as_json(report.fix) if report.fix else None,
         "conversion": conversion.as_json(report.conversion) if report.conversion else None,
-        "input_change": [kind for finding in report.findings for kind in finding.conclusion.input_change],
+        "input_change": [change.kind for change in found.conclusion.changes]
+        if isinstance(found.conclusion, Observed)
+        else [],
         "measures": report.measures.as_json() if report.measures else None,
         "notes": list(report.notes),
         "target_sessions": report.target_sessions,
@@ -144,7 +152,7 @@ def _cause_as_json(cause: Finding, share: float | None, files: Sequence[Path]) -
         "share": share,
         "error": fix.finite(cause.error),
         "files": list(map(str, files)),
-        "explanation": cause.conclusion.text,
+        "explanation": verdicts.in_words(cause).text,
         "disclosure": receipt.as_json(cause.repro.disclosure, cause.receipt) if cause.repro else None,
     }
 

@@ -12,14 +12,14 @@ def layout(rows: Rows, aside: str, next_step: str) -> str:
 
 
 def table(rows: Rows, indent: str = "") -> str:
-    """A model's names may hold control characters, which must not reach a terminal."""
     width = max(len(label) for label, _ in rows) + 2
     lines = (f"{indent}{label:{width}}{text}" for label, text in rows if text)
-    return "\n".join("".join(map(_printable, line)) for line in lines)
+    return "\n".join(map(printable, lines))
 
 
-def _printable(character: str) -> str:
-    return character if character.isprintable() else character.encode("unicode_escape").decode()
+def printable(line: str) -> str:
+    """Escape control characters. A model's names may hold some, and they must not reach a terminal."""
+    return "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in line)
 
 
 def labelled(label: str, lines: Sequence[str]) -> Rows:

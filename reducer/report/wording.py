@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from ..cure.change import Change
 from ..explain import shares
-from ..explain.findings import Explanation, Finding, Report, Workaround
+from ..explain.findings import Explanation, Workaround
 from ..oracle.failure import Failure
 from ..privacy.disclosure import MANY_NODES, Disclosure
 from ..runtime.native_tool import opening_lines
-from ..runtime.providers import WEB_RUNTIME, Engine, Setting
+from ..runtime.providers import Engine, Setting
 from ..standalone.settings import LEVELS, split_key
 from . import engine_terms
 
@@ -55,23 +55,10 @@ def failure(found: Failure, with_size: bool = True) -> str:
     }[found.kind]
 
 
-def cause(found: Finding, report: Report) -> str:
-    share = report.share_of(found)
-    # A crash or a NaN has no size, so beside one the shares are of what is left without it.
-    all_have_a_size = all(report.share_of(one) is not None for one in report.causes)
-    error = "the error" if all_have_a_size else "the remaining error"
-    size = "" if share is None else f"{shares.percent(share)} of {error}. "
-    if found.nodes and found.failure:
-        nodes = some([f"{node.name} ({node.operator})" for node in found.nodes], 4)
-        what = "A bug" if found.repro else found.conclusion.text
-        return f"{size}{what.removesuffix('.')}: the target {failure(found.failure, with_size=False)} at {nodes}."
-    return f"{size}{found.conclusion.text}"
-
-
 def workaround_lines(found: Workaround) -> list[str]:
     """Python to paste, for a session made with the user's own SessionOptions `options`."""
-    if found.side.engine is WEB_RUNTIME:
-        return opening_lines(found.side, "model.onnx") or []
+    if native := opening_lines(found.side, "model.onnx"):
+        return native
     lines = [f"# {WITHOUT.get(key) or f'leave out the setting {key}'}" for key in found.change.removed]
     lines += setting_lines(found.change.added)
     if any(key == "disable" for key, _ in found.change.added):

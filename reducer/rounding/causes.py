@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from onnx import NodeProto
+
 from ..model.case import Case
 from ..model.edit.cut import PINNED
 from ..oracle.failure import Trial
@@ -39,14 +41,26 @@ class Rounding:
 def in_nodes(run: Run, case: Case, trial: Trial) -> Rounding | None:
     """The rounding that the types of these few nodes allow; None if they are off by more, which is a bug."""
     failure = trial.mismatch
-    if failure is None or run.user_set_limit or not noise.moves_as_far(run, case, trial):
+    if failure is None or run.user_set_limit:
         return None
     behind = [case.nodes[index] for index in sorted(case.ancestors([failure.output]))]
+    quantizing = [node for node in behind if step_functions.may_quantize_operand(case, node)]
+    if not noise.moves_as_far(run, case, trial):
+        is_outliers_doing = quantizing and _is_lost_beside_outliers(run, case, trial, quantizing)
+        return Rounding(Cause.QUANTIZED, (quantizing[-1].name,)) if is_outliers_doing else None
     if steps := [node for node in behind if step_functions.holds_step(node)]:
         return Rounding(Cause.FLIP, (steps[-1].name,))
-    if quantizing := [node for node in behind if step_functions.may_quantize_operand(case, node)]:
+    if quantizing:
         return Rounding(Cause.QUANTIZED, (quantizing[-1].name,))
     return Rounding(Cause.AMPLIFIED, tuple(node.name for node in behind[-1:]))
+
+
+def _is_lost_beside_outliers(run: Run, case: Case, trial: Trial, quantizing: Sequence[NodeProto]) -> bool:
+    """Noise this large could excuse a real bug, so the target must also be right when it is told not to round."""
+    side, setting = run.target.side, run.target.side.facts.exact_operands
+    if setting is None or not noise.moves_as_far(run, case, trial, [node.input[0] for node in quantizing]):
+        return False
+    return run.on(side.with_settings([setting])).passes(case)
 
 
 def in_part(run: Run, part: Case, whole: Case) -> Rounding | None:
@@ -72,7 +86,7 @@ def of_small_difference(run: Run, case: Case, trial: Trial) -> Rounding | None:
     share, jitter = largest_share(expected, actual), largest_share(actual[-1:], trial.actual.runs[count : count + 1])
     if jitter and jitter >= share / LEAST_FALL:
         return Rounding(Cause.JITTER, left=jitter)
-    if share <= FLOAT32_ROUNDING or not number_types.has_half_types(case):
+    if share <= FLOAT32_ROUNDING or not number_types.computes_in_half(case):
         return None
     precise = run.recorder.run(number_types.widened(case)).runs
     errors = (largest_share(precise, expected), largest_share(precise, actual))

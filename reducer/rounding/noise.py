@@ -36,6 +36,7 @@ NOISE: dict[int, float] = {
     TensorProto.BFLOAT16: 8e-3,
 }
 INT8_NOISE = 1e-2
+INT8_STEPS = 127  # from zero to the largest element
 FLOAT16_STEP = 2.0**-24  # between its smallest numbers
 NOISE_IF_LOWERED = {"": 0, FLOAT16: NOISE[TensorProto.FLOAT16], BFLOAT16: NOISE[TensorProto.BFLOAT16], INT8: INT8_NOISE}
 EXACT = {
@@ -47,20 +48,23 @@ EXACT = {
 PER_ROOT_OF_TERMS = 0.15
 
 
-def moves_as_far(run: Run, case: Case, trial: Trial) -> bool:
-    """Whether rounding moves as many elements as far as the target did."""
+def moves_as_far(run: Run, case: Case, trial: Trial, in_8_bits: Collection[str] = ()) -> bool:
+    """Return whether rounding moves as many elements as far as the target did.
+
+    The values `in_8_bits` are rounded in steps that their largest element sets, so an outlier wipes out the others.
+    """
     assert trial.failure and trial.expected and trial.actual
     sample, position = trial.failure.run, case.outputs.index(trial.failure.output)
     wanted, got = trial.expected.runs[sample][position], trial.actual.runs[sample][position]
     is_small = len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state
     noise = _relative_noise(run, case)
-    in_float16 = {name for name, found in run.recorder.types(case).items() if is_held_in_float16(run, found)}
+    floors = _absolute_noise(run, case, in_8_bits)
 
     def results(strength: float, draws: int) -> list[np.ndarray]:
         if case.state:  # the noise has to go round with the state, so each result takes a session
-            outcomes = (run.recorder.run(_noisy(case, noise, in_float16, strength, draw)) for draw in range(draws))
+            outcomes = (run.recorder.run(_noisy(case, noise, floors, strength, draw)) for draw in range(draws))
             return [outputs[position] for outcome in outcomes for outputs in outcome.runs[sample : sample + 1]]
-        noisy = _noisy(case, noise, in_float16, strength)
+        noisy = _noisy(case, noise, floors, strength)
         repeated = replace(noisy, feeds=(noisy.feeds[sample],) * draws)
         return [outputs[position] for outputs in run.recorder.run(repeated).runs]
 
@@ -106,15 +110,14 @@ def _reach(draws: np.ndarray, has_sizes: bool) -> np.ndarray:
     return np.where(finite.all(axis=0), reach, np.where(finite.any(axis=0), np.inf, 0))
 
 
-def _noisy(case: Case, noise: Mapping[str, float], in_float16: Collection[str], strength: float, draw: int = 0) -> Case:
-    """The case in float32, where each inexact value gets fresh noise in every run."""
+def _noisy(case: Case, noise: Mapping[str, float], floors: Mapping[str, float], strength: float, draw: int = 0) -> Case:
+    """Return the case in float32, where each inexact value gets fresh noise in every run."""
     wide = widened(case)
     model = graph.copy_of(wide.model)
     renamed = {name: f"{name}_noisy" for name in noise}
 
     def moved(name: str) -> list[NodeProto]:
-        least = FLOAT16_STEP / 2 if name in in_float16 else 0
-        return _moved(name, strength * noise[name], strength * least) if name in noise else []
+        return _moved(name, strength * noise[name], strength * floors.get(name, 0)) if name in noise else []
 
     nodes = [node for name in case.feeds[0] for node in moved(name)]
     for node in model.graph.node:
@@ -129,6 +132,16 @@ def _noisy(case: Case, noise: Mapping[str, float], in_float16: Collection[str], 
     for output in model.graph.output:
         output.name = renamed.get(output.name, output.name)
     return replace(wide.edited(model), state={name: renamed.get(output, output) for name, output in wide.state.items()})
+
+
+def _absolute_noise(run: Run, case: Case, in_8_bits: Collection[str]) -> dict[str, float]:
+    """Return half the smallest step of each value that has one which matters."""
+    types = run.recorder.types(case)
+    floors = {name: FLOAT16_STEP / 2 for name, found in types.items() if is_held_in_float16(run, found)}
+    values = {name: value.arrays[0] for name, value in run.fetch(case, in_8_bits).items()} | dict(case.feeds[0])
+    for name in values.keys() & set(in_8_bits):
+        floors[name] = float(np.abs(values[name]).max(initial=0)) / INT8_STEPS / 2
+    return floors
 
 
 def _relative_noise(run: Run, case: Case) -> dict[str, float]:
@@ -152,7 +165,7 @@ def _relative_noise(run: Run, case: Case) -> dict[str, float]:
             continue
         if any(step_functions.multiplies(use.node) for use in slot.uses):  # it rounds each product, or its scores
             noise[slot.key] = of_type(slot.element_type)
-        elif lowered or not _is_read_exactly(slot):
+        elif lowered or not _is_read_exactly(slot, case):
             noise[slot.key] = of_type(TensorProto.FLOAT)
     for name, output in case.state.items():  # it was rounded as the last run's output
         if types.get(output) in NOISE:
@@ -175,11 +188,15 @@ def _terms(node: NodeProto, shapes: Mapping[str, Shape]) -> float:
     return 0
 
 
-def _is_read_exactly(fed: Slot) -> bool:
-    """Whole numbers do not round, and a step that reads an input directly sees the same number on both sides."""
+def _is_read_exactly(fed: Slot, case: Case) -> bool:
+    """Whole numbers do not round, and a step that gets an input unchanged sees the same number on both sides."""
     with np.errstate(invalid="ignore"):
         is_whole = not (fed.flat % 1 > 0).any()
-    readers = [use.node for use in fed.uses]
+    unchanged, readers = {fed.key}, []
+    for node in graph.all_nodes(case.model):
+        if not unchanged.isdisjoint(node.input):
+            readers.append(node)
+            unchanged.update(node.output if node.op_type in EXACT else ())
     return is_whole or any(step_functions.holds_step(node) and not step_functions.quantizes(node) for node in readers)
 
 

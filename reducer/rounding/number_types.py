@@ -24,10 +24,26 @@ SHARE_IF_LOWERED = {"": 0, FLOAT16: 1e-2, BFLOAT16: 5e-2, INT8: 1e-1}
 FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
 
 
-def normal_tolerance(case: Case, lowered: str) -> Tolerance:
-    quantizes = any(step_functions.may_quantize_operand(case, node) for node in case.nodes)
-    types = retype.element_types(case) | {TensorProto.FLOAT16 if quantizes else TensorProto.FLOAT}
+def normal_tolerance(case: Case, lowered: str, with_half_types: bool = True) -> Tolerance:
+    types = computed_types(case) if with_half_types else set()
+    types |= {TensorProto.FLOAT16 if may_quantize_operands(case) else TensorProto.FLOAT}
     return Tolerance(share=max(SHARE_IF_LOWERED[lowered], *(NORMAL_SHARE.get(found, 0) for found in types)))
+
+
+def may_quantize_operands(case: Case) -> bool:
+    return any(step_functions.may_quantize_operand(case, node) for node in case.nodes)
+
+
+def computed_types(case: Case) -> set[int]:
+    """Return the types that the case computes in. A weight that is widened at once is exact, and does not count."""
+    outputs, nodes = set(case.outputs), case.nodes
+    stored = (tensor.name for tensor in case.model.graph.initializer if tensor.data_type in tensors.HALF_TYPES)
+    widened = {
+        name
+        for name in stored
+        if name not in outputs and all(nodes[at].op_type == "Cast" for at in case.readers.get(name, ()))
+    }
+    return retype.element_types(case, but=widened)
 
 
 def largest_share(expected: Runs, actual: Runs) -> float:
@@ -62,7 +78,24 @@ def for_nodes(run: Run, case: Case) -> Run:
     run = replace(run, metric=Metric())
     if run.user_set_limit:
         return run
-    return replace(run, tolerance=normal_tolerance(case, coarsest(run, case)), excuses=step_functions.is_flip)
+    lowered = coarsest(run, case)
+    tolerance, in_float32 = normal_tolerance(case, lowered), normal_tolerance(case, lowered, with_half_types=False)
+    finer = in_float32 if in_float32 != tolerance else None
+    return replace(run, tolerance=tolerance, float32_tolerance=finer, excuses=step_functions.is_flip)
+
+
+def for_part(run: Run, part: Case) -> Run:
+    """Return the run that judges one part. Where that computes in float32, the model's 16 bits do not excuse it."""
+    return run if computes_in_half(part) else without_half_types(run)
+
+
+def without_half_types(run: Run) -> Run:
+    """Return the run for nodes that compute in float32."""
+    return replace(run, tolerance=run.float32_tolerance) if run.float32_tolerance else run
+
+
+def computes_in_half(case: Case) -> bool:
+    return not computed_types(case).isdisjoint(tensors.HALF_TYPES)
 
 
 def widened(case: Case) -> Case:

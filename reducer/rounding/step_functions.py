@@ -125,13 +125,6 @@ def is_flip(case: Case, output: str, found: Difference) -> bool:
     return visible and computed and one_step and found.wrong.mean() <= FEW_ELEMENTS
 
 
-def is_flip_or_selection(case: Case, output: str, found: Difference) -> bool:
-    """For steps that have been right on recorded inputs. One tie can change all that is selected, and how much.
-
-    No runtime fuses such a node with the one before it, so that cannot be what is wrong.
-    """
-    node = case.nodes[case.producers[output]] if output in case.producers else None
-    selects = (
-        node is not None and holds_step(node) and (orders(node) or node.op_type == "NonZero" or graph.has_bodies(node))
-    )
-    return selects or is_flip(case, output, found)
+def selects(node: NodeProto) -> bool:
+    """Return whether the node picks some of its operand's elements, or holds a step that may."""
+    return holds_step(node) and (orders(node) or node.op_type == "NonZero" or graph.has_bodies(node))

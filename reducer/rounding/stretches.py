@@ -9,17 +9,18 @@ import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from onnx import ValueInfoProto
 
-from ..model import graph
+from ..model import graph, tensors
 from ..model.case import Case
 from ..model.edit import cut
 from ..model.edit.cut import Edge, Style
 from ..oracle.run import Comparison, Run
 from ..runtime.outcome import Outcome
+from ..standalone.compare import Difference, Tolerance, difference
 from . import step_functions
 from .number_types import FLOAT32_ROUNDING
 
@@ -30,6 +31,8 @@ COARSE_SHARE = 1e-2  # a tolerance for 16 bits or fewer
 BUILDS_UP = 100  # so many times the error of the worst stretch, that of a whole model may be
 SESSION_BYTES = 384 << 20  # of recorded values
 MOST_SESSIONS = 4  # for one way of cutting; a model with larger values is searched as a whole
+SUSPECTS_ACROSS_QUANTIZERS = 3
+FEW_STEPS, FEW_STEPS_SHARE = 2, 0.02  # of an 8-bit quantizer, in its codes and as a share of its range
 SUSPECTS, SUSPECTS_ALIKE = 16, 2  # in one session, and with the same operators
 
 
@@ -39,7 +42,7 @@ class Stretches:
     def __init__(self, run: Run, random: Collection[str]) -> None:
         """`random` names the nodes that draw numbers."""
         self._random = set(random)
-        self._run = replace(run, excuses=run.excuses and step_functions.is_flip_or_selection)
+        self._run = run
         self._wrong: dict[bytes, list[str] | None] = {}
         self.errors: dict[str, float] = {}  # by value, from the first way of cutting that shows a wrong one
         self._has_shown_a_wrong_one = False
@@ -52,7 +55,7 @@ class Stretches:
 
         `share` is the error of the whole. One session can do where that is small and the stretches account for it.
         """
-        first, second = self._overlapping(case, outputs)
+        all_outputs, (first, second) = outputs, self._overlapping(case, outputs)
         yield from self._off(case, outputs, first)
         errors, is_small = dict(self.errors), len(case.nodes) <= SMALL_MODEL
         is_accounted_for = share < BUILDS_UP * max(errors.values(), default=0)
@@ -66,6 +69,21 @@ class Stretches:
             every, outputs = {edge for edge in every if edge.reader in inside}, unusual[-SUSPECTS:]
         if every not in (first, second) and outputs and (is_thorough or not self._run.target.side.facts.builds):
             yield from self._off(case, outputs, every, is_partial=not is_small and math.isfinite(share))
+        if is_thorough and self._run.excuses and any(node.op_type == "QuantizeLinear" for node in case.nodes):
+            yield from self._across_quantizers(case, all_outputs)
+
+    def _across_quantizers(self, case: Case, outputs: Sequence[str]) -> Iterator[Case]:
+        """Yield stretches that hold whole quantizers, and are off by more than the steps that those may flip.
+
+        An integer kernel needs the quantizers on both its sides, and an optimizer may merge two that follow each other.
+        """
+        steps = replace(
+            self._run, tolerance=Tolerance(share=FEW_STEPS_SHARE), float32_tolerance=None, excuses=_is_few_steps
+        )
+        across = Stretches(steps, self._random)
+        for offset in (0, LEAST_NODES // 2):
+            edges = self._edges(case, outputs, LEAST_NODES, offset)
+            yield from itertools.islice(across._off(case, outputs, edges), SUSPECTS_ACROSS_QUANTIZERS)
 
     def shorter(self, case: Case, output: str) -> Iterator[Case]:
         """For a search: the suspects in a case that is itself a stretch."""
@@ -155,9 +173,31 @@ class Stretches:
         if key not in self._wrong:
             recorded = Outcome([list(run) for run in zip(*(values[end].arrays for end in ends))])
             compared = self._compared(together, recorded) if ends else None
-            self._wrong[key] = None if compared is None else [one.output for one in self._run.wrong(case, compared)]
+            self._wrong[key] = None if compared is None else self._beyond_limit(case, together, compared, edges)
             self._note(case, compared or [], errors)
         return self._wrong[key]
+
+    def _beyond_limit(self, case: Case, together: Case, compared: Sequence[Comparison], edges: set[Edge]) -> list[str]:
+        """Return the ends of the stretches that are off by more than their own types allow, the worst first."""
+        run, counted = self._run, []
+        after_rounding = (
+            {index for index, _ in set(step_functions.step_edges(case, run.fetch)) - edges} if run.excuses else set()
+        )
+        types = self._types(case) if run.float32_tolerance else {}
+        for one in compared:
+            index = case.producers[one.output]
+            # One tie can change all that is selected, and how much. But on identical operands there is no such excuse.
+            if index in after_rounding and step_functions.selects(case.nodes[index]):
+                continue
+            if run.float32_tolerance and not _computes_in_half(case, _stretch(case, one.output, edges), types):
+                one = one._replace(difference=difference(one.expected, one.actual, run.float32_tolerance))
+            counted.append(one)
+        return [one.output for one in run.wrong(together, counted)]
+
+    def _types(self, case: Case) -> dict[str, int]:
+        """Return the element types of the values that are fed or computed."""
+        fed = {value.name: value.type.tensor_type.elem_type for value in case.model.graph.input}
+        return fed | self._run.recorder.types(case)
 
     def _compared(self, together: Case, recorded: Outcome) -> list[Comparison] | None:
         run = self._run
@@ -185,6 +225,17 @@ def _stretch(case: Case, end: str, edges: set[Edge]) -> tuple[int, ...]:
             uncut = (name for name in case.reads[index] if Edge(index, name) not in edges)
             waiting += [case.producers[name] for name in uncut if name in case.producers]
     return tuple(sorted(found))
+
+
+def _computes_in_half(case: Case, nodes: Sequence[int], types: Mapping[str, int]) -> bool:
+    values = (name for index in nodes for name in (*case.reads[index], *case.nodes[index].output))
+    has_bodies = any(graph.has_bodies(case.nodes[index]) for index in nodes)  # their types are not known
+    return has_bodies or any(types.get(name) in tensors.HALF_TYPES for name in values)
+
+
+def _is_few_steps(case: Case, output: str, found: Difference) -> bool:
+    """Return whether whole numbers differ by no more than a few flipped quantizers would make them."""
+    return found.kind == "values" and math.isinf(found.share) and found.gap <= FEW_STEPS
 
 
 def _with_outputs(case: Case, names: Sequence[str]) -> Case:

@@ -42,11 +42,22 @@ def _onnx_runtime(side: Side, release: str, case: Case) -> Opening | None:
     if side.facts.on_nvidia and version_key(release) >= FIRST_TO_PRELOAD:
         imports.append("ort.preload_dlls()")
     if side.feeding.get("io") != "binding":
-        return Opening(imports, _session(side), "session.run(None, {})")
+        return Opening(imports, _session(side, "model.SerializeToString()"), "session.run(None, {})")
     shapes = {tuple(array.shape for array in feed.values()) for feed in case.feeds}
     if side.threads > 1 or len(shapes) > 1 or case.state:  # one set of buffers would not do
         return None
-    return Opening(imports, [*_session(side), *_binding(side, case)], "run({})")
+    return Opening(imports, [*_session(side, "model.SerializeToString()"), *_binding(side, case)], "run({})")
+
+
+def opening_a_file(side: Side, path: str) -> list[str]:
+    """Return whole lines of Python that open a model on a side of ONNX Runtime, as `session`."""
+    lines = ["import os"] if side.env else []
+    for name, value in side.env.items():
+        lines.append(f"os.environ[{name!r}] = {value!r}" if value else f"os.environ.pop({name!r}, None)")
+    lines.append("import onnxruntime as ort" + (f"  # release {side.release}" if side.release else ""))
+    if side.facts.on_nvidia:
+        lines.append('if hasattr(ort, "preload_dlls"): ort.preload_dlls()')
+    return [*lines, *_session(side, repr(path))]
 
 
 def provider_list(side: Side) -> str:
@@ -56,13 +67,14 @@ def provider_list(side: Side) -> str:
     return f"[{', '.join(chosen)}]"
 
 
-def _session(side: Side) -> list[str]:
+def _session(side: Side, model: str) -> list[str]:
     lines = [
         "options = ort.SessionOptions()",
         f"options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_{LEVELS[side.opt]}",
         *(f"options.add_session_config_entry({key!r}, {value!r})" for key, value in side.config.items()),
+        *(f"options.register_custom_ops_library({library!r})" for library in side.ops),
     ]
-    arguments = ["model.SerializeToString()", "options"]
+    arguments = [model, "options"]
     if package := installed_plugins().get(side.provider):
         lines += [
             f"import {package} as plugin",
@@ -70,8 +82,13 @@ def _session(side: Side) -> list[str]:
             "devices = [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]",
             f"options.add_provider_for_devices(devices[:1], {dict(side.options)!r})",
         ]
-    else:
+    elif side.facts.full_name:
         arguments.append(provider_list(side))
+    else:  # we know this provider only by the short name that the user has typed
+        lines.append(
+            f"names = [name for name in ort.get_available_providers() if name.lower().startswith({side.provider!r})]"
+        )
+        arguments.append(f"[(names[0], {dict(side.options)!r})]")
     if side.disable:
         arguments.append(f"disabled_optimizers={list(side.disable)!r}")
     if side.provider != providers.CPU:

@@ -38,7 +38,12 @@ class CommandRunner(Runner):
             kill_family(mark)
         fault = None
         if ending != command.GOOD:
-            fault = Fault("unknown" if ending == command.CANNOT_TELL else "check", "run", ending)
+            fault = Fault(
+                "unknown" if ending == command.CANNOT_TELL else "check",
+                "run",
+                ending,
+                command.error_lines(ending, output, self._check.match),
+            )
         return Outcome(fault=fault, seconds=time.perf_counter() - started, log=output)
 
     def prove_alive(self, timeout: float | None) -> None:

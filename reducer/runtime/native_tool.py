@@ -8,12 +8,13 @@ from ..model.case import Case
 from ..standalone.engines.web import SCRIPTS, session_options
 from . import profiles
 from .machine import Machine
-from .providers import NATIVE_OPENVINO, NATIVE_TENSORRT, NO_TF32_ANYWHERE, TENSORRT, WEB_RUNTIME
+from .providers import NATIVE_OPENVINO, NATIVE_TENSORRT, NO_TF32_ANYWHERE, ONNX_REFERENCE, TENSORRT, WEB_RUNTIME
 from .releases import version_key
 from .sides import Side
 
 UNPACK = "[a.tofile(n + '.bin') for n, a in numpy.load('repro.npz').items() if '/' not in n]"
 # trtexec's flags, each with the provider's option and Polygraphy's.
+WEB_MODULES = {"": "", "jsep": "/all", "native": "/webgpu"}  # by build
 PRECISION_FLAGS = {f"--{kind}": (f"trt_{kind}_enable", kind) for kind in ("fp16", "bf16")}
 NUMBER_FLAGS = {
     "--builderOptimizationLevel": ("trt_builder_optimization_level", "builder_optimization_level"),
@@ -53,11 +54,14 @@ def opening_lines(side: Side, path: str) -> list[str] | None:
     options = {key: value for key, value in side.options.items() if key != "device"}
     if side.engine is NATIVE_OPENVINO:
         device = side.option("device").upper() or "CPU"
-        return [f"compiled = openvino.Core().compile_model({path!r}, {device!r}, {options!r})"]
+        return ["import openvino", f"compiled = openvino.Core().compile_model({path!r}, {device!r}, {options!r})"]
+    if side.engine is ONNX_REFERENCE:
+        return ["import onnx.reference", f"evaluator = onnx.reference.ReferenceEvaluator({path!r})"]
     if side.engine is WEB_RUNTIME:
         given = json.dumps(session_options(side.for_session()))
-        script = [f"// with onnxruntime-web's {SCRIPTS[side.option('build')]}"] if side.option("build") else []
-        return [*script, f"const session = await ort.InferenceSession.create({json.dumps(path)}, {given});"]
+        build = side.option("build")
+        loading = f'import * as ort from "onnxruntime-web{WEB_MODULES[build]}";  // as a script, it is {SCRIPTS[build]}'
+        return [loading, f"const session = await ort.InferenceSession.create({json.dumps(path)}, {given});"]
     if side.engine is NATIVE_TENSORRT:
         settings = "".join(f", with {key}={value}" for key, value in options.items())
         return [f"# build {path!r} as you built your model{settings}"]

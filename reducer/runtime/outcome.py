@@ -20,6 +20,7 @@ class Fault:
     kind: str  # "error", "crash" or "hang"; "check" from the user's command; "unknown" if it cannot tell
     stage: str  # "load" or "run"; "build" for a compiler's error in either
     text: str
+    printed: str = ""  # private: what the user's program has said of its error
 
     @property
     def out_of_resources(self) -> bool:

@@ -112,10 +112,13 @@ class Pool:
         session["config"] = {**side.engine.worker_config, **session["config"]}
         return {"do": "load", "side": session, "path": path and str(path), "log_level": log_level}
 
+    def start_request(self, side: Side) -> dict[str, Any]:
+        return {**self.load_request(side, None), "do": "start"}
+
     def load_early(self, role: str, side: Side, path: Path) -> None:
-        """Have the worker start on the user's file now; `claim_early` finds the reply waiting."""
+        """Have the worker start now, on the user's file or on its browser; `claim_early` finds the reply waiting."""
         process = self.process(role, side)
-        self._early[process] = self.load_request(side, path)
+        self._early[process] = self.start_request(side) if side.provider == WEB else self.load_request(side, path)
         process.send(self._early[process])
 
     def claim_early(self, process: Process) -> dict[str, Any] | None:

@@ -72,7 +72,11 @@ WEB_RUNTIME = Engine(
     optimizes=True,
     takes_one_file=True,
     starts_processes=True,
-    unloadable={**ONNX_RUNTIME.unloadable, r"external data file": "a model for the browser must be under 1 GiB here"},
+    unloadable={
+        **ONNX_RUNTIME.unloadable,
+        r"external data file": "a model for the browser must be under 1 GiB here",
+        r"^invalid input '": "it takes no value for an input that has a default, so leave that out of your samples",
+    },
 )
 USERS_PROGRAM = Engine(
     "your program", "program", "Program", (), builds_for_feeds=True, takes_one_file=True, starts_processes=True
@@ -135,6 +139,7 @@ class Provider:
     odd_variables: Mapping[str, str] = field(default_factory=dict)  # by option, where they are not named alike
     precision: Precision = field(default_factory=Precision)
     tf32_off: Setting | None = None
+    exact_operands: Setting | None = None  # keeps it from rounding to 8 bits what it multiplies by quantized weights
     switches: tuple[Setting, ...] = ()  # worth trying as a workaround
     profile_keys: tuple[str, ...] = ()  # the options for the least, the usual and the largest shapes
     for_one_model: str = ""  # a pattern for the settings that candidates must not get
@@ -160,6 +165,7 @@ PROVIDERS = {
         maps_weights=True,
         survives_errors=True,
         leaves_to_cpu=False,
+        exact_operands=("config.session.qdq_matmulnbits_accuracy_level", "1"),
         switches=(("config.session.disable_prepacking", "1"),),
     ),
     "cuda": Provider(
@@ -281,6 +287,7 @@ PROVIDERS = {
             named_by="INFERENCE_PRECISION_HINT",
             exact=(("INFERENCE_PRECISION_HINT", "f32"), ("EXECUTION_MODE_HINT", "ACCURACY")),
         ),
+        exact_operands=("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0"),
         for_one_model="CACHE_DIR",  # it would fill with parts of the private model
         engine_cache=Cache("CACHE_DIR"),
     ),

@@ -1,5 +1,6 @@
 """Run cases in a worker process, which holds the side's engine."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -33,6 +34,7 @@ from .sides import suggest
 FIRST_TO_MAP_WEIGHTS = (1, 21)
 WEIGHTS_FOLDER = "config.session.model_external_initializers_file_folder_path"
 PROBE_SECONDS = 300
+BROWSER_STARTS = 2
 MISSING_LIBRARY = re.compile(r"[\w.+-]+: cannot open shared object file|\"[\w.-]+\.dll\" which is missing")
 LOGGED_PLACEMENT = re.compile(r"placed on \[(\w+)\]\. Number of nodes: (\d+)")
 NAMES_AN_OPTION = re.compile(r"\b(options?|property)\b", re.IGNORECASE)  # not "SessionOptions"
@@ -47,6 +49,12 @@ class Reply(NamedTuple):
 @dataclass(frozen=True)
 class WorkerRunner(Runner):
     def _run(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
+        outcome = self._run_once(case, timeout, path)
+        # Something else may have ended the browser. It is the model's doing only if it happens again.
+        is_in_doubt = self.side.provider == providers.WEB and outcome.fault and outcome.fault.kind == "crash"
+        return self._run_once(case, timeout, path) if is_in_doubt else outcome
+
+    def _run_once(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
         started = time.perf_counter()
         loaded = self.open(case, timeout, path)
         if loaded.fault:
@@ -126,14 +134,15 @@ class WorkerRunner(Runner):
         return self.pool.new_log(self.role, self.side) if self.log_level < ERRORS_ONLY else ""
 
     def _load(self, case: Case, timeout: float | None, path: Path | None) -> Reply:
-        engine, early = self.side.engine, self.pool.claim_early(self._process)
-        reply = self._receive("load", timeout) if early else None
+        if self.side.provider == providers.WEB:
+            self._start_browser()
+        engine, early, reply = self.side.engine, self.pool.claim_early(self._process), None
+        with contextlib.suppress(SideCannotStart):  # that may have been another side; this one is asked below
+            reply = self._receive("load", timeout) if early else None
         if lacking := self._lacking(case):
             return Reply(Fault("unknown", "load", f"it holds {lacking}, which this device lacks"), {}, [])
         if engine.takes_one_file and case.external_bytes <= save.MAX_INLINE_BYTES:
-            # A program gets a file of its own, never the user's.
-            is_whole = path and not self.side.check and case.weight_files.keys() <= {path.name}
-            case, path = (case, path) if is_whole else (_with_weights_inside(case), None)
+            case, path = _with_weights_inside(case), None
         if reply and early == self.pool.load_request(self.side, path):
             return reply
         side = self.side_for(case)
@@ -153,6 +162,16 @@ class WorkerRunner(Runner):
         if side.engine.builds_for_feeds:
             request["side"] |= {"fed": outline(case.feeds), "outputs": len(case.outputs)}
         return self._ask(request, content, timeout)
+
+    def _start_browser(self) -> None:
+        """Wait until a page is ready. The time that this takes, and a failure to start, are never the model's."""
+        if self.pool.claim_early(self._process):
+            self._receive("start", PROBE_SECONDS)
+        for _ in range(BROWSER_STARTS):
+            fault = self._ask(self.pool.start_request(self.side), [], PROBE_SECONDS).fault
+            if fault is None:
+                return
+        raise self._cannot_start(fault.text if fault else "")
 
     def _lacking(self, case: Case) -> str:
         """In a browser, a model of such a type may give zeros and no error."""
@@ -193,12 +212,15 @@ class WorkerRunner(Runner):
             if ended.status is None:
                 return Reply(Fault("hang", stage, f"no result after {timeout:g} s"), {}, [])
             return Reply(Fault("crash", stage, crash_name(ended.status)), {}, [])
+        if "crashed" in fields:
+            self.pool.replace(self.role, self.side)
+            return Reply(Fault("crash", stage, fields["crashed"]), {}, [])
         if "cannot_start" in fields:
             raise self._cannot_start(fields["cannot_start"], fields["advice"])
         if "cannot_tell" in fields:
             return Reply(Fault("unknown", stage, fields["cannot_tell"]), {}, [])
         if "program_failed" in fields:
-            return Reply(Fault("check", stage, fields["program_failed"]), {}, [])
+            return Reply(Fault("check", stage, fields["program_failed"], fields["printed"]), {}, [])
         if "error" in fields:
             return Reply(Fault("error", "build" if fields["in_build"] else stage, fields["error"]), {}, [])
         return Reply(None, fields, arrays)

@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 from . import wire
-from .engines.session import BuildError, CannotStart, CannotTell, ProgramFailed, Session
+from .engines.session import BuildError, CannotStart, CannotTell, Crashed, ProgramFailed, Session
 from .feeding import Feeder
 from .lifetime import die_with_parent
 
@@ -30,8 +30,10 @@ class Worker:
             return {"cannot_start": error.cause, "advice": error.advice}, []
         except CannotTell as error:
             return {"cannot_tell": str(error)}, []
+        except Crashed as error:
+            return {"crashed": str(error)}, []
         except ProgramFailed as error:
-            return {"program_failed": str(error)}, []
+            return {"program_failed": str(error), "printed": error.printed}, []
         except (Exception, SystemExit) as error:  # a PyTorch model's file is the user's code
             return {"error": str(error) or type(error).__name__, "in_build": isinstance(error, BuildError)}, []
 
@@ -46,6 +48,9 @@ class Worker:
             return self.feeder.session.ask(request, arrays)
         if request["do"] == "schemas":
             return {"schemas": self.engine.schemas(request["operators"])}, []
+        if request["do"] == "start":
+            self.engine.start(request["side"])
+            return {}, []
         if request["do"] == "lacks":
             return {"lacks": self.engine.lacks(request["side"])}, []
         if request["do"] == "libraries":

@@ -38,7 +38,7 @@ def test_compare_names_the_one_bad_sample_and_its_command_reduces_it():
     assert (done.returncode, found["verdict"], support.files()) == (1, "beyond_bar", [])
     assert [Path(sample["name"]).stem for sample in found["samples"]] == [f"step{n}" for n in range(12)]
     assert [sample["outputs"] for sample in found["samples"] if not sample["ok"]] == [{"y": pytest.approx(1)}]
-    assert found["next_command"].endswith("step10.npz") and "the largest error is 100%" in found["summary"]
+    assert found["next_command"].endswith("step10.npz") and "the relative error is 100%" in found["summary"]
     assert support.cli(*shlex.split(found["next_command"])[1:]).returncode == 0
 
 

@@ -177,7 +177,7 @@ class TestRealValues:
         result = reducer.reduce(**given, allow_real_values=True)
         assert result.exit_code == 0
         assert np.isin(np.concatenate([a.ravel() for a in support.arrays()]), planted(0.7312345)).sum() == 1
-        assert "1 real value" in result.summary.splitlines()[0]
+        assert "1 real value" in result.summary.splitlines()[2]
         assert "1 real value" in Path("repro.md").read_text().partition("\n# ")[0]
 
 

@@ -181,5 +181,5 @@ def test_a_leak_through_a_broken_rebuild_is_never_published(monkeypatch):
     monkeypatch.setattr("reducer.search.passes.shrink._pivots", lambda *_: [])
     result = reducer.reduce(**support.real_bug())
     assert (result.exit_code, support.files("repro*")) == (3, [])
-    assert "the audit found values of an original" in result.summary
+    assert "The audit found values of an original" in result.summary
     assert reducer.reduce(**support.real_bug(), allow_real_values=True).findings["disclosure"]["real_values"] > 0

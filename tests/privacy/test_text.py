@@ -56,6 +56,16 @@ def test_all_else_is_a_gap(message, shared):
     assert public_message(message, OWN, [], []) == shared
 
 
+@pytest.mark.parametrize("secret", ["[10, 42, 17, 93]", "14h37", "14:37"])
+def test_short_numbers_that_make_an_address_or_a_time_are_a_gap(secret):
+    assert not any(map(str.isdigit, public_message(f"failed at {secret}", OWN, [], [])))
+
+
+def test_the_reason_after_a_path_with_spaces_stays():
+    message = "Failed to open /mnt/data/Deep Search Model/graph.bin: No such file or directory"
+    assert public_message(message, OWN, [], []) == "Failed to open <private> No such file or directory"
+
+
 @pytest.mark.parametrize("source", ["getpass.getuser", "socket.gethostname"])
 def test_this_machines_name_is_a_gap_unless_the_gap_would_give_it_away(monkeypatch, source):
     monkeypatch.setattr(source, lambda: "node")

@@ -10,10 +10,11 @@ from ..case import Case
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
-def element_types(case: Case) -> set[int]:
-    """The types that the model spells out: of inputs, outputs, weights and casts."""
-    found = {tensor.data_type for tensor in graph.stored_tensors(case.model)}
-    found |= {value.type.tensor_type.elem_type for value in graph.declarations(case.model.graph)}
+def element_types(case: Case, but: Collection[str] = ()) -> set[int]:
+    """Return the types that the model spells out: of casts, and of all inputs, outputs and weights `but` these."""
+    found = {tensor.data_type for tensor in graph.stored_tensors(case.model) if tensor.name not in but}
+    declared = graph.declarations(case.model.graph)
+    found |= {value.type.tensor_type.elem_type for value in declared if value.name not in but}
     return found | {a.i for node in graph.all_nodes(case.model) for a in node.attribute if a.name in TYPE_ATTRIBUTES}
 
 

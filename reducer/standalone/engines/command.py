@@ -18,6 +18,11 @@ from ..lifetime import process_tree
 from .session import CannotStart
 
 GOOD, CANNOT_TELL, HANG = "exit status 0", "exit status 125", "timeout"
+LAST_LINES, ERROR_LINES = 40, 2
+# A line of a traceback or of a stack dump only says where it was, and may show the program's own source.
+NAMES_AN_ERROR = re.compile(
+    r"^(?!\s+(File |at |raise |assert )).*(error|exception|assert|fail|what\(\)|panic)", re.IGNORECASE
+)
 PLACEHOLDER = re.compile(r"\{(model|inputs|raw|outputs)\}")
 # Either a whole word in single quotes, or a run of escaped quotes, parts in double quotes, and other characters.
 WINDOWS_WORD = re.compile(r"""'([^']*)'(?!\S)|((?:\\"|"(?:\\"|[^"])*"|[^\s"])+)""")
@@ -81,6 +86,12 @@ def run_check(
     if ending != GOOD and match and not re.search(match, output):
         ending = CANNOT_TELL
     return ending, output
+
+
+def error_lines(ending: str, output: str, match: str | None) -> str:
+    """Return the last lines in which a program names its error. They tell errors apart, unless `match` does."""
+    lines = [line.strip() for line in output.splitlines()[-LAST_LINES:] if NAMES_AN_ERROR.search(line)]
+    return "" if match or ending == HANG else "\n".join(lines[-ERROR_LINES:])
 
 
 def replay_command(settings: dict[str, Any]) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..archive import save_arrays
-from .command import CANNOT_TELL, GOOD, run_check
+from .command import CANNOT_TELL, GOOD, error_lines, run_check
 from .onnx_runtime import OnnxRuntime
 from .session import CannotStart, CannotTell, Feed, ProgramFailed, Session
 
@@ -38,11 +38,13 @@ class Program(Session):
             inputs, outputs = Path(folder, "inputs.npz"), Path(folder, "outputs")
             outputs.mkdir()
             save_arrays(feed, inputs)
-            ending, _ = run_check(self.options["check"], self.model, inputs, self.options.get("match"), None, outputs)
+            ending, printed = run_check(
+                self.options["check"], self.model, inputs, self.options.get("match"), None, outputs
+            )
             if ending == CANNOT_TELL:
                 raise CannotTell("it exits 125 on the model, or fails without matching --match")
             if ending != GOOD:
-                raise ProgramFailed(ending)
+                raise ProgramFailed(ending, error_lines(ending, printed, self.options.get("match")))
             count = self.count or len(self.layouts(feed))
             if all((outputs / f"{position}.npy").exists() for position in range(count)):
                 return [self.read(outputs, position, None) for position in range(count)]

@@ -28,6 +28,14 @@ class CannotStart(CannotTell):
 class ProgramFailed(Exception):
     """The user's program has ended in the way that the message says."""
 
+    def __init__(self, ending: str, printed: str) -> None:
+        super().__init__(ending)
+        self.printed = printed
+
+
+class Crashed(Exception):
+    """The process that runs the model for the worker has ended, as a browser's page can."""
+
 
 class BuildError(Exception):
     """No engine came of the model, whether that was tried as it was opened or in a run."""
@@ -49,6 +57,10 @@ class Session:
     def about() -> dict[str, Any]:
         """Import the engine, and give at least its "version"."""
         raise NotImplementedError
+
+    @staticmethod
+    def start(side: dict[str, Any]) -> None:
+        """Do what takes long before the first model, so that it does not count as that model's time."""
 
     @staticmethod
     def libraries(side: dict[str, Any]) -> dict[str, str]:

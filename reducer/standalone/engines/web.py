@@ -12,9 +12,13 @@ from typing import Any
 import numpy as np
 
 from ..browser import Server, launch
-from .session import CannotStart, CannotTell, Feed, Session
+from .session import CannotStart, CannotTell, Crashed, Feed, Session
 
 SCRIPTS = {"": "ort.min.js", "jsep": "ort.all.min.js", "native": "ort.webgpu.min.js"}  # by build
+TRIVIAL_MODEL = (  # y = Neg(x); a page loads and compiles the runtime with its first model
+    "08073a340a0d0a017812017922034e65673a001201675a0f0a0178120a0a08080112040a020802620f0a0179120a0a080801"
+    "12040a02080242040a00100d"
+)
 WEB_LEVELS = {"none": "disabled", "basic": "basic", "extended": "extended", "all": "all"}
 NOT_FOR_THIS_PAGE = re.compile(
     r"Unexpected input data type|unsupported data type|Non-tensor value|exceeds the max buffer size"
@@ -33,6 +37,14 @@ class Web(Session):
     def about() -> dict[str, Any]:
         driver()
         return {"version": ""}  # the side names the package
+
+    @staticmethod
+    def start(side: dict[str, Any]) -> None:
+        page = page_for(side)
+        if not page.has_runtime:
+            page.server.held["model"] = bytes.fromhex(TRIVIAL_MODEL)
+            page.call("open_model", {"executionProviders": [page.backend]})
+            page.has_runtime = True
 
     @staticmethod
     def libraries(side: dict[str, Any]) -> dict[str, str]:
@@ -75,6 +87,7 @@ class Page:
         self.server.held["index.html"] = f'<script src="{script}"></script><script src="page.js"></script>'.encode()
         self.logged: list[str] = []
         self.tab: Any = None
+        self.has_runtime = False
         self.adapter = self.call("adapter", None) if backend == "webgpu" else None
         if backend == "webgpu" and self.adapter is None:
             raise CannotStart("the browser has no WebGPU adapter", "update it, or use backend=wasm")
@@ -82,20 +95,16 @@ class Page:
         self.browser_name = f"{'Edge' if is_edge else 'Chromium'} {browser.version}"
 
     def call(self, function: str, argument: Any) -> Any:
-        if self.tab is None:
-            self.tab = self.browser.new_page()
-            self.tab.on("console", self.log)
-            self.tab.goto(self.server.address + "index.html", timeout=0)
-            self.tab.evaluate("address => { ort.env.wasm.wasmPaths = address }", self.server.address)
         self.logged.clear()
         try:
+            self.tab = self.tab or self.new_tab()
             result = self.tab.evaluate(f"argument => window.{function}(argument)", argument)
-        except Exception as error:  # the page has crashed
-            result = {"error": str(error).splitlines()[0], "trapped": True}
+        except Exception:  # the page's own errors come back as results
+            raise Crashed("the page has crashed") from None
         error_text = (result or {}).get("error", "")
         if error_text and (result["trapped"] or self.backend == "webgpu"):
             self.tab.close()
-            self.tab = None
+            self.tab, self.has_runtime = None, False
         for line in (error_text, *self.logged):  # beyond the adapter's limits, a kernel gives zeros and only logs that
             if NOT_FOR_THIS_PAGE.search(line):
                 raise CannotTell(line)
@@ -104,6 +113,13 @@ class Page:
         if error_text:
             raise RuntimeError(error_text.replace(self.server.address, ""))
         return result
+
+    def new_tab(self) -> Any:
+        tab = self.browser.new_page()
+        tab.on("console", self.log)
+        tab.goto(self.server.address + "index.html", timeout=0)
+        tab.evaluate("address => { ort.env.wasm.wasmPaths = address }", self.server.address)
+        return tab
 
     def log(self, message: Any) -> None:
         self.logged.append(message.text)

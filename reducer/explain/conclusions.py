@@ -1,0 +1,258 @@
+"""The kinds of conclusion that a finding can have. They hold nodes and figures, and `report/verdicts.py` words them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..oracle.checker import Complaint
+from ..result import Verdict
+from ..rounding.causes import Cause, Rounding
+from ..runtime.providers import INT8, Setting
+from ..runtime.sides import Side
+from ..standalone.compare import Tolerance
+from .conversions import Conversion, Reason
+from .input_changes import InputChange
+from .measures import Measures
+from .observed import Match
+
+
+class UsersNode(NamedTuple):
+    name: str
+    operator: str  # with its PyTorch module, where the exporter has noted that
+
+
+class Conclusion:
+    """What a finding says about the user's model."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.AGREE
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        """The user's names of the nodes that it is about, other than those of a repro."""
+        return ()
+
+
+@dataclass(frozen=True)
+class NodesFail(Conclusion):
+    """Some nodes fail on their own, and the finding has their repro."""
+
+    kind: Verdict
+    invalid: Complaint | None = None  # what ONNX's checker has against the user's model
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.kind
+
+
+@dataclass(frozen=True)
+class Unshared(Conclusion):
+    """There is a failure, but no repro that may be shared."""
+
+    reason: str
+    resume: str = ""  # the command that goes on from the smallest failing model
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.NOT_SHAREABLE
+
+
+@dataclass(frozen=True)
+class Stopped(Conclusion):
+    """The run was stopped before it could tell rounding from a bug."""
+
+    passes: bool
+    is_random: bool
+    resume: str = ""
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.AGREE if self.passes else Verdict.UNEXPLAINED
+
+
+@dataclass(frozen=True)
+class EndsWell(Conclusion):
+    """A side that gives no outputs has not failed."""
+
+    side: Side
+
+
+@dataclass(frozen=True)
+class Agreement(Conclusion):
+    """The difference is normal, and has no cause with a name."""
+
+    share: float
+    tolerance: Tolerance
+    in_doubt: bool = False  # not every part of the model could be tried alone
+
+
+@dataclass(frozen=True)
+class MeetsMetric(Conclusion):
+    share: float
+
+
+@dataclass(frozen=True)
+class MissesMetric(Conclusion):
+    """No node is wrong, but the model misses the user's metric."""
+
+    cause: Conclusion
+    share: float
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.AMPLIFIED if self.cause.verdict is Verdict.AGREE else self.cause.verdict
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return self.cause.nodes
+
+
+@dataclass(frozen=True)
+class Rounded(Conclusion):
+    """The difference is rounding of this kind."""
+
+    rounding: Rounding
+    share: float
+    tolerance: Tolerance
+    side: Side
+    exact_side: Side  # the same without the coarser types that it chooses by itself
+    lowered: str  # the coarser type in which a side computes float32 tensors
+    is_low_precision: bool
+    at: Sequence[UsersNode] = ()
+    in_doubt: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        return {
+            Cause.TF32: Verdict.TF32,
+            Cause.JITTER: Verdict.JITTER,
+            Cause.HALF_PRECISION: Verdict.FP16_ROUNDING,
+            Cause.LOWERED: Verdict.AMPLIFIED if self.lowered == INT8 else Verdict.FP16_ROUNDING,
+            Cause.FLIP: Verdict.FLIP,
+            Cause.AMPLIFIED: Verdict.FP16_ROUNDING if self.is_low_precision else Verdict.AMPLIFIED,
+            Cause.QUANTIZED: Verdict.AMPLIFIED,
+            Cause.OVERFLOW: Verdict.FP16_OVERFLOW,
+        }[self.rounding.cause]
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return [node.name for node in self.at]
+
+
+@dataclass(frozen=True)
+class RandomNumbers(Conclusion):
+    """The sides agree once these random nodes give both the same numbers."""
+
+    at: Sequence[UsersNode]
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return [node.name for node in self.at]
+
+
+@dataclass(frozen=True)
+class StaleCache(Conclusion):
+    side: Side
+    cache_off: Setting
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.STALE_CACHE
+
+
+@dataclass(frozen=True)
+class Unexplained(Conclusion):
+    share: float
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.UNEXPLAINED
+
+
+class AboutConversion(Conclusion):
+    """The model is not as right as its original."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.CONVERSION
+
+
+@dataclass(frozen=True)
+class BadConversion(AboutConversion):
+    found: Conversion
+    error_text: str
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return list(dict.fromkeys(node for region in self.found.regions for node in region.converted))
+
+
+@dataclass(frozen=True)
+class BadExport(AboutConversion):
+    found: Conversion
+    error_text: str
+    is_lossy: bool
+
+    @property
+    def blames_reference(self) -> bool:
+        """Whether it is the runtime that is wrong in every module, and not the export."""
+        return bool(self.found.modules) and all(module.reason is Reason.REFERENCE for module in self.found.modules)
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.UNEXPLAINED if self.blames_reference else Verdict.CONVERSION
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return [] if self.blames_reference else [node for module in self.found.modules for node in module.nodes]
+
+
+@dataclass(frozen=True)
+class InvalidConversion(AboutConversion):
+    complaint: Complaint
+    by_checker: bool  # else it is only the runtime that refuses the model
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return self.complaint.nodes
+
+
+@dataclass(frozen=True)
+class ErrorsAddUp(AboutConversion):
+    """The conversion and the target are each within the limit, but not together."""
+
+    share: float  # of the target against the original
+    of_target: float  # against the reference
+
+
+@dataclass(frozen=True)
+class OpenConversion(Conclusion):
+    """Whether the conversion is right depends on a metric that the user has not given."""
+
+    measures: Measures
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.UNDECIDED
+
+
+@dataclass(frozen=True)
+class Observed(Conclusion):
+    """What explains the outputs that the user's program has saved."""
+
+    between_sides: Conclusion
+    match: Match
+    inputs: Sequence[str] = ()  # those to which the program must have made the changes
+    changes: Sequence[InputChange] = ()
+    evaluator_agrees_with: str = ""  # "observed" or "sides", if either
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.match.roles:
+            return self.between_sides.verdict
+        return Verdict.UNEXPLAINED if self.evaluator_agrees_with == "observed" else Verdict.YOUR_PROGRAM
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return self.between_sides.nodes if self.match.roles else ()

@@ -1,0 +1,389 @@
+"""Put each kind of conclusion into words. The summary, the private page and JSON all take them from here."""
+
+from collections.abc import Collection
+from functools import singledispatch
+from typing import NamedTuple
+
+from ..errors import last_words
+from ..explain import conclusions as kinds
+from ..explain.conclusions import Conclusion, UsersNode
+from ..explain.conversions import Conversion, Reason
+from ..explain.findings import Finding, Report, Repro
+from ..explain.shares import error, percent
+from ..oracle.failure import LARGE_SHARES
+from ..result import Verdict
+from ..rounding.causes import Cause
+from ..runtime import trackers
+from ..runtime.providers import SPECIFICATION
+from ..standalone.compare import Tolerance
+from ..standalone.settings import split_key
+from . import conversion, engine_terms, wording
+
+NODES_NAMED, OPERATORS_NAMED = 12, 4
+QUOTED_CHARACTERS = 400
+LIMIT_FLAGS = ("--atol", "--rtol")
+
+
+class Advice(NamedTuple):
+    text: str
+    flags: Collection[str] = ()  # it is left out if the user has given one of these
+
+
+FIX = Advice("--fix FIXED.onnx looks for a model that works.", ["--fix"])
+OWN_LIMIT = Advice("--rtol reduces the difference itself.", LIMIT_FLAGS)
+
+
+class Words(NamedTuple):
+    answer: str  # one sentence
+    evidence: str = ""
+    advice: tuple[Advice, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return f"{self.answer} {self.evidence}".strip()
+
+    def cure(self, given_flags: Collection[str]) -> str:
+        """Return the advice that does not ask for a flag which was given."""
+        return " ".join(one.text for one in self.advice if not any(flag in given_flags for flag in one.flags))
+
+
+def in_words(finding: Finding) -> Words:
+    return _words(finding.conclusion, finding)
+
+
+def answer(report: Report) -> str:
+    """Return the first line of a report: what the user has asked, answered in a sentence or two."""
+    line, converted = in_words(report.gravest).answer, report.conversion
+    about_conversion = (kinds.AboutConversion, kinds.OpenConversion)
+    if converted and not any(isinstance(finding.conclusion, about_conversion) for finding in report.findings):
+        is_right = f"The {'export' if converted.kind == 'export' else 'conversion'} is right."
+        line = f"{is_right} {line}" if report.passes and not report.gravest.bug else f"{line} {is_right}"
+    more = len(report.causes) - 1
+    return f"{line} There {'is 1 more cause' if more == 1 else f'are {more} more causes'}." if more > 0 else line
+
+
+def cause(found: Finding, report: Report) -> str:
+    """Return one line of the list of causes."""
+    share = report.share_of(found)
+    # A crash or a NaN has no size, so beside one the shares are of what is left without it.
+    all_have_a_size = all(report.share_of(one) is not None for one in report.causes)
+    size = "" if share is None else f"{percent(share)} of {'the error' if all_have_a_size else 'the remaining error'}. "
+    if found.nodes and found.failure:
+        nodes = wording.some([f"{node.name} ({node.operator})" for node in found.nodes], OPERATORS_NAMED)
+        what = "A bug" if found.repro else in_words(found).text.removesuffix(".")
+        side = "reference" if found.repro and found.repro.reference_is_wrong else "target"
+        return f"{size}{what}: the {side} {wording.failure(found.failure, with_size=False)} at {nodes}."
+    return f"{size}{in_words(found).answer if found is report.gravest else in_words(found).text}"
+
+
+@singledispatch
+def _words(conclusion: Conclusion, finding: Finding) -> Words:
+    raise NotImplementedError(type(conclusion).__name__)
+
+
+@_words.register
+def _nodes_fail(found: kinds.NodesFail, finding: Finding) -> Words:
+    assert finding.repro
+    if found.invalid:
+        answer = "Your model is invalid, which is the fault of the tool that wrote it, not of the runtime."
+        return Words(answer, f"ONNX's checker says: {found.invalid.reason[:QUOTED_CHARACTERS]}")
+    repro, failure = finding.repro, finding.repro.failure
+    operators = wording.some(repro.operators, OPERATORS_NAMED)
+    if repro.reference_is_wrong:
+        return _wrong_reference(repro, operators)
+    if found.kind is Verdict.BEYOND_TOLERANCE:
+        evidence = "At this size it may well be rounding." if failure.share < min(LARGE_SHARES) else ""
+        return Words(f"The difference at {operators} is beyond your --atol and --rtol.", evidence)
+    if found.kind is Verdict.FAILS_ON_BOTH:
+        return Words(f"The model fails on both sides, at {operators}.", "So first check the model and its inputs.")
+    if found.kind is Verdict.COMMAND_FAILS:
+        return Words(f"Your command fails at {operators}.", "It fails in the same way on these nodes alone.")
+    values = "" if repro.disclosure.real_values else ", on synthetic values"
+    rounding = ", and rounding does not explain it" if failure.is_mismatch else ""
+    answer = f"A bug: the target {wording.failure(failure, with_size=False)} at {operators}."
+    return Words(answer, f"These nodes fail on their own{values}{rounding}.")
+
+
+def _wrong_reference(repro: Repro, operators: str) -> Words:
+    opinion = repro.explanation.opinion
+    judge = "your original" if opinion and opinion.is_originals else "onnx.reference"
+    evidence = f"At {operators}, {judge} gives the target's results."
+    if repro.fixed_in:
+        evidence += f" So release {repro.fixed_in} has fixed a bug, and your outputs have changed for the better."
+    return Words("It is the reference that is wrong.", evidence)
+
+
+@_words.register
+def _unshared(found: kinds.Unshared, finding: Finding) -> Words:
+    return Words(
+        "There is a failure, but no shareable repro was written.", _sentence(found.reason), _resume(found.resume)
+    )
+
+
+@_words.register
+def _stopped(found: kinds.Stopped, finding: Finding) -> Words:
+    again = _resume(found.resume) or (Advice("Run it again, and give it more time."),)
+    if found.passes:
+        return Words("The difference is within the limit.", "It was stopped before its cause was found.", again)
+    evidence = "It was stopped before it could tell rounding from a bug, so no node is blamed."
+    if found.is_random:
+        evidence += " The model draws random numbers, which alone can make two runs differ."
+    return Words("The outputs differ.", evidence, again)
+
+
+@_words.register
+def _ends_well(found: kinds.EndsWell, finding: Finding) -> Words:
+    if not found.side.build_only:
+        return Words("The --check command exits 0 on the model.")
+    advice = Advice("Leave out build_only=1 to run it and compare its outputs.")
+    return Words(f"{found.side.facts.label} builds the model.", "It was not run.", (advice,))
+
+
+@_words.register
+def _agreement(found: kinds.Agreement, finding: Finding) -> Words:
+    closer = Advice(
+        "If you need the outputs to be closer than that, set your own limit with --atol and --rtol.", LIMIT_FLAGS
+    )
+    words = Words(
+        "The target agrees with the reference.", _size(found.share, found.tolerance), (closer,) if found.share else ()
+    )
+    return _with_doubt(words, found.in_doubt)
+
+
+@_words.register
+def _meets_metric(found: kinds.MeetsMetric, finding: Finding) -> Words:
+    return Words("The target meets your metric.", f"So no node was examined. {_measured(found.share)}.")
+
+
+@_words.register
+def _misses_metric(found: kinds.MissesMetric, finding: Finding) -> Words:
+    if found.cause.verdict is Verdict.AGREE:
+        return Words(
+            "The target misses your metric by rounding alone.", f"No node is wrong. {_measured(found.share)}.", (FIX,)
+        )
+    words = _words(found.cause, finding)
+    return words._replace(answer=f"The target misses your metric. {words.answer}")
+
+
+@_words.register
+def _rounded(found: kinds.Rounded, finding: Finding) -> Words:
+    return _with_doubt(_at_a_node(found) if found.at else _in_the_whole(found), found.in_doubt)
+
+
+def _in_the_whole(found: kinds.Rounded) -> Words:
+    """Word a kind of rounding that no single node causes."""
+    cause, size, left = found.rounding.cause, _size(found.share, found.tolerance), percent(found.rounding.left)
+    if cause is Cause.TF32:
+        assert found.side.tf32_off
+        (part, name), value = split_key(found.side.tf32_off[0]), found.side.tf32_off[1]
+        step = (
+            f"Set {name}={value} in the environment." if part == "env" else f"Set the provider option {name}={value}."
+        )
+        return Words("TF32, not a bug.", f"{size} With TF32 off it falls to {left}.", (Advice(step),))
+    if cause is Cause.JITTER:
+        advice = Advice("Compare with a tolerance. Untried: set SessionOptions.use_deterministic_compute.")
+        evidence = f"{size} Two runs of the target on the same inputs differ by {left}."
+        return Words("Run-to-run jitter, not a bug.", evidence, (advice,))
+    if cause is Cause.LOWERED:
+        exact = (Advice(f"Run it as {found.exact_side.own_settings()}."),) if found.exact_side != found.side else ()
+        return Words(f"Rounding to {found.lowered}, not a bug.", f"{size} In float32 it falls to {left}.", exact)
+    if cause is Cause.HALF_PRECISION and found.share <= found.tolerance.share:
+        if found.rounding.against_float32:
+            reference, target = map(percent, found.rounding.against_float32)
+            size += f" Against a float32 run the reference is off by {reference} and the target by {target}."
+        more_digits = Advice("Where you need more digits, set your own limit with --atol or --rtol.", LIMIT_FLAGS)
+        fix = Advice("--fix then finds nodes to keep in float32.", ["--fix"])
+        return Words("fp16 rounding, not a bug.", size, (more_digits, fix))
+    shown = "noise of the size of rounding moves the reference as far"
+    if cause is Cause.HALF_PRECISION:
+        shown = "the target is right in float32, once the operators that draw, compare or round get the same values"
+    rounding = "Low-precision rounding" if cause is Cause.HALF_PRECISION else "Rounding"
+    answer = f"{rounding} that builds up over many nodes, not a bug."
+    return Words(answer, f"{size} No part of the model was found wrong on its own, and {shown}.", (FIX,))
+
+
+def _at_a_node(found: kinds.Rounded) -> Words:
+    """Word a kind of rounding that arises at the nodes which it names."""
+    cause, node, size = found.rounding.cause, _named(found.at[0]), _measured(found.share)
+    if cause is Cause.OVERFLOW:
+        answer, evidence = (
+            "fp16 overflow, not a bug in the runtime.",
+            f"In a float32 run, {node} gives values past 65504.",
+        )
+        step = f"Keep these nodes in float32: {', '.join(found.nodes[:NODES_NAMED])}."
+    elif cause is Cause.QUANTIZED:
+        answer, evidence = (
+            f"Quantization noise at {node}, not a bug.",
+            f"{size}; rounding its operand to 8 bits does as much.",
+        )
+        setting = found.side.facts.exact_operands
+        step = f"Run it with {engine_terms.of_setting(setting)}." if setting else "Keep that node's weights in float."
+    elif cause is Cause.FLIP:
+        answer = f"Rounding that flips a tie or threshold at {node}, not a bug."
+        evidence = f"{size}, but what goes into that node differs by rounding only."
+        step = "Compare the values before that node, or judge by your task's own metric."
+    else:
+        answer = f"Rounding that {node} amplifies, not a bug."
+        evidence = f"{size}, but noise of the size of rounding moves the reference as far."
+        wider = "float32" if found.is_low_precision else "float64"
+        step = f"Keep that node and its operands in {wider}, or reformulate it."
+    return Words(answer, evidence, (Advice(f"Untried: {step}"), FIX))
+
+
+@_words.register
+def _random_numbers(found: kinds.RandomNumbers, finding: Finding) -> Words:
+    node = _named(found.at[0])
+    answer = f"The target agrees with the reference once {node}, which is random, gives both the same numbers."
+    return Words(answer, "", (Advice("Untried: Feed the noise as an input to get comparable runs."),))
+
+
+@_words.register
+def _stale_cache(found: kinds.StaleCache, finding: Finding) -> Words:
+    advice = Advice(
+        f"Empty the cache folder whenever the model changes, or unset {found.cache_off[0].removeprefix('env.')}."
+    )
+    answer = f"A stale {found.side.facts.label} engine, not a bug."
+    return Words(answer, "With the engine cache off, the target is right.", (advice,))
+
+
+@_words.register
+def _unexplained(found: kinds.Unexplained, finding: Finding) -> Words:
+    tried = "No rounding that was tried explains that, and no part of the model fails on its own."
+    evidence = f"{_measured(found.share)}. {tried}"
+    return Words("The outputs differ by more than is normal, and the cause was not found.", evidence, (OWN_LIMIT, FIX))
+
+
+@_words.register
+def _bad_conversion(found: kinds.BadConversion, finding: Finding) -> Words:
+    measured = found.found
+    culprit = {"quantization": "Quantization", "float16": "The conversion to 16 bits"}.get(
+        measured.kind, "The conversion"
+    )
+    answer = f"{culprit} broke this model: {_symptom(measured, found.error_text)}."
+    if not measured.regions:
+        return Words(answer, "No parts of the original were found that make it right.")
+    step = (
+        f"Convert again with {measured.option} as above."
+        if measured.option
+        else "Tell the converter's authors of these nodes."
+    )
+    fix = Advice("--fix FIXED.onnx writes the model with them restored.", ["--fix"])
+    return Words(answer, "The conversion is at fault: its original is right on the same inputs.", (Advice(step), fix))
+
+
+@_words.register
+def _bad_export(found: kinds.BadExport, finding: Finding) -> Words:
+    modules, symptom = found.found.modules, _symptom(found.found, found.error_text)
+    if found.blames_reference:
+        advice = Advice(f"Reduce that with --reference {SPECIFICATION}.", ["--reference"])
+        return Words(f"The model differs from PyTorch: {symptom}.", conversion.REASONS[Reason.REFERENCE], (advice,))
+    answer = f"The export is at fault: {symptom}."
+    if not modules:
+        why = "its coarser types may add up" if found.is_lossy else "its nodes may have lost their modules' names"
+        advice = Advice("Give the file as it was exported, and then that file as the original of this one.")
+        return Words(answer, f"No single module was found wrong; {why}.", (advice,))
+    step = "Change those modules, and export again."
+    if at_fault := next((module for module in modules if module.reason is Reason.OPERATOR), None):
+        link = trackers.pytorch_search_link(at_fault.operators[-1:])
+        step = f"Write that module with other operators, and look for an earlier report at {link} or file one."
+    return Words(answer, "PyTorch is right on the same inputs.", (Advice(step),))
+
+
+@_words.register
+def _invalid_conversion(found: kinds.InvalidConversion, finding: Finding) -> Words:
+    where = f" at the node '{found.nodes[0]}'" if found.nodes else ""
+    judge = "ONNX's checker" if found.by_checker else "ONNX's checker accepts it, but the runtime"
+    fix = Advice("--fix FIXED.onnx tries to repair the model with nodes of the original.", ["--fix"])
+    return Words(
+        f"The converted model is {'invalid' if found.by_checker else 'refused'}{where}.",
+        f"{judge} says: {found.complaint.reason[:QUOTED_CHARACTERS]}",
+        (Advice("Tell the converter's authors."), fix),
+    )
+
+
+@_words.register
+def _errors_add_up(found: kinds.ErrorsAddUp, finding: Finding) -> Words:
+    evidence = (
+        f"On the target, against the original, {error(found.share)}. Against the reference, {error(found.of_target)}."
+    )
+    return Words("The conversion and the target are each within the limit, but not together.", evidence, (FIX,))
+
+
+@_words.register
+def _open_conversion(found: kinds.OpenConversion, finding: Finding) -> Words:
+    evidence = "That depends on what the outputs are for."
+    return Words(
+        "The measures leave it open whether the conversion is right.",
+        evidence,
+        (Advice(found.measures.deciding_flags()),),
+    )
+
+
+@_words.register
+def _observed(found: kinds.Observed, finding: Finding) -> Words:
+    sides, match = _words(found.between_sides, finding), found.match
+    if match.roles:
+        return sides._replace(evidence=f"{sides.evidence} Your program's outputs match {match.in_words}.".strip())
+    between = f"Between the two sides: {sides.text}"
+    if found.changes:
+        names, done = (
+            " and ".join(f"'{name}'" for name in found.inputs),
+            ", and ".join(one.in_words for one in found.changes),
+        )
+        evidence = (
+            "With that change to your inputs, the reference gives the outputs that you observed, "
+            f"and without it {error(match.share)}."
+        )
+        advice = Advice("Make your program prepare that input as the one that you gave here, or the other way round.")
+        return Words(f"Your program feeds {names} {done}.", f"{evidence} {between}", (advice,))
+    answer = f"The outputs that you observed match {match.in_words}: {error(match.share)}."
+    if found.evaluator_agrees_with == "observed":
+        advice = Advice(f"Reduce that with --reference {SPECIFICATION}.")
+        return Words(answer, f"onnx.reference gives your outputs, so both may be wrong. {between}", (advice,))
+    remaining = [
+        "your program feeds other inputs, which `ortreduce capture` would show",
+        "it runs another model, as from before an export, a conversion or quantizing",
+        "it uses other settings or another release",
+    ]
+    evaluator = "onnx.reference agrees with those two."
+    if not found.evaluator_agrees_with:
+        evaluator = "onnx.reference gives neither, or cannot run the model."
+        remaining.append("the reference and the target may both be wrong")
+    return Words(answer, f"{evaluator} {between}", (Advice(f"The causes that remain: {'; '.join(remaining)}."),))
+
+
+def _symptom(found: Conversion, error_text: str) -> str:
+    if found.share is None:
+        return f"it fails to run ({last_words(error_text)})"
+    return (found.measures and found.measures.missed_limit()) or error(found.share)
+
+
+def _measured(share: float) -> str:
+    return _sentence(error(share) if share else "the outputs are identical").removesuffix(".")
+
+
+def _size(share: float, tolerance: Tolerance) -> str:
+    if not share or share > (tolerance.share or share):
+        return f"{_measured(share)}."
+    if tolerance.share:
+        return f"{_measured(share)}, and up to {percent(tolerance.share)} is normal here."
+    return f"{_measured(share)}, within your --atol and --rtol."
+
+
+def _with_doubt(words: Words, in_doubt: bool) -> Words:
+    if not in_doubt:
+        return words
+    doubt = "Not every part of the model could be tried alone, so a bug could hide there."
+    return words._replace(evidence=f"{words.evidence} {doubt}", advice=(*words.advice, OWN_LIMIT))
+
+
+def _resume(command: str) -> tuple[Advice, ...]:
+    return (Advice(f"To go on from the smallest failing model so far, run: {command}"),) if command else ()
+
+
+def _named(node: UsersNode) -> str:
+    return f"'{node.name}' ({node.operator})" if node.operator else f"'{node.name}'"
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
