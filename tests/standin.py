@@ -1,7 +1,7 @@
 """The real ONNX Runtime with a fault planted in it, for failures that no release shows on a CPU.
 
 An interpreter made by `support.standin` imports this as it starts, and `in_process.py` loads a copy for each worker.
-The fault sits in every node of one operator, and shows when a condition on that node's inputs holds. The providers
+The fault sits in every node of the named operators, and shows when a condition on that node's inputs holds. The providers
 "cuda" and "tensorrt" run on the CPU here.
 """
 
@@ -60,7 +60,7 @@ def sabotaged(model):
     """Each faulty node's first result is multiplied by the gain, or without one, added to itself."""
     model = onnx.ModelProto.FromString(model.SerializeToString())
     for scope in [inner for root in (model.graph, *model.functions) for inner in scopes(root)]:
-        for index in reversed([i for i, node in enumerate(scope.node) if node.op_type == PLAN["op"]]):
+        for index in reversed([i for i, node in enumerate(scope.node) if node.op_type in PLAN["op"].split()]):
             name = scope.node[index].output[0]
             scope.node[index].output[0] = f"{name}_right"
             for node in reversed(spoiling(f"{name}_right", name)):
@@ -135,11 +135,11 @@ class Session:
 
         self.right, self.runs, self.first = session(model), 0, None
         self.scopes = [inner for root in (model.graph, *model.functions) for inner in scopes(root)]
-        self.nodes = [node for scope in self.scopes for node in scope.node if node.op_type == PLAN["op"]]
+        self.nodes = [node for scope in self.scopes for node in scope.node if node.op_type in PLAN["op"].split()]
         self.model = model
         self.wrong = session(sabotaged(model)) if self.nodes and PLAN["effect"] == "wrong" else None
         spied = onnx.ModelProto.FromString(model.SerializeToString())
-        operands = [list(filter(None, node.input)) for node in model.graph.node if node.op_type == PLAN["op"]]
+        operands = [list(filter(None, node.input)) for node in model.graph.node if node.op_type in PLAN["op"].split()]
         del spied.graph.output[:]
         for position, name in enumerate(operands[0] if operands else []):
             spied.graph.node.append(onnx.helper.make_node("Identity", [name], [f"spy{position}"]))
@@ -210,7 +210,7 @@ class Session:
             return self.through_shared_scratch(names, feed)
         results = self.right.run(names, feed)
         self.first = self.first or results
-        in_main = any(node.op_type == PLAN["op"] for node in self.model.graph.node)
+        in_main = any(node.op_type in PLAN["op"].split() for node in self.model.graph.node)
         facts = {
             "np": np,
             "random": random,

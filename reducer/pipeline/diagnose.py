@@ -91,12 +91,13 @@ def _with_bug(
     sessions_before = whole.run.target.sessions
     if _is_our_doing(first, culprit, earlier):
         return Round(None, Change(), None, SETTING_BREAKS_MORE)
-    remedy = _remedy(whole, culprit, progress)
+    cure = _remedy(whole, culprit, progress)
+    remedy = _showing_other_bugs(whole, culprit, cure)
     error = _error_from(first, whole, culprit, remedy) if not progress.stopped else whole.share
     nodes = wording.some([node.name for node in conclude.users_nodes(culprit.found.case, whole)], NODES_NAMED)
     if error is None:
         return Round(None, *remedy, f"These nodes are wrong on their own, but your outputs do not show it: {nodes}.")
-    if any(_is_same_bug(finding, culprit, remedy.change) for finding in earlier):
+    if any(_is_same_bug(finding, culprit, cure.change) for finding in earlier):
         return Round(None, *remedy, f"The same bug is also at {nodes}.")
     weighing_sessions = whole.run.target.sessions - sessions_before
 
@@ -104,8 +105,8 @@ def _with_bug(
     verify.prepare(whole.run)
     if job.options.fix:
         job.pool.process(FIXED_ROLE, whole.run.target.side)
-    (change, after), setting = remedy, remedy.change.settings or None
-    cures_model = setting is not None and not whole.change and after is not None and after.is_right
+    setting, after = cure.change.settings or None, remedy.after
+    cures_model = setting is not None and not whole.change and cure.after is not None and cure.after.is_right
     is_last = not job.options.fix and (after is None or (after.is_settled and not after.change.pinned))
     try:
         finding = repro.reduced(job, whole, culprit, setting, progress, cures_model, is_last)
@@ -114,7 +115,8 @@ def _with_bug(
     except NotShareable as refusal:
         finding = conclude.without_repro(job, whole, progress, str(refusal), culprit.run)
     sessions = finding.sessions - weighing_sessions
-    return Round(replace(finding, error=error, change=change, profile=culprit.profile, sessions=sessions), *remedy)
+    finding = replace(finding, error=error, change=cure.change, profile=culprit.profile, sessions=sessions)
+    return Round(finding, *remedy)
 
 
 def _is_our_doing(first: Whole, culprit: Culprit, earlier: Sequence[Finding]) -> bool:
@@ -145,6 +147,19 @@ def _remedy(whole: Whole, culprit: Culprit, progress: Progress) -> Remedy:
     pinning = _pinning(whole, culprit)
     after = whole.after(pinning) if pinning else None
     return Remedy(pinning, None if breaks(after) else after)
+
+
+def _showing_other_bugs(whole: Whole, culprit: Culprit, cure: Remedy) -> Remedy:
+    """Return the culprit's pinning in the place of a setting that may cure, and so hide, another bug as well."""
+    if not cure.change.settings or not whole.trial.mismatch:
+        return cure
+    pinning = _pinning(whole, culprit)
+    is_all_seen = culprit.suspected and not any(stretch.isdisjoint(pinning.pinned) for stretch in culprit.suspected)
+    if not pinning or is_all_seen:
+        return cure
+    after = whole.after(pinning)
+    is_hidden = after and after.trial.mismatch and cure.after and cure.after.share < after.share / 2
+    return Remedy(pinning, after) if is_hidden else cure
 
 
 def _pinning(whole: Whole, culprit: Culprit) -> Change:
@@ -188,12 +203,9 @@ def _error_from(first: Whole, whole: Whole, culprit: Culprit, remedy: Remedy) ->
 
 
 def _is_same_bug(earlier: Finding, culprit: Culprit, cure: Change) -> bool:
-    """Return whether the two have the same operators and words, and what cures or spares one does so for the other.
-
-    The culprit was found with the earlier bug's setting in place. So where either has a setting, they are not the same.
-    """
+    """Return whether the two have the same operators, words and cure, and what spares one spares the other."""
     bug, found = earlier.bug, culprit.found
-    if bug is None or earlier.change.settings or cure.settings or _operators(bug.case) != _operators(found.case):
+    if bug is None or earlier.change.settings != cure.settings or _operators(bug.case) != _operators(found.case):
         return False
     if not found.failure.same_as(bug.failure, upstream=True):
         return False

@@ -50,6 +50,7 @@ class Culprit(NamedTuple):
     found: Found
     run: Run
     profile: Sequence[Point] = ()
+    suspected: Sequence[frozenset[str]] = ()  # the nodes' names, for each stretch of the model that was seen to be off
 
 
 class Explained(NamedTuple):
@@ -178,7 +179,7 @@ class _Inquiry:
                 return None
             small = self._cut_down(start._replace(case=run.up_to_failure(start.case, start.failure)), run)
             if not self._is_rounding(small.case, run):
-                return Culprit(small, run, self._profile())
+                return Culprit(small, run, self._profile(), tuple(self._stretches.suspected))
             amplifying = locate.holders(start.case, {node.name for node in small.case.nodes})
             rest = cut.without(start.case, {start.case.nodes[index].name for index in amplifying}, run.fetch)
             failure = run.trial(rest).mismatch if rest else None

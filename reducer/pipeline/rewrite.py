@@ -32,6 +32,7 @@ from .job import Job
 from .progress import Progress
 
 PLACES_NAMED = 6
+HASTY_SESSIONS = 100  # for replacing values, once the user has asked to stop
 
 
 def lab_for(job: Job, run: Run) -> Lab:
@@ -179,7 +180,8 @@ def _replace_in_haste(found: Found, lab: Lab, recorder: Recorder) -> Found:
     """What gives a shape is settled first, since one such value among the data would spoil replacing it all at once."""
     pruning = Search(found, lab)
     pruning.run_once(_drop_dead_nodes)
-    search = Search(_with_shapes_kept(pruning.found, lab, recorder), lab)
+    last_session = lab.sessions() + HASTY_SESSIONS
+    search = Search(_with_shapes_kept(pruning.found, lab, recorder), lab, lambda: lab.sessions() > last_session)
     search.run_once(synthesize.synthesize if len(search.best.nodes) <= SMALL_NODES else synthesize.synthesize_at_once)
     return search.found
 

@@ -41,5 +41,7 @@ def _with_repro(repro: Repro, files: dict[str, Path]) -> str:
         return f"Send {files['.zip']} to the authors of the exporter or converter that wrote your model."
     post = f"paste {files['.md']} into an issue and attach {files['.zip']}"
     side = repro.wrong_side.side if repro.wrong_side else None
+    if side and side.check:  # only the user knows which engine is in their program
+        return f"Look for an earlier report in the tracker of your program's engine and, if there is none, {post}."
     link = trackers.search_link(side, repro.operators)
     return f"Look for an earlier report at {link} and, if there is none, {post}."

@@ -64,7 +64,7 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
     if len(shown) < len(found.regions):
         listed.append(("", f"  {len(found.regions) - len(shown)} more: {_left(found.regions[-1])}"))
     if found.option:
-        listed.append(("Converter", f"{found.option}={found.original_nodes!r}"))
+        listed.append(("Converter", f"Untried: {found.option}={found.original_nodes!r}"))
     return listed
 
 

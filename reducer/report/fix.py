@@ -33,7 +33,7 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
     first, *others = python_lines(fix)
     found += [("Load it", first), *(("", line) for line in others)]
     if fix.in_float32:
-        found.append(("Converter", f"node_block_list={list(fix.in_float32)!r}"))
+        found.append(("Converter", f"Untried: node_block_list={list(fix.in_float32)!r}"))
     return found
 
 

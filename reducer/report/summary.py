@@ -56,6 +56,7 @@ def _no_failure(report: Report) -> Rows:
 
 
 def _failure(report: Report, found: Finding, failure: Failure) -> Rows:
+    failure = verdicts.with_needed_run(failure, found)
     against = f"; the reference is {report.reference}" if report.reference else ""
     rows = [("Failure", f"{report.target} {wording.failure(failure)}{against}")]
     if found.repro and found.repro.reference_is_wrong:

@@ -1,6 +1,7 @@
 """Put each kind of conclusion into words. The summary, the private page and JSON all take them from here."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import singledispatch
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from ..explain.conclusions import Conclusion, UsersNode
 from ..explain.conversions import Conversion, Reason
 from ..explain.findings import Finding, Report, Repro
 from ..explain.shares import error, percent
-from ..oracle.failure import LARGE_SHARES
+from ..oracle.failure import LARGE_SHARES, Failure
 from ..result import Verdict
 from ..rounding.causes import Cause
 from ..runtime import trackers
@@ -72,8 +73,14 @@ def cause(found: Finding, report: Report) -> str:
         nodes = wording.some([f"{node.name} ({node.operator})" for node in found.nodes], OPERATORS_NAMED)
         what = "A bug" if found.repro else in_words(found).text.removesuffix(".")
         side = "reference" if found.repro and found.repro.reference_is_wrong else "target"
-        return f"{size}{what}: the {side} {wording.failure(found.failure, with_size=False)} at {nodes}."
+        does = wording.failure(with_needed_run(found.failure, found), with_size=False)
+        return f"{size}{what}: the {side} {does} at {nodes}."
     return f"{size}{in_words(found).answer if found is report.gravest else in_words(found).text}"
+
+
+def with_needed_run(failure: Failure, found: Finding) -> Failure:
+    """Forget in which run a failure came if its repro fails in the first. That was then only the worst sample."""
+    return replace(failure, run=0) if found.repro and not found.repro.failure.run else failure
 
 
 @singledispatch

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from onnx import NodeProto
 
 from ..model.case import Case
+from ..model.edit import bodies
 from ..model.edit.cut import PINNED
 from ..oracle.failure import Trial
 from ..oracle.run import Run
@@ -45,6 +46,8 @@ def in_nodes(run: Run, case: Case, trial: Trial) -> Rounding | None:
         return None
     behind = [case.nodes[index] for index in sorted(case.ancestors([failure.output]))]
     quantizing = [node for node in behind if step_functions.may_quantize_operand(case, node)]
+    if _needs_its_if(run, case, failure.output):
+        return None
     if not noise.moves_as_far(run, case, trial):
         is_outliers_doing = quantizing and _is_lost_beside_outliers(run, case, trial, quantizing)
         return Rounding(Cause.QUANTIZED, (quantizing[-1].name,)) if is_outliers_doing else None
@@ -53,6 +56,14 @@ def in_nodes(run: Run, case: Case, trial: Trial) -> Rounding | None:
     if quantizing:
         return Rounding(Cause.QUANTIZED, (quantizing[-1].name,))
     return Rounding(Cause.AMPLIFIED, tuple(node.name for node in behind[-1:]))
+
+
+def _needs_its_if(run: Run, case: Case, output: str) -> bool:
+    """Return whether an If gives this output, and its branch is right outside it, where it rounds just as much."""
+    index = case.producers.get(output)
+    if index is None or case.nodes[index].op_type != "If" or not step_functions.holds_step(case.nodes[index]):
+        return False
+    return run.passes(next(bodies.opened(case, index, run.fetch)))
 
 
 def _is_lost_beside_outliers(run: Run, case: Case, trial: Trial, quantizing: Sequence[NodeProto]) -> bool:

@@ -47,6 +47,7 @@ class Stretches:
         self.errors: dict[str, float] = {}  # by value, from the first way of cutting that shows a wrong one
         self._has_shown_a_wrong_one = False
         self.flipped: list[str] = []  # the step functions whose results differ
+        self.suspected: list[frozenset[str]] = []  # the nodes' names, for each stretch that is off
         self.were_tried = False  # whether any way of cutting has run to its end
         self.were_too_many = False  # whether some that are off were left unexamined
 
@@ -143,7 +144,9 @@ class Stretches:
                 self.errors, self._has_shown_a_wrong_one = errors, bool(wrong)
             ran = ran and wrong is not None
             alike: Counter[tuple[str, ...]] = Counter()
-            for nodes in dict.fromkeys(_stretch(case, end, edges) for end in wrong or ()):
+            off = dict.fromkeys(_stretch(case, end, edges) for end in wrong or ())
+            self.suspected += [frozenset(case.nodes[index].name for index in nodes) for nodes in off]
+            for nodes in off:
                 operators = tuple(case.nodes[index].op_type for index in nodes)
                 if alike.total() == SUSPECTS:
                     self.were_too_many = True

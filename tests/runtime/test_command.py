@@ -31,6 +31,17 @@ def test_match_narrows_it_by_output():
     assert_clean_repro(reducer.reduce(**hidden(SOFTSIGN), check=check, match="bo+m"), ["Softsign"])
 
 
+def test_another_error_with_the_same_status_is_not_the_failure():
+    """The program refuses every candidate that has lost the Tanh, as an engine may refuse what we have cut."""
+    check = program(
+        "if b'Softsign' in model and b'Tanh' not in model: sys.exit('error: the blob has no dimensions')\n"
+        "if b'Softsign' in model: sys.exit('error: this layer is unknown')"
+    )
+    model = parse("g (float[4] x) => (float[4] y) { a = Sin (x) b = Tanh (a) c = Softsign (b) y = Cos (c) }")
+    result = reducer.reduce(**support.write(model), check=check)
+    assert support.operators() == ["Tanh", "Softsign"] and "this layer is unknown" in result.summary
+
+
 def test_a_timeout_is_a_failure():
     check = program("time.sleep(600 * (b'Softsign' in model))")
     given = support.write(parse("g (float[1] x) => (float[1] y) { y = Softsign (x) }"))
