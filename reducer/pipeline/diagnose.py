@@ -23,6 +23,7 @@ from .whole import Whole, refuse_if_file_is_at_fault
 
 MOST_ROUNDS = 12
 NODES_NAMED = 4
+NEXT_TO_NOTHING = 0.01  # of the error; if no more is left without a bug, that bug is all of it
 STOPPED_EARLY = "it was stopped before a repro could be verified"
 SETTING_BREAKS_MORE = "With the setting that cures the repro, other nodes fail. They do not fail without it."
 
@@ -185,7 +186,8 @@ def _error_from(first: Whole, whole: Whole, culprit: Culprit, remedy: Remedy) ->
     # A failure that comes and goes could pass by chance.
     if run.user_set_limit or run.repeat > 1 or not culprit.found.failure.is_mismatch:
         return whole.share
-    if not whole.change.pinned and whole.trial.failure and after and after.trial.passed and not after.change.pinned:
+    is_cured = not whole.change.pinned and whole.trial.failure and after is not None and after.trial.passed
+    if is_cured and after and (not after.change.pinned or after.share <= whole.share * NEXT_TO_NOTHING):
         return whole.share
     places = locate.places(first.case, culprit.found.case)
     names = remedy.change.pinned or {node.name for place in places for node in place.values()}
@@ -196,7 +198,7 @@ def _error_from(first: Whole, whole: Whole, culprit: Culprit, remedy: Remedy) ->
         return weight.error
     if after is None:
         return None if whole.trial.passed else whole.share
-    if whole.trial.failure and after.trial.passed and not whole.change.pinned:
+    if is_cured:
         return whole.share
     # However small the user's error is, this is their bug if it makes most of that error, and curing it shows so.
     return weight.error if weight.error >= first.share / 2 and after.share <= whole.share / 2 else None

@@ -38,6 +38,7 @@ DIGITS = r"\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 NUMBERS_IN_A_ROW = re.compile(rf"{DIGITS}(?:[-:. ()/_h]{{1,2}}{DIGITS})*")  # as in an address, a date or a licence
 LISTED_NUMBERS = re.compile(r"\d+(?:[,;] ?\d+){2,}")
 SHAPE = re.compile(r"\b\d+(?:x\d+)+\b")
+ARTICLES = ("the", "a", "an")
 MOST_DIGITS = 2  # of any number, such as an opset, a rank or an error's code
 MOST_OWN_VALUES = 4096  # in a tensor whose numbers a message may quote; a larger one holds nearly any
 
@@ -163,7 +164,9 @@ def _private_names(line: str, own: Own) -> list[tuple[int, int]]:
 
 def _is_engines(name: str, to_neighbours: Sequence[Link]) -> bool:
     inside = [link for link in vocabulary.links(name) if not (NUMBER in link and link.joint in "_.")]
-    fits_in = not to_neighbours or any(map(vocabulary.is_listed_link, to_neighbours))
+    # A name that is filled into a sentence is not followed by an article, as a verb is.
+    is_before_article = name.islower() and any(link.second in ARTICLES for link in to_neighbours)
+    fits_in = not to_neighbours or is_before_article or any(map(vocabulary.is_listed_link, to_neighbours))
     return vocabulary.has_only_listed_words(name) and all(map(vocabulary.is_listed_link, inside)) and fits_in
 
 

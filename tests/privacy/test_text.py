@@ -61,6 +61,10 @@ def test_short_numbers_that_make_an_address_or_a_time_are_a_gap(secret):
     assert not any(map(str.isdigit, public_message(f"failed at {secret}", OWN, [], [])))
 
 
+def test_a_verb_of_a_new_message_stays():
+    assert public_message("no kernel suits the node", OWN, [], []) == "no kernel suits the node"
+
+
 def test_the_reason_after_a_path_with_spaces_stays():
     message = "Failed to open /mnt/data/Deep Search Model/graph.bin: No such file or directory"
     assert public_message(message, OWN, [], []) == "Failed to open <private> No such file or directory"
