@@ -88,7 +88,9 @@ class Run:
     def trial(self, case: Case) -> Trial:
         """A small case goes to the reference first, which spares the target the invalid ones."""
         expected = actual = None
-        if self.reference and len(case.nodes) > SMALL_NODES and case.external_bytes <= LARGE_MODEL_BYTES:
+        is_worth_a_thread = len(case.nodes) > SMALL_NODES and case.external_bytes <= LARGE_MODEL_BYTES
+        # A program's model is declared from recorded values, for which the reference's worker has to be free.
+        if self.reference and is_worth_a_thread and not (self.target.side.check or self.reference.side.check):
             pending = self.target.pool.beside.submit(self.outcome, self.reference, case)
             try:
                 actual = self.outcome(self.target, case)

@@ -1,10 +1,12 @@
 import shlex
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 import reducer
+from reducer.runtime.runner import Runner
 from reducer.standalone.engines.command import split_as_windows
 from tests import support
 from tests.support import SOFTSIGN, assert_clean_repro, hidden, parse
@@ -40,6 +42,19 @@ def test_another_error_with_the_same_status_is_not_the_failure():
     model = parse("g (float[4] x) => (float[4] y) { a = Sin (x) b = Tanh (a) c = Softsign (b) y = Cos (c) }")
     result = reducer.reduce(**support.write(model), check=check)
     assert support.operators() == ["Tanh", "Softsign"] and "this layer is unknown" in result.summary
+
+
+def test_the_reference_is_never_asked_by_two_threads(monkeypatch):
+    """Declaring a candidate's outputs needs the reference's worker, so that must not be running the candidate."""
+    threads, run = set(), Runner.run
+
+    def noting_the_thread(*given, **more):
+        threads.add(threading.current_thread())
+        return run(*given, **more)
+
+    monkeypatch.setattr(Runner, "run", noting_the_thread)
+    assert reducer.reduce(**hidden(SOFTSIGN), check=program("sys.exit(b'Softsign' in model)")).exit_code == 0
+    assert threads == {threading.current_thread()}
 
 
 def test_a_timeout_is_a_failure():
