@@ -25,6 +25,7 @@ class Reason(enum.Enum):
     FROZEN = enum.auto()
     EXAMPLE = enum.auto()
     OPERATOR = enum.auto()
+    OPSET = enum.auto()
     REFERENCE = enum.auto()
     UNKNOWN = enum.auto()
 

@@ -159,5 +159,6 @@ def _by_default(figures: Figures) -> Ruling:
     if figures.top1 >= ALL_LABELS or only_ties_flip:
         if not figures.is_beyond:
             return Ruling.RIGHT
-        return Ruling.WRONG if figures.rows < FEW_ROWS and figures.kl > MOVED_KL else Ruling.OPEN
+        has_moved_far = figures.kl > MOVED_KL or figures.centred_error > CHANGED_ERROR
+        return Ruling.WRONG if figures.rows < FEW_ROWS and has_moved_far else Ruling.OPEN
     return Ruling.WRONG if figures.is_beyond or figures.centred_error > CHANGED_ERROR else Ruling.OPEN

@@ -65,7 +65,7 @@ def on_skipped_files(options: Options) -> list[str]:
 
 def if_failing(whole: Whole, observed: list[Sample]) -> list[str]:
     notes = [*on_placement(whole.side, whole.trial.actual), *_on_inputs(whole)]
-    if whole.varied:
+    if whole.unvaried:
         notes.append("Your inputs pass. The failure came with a variation of them, fed later to the same session.")
     if fault := whole.reference_fault:
         notes.append(f"The reference cannot run the model either: {whole.subject.names.quote(fault.text)}")
@@ -107,7 +107,7 @@ def tried(whole: Whole) -> list[str]:
 
 def passes_with(whole: Whole, settings: list[Setting]) -> bool:
     """Whether the user's own file is right on the target with these settings too."""
-    if whole.varied:
+    if whole.unvaried:
         return False  # their inputs pass anyway
     runner = whole.run.target.on(whole.side.with_settings(settings))
     actual = run_as_written(runner, whole.subject.original, whole.subject.feeds, whole.run.timeout)
@@ -140,7 +140,7 @@ def _on_inputs(whole: Whole) -> list[str]:
         shapes[INPUTS_NAMED:] = ["..."]
     notes = [f"The inputs were generated: {', '.join(shapes)}."] if shapes else []
     count = len(subject.sample_names)
-    if count < 2 or whole.varied or not whole.share:
+    if count < 2 or whole.unvaried or not whole.share:
         return notes
     if whole.trial.failure:
         worst = min(whole.trial.failure.run, count - 1)  # the run after the last sample repeats it

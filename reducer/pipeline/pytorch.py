@@ -105,7 +105,7 @@ class _Experiments:
 
     def reason(self, found: WrongExport, may_export: bool) -> tuple[Reason, list[str]]:
         """With the module's operators, where those are at fault."""
-        told, in_training = self.module.ask({"for": "reasons", "call": found.call, "export_to": "", "dynamo": False})
+        told, in_training = self.module.ask({"for": "reasons", "call": found.call, "export_to": "", "flags": {}})
         nodes = [self.case.nodes[index] for index in found.nodes]
         if found.got is not None and any(self._is_near(array, found.got) for array in in_training):
             return Reason.TRAINING, []
@@ -115,7 +115,8 @@ class _Experiments:
             return Reason.BRANCH, []
         # The dynamo exporter freezes nothing silently, and takes seconds.
         is_settled = self.is_dynamo and not told["has_weights"] and found.got is not None
-        is_right_anew = False if is_settled else self._is_right_anew(found.call) if may_export else None
+        opset = None if self.is_dynamo else self.case.opsets.get("")  # dynamo writes one, and converts to the others
+        is_right_anew = False if is_settled else self._is_right_anew(found.call, opset) if may_export else None
         if is_right_anew is None:
             return Reason.UNKNOWN, []
         if is_right_anew:
@@ -124,13 +125,16 @@ class _Experiments:
         evaluated = self._evaluated(found)
         if evaluated is not None and found.wanted is not None and self._is_near(found.wanted, evaluated):
             return Reason.REFERENCE, []
+        if opset and self._is_right_anew(found.call, None):
+            return Reason.OPSET, []
         operators = list(dict.fromkeys(told["operators"]))
         return Reason.OPERATOR, operators if len(operators) <= OPERATORS_NAMED else []
 
-    def _is_right_anew(self, call: int) -> bool | None:
-        """When it is exported alone, with this very input as the example. None if that cannot be tried."""
+    def _is_right_anew(self, call: int, opset: int | None) -> bool | None:
+        """Export it alone, with this very input as the example, and judge that. None if that cannot be tried."""
         path = self.job.pool.folder / f"{uuid.uuid4().hex}.onnx"
-        told, _ = self.module.ask({"for": "reasons", "call": call, "export_to": str(path), "dynamo": self.is_dynamo})
+        flags = {"dynamo": self.is_dynamo, "opset_version": opset}
+        told, _ = self.module.ask({"for": "reasons", "call": call, "export_to": str(path), "flags": flags})
         if not told["exported"]:
             return None
         try:

@@ -12,7 +12,7 @@ from ..oracle.subject import Subject, load
 from ..report import fixed_file, verdicts
 from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, WEB_SUFFIXES
 from ..report.publish import publish
-from ..result import Result
+from ..result import NOTHING_TO_REDUCE, Result
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
 from ..runtime.providers import SPECIFICATION, WEB
@@ -130,6 +130,9 @@ class _Reduction:
                 raise
             diagnosis.notes.append(f"The search for more causes has ended early: {error}.")
         diagnosis.close(self.job.control.should_stop())
+        if whole.unvaried and all(one.conclusion.verdict.exit_code == NOTHING_TO_REDUCE for one in diagnosis.findings):
+            self.notes.append("Your inputs pass. On a variation of them, rounding made a larger difference.")
+            return self._diagnosed(whole.unvaried)  # rounding on inputs of our own is no answer about the user's
         if not diagnosis.is_healthy:
             diagnosis.notes[:0] = notes.if_failing(whole, self.observed)
         elif not self._has_broken_conversion:  # remarks on a healthy runtime would bury that cause

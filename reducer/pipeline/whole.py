@@ -42,7 +42,7 @@ class Whole:
     trial: Trial  # against the reference, with no difference excused
     experiment: Experiment  # says whether the user's outputs are right
     reference_fault: Fault | None = None  # why there is no reference, if one was asked for
-    varied: bool = False  # the failing feed is a variation of ours
+    unvaried: "Whole | None" = None  # the user's own samples, which pass, if the failing feed is a variation of ours
     seconds: float | None = None  # of one run
     is_random: bool = True  # False once the reference has given the same outputs twice
 
@@ -203,10 +203,14 @@ def first_runs(job: Job, subject: Subject, side: Side, original: AgainstOriginal
     target.release()
     if actual.seconds > SLOW_SECONDS and side.facts.builds and not (whole.trial.passed and side.build_only):
         job.control.tell(_forecast(actual.seconds, whole, bool(job.options.fix)))
-    experiment = (
-        original.experiment(whole.case, run, subject) if original else Experiment(whole.case, run, whole.trial.expected)
-    )
-    return replace(whole, experiment=experiment.start_from(whole.trial.actual or actual))
+
+    def with_experiment(one: Whole) -> Whole:
+        experiment = (
+            original.experiment(one.case, run, subject) if original else Experiment(one.case, run, one.trial.expected)
+        )
+        return replace(one, experiment=experiment.start_from(one.trial.actual or actual))
+
+    return replace(with_experiment(whole), unvaried=whole.unvaried and with_experiment(whole.unvaried))
 
 
 def _forecast(first: float, whole: Whole, fixes: bool) -> str:
@@ -285,7 +289,8 @@ def _with_more_runs(passed: Whole) -> Whole:
     if trial.failure is None:
         return replace(passed, trial=trial)
     shortened = run.up_to_failure(longer, trial.failure)
-    return replace(passed, case=shortened, trial=trial, varied=len(shortened.feeds) > len(feeds) + 1)
+    is_varied = len(shortened.feeds) > len(feeds) + 1
+    return replace(passed, case=shortened, trial=trial, unvaried=passed if is_varied else None)
 
 
 def _variations(feed: Feed, original: Original, target: Side, reference: Runner) -> Iterator[Feed]:

@@ -30,6 +30,7 @@ REASONS = {
         "the file is from other weights, other code or another opset."
     ),
     Reason.OPERATOR: ("The exporter gets it wrong, whatever the example."),
+    Reason.OPSET: "The exporter gets it wrong at your opset. Without opset_version, its export is right.",
     Reason.REFERENCE: ("onnx.reference gives PyTorch's result, so it is the runtime that is wrong."),
     Reason.UNKNOWN: "",
 }

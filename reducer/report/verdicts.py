@@ -290,7 +290,9 @@ def _bad_export(found: kinds.BadExport, finding: Finding) -> Words:
         advice = Advice("Give the file as it was exported, and then that file as the original of this one.")
         return Words(answer, f"No single module was found wrong; {why}.", (advice,))
     step = "Change those modules, and export again."
-    if at_fault := next((module for module in modules if module.reason is Reason.OPERATOR), None):
+    if all(module.reason is Reason.OPSET for module in modules):
+        step = "Export again without opset_version."
+    elif at_fault := next((module for module in modules if module.reason is Reason.OPERATOR), None):
         link = trackers.pytorch_search_link(at_fault.operators[-1:])
         step = f"Write that module with other operators, and look for an earlier report at {link} or file one."
     return Words(answer, "PyTorch is right on the same inputs.", (Advice(step),))

@@ -119,3 +119,12 @@ def test_two_bugs_that_one_setting_cures_are_both_found():
     model = parse(f"{ends} {{ {text} }}", pads=np.array([0, 0, 1, 1, 0, 0, 1, 1]))
     result = reducer.reduce(**support.write(model, {"x": noise(1, 2, 6, 6) - 2}), target="cpu,ort=1.20.1")
     assert sorted(cause["nodes"][-1] for cause in result.findings["causes"]) == ["largest", "mean"]
+
+
+def test_a_few_labels_that_hold_do_not_save_scores_that_have_collapsed():
+    text = "g (float[4,6] x) => (float[4,6] y) { a = Mul (x, k) h = Cast <to = 10> (a) c = Cast <to = 1> (h) y = Add (c, b) }"
+    bias = np.array([0.6, 0, 0, 0, 0, 0], np.float32)
+    plain = text.replace("h = Cast <to = 10> (a) c = Cast <to = 1> (h)", "c = Identity (a)")
+    onnx.save(parse(plain, k=np.float32(1), b=bias), "original.onnx")
+    flags = support.write(parse(text, k=np.float32(0.01), b=bias), {"x": -np.abs(noise(4, 6)) / 3 * (bias == 0)})
+    assert reducer.reduce(**flags, original="original.onnx", target="cpu").verdict == "conversion"

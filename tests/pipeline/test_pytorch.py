@@ -85,6 +85,17 @@ def test_an_operator_that_the_exporter_gets_wrong_in_two_places(dynamo):
     assert "1.inner (AvgPool2d)" in Path("private-repro.html").read_text()
 
 
+class Scattered(nn.Module):
+    def forward(self, x):
+        return x.scatter_add(3, (x > 0).long(), x)
+
+
+def test_an_operator_that_is_wrong_only_at_an_old_opset_is_not_called_frozen():
+    export(module := network(Scattered()), opset_version=11)
+    found, result = faults(module)
+    assert found == {"1.inner": "opset"} and "opset_version" in result.findings["cure"]
+
+
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_a_healthy_export_with_folded_norms_and_a_bug_in_the_target(dynamo):
     export(module := network(nn.Softsign()), dynamo=dynamo)

@@ -39,7 +39,7 @@ class PyTorch(Session):
         was_training = self.program is None and any(module.training for module in self.module.modules())
         with self.for_inference():
             if request["for"] == "reasons":
-                return self.trace.reasons(request["call"], request["export_to"], request["dynamo"])
+                return self.trace.reasons(request["call"], request["export_to"], request["flags"])
             feed = dict(zip(request["inputs"], arrays))
             if request["for"] == "calls":
                 with self.trace.recording():

@@ -73,7 +73,7 @@ class Trace:
     def arrays(self) -> list[np.ndarray]:
         return [as_numpy(self.torch, tensor) for tensor in self.tensors]
 
-    def reasons(self, call: int, export_to: str, dynamo: bool) -> tuple[dict[str, Any], list[np.ndarray]]:
+    def reasons(self, call: int, export_to: str, flags: dict[str, Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
         """One call's operators, its outputs in training mode, and whether it has been exported anew to that path.
 
         Any of these may fail in the user's code, which only means that we know less.
@@ -89,7 +89,7 @@ class Trace:
         if export_to:
             with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self.export(call, export_to, dynamo)
+                self.export(call, export_to, flags)
                 told["exported"] = True
         return told, in_training
 
@@ -97,7 +97,7 @@ class Trace:
         copies = self.torch.utils._pytree.tree_map_only(self.torch.Tensor, self.torch.clone, self.arguments[call][1:])
         return module(*copies[0], **copies[1])
 
-    def export(self, call: int, path: str, dynamo: bool) -> None:
+    def export(self, call: int, path: str, flags: dict[str, Any]) -> None:
         """With this call's tensors as the example. They become the inputs `given0` and so on, by their positions."""
         torch, (module, *given) = self.torch, self.arguments[call]
         pytree, positions = torch.utils._pytree, list(dict.fromkeys(self.calls[call]["inputs"]))
@@ -112,7 +112,7 @@ class Trace:
         alone = type("Alone", (torch.nn.Module,), {"forward": forward})().eval()
         alone.inner = module
         example = tuple(self.tensors[position].clone() for position in positions)
-        torch.onnx.export(alone, example, path, input_names=[f"given{one}" for one in positions], dynamo=dynamo)
+        torch.onnx.export(alone, example, path, input_names=[f"given{one}" for one in positions], **flags)
 
 
 def operator_log(torch: Any, found: list[str]) -> Any:
