@@ -124,6 +124,7 @@ def test_bad_usage_gets_one_line(words, cause, capsys):
 
 
 @pytest.mark.skipif(bool(machine.nvidia_gpu()), reason="needs a machine without an NVIDIA GPU")
+@pytest.mark.processes  # in this process, the runtime would print what it cannot load
 def test_a_gpu_whose_provider_does_not_load_is_never_a_quiet_cpu_run(capsys, monkeypatch):
     support.write(SOFTSIGN)
     assert "No NVIDIA GPU was found" in reducer.reduce("model.onnx").summary

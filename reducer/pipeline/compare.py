@@ -66,8 +66,9 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
         patience = refusals.reference_timeout(options.timeout)
         pending = pool.beside.submit(reference.run, feeds, patience)
         actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))
+        # Something else may have ended the browser. It is the model's doing only if it happens again.
         if side.provider == WEB and actual.fault and actual.fault.kind == "crash" and not subject.original.state:
-            actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))  # see WorkerRunner._run
+            actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))
         expected = pending.result()
         _refuse_if_not_comparable(batch[0].name, expected, actual, run.on(side), subject)
         results += _judged(batch, expected, actual, run, subject)

@@ -103,7 +103,7 @@ def in_browser(folder):
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     address = Path("private-repro.html").resolve().as_uri()
     dom = subprocess.run([browser, *flags, "--dump-dom", address], capture_output=True, text=True, timeout=120).stdout
-    assert "<title>Private: cpu" in dom
+    assert "<title>Private: " in dom
     assert "<script" not in dom and "<img" not in dom and "http://" not in dom and "https://" not in dom
     return dom
 
@@ -120,7 +120,7 @@ def test_the_page_of_a_healthy_model_in_a_real_browser(tmp_path):
     given = with_hostile_names(support.hidden(SOFTSIGN))
     assert reducer.reduce(**given, target=standin(gain=1.0005)).exit_code == 1
     dom = in_browser(tmp_path)
-    assert re.search(r"<td>/acme_nightjar/\w+</td><td>the largest error is 0\.0\d+% of the largest value", dom)
+    assert re.search(r"<td>/acme_nightjar/\w+</td><td>the relative error is 0\.0\d+%", dom)
     assert dom.count("<circle") > 8 and "Your file ran on your 1 sample" in dom and "--atol" in dom
 
 

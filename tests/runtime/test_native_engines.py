@@ -117,7 +117,7 @@ class TestOpenVino:
         # Where bfloat16 is only emulated, float32 is the default, and dropping the hint is cure enough.
         cures = ["{'INFERENCE_PRECISION_HINT': 'f32'}", "{}"]
         calls = [f"openvino.Core().compile_model('fixed.onnx', 'CPU', {cure})" for cure in cures]
-        assert any(call in fixed["python"][0] for call in calls)
+        assert any(call in fixed["python"][-1] for call in calls)
 
     def test_its_cache_is_left_as_it_was(self, tmp_path):
         target = f"openvino-native,CACHE_DIR={tmp_path / 'cache'}"
