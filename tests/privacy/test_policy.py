@@ -150,7 +150,7 @@ class TestAnonymize:
         assert (refused.exit_code, support.files("*public*")) == (3, [])
         assert "'key' of the Sub node" in refused.summary and "NaN" in refused.summary
         allowed = reducer.anonymize("model.onnx", out="public.onnx", allow_real_values=True)
-        assert "6 real values" in allowed.summary.splitlines()[2]
+        assert "6 real values" in allowed.summary.splitlines()[0]
         assert receipt(allowed, "real") == [["0.437", "9.06", "3.71"]] * 2
 
     def test_a_tokenizer_that_needs_its_vocabulary_is_named(self):
