@@ -185,7 +185,7 @@ class BadConversion(AboutConversion):
 
     @property
     def nodes(self) -> Sequence[str]:
-        return list(dict.fromkeys(node for region in self.found.regions for node in region.converted))
+        return self.found.converted_nodes
 
 
 @dataclass(frozen=True)

@@ -53,5 +53,9 @@ class Conversion:
     modules: Sequence[WrongModule] = ()  # with a PyTorch original
 
     @property
+    def converted_nodes(self) -> list[str]:
+        return list(dict.fromkeys(node for region in self.regions for node in region.converted))
+
+    @property
     def original_nodes(self) -> list[str]:
         return list(dict.fromkeys([*(node for region in self.regions for node in region.original), *self.renamed]))

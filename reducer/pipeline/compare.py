@@ -22,7 +22,6 @@ from ..result import Result, Verdict, result_of
 from ..runtime.defaults import Plan
 from ..runtime.outcome import Outcome
 from ..runtime.pool import Pool
-from ..runtime.providers import WEB
 from ..runtime.sides import Side
 from ..standalone.shell import command_line
 from . import notes
@@ -66,8 +65,7 @@ def _compare(subject: Subject, side: Side, options: Options, plan: Plan, pool: P
         patience = refusals.reference_timeout(options.timeout)
         pending = pool.beside.submit(reference.run, feeds, patience)
         actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))
-        # Something else may have ended the browser. It is the model's doing only if it happens again.
-        if side.provider == WEB and actual.fault and actual.fault.kind == "crash" and not subject.original.state:
+        if target.runner.is_in_doubt(actual) and not subject.original.state:
             actual = target.run(feeds, options.timeout or refusals.target_timeout(side, None))
         expected = pending.result()
         _refuse_if_not_comparable(batch[0].name, expected, actual, run.on(side), subject)

@@ -70,8 +70,7 @@ class Converted:
 
     @property
     def restored_nodes(self) -> list[str]:
-        regions = self.measured.regions if self.measured else ()
-        return list(dict.fromkeys(node for region in regions for node in region.converted))
+        return self.measured.converted_nodes if self.measured else []
 
     @property
     def against_original(self) -> AgainstOriginal | None:

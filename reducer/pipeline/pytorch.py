@@ -122,8 +122,7 @@ class _Experiments:
         if is_right_anew:
             has_other_shape = found.wanted is None or found.got is None or found.wanted.shape != found.got.shape
             return Reason.SIZE if has_other_shape else Reason.EXAMPLE if told["has_weights"] else Reason.FROZEN, []
-        evaluated = self._evaluated(found)
-        if evaluated is not None and found.wanted is not None and self._is_near(found.wanted, evaluated):
+        if self._evaluator_agrees(found):
             return Reason.REFERENCE, []
         if opset and self._is_right_anew(found.call, None):
             return Reason.OPSET, []
@@ -152,13 +151,12 @@ class _Experiments:
         wanted = [self.arrays[tensor] for tensor in self.calls.all[call].outputs]
         return all(any(self._is_near(one, got) for got in runs[0]) for one in wanted) if runs else None
 
-    def _evaluated(self, found: WrongExport) -> np.ndarray | None:
-        """Return what ONNX's evaluator makes of the module's nodes, or None if it cannot run them."""
+    def _evaluator_agrees(self, found: WrongExport) -> bool:
         if found.wanted is None or not found.nodes:
-            return None
+            return False
         part = cut.extract(self.case, [graph.key_of(self.case.nodes[found.nodes[-1]])], found.given)
         outcome = Specification(self.job.pool).evaluate(part, known_to_end=True)
-        return outcome.runs[0][0] if outcome and outcome.runs else None
+        return bool(outcome and outcome.runs and self._is_near(found.wanted, outcome.runs[0][0]))
 
     def _is_near(self, wanted: np.ndarray, got: np.ndarray) -> bool:
         return not difference(wanted, got, self.limit).kind

@@ -1,6 +1,6 @@
 """The truth: what the user's outputs should be. It is the reference, an original ONNX model, or a PyTorch module.
 
-`compare` and a reduction both get it, and the limit that goes with it, from `truth_for`. So they cannot disagree.
+`compare` and a reduction both get an original's outputs, and the limit that goes with them, from here.
 """
 
 from collections.abc import Sequence

@@ -82,17 +82,16 @@ class Whole:
 
     def by_arithmetic(self) -> "Whole":
         """The same runs, judged by what the types allow. The metric says whether to look, and not what is found."""
-        if not self.run.metric.decides or self.trial.actual is None:
-            return self
-        run = replace(self.run, metric=self.run.metric.selecting_only())
-        trial = replace(run, excuses=None).judge(self.case, self.trial.expected, self.trial.actual)
-        return replace(self, run=run, trial=_without_placement(trial))
+        return self._under(self.run.metric.selecting_only()) if self.run.metric.decides else self
 
     def judged_like(self, other: "Whole") -> "Whole":
         """Return the same runs under another's metric. That undoes `by_arithmetic`, unless nodes are pinned."""
-        if self.change.pinned or not other.run.metric.decides or self.trial.actual is None:
+        return self._under(other.run.metric) if other.run.metric.decides and not self.change.pinned else self
+
+    def _under(self, metric: Metric) -> "Whole":
+        if self.trial.actual is None:
             return self
-        run = replace(self.run, metric=other.run.metric)
+        run = replace(self.run, metric=metric)
         trial = replace(run, excuses=None).judge(self.case, self.trial.expected, self.trial.actual)
         return replace(self, run=run, trial=_without_placement(trial))
 

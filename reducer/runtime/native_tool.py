@@ -13,8 +13,8 @@ from .releases import version_key
 from .sides import Side
 
 UNPACK = "[a.tofile(n + '.bin') for n, a in numpy.load('repro.npz').items() if '/' not in n]"
-# trtexec's flags, each with the provider's option and Polygraphy's.
 WEB_MODULES = {"": "", "jsep": "/all", "native": "/webgpu"}  # by build
+# trtexec's flags, each with the provider's option and Polygraphy's.
 PRECISION_FLAGS = {f"--{kind}": (f"trt_{kind}_enable", kind) for kind in ("fp16", "bf16")}
 NUMBER_FLAGS = {
     "--builderOptimizationLevel": ("trt_builder_optimization_level", "builder_optimization_level"),

@@ -17,6 +17,7 @@ from . import precision, profiles
 from .outcome import Outcome
 from .pool import ERRORS_ONLY, Pool
 from .profiles import Profile
+from .providers import WEB
 from .sides import Side
 
 LARGE_MODEL_BYTES = 256 << 20  # such a model is held by one session at a time
@@ -62,6 +63,10 @@ class Runner(ABC):
 
     def side_for(self, case: Case) -> Side:
         return profiles.applied(self.side, self.profile, case) if self.profile else self.side
+
+    def is_in_doubt(self, outcome: Outcome) -> bool:
+        """Return whether a browser has ended. Something else may have done that, so it counts only the second time."""
+        return self.side.provider == WEB and outcome.fault is not None and outcome.fault.kind == "crash"
 
     def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
         """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model."""

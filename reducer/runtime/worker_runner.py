@@ -50,9 +50,7 @@ class Reply(NamedTuple):
 class WorkerRunner(Runner):
     def _run(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
         outcome = self._run_once(case, timeout, path)
-        # Something else may have ended the browser. It is the model's doing only if it happens again.
-        is_in_doubt = self.side.provider == providers.WEB and outcome.fault and outcome.fault.kind == "crash"
-        return self._run_once(case, timeout, path) if is_in_doubt else outcome
+        return self._run_once(case, timeout, path) if self.is_in_doubt(outcome) else outcome
 
     def _run_once(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
         started = time.perf_counter()
