@@ -4,8 +4,15 @@ QUOTED_CHARACTERS = 240
 
 
 def last_words(message: str) -> str:
-    """The end of a runtime's message, which is where it names the cause, on one line."""
-    return " ".join(message.split())[-QUOTED_CHARACTERS:]
+    """The end of a runtime's message, which is where it names the cause, on one line.
+
+    A cut is marked with "... ". It falls between two words, unless that would lose most of the quote to one long word.
+    """
+    line = " ".join(message.split())
+    if len(line) <= QUOTED_CHARACTERS:
+        return line
+    whole_words = line[-QUOTED_CHARACTERS - 1 :].partition(" ")[2]
+    return f"... {whole_words if len(whole_words) >= QUOTED_CHARACTERS // 2 else line[-QUOTED_CHARACTERS:]}"
 
 
 class UsageError(Exception):
