@@ -34,6 +34,28 @@ REASONS = {
     Reason.REFERENCE: ("onnx.reference gives PyTorch's result, so it is the runtime that is wrong."),
     Reason.UNKNOWN: "",
 }
+REASONS_OF_SEVERAL = {
+    **REASONS,
+    Reason.TRAINING: "They were exported in training mode. Call .eval() before you export.",
+    Reason.RANDOM: "They draw random numbers, so no two runs agree. Feed the noise as inputs.",
+    Reason.BRANCH: (
+        "Tracing froze a branch in each: their nodes are of submodules that this input does not reach. Use torch.cond."
+    ),
+    Reason.SIZE: (
+        "Tracing froze a size in each: exported with this input as the example, they are right. "
+        "Keep Python numbers out of shapes."
+    ),
+    Reason.FROZEN: (
+        "Tracing froze a branch, a size or a value in each: exported with this input as the example, they are right. "
+        "Keep their decisions in tensors, as with torch.cond or torch.where."
+    ),
+    Reason.EXAMPLE: (
+        "Exported anew with this input as the example, they are right. So tracing froze a branch or a value in each, "
+        "or the file is from other weights, other code or another opset."
+    ),
+    Reason.OPERATOR: "The exporter gets them wrong, whatever the example.",
+    Reason.OPSET: "The exporter gets them wrong at your opset. Without opset_version, their exports are right.",
+}
 
 
 def size(found: Conversion) -> str:
@@ -65,7 +87,7 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
     if len(shown) < len(found.regions):
         listed.append(("", f"  {len(found.regions) - len(shown)} more: {_left(found.regions[-1])}"))
     if found.option:
-        listed.append(("Converter", f"Untried: {found.option}={found.original_nodes!r}"))
+        listed += fix.converter_rows(found.option, found.original_nodes)
     return listed
 
 
@@ -90,6 +112,7 @@ def section(found: Conversion) -> list[str]:
     ]
     if found.option and found.regions:
         parts.append(f"<h2>For your converter</h2><pre>{escape(f'{found.option}={found.original_nodes!r}')}</pre>")
+        parts += [f"<p>{escape(line)}</p>" for line in fix.after_converting(found.option, found.original_nodes)]
     return parts
 
 
@@ -129,9 +152,13 @@ def _title(module: WrongModule) -> str:
 def _on_modules(modules: Sequence[WrongModule]) -> list[str]:
     """Describe the modules in groups. One mistake, such as training mode, is said once for all that it has broken."""
     lines = []
-    for reason in dict.fromkeys(module.reason for module in modules):
-        *others, last = [module for module in modules if module.reason is reason]
-        lines += [line for module in others for line in _on_module(module, with_reason=False)] + _on_module(last)
+    reasons = dict.fromkeys(module.reason for module in modules)
+    # Those with no known reason come last, or they would seem to belong to the group below them.
+    for reason in sorted(reasons, key=lambda reason: reason is Reason.UNKNOWN):
+        group = [module for module in modules if module.reason is reason]
+        lines += [line for module in group for line in _on_module(module, with_reason=len(group) == 1)]
+        if len(group) > 1 and reason is not Reason.UNKNOWN:
+            lines.append(f"{'Both' if len(group) == 2 else f'All {len(group)}'}: {REASONS_OF_SEVERAL[reason]}")
     return lines
 
 

@@ -1,6 +1,7 @@
 """What the summary, the private page and JSON say of a fixed model."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ..explain import shares
@@ -8,6 +9,7 @@ from ..explain.findings import Fix, Measured
 from ..runtime import api_lines
 from ..runtime.native_tool import opening_lines
 from . import wording
+from .terminal import labelled
 
 NODES_NAMED = 8
 
@@ -33,8 +35,19 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
     first, *others = python_lines(fix)
     found += [("Load it", first), *(("", line) for line in others)]
     if fix.in_float32:
-        found.append(("Converter", f"Untried: node_block_list={list(fix.in_float32)!r}"))
+        found += converter_rows("node_block_list", fix.in_float32)
     return found
+
+
+def converter_rows(option: str, nodes: Sequence[str]) -> list[tuple[str, str]]:
+    return labelled("Converter", [f"Untried: {option}={list(nodes)!r}", *after_converting(option, nodes)])
+
+
+def after_converting(option: str, nodes: Sequence[str]) -> list[str]:
+    """Return what else the user has to do. The float16 converter casts down and up again between two blocked nodes."""
+    if option != "node_block_list" or len(nodes) < 2:
+        return []
+    return ["Then call OnnxModel(model).remove_cascaded_cast_nodes(), or values between these nodes stay float16."]
 
 
 def python_lines(fix: Fix) -> list[str]:

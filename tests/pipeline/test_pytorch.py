@@ -82,6 +82,7 @@ def test_an_operator_that_the_exporter_gets_wrong_in_two_places(dynamo):
     found, result = faults(module)
     assert found == {"1.inner": "operator", "3.inner": "operator"}
     assert "divisor_override=2" in result.summary and "pytorch/pytorch/issues" in result.summary
+    assert "Both: The exporter gets them wrong" in result.summary
     assert "1.inner (AvgPool2d)" in Path("private-repro.html").read_text()
 
 
