@@ -68,6 +68,19 @@ def sabotaged(model):
     return model
 
 
+def without_second_quantizers(model):
+    """As an optimizer that takes the second of two QuantizeLinear and DequantizeLinear pairs to be needless."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    makers = {name: node for node in model.graph.node for name in node.output}
+    for last in model.graph.node:
+        chain = [last]
+        while len(chain) < 4 and chain[-1].input and chain[-1].input[0] in makers:
+            chain.append(makers[chain[-1].input[0]])
+        if [node.op_type for node in chain] == ["DequantizeLinear", "QuantizeLinear"] * 2:
+            last.CopyFrom(onnx.helper.make_node("Identity", chain[1].input[:1], last.output, last.name))
+    return model
+
+
 def through_engine_cache(model, options):
     """As TensorRT's: keyed by names alone, and the variables count only while no option is given."""
     enabled = (
@@ -138,6 +151,8 @@ class Session:
         self.nodes = [node for scope in self.scopes for node in scope.node if node.op_type in PLAN["op"].split()]
         self.model = model
         self.wrong = session(sabotaged(model)) if self.nodes and PLAN["effect"] == "wrong" else None
+        if PLAN["effect"] == "deletes a quantizer":
+            self.wrong = session(without_second_quantizers(model))
         spied = onnx.ModelProto.FromString(model.SerializeToString())
         operands = [list(filter(None, node.input)) for node in model.graph.node if node.op_type in PLAN["op"].split()]
         del spied.graph.output[:]
