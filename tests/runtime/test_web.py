@@ -1,5 +1,8 @@
 """The side `web`, in a real browser. The corpus and the recipes have a bug of WebGPU's."""
 
+import os
+import shutil
+import signal
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -10,6 +13,7 @@ import pytest
 import reducer
 from corpus import bugs
 from reducer.runtime import releases, sides
+from reducer.runtime.worker_runner import WorkerRunner
 from reducer.standalone.browser import Server, launch
 from tests import support
 from tests.support import SOFTSIGN, needs_browser
@@ -55,6 +59,40 @@ def test_what_the_adapter_lacks_is_no_repro():
     else:
         assert result.exit_code == 1, "an adapter with float16 gets this right"
     assert not support.files("repro*")
+
+
+def own_browser(seconds_to_start=0):
+    """Return a side whose browser adds its process id to the file `browsers` each time that it starts."""
+    script = Path("browser.sh").absolute()
+    lines = [f'echo $$ >> "{script.with_name("browsers")}"', f"sleep {seconds_to_start}"]
+    script.write_text("\n".join(["#!/bin/sh", *lines, f'exec "{shutil.which("chromium")}" "$@"\n']))
+    script.chmod(0o755)
+    return f"{WASM},browser={script}"
+
+
+@needs_browser
+@support.posix_only
+def test_a_browser_that_dies_in_a_run_is_started_again_and_is_no_failure(monkeypatch):
+    feed, killed = WorkerRunner._feed, []
+
+    def feed_a_dead_browser_once(runner, *given):
+        if runner.role == "target" and not killed:
+            killed.append(int(Path("browsers").read_text()))
+            os.kill(killed[0], signal.SIGKILL)
+        return feed(runner, *given)
+
+    monkeypatch.setattr(WorkerRunner, "_feed", feed_a_dead_browser_once)
+    result = reducer.reduce(**support.write(SOFTSIGN), target=own_browser())
+    assert result.verdict == "agree", result.summary
+    assert killed and len(Path("browsers").read_text().split()) == 2
+
+
+@needs_browser
+@support.posix_only
+def test_a_browser_that_takes_longer_to_start_than_the_timeout_is_no_hang():
+    given = support.write(SOFTSIGN, {"x": support.noise(4, 6)})
+    result = reducer.compare(**given, target=own_browser(seconds_to_start=2), timeout=2)
+    assert result.exit_code == 0, result.summary
 
 
 @needs_browser
