@@ -88,7 +88,8 @@ def _rewrites(run: Run, small: Case, whole: Case, places: Places) -> Iterator[Ch
         if rewrite in (apart_by_reshape, apart_by_max) and key_of(node) not in read:
             continue
         here = Change(rewritten=((key_of(node), name),))
-        everywhere = Change(rewritten=tuple(dict.fromkeys((key_of(place[node.name]), name) for place in places)))
+        alike = (place[node.name] for place in places if node.name in place)  # other places may have other bodies
+        everywhere = Change(rewritten=tuple(dict.fromkeys((key_of(other), name) for other in alike)))
         try:
             if _cures(on_reference, small, here) and _cures(run, small, here):
                 everywhere.applied(run, whole)  # a size that the cut has made fixed may be open in the model

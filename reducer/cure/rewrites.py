@@ -18,7 +18,7 @@ from ..model.graph import key_of
 from ..model.names import rename_all
 
 POOLS = ("AveragePool", "MaxPool")
-ALLOWS_ZERO, AXES_ARE_AN_OPERAND = 14, 18  # the first opsets
+PADS_ARE_AN_OPERAND, ALLOWS_ZERO, AXES_ARE_AN_OPERAND = 11, 14, 18  # the first opsets
 
 
 class CannotRewrite(Exception):
@@ -172,6 +172,38 @@ def as_conv(place: Place) -> Nodes:
     return [place.new("Constant", [], conv.input[1], value=weights), conv]
 
 
+def padded_first(place: Place) -> Nodes:
+    """Pad the input of an average that counts its padding. With ceil_mode, engines disagree on what else it counts."""
+    kernel = place.get("kernel_shape", [])
+    if place.node.op_type != "AveragePool" or not (place.get("ceil_mode") and place.get("count_include_pad")):
+        return None
+    pads, strides = place.get("pads", [0] * 2 * len(kernel)), place.get("strides", [1] * len(kernel))
+    before, after = pads[: len(kernel)], pads[len(kernel) :]
+    sizes = (place.dims(0) or [None] * (len(kernel) + 2))[2:]
+    if place.get("auto_pad", b"NOTSET") != b"NOTSET" or set(place.get("dilations", [])) - {1}:
+        return None
+    # A pool drops a last window that starts in its own padding, but not one that starts in the Pad's.
+    if place.opset < PADS_ARE_AN_OPERAND or any(map(_may_start_in_padding, sizes, kernel, strides, before, after)):
+        return None
+    amounts = numpy_helper.from_array(np.array([0, 0, *before, 0, 0, *after], np.int64))
+    listed, pool = (
+        place.new("Constant", [], place.value("pads"), value=amounts),
+        place.copy(pads=None, count_include_pad=None),
+    )
+    padding = place.new("Pad", [place.node.input[0], listed.output[0]], place.value("padded"))
+    # The Max keeps an optimizer from folding the Pad back into the pool.
+    apart = place.new("Max", [padding.output[0]] * 2, place.value("apart"))
+    pool.input[0] = apart.output[0]
+    return [listed, padding, apart, pool]
+
+
+def _may_start_in_padding(size: int | None, width: int, stride: int, before: int, after: int) -> bool:
+    """Return whether, along one axis and with ceil_mode, a pool's last window can start in the padding at the end."""
+    if size is None or not after:
+        return bool(after) and after + stride > width
+    return math.ceil((before + size + after - width) / stride) * stride >= before + size
+
+
 def centred_first(place: Place) -> Nodes:
     """A layer norm does not change when its input is shifted, and a kernel loses digits far from zero."""
     if place.node.op_type != "LayerNormalization" or len(place.node.output) > 1:
@@ -238,6 +270,7 @@ REWRITES: dict[str, Callable[[Place], Nodes]] = {
     "kept from fusing by a Max": apart_by_max,
     "split into two pools": as_two_pools,
     "turned into a Conv": as_conv,
+    "given their padding by a Pad": padded_first,
     "given a centred input": centred_first,
     "computed with the largest term taken out": largest_first,
     "replaced by ONNX's definition of their operator": by_definition,

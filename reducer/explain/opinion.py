@@ -1,8 +1,13 @@
 """Ask ONNX's own reference implementation which side is right."""
 
+from itertools import product
+
 import onnx
 
+from ..cure.change import Change
+from ..cure.rewrites import REWRITES, CannotRewrite, by_definition
 from ..model.case import Case
+from ..model.graph import key_of
 from ..oracle.failure import Trial
 from ..oracle.run import Run
 from ..oracle.specification import Specification
@@ -11,6 +16,7 @@ from ..runtime.providers import ONNX_REFERENCE
 from ..standalone.compare import Tolerance, difference
 from .findings import Opinion
 
+MOST_REWRITTEN = 4  # of a repro's nodes
 TEXTS = {
     "reference": "onnx.reference agrees with the reference.",
     "target": "onnx.reference agrees with the target, so it is the reference that is wrong.",
@@ -29,11 +35,31 @@ def third_opinion(run: Run, case: Case, trial: Trial, specification: Specificati
     if any(runner and runner.side.engine is ONNX_REFERENCE for runner in (run.reference, run.target)):
         return Opinion("unknown", "")  # no engine is evidence for itself
     found = _opinion(case, trial, run.tolerance, specification)
-    if found.agrees_with == "target" and own is not None:
-        on_own = _opinion(own, run.trial(own), run.tolerance, specification)
-        if on_own.agrees_with in ("reference", "neither"):
+    if found.agrees_with != "target":
+        return found
+    trials = [(case, trial)]
+    if own is not None:
+        trials.append((own, run.trial(own)))
+        if _opinion(*trials[-1], run.tolerance, specification).agrees_with in ("reference", "neither"):
             return Opinion("unknown", "onnx.reference gives no clear answer, since it changes sides with the sizes.")
+    if any(_contradicts_itself(*pair, run, specification) for pair in trials):
+        text = "onnx.reference has the target's fault too: it gives the reference's results once a node is rewritten."
+        return Opinion("unknown", text)
     return found
+
+
+def _contradicts_itself(case: Case, trial: Trial, run: Run, specification: Specification) -> bool:
+    """Return whether the evaluator sides with the reference once a node is rewritten. It may share the target's bug."""
+    # ONNX's definitions are left out, since some lose digits that the operators keep.
+    exact = [name for name, rewrite in REWRITES.items() if rewrite is not by_definition]
+    for name, node in product(exact, case.nodes[:MOST_REWRITTEN]):
+        try:
+            _, rewritten = Change(rewritten=((key_of(node), name),)).applied(run, case)
+        except CannotRewrite:
+            continue
+        if _opinion(rewritten, trial, run.tolerance, specification).agrees_with == "reference":
+            return True
+    return False
 
 
 def by_original(right_side: str, evaluators: Opinion) -> Opinion:

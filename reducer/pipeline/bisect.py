@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from ..control import Control
-from ..errors import SideCannotStart, UsageError
+from ..errors import SideCannotStart, UsageError, last_words
 from ..explain import first_release, opinion
 from ..model import graph
 from ..model.case import Case
@@ -106,7 +106,7 @@ def _fails(case: Case, run: Run, reported: Reported) -> bool | str:
         return not trial.passed
     if trial.failure.is_mismatch:
         return "gives other results"
-    return "fails in another way: " + " ".join(trial.failure.text.split())[-120:]
+    return f"fails in another way: {last_words(trial.failure.text)}"
 
 
 def _completed(options: Options, settings: Mapping[str, Any], pool: Pool) -> Options:

@@ -14,6 +14,7 @@ from ..model import graph
 from ..model.case import Case
 from ..oracle.run import SMALL_NODES
 from ..report import wording
+from ..values import slots
 from . import conclude, repro, verify
 from .investigate import Culprit, investigate
 from .job import FIXED_ROLE, Job
@@ -25,6 +26,7 @@ MOST_ROUNDS = 12
 NODES_NAMED = 4
 NEXT_TO_NOTHING = 0.01  # of the error; if no more is left without a bug, that bug is all of it
 STOPPED_EARLY = "it was stopped before a repro could be verified"
+ONLY_IN_A_USED_PROCESS = "the failing nodes pass in a new process, so the failure depends on what a process did before"
 SETTING_BREAKS_MORE = "With the setting that cures the repro, other nodes fail. They do not fail without it."
 
 
@@ -57,15 +59,21 @@ def diagnose(job: Job, first: Whole) -> Iterator[Round]:
         whole = latest.after
 
 
-def _round(job: Job, first: Whole, whole: Whole, earlier: Sequence[Finding]) -> Round:
-    """Find one cause in `whole`, which is the user's `first` with the earlier causes taken away."""
+def _round(job: Job, first: Whole, whole: Whole, earlier: Sequence[Finding], known: Culprit | None = None) -> Round:
+    """Find one cause in `whole`, which is the user's `first` with the earlier causes taken away.
+
+    A `known` culprit spares the search for one.
+    """
     has_metric = whole.run.metric.is_users and whole.side.gives_outputs
     if has_metric and whole.is_settled:
         return Round(Finding(MeetsMetric(whole.checked_share), error=whole.share), Change(), None)
-    progress = Progress(job, whole)
+    progress, found = Progress(job, whole), None
     job.pool.meter.enforce(job.control.seconds_late)
     try:
-        found = investigate(job, whole.by_arithmetic(), progress)
+        if known:
+            progress.begin()
+            progress.cutting(known.found)
+        found = known or investigate(job, whole.by_arithmetic(), progress)
         if isinstance(found, Culprit):
             return _with_bug(job, first, whole, found, earlier, progress)
         finding, after = found
@@ -76,13 +84,27 @@ def _round(job: Job, first: Whole, whole: Whole, earlier: Sequence[Finding]) -> 
         refuse_if_file_is_at_fault(whole)
         # A failure that is lost may depend on what its process did before, so it gets a second try in new ones.
         if not job.control.should_stop() and not whole.run.target.fresh_process:
-            return _round(job, first, whole.in_fresh_processes(), earlier)
+            known = _in_fresh_processes(found) if isinstance(found, Culprit) else None
+            return _round(job, first, whole.in_fresh_processes(), earlier, known)
         reason = STOPPED_EARLY if job.control.should_stop() else str(lost)
     except OutOfTime:
         reason = STOPPED_EARLY
     finally:
         job.pool.meter.relax()
     return Round(conclude.without_repro(job, whole, progress, reason), Change(), None)
+
+
+def _in_fresh_processes(culprit: Culprit) -> Culprit | None:
+    """Return the culprit as it fails in a new process, or None if it does not.
+
+    A kernel that reads stale memory finds only zeros in a new process. A second run gives it the first one's leftovers.
+    """
+    run, case = replace(culprit.run, target=replace(culprit.run.target, fresh_process=True)), culprit.found.case
+    for candidate in (case, slots.run_twice(case)):
+        failure = run.trial(candidate).failure
+        if failure and failure.same_as(culprit.found.failure, upstream=True):
+            return culprit._replace(found=culprit.found._replace(case=candidate, failure=failure), run=run)
+    return None
 
 
 def _with_bug(
@@ -142,12 +164,22 @@ def _remedy(whole: Whole, culprit: Culprit, progress: Progress) -> Remedy:
         return ran and after is not None and after.trial.failure is not None and not after.trial.mismatch
 
     if setting := workarounds.find(run, case) if len(case.nodes) <= SMALL_NODES else None:
+        _refuse_cure_by_new_process(culprit, setting)
         after = whole.after(setting)
         if not breaks(after):
             return Remedy(setting, after)
     pinning = _pinning(whole, culprit)
     after = whole.after(pinning) if pinning else None
     return Remedy(pinning, None if breaks(after) else after)
+
+
+def _refuse_cure_by_new_process(culprit: Culprit, setting: Change) -> None:
+    """Raise Lost if a setting seems to cure the culprit only because it takes a new process, as a variable does."""
+    target = culprit.run.target
+    if target.fresh_process or culprit.run.repeat > 1 or not any(key.startswith("env.") for key, _ in setting.added):
+        return
+    if replace(culprit.run, target=replace(target, fresh_process=True)).trial(culprit.found.case).passed:
+        raise Lost(ONLY_IN_A_USED_PROCESS)
 
 
 def _showing_other_bugs(whole: Whole, culprit: Culprit, cure: Remedy) -> Remedy:

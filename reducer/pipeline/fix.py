@@ -2,6 +2,7 @@
 
 import errno
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,6 +32,8 @@ from .notes import checked_on, measured
 from .whole import Whole, first_runs, run_as_written, seconds_of_a_run
 
 SESSIONS = 96
+# Where sessions are slow, a cure that works is not made smaller beyond so many sessions and seconds.
+SESSIONS_IF_SLOW, SECONDS_IF_SLOW = 32, 30
 NO_CURE = "no setting, and no nodes in float32, on the CPU or in another form, made the model right on the target"
 NOT_AS_A_FILE = "a cure worked in our workers, but not as a file in a new process"
 STOPPED = "it was stopped before a cure was found"
@@ -146,8 +149,14 @@ def _searched(diagnosis: Diagnosis) -> Iterator[Change]:
     whole, names = diagnosis.first, diagnosis.first.subject.names
     budgeted, errors = whole.run.within(SESSIONS), dict[Change, float | None]()
 
+    started = time.monotonic()
+
+    def is_good_enough() -> bool:
+        has_cure = any(error is not None for error in errors.values())
+        return has_cure and len(errors) >= SESSIONS_IF_SLOW and time.monotonic() - started > SECONDS_IF_SLOW
+
     def works(change: Change) -> bool:
-        if change not in errors and not budgeted.is_spent:
+        if change not in errors and not budgeted.is_spent and not is_good_enough():
             errors[change] = (whole.experiment.check(change).share or 0) if _cures(whole, change) else None
         return errors.get(change) is not None
 

@@ -1,5 +1,6 @@
 """Put each kind of conclusion into words. The summary, the private page and JSON all take them from here."""
 
+import textwrap
 from collections.abc import Collection
 from dataclasses import replace
 from functools import singledispatch
@@ -93,7 +94,7 @@ def _nodes_fail(found: kinds.NodesFail, finding: Finding) -> Words:
     assert finding.repro
     if found.invalid:
         answer = "Your model is invalid, which is the fault of the tool that wrote it, not of the runtime."
-        return Words(answer, f"ONNX's checker says: {found.invalid.reason[:QUOTED_CHARACTERS]}")
+        return Words(answer, f"ONNX's checker says: {_first_words(found.invalid.reason)}")
     repro, failure = finding.repro, finding.repro.failure
     operators = wording.some(repro.operators, OPERATORS_NAMED)
     if repro.reference_is_wrong:
@@ -294,7 +295,8 @@ def _bad_export(found: kinds.BadExport, finding: Finding) -> Words:
         step = "Export again without opset_version."
     elif at_fault := next((module for module in modules if module.reason is Reason.OPERATOR), None):
         link = trackers.pytorch_search_link(at_fault.operators[-1:])
-        step = f"Write that module with other operators, and look for an earlier report at {link} or file one."
+        those = "that module" if len(modules) == 1 else "those modules"
+        step = f"Write {those} with other operators, and look for an earlier report at {link} or file one."
     return Words(answer, "PyTorch is right on the same inputs.", (Advice(step),))
 
 
@@ -305,7 +307,7 @@ def _invalid_conversion(found: kinds.InvalidConversion, finding: Finding) -> Wor
     fix = Advice("--fix FIXED.onnx tries to repair the model with nodes of the original.", ["--fix"])
     return Words(
         f"The converted model is {'invalid' if found.by_checker else 'refused'}{where}.",
-        f"{judge} says: {found.complaint.reason[:QUOTED_CHARACTERS]}",
+        f"{judge} says: {_first_words(found.complaint.reason)}",
         (Advice("Tell the converter's authors."), fix),
     )
 
@@ -392,6 +394,10 @@ def _resume(command: str) -> tuple[Advice, ...]:
 
 def _named(node: UsersNode) -> str:
     return f"'{node.name}' ({node.operator})" if node.operator else f"'{node.name}'"
+
+
+def _first_words(message: str) -> str:
+    return textwrap.shorten(message, QUOTED_CHARACTERS, placeholder=" ...")
 
 
 def _sentence(text: str) -> str:

@@ -21,6 +21,7 @@ from ..model.edit.cut import Edge, Style
 from ..oracle.run import Comparison, Run
 from ..runtime.outcome import Outcome
 from ..standalone.compare import Difference, Tolerance, difference
+from ..values import slots
 from . import step_functions
 from .number_types import FLOAT32_ROUNDING
 
@@ -32,6 +33,7 @@ BUILDS_UP = 100  # so many times the error of the worst stretch, that of a whole
 SESSION_BYTES = 384 << 20  # of recorded values
 MOST_SESSIONS = 4  # for one way of cutting; a model with larger values is searched as a whole
 SUSPECTS_ACROSS_QUANTIZERS = 3
+MOST_BODIES = 8
 FEW_STEPS, FEW_STEPS_SHARE = 2, 0.02  # of an 8-bit quantizer, in its codes and as a share of its range
 SUSPECTS, SUSPECTS_ALIKE = 16, 2  # in one session, and with the same operators
 
@@ -56,6 +58,8 @@ class Stretches:
 
         `share` is the error of the whole. One session can do where that is small and the stretches account for it.
         """
+        if is_thorough:
+            yield from self._bodies(case, outputs)
         all_outputs, (first, second) = outputs, self._overlapping(case, outputs)
         yield from self._off(case, outputs, first)
         errors, is_small = dict(self.errors), len(case.nodes) <= SMALL_MODEL
@@ -72,6 +76,19 @@ class Stretches:
             yield from self._off(case, outputs, every, is_partial=not is_small and math.isfinite(share))
         if is_thorough and self._run.excuses and any(node.op_type == "QuantizeLinear" for node in case.nodes):
             yield from self._across_quantizers(case, all_outputs)
+
+    def _bodies(self, case: Case, outputs: Sequence[str]) -> Iterator[Case]:
+        """Yield each If, Loop and Scan alone, to be tried in a session of its own.
+
+        An engine plans a body's memory apart from the main graph's. A body that reads stale memory may do no harm in a
+        session whose many outputs keep every buffer alive, or in a session's first run.
+        """
+        if self._run.target.side.facts.builds or len(case.nodes) <= LEAST_NODES:
+            return
+        causes = (index for index in sorted(case.ancestors(outputs)) if case.nodes[index].name not in self._random)
+        for index in itertools.islice((index for index in causes if graph.has_bodies(case.nodes[index])), MOST_BODIES):
+            alone = cut.keep(case, [index], self._run.fetch, Style())
+            yield slots.run_twice(alone) if len(alone.feeds) == 1 else alone
 
     def _across_quantizers(self, case: Case, outputs: Sequence[str]) -> Iterator[Case]:
         """Yield stretches that hold whole quantizers, and are off by more than the steps that those may flip.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from ..errors import SideCannotStart
+from ..errors import SideCannotStart, last_words
 from ..model.case import Case, Feed
 from ..model.edit import cut, retype
 from ..model.io import save
@@ -34,7 +34,6 @@ from .sides import suggest
 FIRST_TO_MAP_WEIGHTS = (1, 21)
 WEIGHTS_FOLDER = "config.session.model_external_initializers_file_folder_path"
 PROBE_SECONDS = 300
-BROWSER_STARTS = 2
 MISSING_LIBRARY = re.compile(r"[\w.+-]+: cannot open shared object file|\"[\w.-]+\.dll\" which is missing")
 LOGGED_PLACEMENT = re.compile(r"placed on \[(\w+)\]\. Number of nodes: (\d+)")
 NAMES_AN_OPTION = re.compile(r"\b(options?|property)\b", re.IGNORECASE)  # not "SessionOptions"
@@ -164,12 +163,14 @@ class WorkerRunner(Runner):
     def _start_browser(self) -> None:
         """Wait until a page is ready. The time that this takes, and a failure to start, are never the model's."""
         if self.pool.claim_early(self._process):
-            self._receive("start", PROBE_SECONDS)
-        for _ in range(BROWSER_STARTS):
-            fault = self._ask(self.pool.start_request(self.side), [], PROBE_SECONDS).fault
-            if fault is None:
+            with contextlib.suppress(SideCannotStart):
+                self._receive("start", PROBE_SECONDS)
+        request = self.pool.start_request(self.side)
+        with contextlib.suppress(SideCannotStart):  # a browser can die as it starts, so it gets a second try
+            if not self._ask(request, [], PROBE_SECONDS).fault:
                 return
-        raise self._cannot_start(fault.text if fault else "")
+        if fault := self._ask(request, [], PROBE_SECONDS).fault:
+            raise self._cannot_start(fault.text)
 
     def _lacking(self, case: Case) -> str:
         """In a browser, a model of such a type may give zeros and no error."""
@@ -246,10 +247,10 @@ class WorkerRunner(Runner):
             fix = f"install {facts.plugin or facts.distribution}"
         else:
             fix = suggest(name, [*providers.NAMES, *installed])
-        cause = " ".join(cause.split())
+        cause = last_words(cause)
         if missing := MISSING_LIBRARY.findall(self._process.new_log()):
             cause += f" ({missing[-1]})"
-        return SideCannotStart(f"the {self.role} '{self.side}' cannot start: {cause[-300:]}; {fix}")
+        return SideCannotStart(f"the {self.role} '{self.side}' cannot start: {cause}; {fix}")
 
 
 def _with_weights_inside(case: Case) -> Case:

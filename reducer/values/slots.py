@@ -157,9 +157,19 @@ def only_runs(case: Case, runs: Sequence[int]) -> Case:
             recipes[slot.key] = _for_runs(slot.recipe, slot.shapes, runs)
     inputs = case.feeds[0]
     fed_sizes = {size for size in case.fed_sizes if size[0] not in inputs}
-    fed_sizes |= {(name, runs.index(run), axis) for name, run, axis in case.fed_sizes if name in inputs and run in runs}
+    fed_sizes |= {
+        (name, new_run, axis)
+        for name, run, axis in case.fed_sizes
+        for new_run, old_run in enumerate(runs)
+        if name in inputs and run == old_run
+    }
     shortened = case.edited(case.model, [case.feeds[run] for run in runs])
     return replace(shortened, recipes=recipes, fed_sizes=frozenset(fed_sizes))
+
+
+def run_twice(case: Case) -> Case:
+    """Return the case with all its feeds run a second time in the same session."""
+    return only_runs(case, [*range(len(case.feeds))] * 2)
 
 
 def attributes(model: ModelProto) -> Iterator[tuple[str, NodeProto | None, AttributeProto]]:

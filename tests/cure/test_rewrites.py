@@ -53,6 +53,14 @@ def averages(draw):
 
 
 @st.composite
+def averages_with_ceil_mode(draw):
+    kernel = draw(pair(4, least=2))
+    pads = [draw(st.integers(0, width - 1)) for width in kernel * 2]
+    attributes = {"kernel_shape": kernel, "strides": draw(pair(3)), "pads": pads}
+    return model_of("AveragePool", [1, 2, *draw(pair(9, least=4))], ceil_mode=1, count_include_pad=1, **attributes)
+
+
+@st.composite
 def layer_norms(draw):
     shape, axis = draw(st.lists(st.integers(3, 6), min_size=3, max_size=3)), draw(st.integers(-3, 2))
     return model_of("LayerNormalization", shape, [noise(*shape[axis:])], draw(st.sampled_from([17, 18])), axis=axis)
@@ -79,6 +87,7 @@ MODELS = {
     rewrites.apart_by_max: activations(),
     rewrites.as_two_pools: tiling_pools(),
     rewrites.as_conv: averages(),
+    rewrites.padded_first: averages_with_ceil_mode(),
     rewrites.centred_first: layer_norms(),
     rewrites.largest_first: sums_of_exponentials(),
     rewrites.by_definition: activations() | layer_norms(),

@@ -136,7 +136,10 @@ def with_marks(cut: Case, whole: Case, values: Mapping[str, Value]) -> Case:
 def as_constants(case: Case, values: Mapping[str, Value]) -> set[str]:
     """The values that the runtime would have known beforehand: what follows from weights alone, and shapes."""
     shapes = {name for name in values if name in case.from_shapes and values[name].arrays[0].size <= MAX_RANK}
-    return shapes | (values.keys() - case.varying)
+    # A test of how many boxes were found is not known beforehand. As a constant, it would have its If folded away.
+    conditions = {name for name in shapes if values[name].element_type == TensorProto.BOOL}
+    unknown = {name for name in conditions if name in case.fed_shapes.counted}
+    return (shapes - unknown) | (values.keys() - case.varying)
 
 
 def keep(case: Case, nodes: Iterable[int], fetch: Fetch, style: Style) -> Case:
