@@ -62,6 +62,17 @@ class TestWebGpu:
         result = reducer.reduce(**support.hidden(blocks=3), target="webgpu")
         assert result.verdict == "agree" and "ran on WebGPU" in result.summary
 
+    def test_a_branch_that_reads_stale_memory_gets_a_repro_that_fails_in_a_new_process(self):
+        """The If asks whether anything was found, so its condition follows from a shape that no engine can fold."""
+        chain = " ".join(f"a{step + 1} = Sin (a{step})" for step in range(12))
+        text = f"""g (float[8] a0) => (int64[2,N] y) {{ {chain} hits = NonZero (a12) count = Size (hits)
+            none = Equal (count, zero)
+            y = If (none) <then_branch = empty () => (int64[2,N] e) {{ e = Concat <axis = 0> (hits, hits) }},
+                else_branch = found () => (int64[2,N] r) {{ d = Add (a12, a12) u = Unsqueeze (d, axes) r = NonZero (u) }}> }}"""
+        model = support.parse(text, zero=np.int64(0), axes=np.int64([0]))
+        result = reducer.reduce(**support.write(model, {"a0": support.noise(8)}), target="webgpu")
+        assert result.exit_code == 0 and "If" in support.operators(), result.summary
+
     def test_the_fixed_model_is_right(self):
         assert_fixed("webgpu_padded_pointwise_conv")
         assert f"onnxruntime-ep-webgpu {metadata.version('onnxruntime-ep-webgpu')}" in Path("repro.md").read_text()

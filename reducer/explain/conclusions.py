@@ -141,6 +141,20 @@ class Rounded(Conclusion):
 
 
 @dataclass(frozen=True)
+class JustBeyondLimit(Conclusion):
+    """Normal rounding makes most of the error, and nodes that are slightly wrong take it across the limit."""
+
+    share: float
+    without_them: float
+    tolerance: Tolerance
+    is_low_precision: bool
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.FP16_ROUNDING if self.is_low_precision else Verdict.AMPLIFIED
+
+
+@dataclass(frozen=True)
 class RandomNumbers(Conclusion):
     """The sides agree once these random nodes give both the same numbers."""
 

@@ -25,6 +25,7 @@ from .whole import Whole, refuse_if_file_is_at_fault
 MOST_ROUNDS = 12
 NODES_NAMED = 4
 NEXT_TO_NOTHING = 0.01  # of the error; if no more is left without a bug, that bug is all of it
+BARELY_LESS = 0.8  # of the error; a cure that leaves more has shown nothing
 STOPPED_EARLY = "it was stopped before a repro could be verified"
 ONLY_IN_A_USED_PROCESS = "the failing nodes pass in a new process, so the failure depends on what a process did before"
 SETTING_BREAKS_MORE = "With the setting that cures the repro, other nodes fail. They do not fail without it."
@@ -119,7 +120,11 @@ def _with_bug(
     error = _error_from(first, whole, culprit, remedy) if not progress.stopped else whole.share
     nodes = wording.some([node.name for node in conclude.users_nodes(culprit.found.case, whole)], NODES_NAMED)
     if error is None:
-        return Round(None, *remedy, f"These nodes are wrong on their own, but your outputs do not show it: {nodes}.")
+        return Round(
+            None,
+            *remedy,
+            f"These nodes are wrong on their own, but add little or nothing to your outputs' error: {nodes}.",
+        )
     if any(_is_same_bug(finding, culprit, cure.change) for finding in earlier):
         return Round(None, *remedy, f"The same bug is also at {nodes}.")
     weighing_sessions = whole.run.target.sessions - sessions_before
@@ -219,6 +224,8 @@ def _error_from(first: Whole, whole: Whole, culprit: Culprit, remedy: Remedy) ->
     if run.user_set_limit or run.repeat > 1 or not culprit.found.failure.is_mismatch:
         return whole.share
     is_cured = not whole.change.pinned and whole.trial.failure and after is not None and after.trial.passed
+    if is_cured and after and not run.metric.decides and after.share > whole.share * BARELY_LESS:
+        is_cured = False  # any change shuffles the rounding, and can take an error that is near the limit across it
     if is_cured and after and (not after.change.pinned or after.share <= whole.share * NEXT_TO_NOTHING):
         return whole.share
     places = locate.places(first.case, culprit.found.case)

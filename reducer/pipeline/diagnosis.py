@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field, replace
 
 from ..cure.change import Change
-from ..explain.conclusions import Agreement, Conclusion, ErrorsAddUp, Unexplained
+from ..explain.conclusions import Agreement, Conclusion, ErrorsAddUp, JustBeyondLimit, Unexplained
 from ..explain.findings import Finding, Report, Workaround
 from ..model.io.inputs import Sample
 from ..oracle.failure import Status
 from ..result import WRITTEN, Verdict
+from ..rounding.number_types import in_low_precision
 from . import conclude, notes
 from .diagnose import Round
 from .job import Job
@@ -54,6 +55,12 @@ class Diagnosis:
                 self.notes.append("The model is still wrong without these causes, and the run ended before the next.")
             return
         conclusion: Conclusion | None = None
+        if self._is_just_beyond_limit():
+            self.rounds = [one for one in self.rounds if one.finding is None]
+            is_coarse = in_low_precision(first.run, first.case)
+            conclusion = JustBeyondLimit(first.share, last.share, first.run.tolerance, is_coarse)
+            self.rounds.append(Round(Finding(conclusion, error=first.share), Change(), None))
+            return
         if is_open and not first.is_right:
             conclusion = conclude.stopped(first) if was_stopped else Unexplained(first.share)
         elif not self.findings:
@@ -64,6 +71,12 @@ class Diagnosis:
         if first.experiment.has_original and only_agrees and not first.is_right:
             together = Finding(ErrorsAddUp(first.checked_share, first.share), error=first.checked_share)
             self.rounds.append(Round(together, Change(), None))
+
+    def _is_just_beyond_limit(self) -> bool:
+        """Return whether the model fails, but passes without nodes that add too little to be called its bug."""
+        after = self.rounds[0].after
+        is_dismissed = self.rounds[0].finding is None and after is not None and after.trial.passed
+        return is_dismissed and self.first.trial.mismatch is not None and not self.first.run.metric.decides
 
     def report(self, job: Job, observed: list[Sample]) -> Report:
         whole, findings = self.first, by_gravity(self.findings)

@@ -239,6 +239,15 @@ def _at_a_node(found: kinds.Rounded) -> Words:
 
 
 @_words.register
+def _just_beyond_limit(found: kinds.JustBeyondLimit, finding: Finding) -> Words:
+    evidence = (
+        f"{_measured(found.share)}, and up to {percent(found.tolerance.share)} is normal here. "
+        f"With the nodes that are slightly wrong made right, it is still {percent(found.without_them)}."
+    )
+    return Words("Small errors add up to just beyond the limit, and most of that is rounding.", evidence, (FIX,))
+
+
+@_words.register
 def _random_numbers(found: kinds.RandomNumbers, finding: Finding) -> Words:
     node = _named(found.at[0])
     answer = f"The target agrees with the reference once {node}, which is random, gives both the same numbers."

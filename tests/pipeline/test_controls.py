@@ -48,3 +48,22 @@ def test_a_quantizer_that_the_target_has_deleted_is_a_bug_and_no_flipped_tie():
     target = standin(op="QuantizeLinear", effect="deletes a quantizer")
     result = reducer.reduce(**support.write(model, {"x": noise(4, 6)}), target=f"{target},opt=none")
     assert result.exit_code == 0 and "coarse" in result.findings["nodes"], result.summary
+
+
+def test_the_evaluator_does_not_turn_the_blame_where_it_shares_the_targets_bug():
+    """Release 1.20.1 and ONNX's evaluator both count what ceil_mode adds. PyTorch and later releases do not."""
+    pool = "AveragePool <kernel_shape = [3,3], strides = [2,2], ceil_mode = 1, count_include_pad = 1>"
+    model = parse(f"g (float[1,2,6,6] x) => (float[1,2,3,3] y) {{ y = {pool} (x) }}")
+    result = reducer.reduce(**support.write(model, {"x": noise(1, 2, 6, 6)}), target="cpu,ort=1.20.1", fix="fixed.onnx")
+    assert result.summary.startswith("A bug: the target"), result.summary
+    assert result.findings["third_opinion"] != "target" and result.findings["fix"]["right"]
+
+
+def test_a_cure_that_barely_takes_rounding_across_the_limit_shows_no_bug():
+    """Each Abs is just within the limit, and two in a row are not. Those two add a sixth of the error."""
+    text = """g (float[8] x, float[8] z) => (float[8] y) { a = Abs (x) b = Abs (a) small = Mul (b, k)
+        c = Abs (z) y = Add (c, small) }"""
+    given = support.write(parse(text, k=np.float32(0.1)), {"x": np.ones(8, np.float32), "z": np.ones(8, np.float32)})
+    result = reducer.reduce(**given, target=standin(op="Abs", gain=1.00097))
+    assert (result.exit_code, result.findings["passes"]) == (1, False), result.summary
+    assert "agrees" not in result.findings["answer"], result.summary
