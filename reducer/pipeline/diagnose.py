@@ -68,7 +68,7 @@ def _round(job: Job, first: Whole, whole: Whole, earlier: Sequence[Finding], kno
     has_metric = whole.run.metric.is_users and whole.side.gives_outputs
     if has_metric and whole.is_settled:
         return Round(Finding(MeetsMetric(whole.checked_share), error=whole.share), Change(), None)
-    progress, found = Progress(job, whole), None
+    progress, found = Progress(job, whole.case, whole.subject.names, whole.run.fetch), None
     job.pool.meter.enforce(job.control.seconds_late)
     try:
         if known:

@@ -2,12 +2,13 @@
 
 from ..model.case import Case
 from ..model.edit import cut
+from ..model.edit.cut import Fetch
+from ..model.names import Names
 from ..oracle.failure import Failure
 from ..oracle.run import SMALL_NODES
 from ..search.ordering import data_left
 from ..search.state import Found
 from .job import Job
-from .whole import Whole
 
 CHECKPOINT_SECONDS = 3
 
@@ -15,9 +16,9 @@ CHECKPOINT_SECONDS = 3
 class Progress:
     """Shows the search's best case, and saves it now and then, spending at most a tenth of the time on that."""
 
-    def __init__(self, job: Job, whole: Whole) -> None:
+    def __init__(self, job: Job, start: Case, names: Names, fetch: Fetch) -> None:
         self._control, self._outputs = job.control, job.outputs
-        self._names, self._fetch, start = whole.subject.names, whole.run.fetch, whole.case
+        self._names, self._fetch = names, fetch
         self.has_begun = False
         self.is_bug = False  # set once rounding has been ruled out
         self.failure: Failure | None = None  # of the smallest case with the user's values
