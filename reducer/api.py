@@ -13,8 +13,8 @@ from .errors import UsageError
 from .folders import claimed
 from .options import InputSpec, MetricSpec, Options, TorchModel, torch_model
 from .result import Result, Verdict
-from .runtime import caches, defaults, pytorch
-from .runtime.core_files import without_core_files
+from .runtime import defaults, pytorch, side_settings
+from .runtime.owner import without_core_files
 from .runtime.pool import Pool
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def reduce(
     """
     with _command(**locals()) as (options, pool, control), claimed(options.out):
         plan = _start_workers(options, pool, control)
-        from .pipeline import reduce as flow
+        from .commands import reduce as flow
 
         result = flow.command(options, plan, pool, control)
         return replace(result, exit_code=Verdict.INTERRUPTED.exit_code) if control.interrupted else result
@@ -92,7 +92,7 @@ def compare(
         if inputs is not None and not options.inputs:
             raise UsageError("the list of samples is empty; give at least one, or leave it out to have one generated")
         plan = _start_workers(options, pool, control)
-        from .pipeline import compare as flow
+        from .commands import compare as flow
 
         return flow.command(options, plan, pool, control)
 
@@ -113,7 +113,7 @@ def anonymize(
 ) -> Result:
     """Replace every learned value and name in a whole model. Its architecture remains visible."""
     with _command(**locals()) as (options, pool, control), claimed(options.out):
-        from .pipeline import anonymize as flow
+        from .commands import anonymize as flow
 
         return flow.command(options, defaults.plan_without_search(options), pool, control)
 
@@ -129,7 +129,7 @@ def bisect(
 ) -> Result:
     """Find the release of ONNX Runtime that brought a repro's failure, and the one that fixed it. It downloads them."""
     with _command(**locals(), out="") as (options, pool, control):
-        from .pipeline import bisect as flow
+        from .commands import bisect as flow
 
         return flow.command(options, pool, control)
 
@@ -141,7 +141,7 @@ def _start_workers(options: Options, pool: Pool, control: Control) -> defaults.P
     if any(side.release for side in plan.sides):
         control.show("install")
     if plan.reference:
-        pool.process("reference", caches.for_any_model(plan.reference))
+        pool.process("reference", side_settings.for_any_model(plan.reference))
     if plan.targets[0].engine.builds_for_feeds:
         pool.process("target", plan.targets[0])
     elif plan.targets[0].engine.has_sessions:
@@ -189,8 +189,7 @@ def _as_file(model: Model, place: Path) -> Path:
         if not os.path.isfile(model):
             raise UsageError(f"{model} is not a file; pass the path of an .onnx model")
         return Path(model)
-    from .model import graph, tensors
-    from .model.io import save
+    from .model import graph, save, tensors
 
     if any(map(tensors.is_external, graph.stored_tensors(model))):
         raise UsageError("this ModelProto was loaded without its external data; pass the file's path")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from .errors import UsageError
 from .result import Result, Verdict, result_of
 from .runtime.providers import DEFAULT_REFERENCE, GRAMMAR
-from .standalone.endings import print_any_character
+from .standalone.processes import print_any_character
 from .version import __version__
 
 REDUCE_EPILOG = f"""{GRAMMAR}
@@ -171,7 +171,7 @@ def _capture(words: Sequence[str]) -> Result:
     parser.add_argument("--json", action="store_true", help=JSON_HELP)
     ours = _before_program(words)
     given = parser.parse_args(ours)
-    from .pipeline import capture
+    from .commands import capture
 
     return capture.run([*given.program, *words[len(ours) + 1 :]], given.out, given.max_runs, quiet=given.json)
 

@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from .runtime.meter import Meter
-from .runtime.signals import handling_signals
+from .runtime.owner import handling_signals
+from .runtime.pool import Meter
 
 logger = logging.getLogger("ortreduce")
 BAR_SECONDS, LINE_SECONDS = 0.2, 30  # on a terminal, and off one

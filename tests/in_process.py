@@ -19,8 +19,8 @@ from unittest import mock
 from reducer.runtime import process, providers, witness
 from reducer.standalone import replay, wire
 from reducer.standalone.archive import read_feeds
-from reducer.standalone.endings import printed_text
 from reducer.standalone.engines import onnx_runtime
+from reducer.standalone.processes import printed_text
 from reducer.standalone.settings import apply_setting
 from reducer.standalone.worker import Worker
 
@@ -154,5 +154,5 @@ def on_sides(script, settings, sides, judge, really=witness.on_sides):
 def install(monkeypatch):
     monkeypatch.setattr("reducer.runtime.pool.Process", start)
     monkeypatch.setattr("reducer.runtime.witness.on_sides", on_sides)
-    monkeypatch.setattr("reducer.pipeline.verify.prepare", lambda run: None)
-    monkeypatch.setattr("reducer.runtime.snippet_run.running", lambda *given: contextlib.nullcontext(lambda: None))
+    monkeypatch.setattr("reducer.repro.make.prepare_interpreters", lambda run: None)
+    monkeypatch.setattr("reducer.runtime.witness.run_snippet", lambda *given: contextlib.nullcontext(lambda: None))

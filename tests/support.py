@@ -21,8 +21,7 @@ import pytest
 from onnx import numpy_helper
 
 from corpus import bugs, network
-from reducer.model import graph
-from reducer.model.io import load
+from reducer.model import graph, load
 from reducer.runtime import machine
 
 ROOT = Path(__file__).parent.parent
@@ -97,8 +96,8 @@ def real_bug(name="transposed_times_vector", **sizes):
 def as_case(model, *feeds):
     """The case, and its names, as the product would load them."""
     onnx.save(model, "case.onnx")
-    original = load.load(Path("case.onnx"))
-    return original.case(list(feeds)), original.names
+    file = load.load(Path("case.onnx"))
+    return file.case(list(feeds)), file.names
 
 
 def standin(op="Softsign", effect="wrong", when="True", provider="cpu", message="", gain=None):

@@ -16,8 +16,7 @@ from onnx import TensorProto
 
 import reducer
 from corpus import bugs, network
-from reducer.model.edit import retype
-from reducer.model.io import save
+from reducer.model import edits, save
 from tests import support
 from tests.support import assert_clean_repro, needs_gpu, needs_openvino, noise, parse
 
@@ -39,7 +38,7 @@ def in_float16(model, feed):
     case, _ = support.as_case(model, feed)
     save.write_model(case.model, case.folder, Path("case.onnx"))
     whole = onnx.load("case.onnx")
-    half = retype.retype(case.edited(whole), [TensorProto.FLOAT], TensorProto.FLOAT16)
+    half = edits.retype(case.edited(whole), [TensorProto.FLOAT], TensorProto.FLOAT16)
     return half.model, half.feeds[0]
 
 

@@ -142,7 +142,7 @@ def test_json_is_alone_on_standard_output_and_no_bar_shows_off_a_terminal():
 
 
 def test_an_uncaught_exception_is_exit_4(monkeypatch, capsys):
-    monkeypatch.setattr("reducer.model.io.load.load", lambda path: 1 / 0)
+    monkeypatch.setattr("reducer.model.load.load", lambda path: 1 / 0)
     support.write(SOFTSIGN)
     assert cli.main(["model.onnx", "--target", "cpu"]) == 4
     assert "a bug in ortreduce" in capsys.readouterr().err

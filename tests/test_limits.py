@@ -15,11 +15,11 @@ import reducer
 from reducer import control
 from reducer.errors import OutOfTime
 from reducer.folders import claimed
-from reducer.oracle.growth import Growth
 from reducer.oracle.recording import Recorder
-from reducer.runtime import meter
-from reducer.runtime.choose_runner import runner_for
+from reducer.oracle.validity import Growth
+from reducer.runtime import pool
 from reducer.runtime.pool import Pool
+from reducer.runtime.runners import runner_for
 from reducer.runtime.sides import Side
 from tests import support
 from tests.support import SOFTSIGN, noise, parse, posix_only, standin
@@ -116,8 +116,8 @@ def test_a_huge_range_is_refused_before_it_is_computed(first):
 
 
 def test_after_the_stop_at_most_two_long_sessions_end(monkeypatch):
-    now, clock = [0.0], meter.Meter()
-    monkeypatch.setattr(meter.time, "monotonic", lambda: now[0])
+    now, clock = [0.0], pool.Meter()
+    monkeypatch.setattr(pool.time, "monotonic", lambda: now[0])
     clock.enforce(lambda: max(now[0] - 45, 0))
     with pytest.raises(OutOfTime):
         while True:
@@ -142,7 +142,7 @@ def test_a_random_model_that_was_not_judged_in_time_is_called_random():
 
 def test_off_a_terminal_a_long_run_prints_lines(monkeypatch, capsys):
     monkeypatch.setattr(control, "LINE_SECONDS", 0.01)
-    watcher, clock, printed = control.Control(None), meter.Meter(), ""
+    watcher, clock, printed = control.Control(None), pool.Meter(), ""
     with clock.session(is_target=True, builds=0):
         watcher.show("cut", 1200)
     with watcher.watching(clock):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import reducer
-from reducer.standalone.shell import command_line
+from reducer.standalone.processes import command_line
 from tests import support
 from tests.support import assert_clean_repro, parse
 
@@ -83,7 +83,7 @@ def test_a_timeout_ends_all_that_the_program_started():
 
 @pytest.mark.parametrize("inline_bytes", [1 << 30, 1000], ids=["one file", "external data"])
 def test_anonymize_and_replace_its_files(inline_bytes, monkeypatch):
-    monkeypatch.setattr("reducer.model.io.save.MAX_INLINE_BYTES", inline_bytes)
+    monkeypatch.setattr("reducer.model.save.MAX_INLINE_BYTES", inline_bytes)
     monkeypatch.setattr("reducer.mapping.SMALL_FILE_BYTES", 0)  # Windows moves no file that is still mapped
     given = support.hidden(width=64)
     for _ in range(2):

@@ -3,20 +3,26 @@
 A ranking only says what to try first. A region is blamed because the model is wrong without it.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+from onnx import helper, shape_inference
+
 from ..errors import InvalidGraph
+from ..model import generate, graph, tensors
 from ..model.case import Case, Feed
-from ..model.io import generate
+from ..oracle import validity
+from ..oracle.comparator import Comparator
 from ..oracle.failure import Status, Trial
-from ..oracle.run import Run
+from ..oracle.recording import Recorder
 from ..rounding.step_functions import multiplies
-from ..runtime.outcome import Outcome
+from ..runtime.runner import Outcome
 from ..search.minimize import smallest_subset
-from . import bar, eight_bits
-from .pair import Pair
+from . import match, restore, tolerance
+from .pair import Pair, distance
 from .restore import Regions
 
 SESSIONS, SESSIONS_FOR_WEIGHTS = 32, 12
@@ -25,6 +31,9 @@ FEW_REGIONS = 16
 MARGIN, MARGIN_WITH_8_BITS = 1.6, 1.3
 HELD_OUT = 4  # one sample in so many
 ENOUGH_ROWS, NEARBY_SAMPLES = 256, 24
+
+FEW_REGIONS_TO_RANK, MOST_RUNS = 8, 160
+COST_OF_A_PRODUCT = 8  # against another node. A conversion is mostly done for the sake of the products
 
 
 @dataclass(frozen=True)
@@ -40,11 +49,13 @@ class Samples:
 class Restorations:
     """Runs the model with some regions restored, on the run's target."""
 
-    def __init__(self, regions: Regions, samples: Samples, run: Run, also: "Restorations | None" = None) -> None:
+    def __init__(
+        self, regions: Regions, samples: Samples, comparator: Comparator, also: "Restorations | None" = None
+    ) -> None:
         """What works has to work on the samples of `also` too."""
         self.regions, self.was_cut_short = regions, False
         self._samples, self._also = samples, also
-        self._run = run.judging(feeds=samples.feeds)
+        self._comparator = comparator.judging(feeds=samples.feeds)
         self._known: dict[tuple[frozenset[str], frozenset[str]], tuple[Trial, list[float]]] = {}
 
     def trial(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Trial:
@@ -55,7 +66,7 @@ class Restorations:
         return is_right and (self._also is None or self._also.works(chosen, margin, in_8_bits))
 
     def runs(self, chosen: Collection[str]) -> bool:
-        return self.trial(chosen).share is not None
+        return self.trial(chosen).relative_error is not None
 
     def is_known(self, chosen: Collection[str]) -> bool:
         return any(regions == frozenset(chosen) for regions, _ in self._known)
@@ -73,7 +84,7 @@ class Restorations:
         kept = list(ranked[:high])
         cheap = [name for name in kept if not self._multiplies(name)] if len(kept) > FEW_REGIONS else []
 
-        budget = self._run.within(SESSIONS if len(kept) <= FEW_REGIONS else SESSIONS // 2)
+        budget = self._comparator.within(SESSIONS if len(kept) <= FEW_REGIONS else SESSIONS // 2)
 
         def holds_in_budget(some: Sequence[str]) -> bool:
             if budget.is_spent and not self.is_known([*cheap, *some]):
@@ -87,13 +98,13 @@ class Restorations:
 
     def weights_of(self, chosen: Collection[str]) -> list[str]:
         """Those that the regions bring along, and that could be stored in 8 bits."""
-        return eight_bits.candidates(self.regions.own_weights(chosen))
+        return restore.weights_fit_for_8_bits(self.regions.own_weights(chosen))
 
     def weights_in_8_bits(self, chosen: Sequence[str]) -> list[str]:
         """As many as leave a margin."""
         weights = self.weights_of(chosen)
         margin = MARGIN_WITH_8_BITS if self.works(chosen, MARGIN) else 1
-        budget = self._run.within(SESSIONS_FOR_WEIGHTS)
+        budget = self._comparator.within(SESSIONS_FOR_WEIGHTS)
 
         def works_with(wide: Sequence[str]) -> bool:
             narrow = [name for name in weights if name not in wide]
@@ -118,15 +129,15 @@ class Restorations:
 
     def _judged(self, case: Case) -> tuple[Trial, list[float]]:
         truth = self._samples.truth
-        trial = self._run.against(case, truth)
+        trial = self._comparator.against(case, truth)
         margins = [1.0] if trial.passed else []
         for margin in (MARGIN_WITH_8_BITS, MARGIN) if trial.passed and trial.actual else ():
             assert trial.actual
-            margins += [margin] * self._run.judging(margin=margin).judge(case, truth, trial.actual).passed
+            margins += [margin] * self._comparator.judging(margin=margin).judge(case, truth, trial.actual).passed
         return replace(trial, actual=None), margins
 
 
-def fewest(trials: Restorations, ranked: Sequence[str], wants_8_bits: bool) -> tuple[list[str], list[str]]:
+def find_fewest_regions(trials: Restorations, ranked: Sequence[str], wants_8_bits: bool) -> tuple[list[str], list[str]]:
     """The regions, and those of their weights that can be stored in 8 bits. Empty if not even all regions help.
 
     One more region in 8 bits costs far fewer bytes than a weight in float32, so that is tried first.
@@ -151,18 +162,130 @@ def searched_samples(case: Case, worst: int) -> list[int]:
     return [sample for sample in samples if sample not in held_out]
 
 
-def nearby_samples(pair: Pair, truth: Outcome, worst: int, run: Run) -> Samples | None:
+def nearby_samples(pair: Pair, truth: Outcome, worst: int, comparator: Comparator) -> Samples | None:
     """The largest error of a few rows says little of the next ones, so variations of the worst sample add more.
 
     They must be inputs that the model is meant for. That is unknown where it has a state or calibrated ranges, or
     where the user's own function reads the inputs.
     """
     rows = sum(max((math.prod(array.shape[:-1]) for array in outputs), default=0) for outputs in truth.runs)
-    if rows >= ENOUGH_ROWS or pair.converted.state or bar.is_calibrated(pair.converted) or run.metric.functions:
+    if (
+        rows >= ENOUGH_ROWS
+        or pair.converted.state
+        or tolerance.is_calibrated(pair.converted)
+        or comparator.metric.functions
+    ):
         return None
     feeds = generate.nearby(pair.converted.feeds[worst], NEARBY_SAMPLES)
     if not feeds:
         return None
-    assert run.reference
-    outcome = run.reference.run(pair.fed_like(worst, feeds).original, run.timeout)
+    assert comparator.reference
+    outcome = comparator.reference.run(pair.fed_like(worst, feeds).original, comparator.timeout)
     return None if outcome.fault else Samples(feeds, outcome)
+
+
+# Rank the regions by what each one's error does to the outputs that are judged, in a single session.
+#
+# The original gets an input that is added to each matched tensor. Each run feeds one region's own error, and zeros.
+
+
+def rank_by_local_error(regions: Regions) -> list[str]:
+    return sorted(regions.in_original, key=lambda name: -regions.matches.local_errors[name])
+
+
+def rank_by_effect(regions: Regions, original: Case, comparator: Comparator) -> list[str]:
+    """`original` has the one sample on which the regions were matched, and so has the run's metric."""
+    ranked, values = rank_by_local_error(regions), regions.matches.local_values
+    sizeless = [name for name in ranked if math.isinf(regions.matches.local_errors[name])]
+    sized = [name for name in ranked if name not in sizeless and values[name][0].dtype.kind == "f"]
+    noisiest = sorted(sized, key=lambda name: -distance(*values[name]))[:MOST_RUNS]
+    effects = _effects(regions, original, noisiest, comparator) if len(ranked) > FEW_REGIONS_TO_RANK else {}
+
+    def together(name: str) -> list[str]:
+        """A tensor stays quantized as long as any node around it is."""
+        return [name, *sorted(regions.readers[name])] if regions.matches.taps[name].grid else [name]
+
+    def worth(name: str) -> float:
+        nodes = [original.nodes[index] for region in together(name) for index in regions.in_original[region]]
+        return effects[name] ** 2 / (1 + COST_OF_A_PRODUCT * sum(map(multiplies, nodes)))
+
+    worthy = [region for name in sorted(effects, key=worth, reverse=True) for region in together(name)]
+    floats = [name for name in sizeless if tensors.is_float(regions.matches.types.get(name, 0))]
+    return list(dict.fromkeys([*floats, *worthy, *ranked]))
+
+
+def _effects(regions: Regions, original: Case, names: Sequence[str], comparator: Comparator) -> dict[str, float]:
+    assert comparator.reference
+    values = regions.matches.local_values
+    zeros = {f"{name}_error": np.zeros((), values[name][0].dtype) for name in names}
+    feed = {**original.feeds[0], **zeros}
+    opened = comparator.reference.open(
+        replace(_with_errors(original, names, regions), feeds=(feed,)), comparator.timeout, None
+    )
+    plain = opened if opened.fault else comparator.reference.resume(opened, [feed], comparator.timeout)
+    effects = {}
+    for name in names if not plain.fault else ():
+        wanted, got = values[name]
+        error = np.nan_to_num(got - wanted, posinf=0, neginf=0).astype(wanted.dtype)
+        moved = comparator.reference.resume(opened, [{**feed, f"{name}_error": error}], comparator.timeout)
+        if moved.fault or comparator.should_stop():
+            break
+        outputs = zip(regions.pair.converted.outputs, plain.runs[0], moved.runs[0])
+        effects[name] = max(
+            _moved_by(*comparator.metric.seen(output, 0, right, given)) for output, right, given in outputs
+        )
+    return effects
+
+
+def _moved_by(wanted: np.ndarray, got: np.ndarray) -> float:
+    """Without each row's mean, which may be far larger than what tells its labels apart."""
+    if wanted.shape == got.shape and wanted.dtype.kind == "f" and wanted.ndim and wanted.shape[-1] > 1:
+        with np.errstate(all="ignore"):
+            wanted, got = (array - array.mean(axis=-1, keepdims=True, dtype=float) for array in (wanted, got))
+    return min(distance(wanted, got), 10)
+
+
+def _with_errors(case: Case, names: Sequence[str], regions: Regions) -> Case:
+    model, nodes = graph.copy_of(case.model), []
+    for node in model.graph.node:
+        moved = [name for name in node.output if name in names]
+        node.output[:] = [f"{name}_exact" if name in moved else name for name in node.output]
+        nodes += [node, *(helper.make_node("Add", [f"{name}_exact", f"{name}_error"], [name]) for name in moved)]
+    graph.assign(model.graph.node, nodes)
+    types = regions.matches.types
+    model.graph.input.extend(helper.make_tensor_value_info(f"{name}_error", types[name], None) for name in names)
+    return case.edited(model)
+
+
+# The regions of a converted model that does not load or run. It gives no values, so they are matched by name.
+
+
+def regions_by_name(pair: Pair, recorder: Recorder) -> Regions:
+    return Regions(pair, match.by_names(pair, _types(pair.original, recorder), _types(pair.converted, recorder)))
+
+
+def rank_by_error_text(regions: Regions, message: str) -> list[str]:
+    """Those that the error names come first. A converter makes its mistake wherever it meets that operator."""
+    pair = regions.pair
+    named = set(validity.naming_nodes(message, pair.converted.model).nodes)
+
+    def is_named(region: str) -> bool:
+        nodes = [pair.converted.nodes[index] for index in regions.in_converted.get(region, ())]
+        return any(node.name in named or not named.isdisjoint(node.output) for node in nodes)
+
+    def operator(region: str) -> str:
+        return pair.original.nodes[pair.original.producers[region]].op_type
+
+    operators = {operator(region) for region in regions.in_original if is_named(region)}
+    return sorted(regions.in_original, key=lambda region: (not is_named(region), operator(region) not in operators))
+
+
+def _types(case: Case, recorder: Recorder) -> dict[str, int]:
+    """Of the inputs and all that depends on them, in the order of the graph. A declared type is what readers expect."""
+    found = {value.name: value.type.tensor_type.elem_type for value in graph.declarations(case.model.graph)}
+    if loaded := recorder.types(case):
+        found |= loaded
+    else:
+        with contextlib.suppress(shape_inference.InferenceError):
+            found = {name: one.tensor_type.elem_type for name, one in graph.inferred_types(case.model).items()} | found
+    return {name: found[name] for name in (*case.feeds[0], *case.producers) if name in case.varying and found.get(name)}

@@ -1,27 +1,132 @@
-"""Match the tensors of the original with taps in the converted model, on one sample.
+"""The places in a converted model where a tensor of the original can be read or written.
 
-Names are tried first. Then the converted model runs with each matched tap fed the original's value. That shows the
-error that arises between taps, exposes names that now mean something else, and makes the values behind a fault right
-again, so that they can be matched by value.
+A converter carries one tensor through several values. In MatMul -> m -> QuantizeLinear -> q -> DequantizeLinear -> d,
+the tensor is written at m, and the nodes behind read it at d. Between QLinear operators it exists only as integers.
 """
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+from onnx import NodeProto, TensorProto
 
-from ..model import tensors
+from ..model import cut, tensors
 from ..model.case import Case
-from ..model.edit import cut
-from ..model.edit.cut import Edge, Fetch, Value
+from ..model.cut import Edge, Fetch, Value
 from ..standalone.compare import Tolerance, difference
-from . import likeness
-from .pair import Pair
-from .taps import Tap, taps
+from .pair import Pair, distance, sample_elements
 
 ROUNDS = 4
 UNRELATED = 0.7  # a distance
 WHOLE_SUFFIX = "_quantized"  # ONNX Runtime's quantizer adds it where only the whole numbers are left
+
+Arrays = Mapping[str, np.ndarray]
+LEAST_VALUES = 4  # with fewer different ones, two tensors may be alike by chance
+LEAST_WEIGHT = 16
+
+
+class Grid(NamedTuple):
+    """A tensor's quantization."""
+
+    operands: tuple[str, ...]  # the names of the scale and the zero point
+    scale: float
+    zero: int
+    scale_type: int
+    whole_type: int
+
+    def quantized(self, array: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return np.clip(np.rint(array / self.scale) + self.zero, *tensors.limits(self.whole_type))
+
+
+@dataclass(frozen=True)
+class Tap:
+    written: str
+    element_type: int  # of `written`
+    read: str
+    read_type: int
+    carried: tuple[str, ...] = ()  # all the values that follow from `written` by Casts and quantizers alone
+    grid: Grid | None = None
+    axes: tuple[int, ...] = ()  # what transposes the original's tensor into this one
+
+    @property
+    def is_whole(self) -> bool:
+        return self.grid is not None and not tensors.is_float(self.element_type)
+
+    def as_original(self, array: np.ndarray) -> np.ndarray:
+        """What the readers make of an array that was written here."""
+        if self.grid:
+            whole = array if self.is_whole else self.grid.quantized(array)
+            array = (whole.astype(np.float32) - self.grid.zero) * np.float32(self.grid.scale)
+        return array.transpose(np.argsort(self.axes)) if self.axes else array
+
+    def as_written(self, array: np.ndarray) -> np.ndarray:
+        array = array.transpose(self.axes) if self.axes else array
+        return tensors.convert(self.grid.quantized(array) if self.grid and self.is_whole else array, self.element_type)
+
+
+def find_taps(pair: Pair, types: Mapping[str, int]) -> list[Tap]:
+    """`types` has each input and computed value that depends on the inputs, in the order of the graph."""
+    case = pair.converted
+    in_original = {(node.op_type, pair.users_name(name)) for node in pair.original.nodes for name in node.output}
+    carriers = [
+        node for node in case.nodes if _carries(node, types) and (node.op_type, node.output[0]) not in in_original
+    ]
+    sources = {node.output[0]: node.input[0] for node in carriers}
+    carried: dict[str, list[str]] = {name: [] for name in types if name not in sources}
+    for name in sources:
+        root = name
+        while root in sources:
+            root = sources[root]
+        carried[root].append(name)
+    weights = {tensor.name: tensor for tensor in case.model.graph.initializer}
+    return [_tap(case, root, later, types, weights) for root, later in carried.items()]
+
+
+def _carries(node: NodeProto, types: Mapping[str, int]) -> bool:
+    if node.op_type not in ("Cast", "QuantizeLinear", "DequantizeLinear"):
+        return False
+    if node.input[0] not in types or node.output[0] not in types or any(name in types for name in node.input[1:]):
+        return False
+    return node.op_type != "Cast" or all(tensors.is_float(types[name]) for name in (node.input[0], node.output[0]))
+
+
+def _tap(
+    case: Case, root: str, carried: list[str], types: Mapping[str, int], weights: Mapping[str, TensorProto]
+) -> Tap:
+    read, grid = root, None
+    if not tensors.is_float(types[root]):
+        grid = _grid(case, root, types[root], weights)
+    for node in (case.nodes[case.producers[name]] for name in carried if tensors.is_float(types[root])):
+        if node.op_type == "DequantizeLinear" and (grid := _grid(case, node.input[0], types[node.input[0]], weights)):
+            read = node.output[0]
+            break
+    return Tap(root, types[root], read, types[read], tuple(carried), grid)
+
+
+def _grid(case: Case, name: str, whole_type: int, weights: Mapping[str, TensorProto]) -> Grid | None:
+    """Every operator that reads a quantized tensor has its scale and its zero point as the next operands."""
+    if not tensors.is_integer(whole_type):
+        return None
+    for node in (case.nodes[index] for index in case.readers.get(name, ())):
+        if not node.op_type.startswith(("DequantizeLinear", "QLinear", "QGemm")):
+            continue
+        start = list(node.input).index(name) + 1
+        operands = tuple(filter(None, node.input[start : start + 2]))
+        arrays = [tensors.to_array(weights[operand], case.folder) for operand in operands if operand in weights]
+        if operands and len(arrays) == len(operands) and all(array.size == 1 for array in arrays):
+            scale, zero = float(arrays[0].flat[0]), int(arrays[1].flat[0]) if len(arrays) > 1 else 0
+            return Grid(operands, scale, zero, weights[operands[0]].data_type, whole_type)
+    return None
+
+
+# Match the tensors of the original with taps in the converted model, on one sample.
+#
+# Names are tried first. Then the converted model runs with each matched tap fed the original's value. That shows the
+# error that arises between taps, exposes names that now mean something else, and makes the values behind a fault right
+# again, so that they can be matched by value.
 
 
 @dataclass(frozen=True)
@@ -35,7 +140,7 @@ class Matches:
     local_values: Mapping[str, tuple[np.ndarray, np.ndarray]]  # the original's and the converted model's
 
 
-def match(pair: Pair, fetch: Fetch, near: float) -> Matches:
+def match_tensors(pair: Pair, fetch: Fetch, near: float) -> Matches:
     """Tensors within the distance `near` are taken for the same."""
     matcher = _Matcher(pair, fetch, near)
     as_it_is = latest = matcher.converted
@@ -65,7 +170,7 @@ def match(pair: Pair, fetch: Fetch, near: float) -> Matches:
 
 def by_names(pair: Pair, original_types: Mapping[str, int], converted_types: Mapping[str, int]) -> Matches:
     """For a converted model that gives no values. Both mappings have the inputs and all that depends on them."""
-    tap_with = {name: tap for tap in taps(pair, converted_types) for name in (tap.written, *tap.carried)}
+    tap_with = {name: tap for tap in find_taps(pair, converted_types) for name in (tap.written, *tap.carried)}
     ends = dict((*pair.inputs.items(), *zip(pair.original.outputs, pair.converted.outputs)))
     found: dict[str, Tap] = {}
     taken = {tap_with[other].written for other in ends.values() if other in tap_with}
@@ -96,7 +201,9 @@ class _Matcher:
     def __init__(self, pair: Pair, fetch: Fetch, near: float) -> None:
         self.pair, self.fetch, self.near = pair, fetch, near
         self.original, self.converted = self._values(pair.original), self._values(pair.converted)
-        self.taps = {tap.written: tap for tap in taps(pair, {n: v.element_type for n, v in self.converted.items()})}
+        self.taps = {
+            tap.written: tap for tap in find_taps(pair, {n: v.element_type for n, v in self.converted.items()})
+        }
         self.tap_with = {name: tap for tap in self.taps.values() for name in (tap.written, *tap.carried)}
         self.matched: dict[str, Tap] = {}
         self.taken: set[str] = set()
@@ -131,7 +238,7 @@ class _Matcher:
             self._add(name, tap)
 
     def add_by_weights(self) -> None:
-        for name, other in likeness.by_weights(self.pair.original, self.pair.converted):
+        for name, other in by_weights(self.pair.original, self.pair.converted):
             if other in self.tap_with:
                 self._add(name, self.tap_with[other])
 
@@ -148,7 +255,7 @@ class _Matcher:
 
     def is_near(self, name: str, values: Mapping[str, Value]) -> bool:
         both = self.both(name, values)
-        return both is not None and likeness.distance(*both) < self.near
+        return both is not None and distance(*both) < self.near
 
     def drop_unrelated(self, values: Mapping[str, Value]) -> None:
         """Behind a real fault, the original's value makes things right. Behind a false match it spoils them."""
@@ -162,7 +269,7 @@ class _Matcher:
 
     def is_unrelated(self, name: str, values: Mapping[str, Value]) -> bool:
         both = self.both(name, values)
-        return both is None or likeness.distance(*both) > UNRELATED
+        return both is None or distance(*both) > UNRELATED
 
     def run_pinned(self) -> dict[str, Value]:
         case = self.pair.converted
@@ -185,7 +292,7 @@ class _Matcher:
     def _alike(self, values: Mapping[str, Value]) -> list[tuple[str, Tap]]:
         ours = {name: value.arrays[0] for name, value in self.original.items()}
         theirs = {name: tap.as_original(values[name].arrays[0]) for name, tap in self.taps.items() if name in values}
-        found = likeness.by_value(ours, theirs, self.near)
+        found = by_value(ours, theirs, self.near)
         return [(name, replace(self.taps[other], axes=axes)) for name, other, axes in found]
 
     def both(self, name: str, values: Mapping[str, Value]) -> tuple[np.ndarray, np.ndarray] | None:
@@ -218,3 +325,86 @@ class _Matcher:
     def _inputs(case: Case) -> dict[str, Value]:
         types = {value.name: value.type.tensor_type.elem_type for value in case.model.graph.input}
         return {name: Value(types[name], [array]) for name, array in case.feeds[0].items()}
+
+
+# Pair tensors of two models by what they hold.
+
+
+def layouts(rank: int) -> list[tuple[int, ...]]:
+    """As it is, with the channels last, and with the channels first."""
+    if rank < 3:
+        return [()]
+    return list(dict.fromkeys([(), (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))]))
+
+
+def by_value(original: Arrays, converted: Arrays, near: float) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+    """Tensors that are each other's nearest, with the axes that transpose the first into the second."""
+    candidates = _by_shape(converted)
+    for shape, names in _by_shape(original).items():
+        for axes in layouts(len(shape)):
+            others = candidates.get(tuple(shape[axis] for axis in axes) if axes else shape)
+            if not others:
+                continue
+            ours = np.stack(
+                [sample_elements(original[name].transpose(axes) if axes else original[name]) for name in names]
+            )
+            theirs = np.stack([sample_elements(converted[name]) for name in others])
+            sizes = (ours**2).sum(axis=1)[:, None]
+            squares = (sizes + (theirs**2).sum(axis=1) - 2 * ours @ theirs.T) / sizes
+            for row, column in enumerate(squares.argmin(axis=1)):
+                if squares[row, column] < near**2 and squares[:, column].argmin() == row:
+                    yield names[row], others[column], axes
+
+
+class Index:
+    """Finds an array among many."""
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self._positions: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for position, array in enumerate(arrays):
+            if array.dtype.kind in "fiub" and np.unique(sample_elements(array)).size >= LEAST_VALUES:
+                self._positions[array.shape].append(position)
+        self._samples = {
+            shape: np.stack([sample_elements(arrays[position]) for position in some])
+            for shape, some in self._positions.items()
+        }
+
+    def nearest(self, array: np.ndarray, near: float) -> int | None:
+        """Its position, if it is within that distance."""
+        if array.shape not in self._samples or array.dtype.kind not in "fiub":
+            return None
+        samples = self._samples[array.shape]
+        gaps = np.linalg.norm(samples - sample_elements(array), axis=1) / np.linalg.norm(samples, axis=1)
+        return self._positions[array.shape][int(gaps.argmin())] if gaps.min() < near else None
+
+
+def by_weights(original: Case, converted: Case) -> Iterator[tuple[str, str]]:
+    """What one weight is applied to in both models. This holds even behind a fault, where the values differ."""
+    theirs = _applied_to(converted)
+    for mark, names in _applied_to(original).items():
+        if len(names) == len(theirs.get(mark, ())) == 1:
+            yield names[0], theirs[mark][0]
+
+
+def _applied_to(case: Case) -> dict[tuple[int, float, float], list[str]]:
+    """By a mark of each weight that a transpose, or a rounding to float16, leaves as it is."""
+    found = defaultdict(list)
+    for tensor in case.model.graph.initializer:
+        readers = case.readers.get(tensor.name, ())
+        if not tensors.is_float(tensor.data_type) or len(tensor.dims) < 2 or len(readers) != 1:
+            continue
+        weight, operands = tensors.to_array(tensor, case.folder), set(case.reads[readers[0]]) & case.varying
+        if weight.size >= LEAST_WEIGHT and len(operands) == 1:
+            with np.errstate(over="ignore"):
+                found[weight.size, float(np.float16(weight.min())), float(np.float16(weight.max()))].append(
+                    operands.pop()
+                )
+    return found
+
+
+def _by_shape(arrays: Arrays) -> dict[tuple[int, ...], list[str]]:
+    found = defaultdict(list)
+    for name, array in arrays.items():
+        if array.dtype.kind == "f" and np.unique(sample_elements(array)).size >= LEAST_VALUES:
+            found[array.shape].append(name)
+    return found

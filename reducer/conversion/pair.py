@@ -1,24 +1,118 @@
-"""The original and the converted model, in a form in which nodes of one can be put into the other.
-
-Nothing made of them is ever shared, so they keep the user's names. The original's get a suffix.
-"""
+"""Which inputs and outputs of two models belong together."""
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from onnx import ModelProto, version_converter
 
 from ..errors import UsageError
-from ..model import graph, tensors
+from ..model import edits, graph, tensors
 from ..model.case import Case, Feed
-from ..model.edit import normalize
-from ..model.io.load import Original, inline_attributes
+from ..model.inputs import Port, ports
+from ..model.load import ModelFile, inline_attributes
 from ..model.names import rename_all
-from .ports import Link
+from ..oracle.comparator import Comparator
+from ..oracle.prepare import UserModel, input_ports, reference_timeout
+
+NEARLY_THE_SAME = 0.5  # a distance
+SAMPLE = 1024  # elements of a tensor that a distance is measured on
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Link:
+    """For each input and output of the converted model, in its order, the original's."""
+
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+    positions: Sequence[int]  # of those outputs in the original
+    notes: Sequence[str] = ()
+
+    def feed(self, given: Feed) -> Feed:
+        """For the original, with the very values that the converted model gets."""
+        linked = {name: array for name, array in given.items() if name in self.inputs}
+        return {
+            self.inputs[name].name: tensors.convert(a, self.inputs[name].element_type) for name, a in linked.items()
+        }
+
+    def in_converted_order(self, outputs: Sequence[Item]) -> list[Item]:
+        return [outputs[position] for position in self.positions]
+
+    def state_of_original(self, state: Mapping[str, str]) -> dict[str, str]:
+        return {self.inputs[name].name: self.outputs[output].name for name, output in state.items()}
+
+
+def link_ports(original: ModelFile, converted: UserModel, comparator: Comparator) -> Link:
+    """By name, or else by order, unless the outputs' values tell otherwise. Raises UsageError if nothing fits."""
+    theirs, ours = input_ports(original), input_ports(converted.file)
+    inputs = _paired("inputs", *([port for port in known.values() if port.required] for known in (theirs, ours)))
+    for name in converted.feeds[0].keys() - inputs.keys():  # they have a default
+        if name not in theirs:
+            raise UsageError(f"'{name}' is fed, but the original has no such input; leave it out of the samples")
+        inputs[name] = theirs[name]
+    outputs = [list(ports(model.as_written.graph.output).values()) for model in (original, converted.file)]
+    order = graph.output_names(original.as_written.graph)
+
+    def linking(paired: Mapping[str, Port]) -> Link:
+        return Link(inputs, paired, [order.index(port.name) for port in paired.values()])
+
+    by_order = linking(_paired("outputs", *outputs))
+    by_values = linking(_by_values(by_order, original, converted, comparator))
+    pairs = ", ".join(f"{name} with {port.name}" for name, port in by_values.outputs.items() if name != port.name)
+    note = f"The outputs have new names and another order, so they were paired by their values: {pairs}."
+    return by_order if by_values == by_order else replace(by_values, notes=[note])
+
+
+def _paired(kind: str, original: Sequence[Port], converted: Sequence[Port]) -> dict[str, Port]:
+    by_name = {port.name: port for port in original}
+    renamed = [port for port in original if port.name not in {other.name for other in converted}]
+    pairs = {}
+    for port in converted:
+        choices = [by_name[port.name]] if port.name in by_name else renamed
+        if found := next((other for other in choices if _correspond(other, port)), None):
+            pairs[port.name] = found
+            renamed = [other for other in renamed if other is not found]
+    if len(pairs) == len(original) == len(converted):
+        return pairs
+    ours, theirs = ("; ".join(map(str, found)) or "none" for found in (converted, original))
+    raise UsageError(f"the {kind} of the two models do not correspond. The model's: {ours}. The original's: {theirs}")
+
+
+def _by_values(by_order: Link, original: ModelFile, converted: UserModel, comparator: Comparator) -> dict[str, Port]:
+    """Renamed outputs that are nearly the same on the first sample belong together. The rest keep their order."""
+    paired = dict(by_order.outputs)
+    renamed = [name for name, port in paired.items() if name != port.name]
+    if len(renamed) < 2 or comparator.reference is None:
+        return paired
+    feed, timeout = converted.feeds[0], reference_timeout(comparator.timeout)
+    theirs = comparator.reference.run(original.as_written_case([by_order.feed(feed)]), timeout)
+    ours = comparator.reference.run(converted.file.as_written_case([feed]), timeout)
+    if theirs.fault or ours.fault:
+        return paired
+    wanted, got = dict(zip(paired, by_order.in_converted_order(theirs.runs[0]))), dict(zip(paired, ours.runs[0]))
+    gaps = {(name, other): distance(wanted[other], got[name]) for name in renamed for other in renamed}
+    near: dict[str, str] = {}
+    for name, other in sorted(gaps, key=lambda pair: (gaps[pair], pair[0] != pair[1])):
+        if gaps[name, other] < NEARLY_THE_SAME and name not in near and other not in near.values():
+            near[name] = other
+    near |= dict(zip([one for one in renamed if one not in near], [one for one in renamed if one not in near.values()]))
+    return {name: by_order.outputs[near.get(name, name)] for name in paired}
+
+
+def _correspond(first: Port, second: Port) -> bool:
+    types = (first.element_type, second.element_type)
+    is_same_kind = all(map(tensors.is_float, types)) or all(map(tensors.is_integer, types))
+    return (types[0] == types[1] or is_same_kind) and first.may_have_shape_of(second)
+
+
+# The original and the converted model, in a form in which nodes of one can be put into the other.
+#
+# Nothing made of them is ever shared, so they keep the user's names. The original's get a suffix.
 
 
 @dataclass(frozen=True)
@@ -49,7 +143,7 @@ class Pair:
         return name.removesuffix(self.suffix)
 
 
-def pair_of(original: Original, converted: Original, link: Link, feeds: Sequence[Feed]) -> Pair:
+def pair_of(original: ModelFile, converted: ModelFile, link: Link, feeds: Sequence[Feed]) -> Pair:
     folder = _common_folder(original, converted)
     ours, theirs = _plain(converted, folder), _plain(original, folder)
     theirs = _in_opset_of(ours, theirs)
@@ -79,7 +173,7 @@ def _rename_functions(model: ModelProto, suffix: str) -> None:
         function.name += suffix
 
 
-def _common_folder(original: Original, converted: Original) -> Path:
+def _common_folder(original: ModelFile, converted: ModelFile) -> Path:
     """A session finds all its weights below one folder."""
     folders = [model.folder for model in (original, converted) if model.weight_paths]
     try:
@@ -88,13 +182,13 @@ def _common_folder(original: Original, converted: Original) -> Path:
         raise UsageError("the model and its --original lie on different drives; put them on one") from None
 
 
-def _plain(source: Original, folder: Path) -> ModelProto:
+def _plain(source: ModelFile, folder: Path) -> ModelProto:
     model = graph.copy_of(source.as_written)
-    normalize.gather_constants(model)
+    edits.gather_constants(model)
     inline_attributes(model, source.folder)
-    normalize.drop_weight_inputs(model)
+    edits.drop_weight_inputs(model)
     for scope in graph.scopes(model):
-        normalize.sort_nodes(scope)
+        edits.sort_nodes(scope)
     for tensor in filter(tensors.is_external, graph.initializers(model)):
         location, offset, length = tensors.extent(tensor)
         tensors.point_at(tensor, (source.folder / location).relative_to(folder).as_posix(), offset, length)
@@ -107,6 +201,23 @@ def _in_opset_of(converted: ModelProto, original: ModelProto) -> ModelProto:
     if wanted and wanted != own and not original.functions:
         with contextlib.suppress(RuntimeError, version_converter.ConvertError):
             raised = version_converter.convert_version(original, wanted)
-            normalize.gather_constants(raised)
+            edits.gather_constants(raised)
             return raised
     return original
+
+
+def distance(wanted: np.ndarray, got: np.ndarray) -> float:
+    """The size of the difference, as a share of the size of `wanted`. Unrelated tensors are about 1.4 apart."""
+    if wanted.shape != got.shape:
+        return np.inf
+    if wanted.dtype.kind not in "fiub" or got.dtype.kind not in "fiub":
+        return 0.0 if np.array_equal(wanted, got) else np.inf
+    first, second = sample_elements(wanted), sample_elements(got)
+    gap = float(np.linalg.norm(first - second))
+    return gap / (float(np.linalg.norm(first)) or gap) if gap else 0.0
+
+
+def sample_elements(array: np.ndarray) -> np.ndarray:
+    stride = 2 * (array.size // (2 * SAMPLE)) + 1  # an odd one visits every column
+    largest = float(np.finfo(np.float32).max)
+    return np.nan_to_num(array.flat[::stride].astype(np.float64), posinf=largest, neginf=-largest)

@@ -8,18 +8,21 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
-from onnx import ModelProto, TensorProto
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper
 
-from ..model import graph
+from ..model import graph, tensors
 from ..model.case import Case
-from ..model.graph import key_of
-from ..oracle.run import Run
+from ..model.edits import TYPE_ATTRIBUTES
+from ..model.graph import key_of, onnx_versions
+from ..oracle.comparator import Comparator
 from ..runtime.providers import ON_CPU_KEY, Setting
 from ..runtime.sides import Side
-from . import mixed_precision, rewrites
+from . import rewrites
 
 ON_CPU = "_on_cpu"
 USABLE_PATTERN = re.compile(r"[\w./:-]+")
+
+Types = Mapping[str, int]  # the element type of each value that may get another
 
 
 @dataclass(frozen=True)
@@ -68,24 +71,26 @@ class Change:
         if self.on_cpu:
             settings += Change(added=(_move_to_cpu(model, set(self.on_cpu)),))
         for element_type in self.others_in:
-            mixed_precision.narrow(model, element_type, set(self.in_float32), types)
+            narrow(model, element_type, set(self.in_float32), types)
         if self.in_float32:
-            mixed_precision.widen(model, set(self.in_float32), types, folder)
+            widen(model, set(self.in_float32), types, folder)
         return model, settings
 
-    def applied(self, run: Run, case: Case) -> tuple[Run, Case]:
+    def applied(self, comparator: Comparator, case: Case) -> tuple[Comparator, Case]:
         """To the run's target, and to a case. Raises CannotRewrite."""
         if self == self.settings:
-            return run.on(self.on_side(run.target.side)), case
-        model, settings = self.on_model(case.model, case.folder, value_types(run, case) if self.in_float32 else {})
-        return run.on(settings.on_side(run.target.side)), case.edited(model)
+            return comparator.on(self.on_side(comparator.target.side)), case
+        model, settings = self.on_model(
+            case.model, case.folder, value_types(comparator, case) if self.in_float32 else {}
+        )
+        return comparator.on(settings.on_side(comparator.target.side)), case.edited(model)
 
 
-def value_types(run: Run, case: Case) -> dict[str, int]:
+def value_types(comparator: Comparator, case: Case) -> dict[str, int]:
     """The element type of each value in the main graph, but for sizes in float32, which must stay exact."""
     main = case.model.graph
     types = {value.name: value.type.tensor_type.elem_type for value in main.input}
-    types |= {tensor.name: tensor.data_type for tensor in main.initializer} | run.recorder.types(case)
+    types |= {tensor.name: tensor.data_type for tensor in main.initializer} | comparator.recorder.types(case)
     return {name: found for name, found in types.items() if found != TensorProto.FLOAT or name not in case.from_shapes}
 
 
@@ -102,3 +107,83 @@ def _move_to_cpu(model: ModelProto, nodes: Collection[str]) -> Setting:
             node.name = (node.name or key_of(node)) + ON_CPU
             patterns.append(ON_CPU)
     return ON_CPU_KEY, f"cpu({','.join(dict.fromkeys(patterns))})"
+
+
+# Compute some nodes in another float type, between Casts. The model's inputs, outputs and weights keep theirs.
+
+
+def widen(model: ModelProto, nodes: Collection[str], types: Types, folder: Path) -> None:
+    """Between two of the nodes a value stays in float32, so a square that would overflow can still reach its Sqrt."""
+    chosen = [node for node in model.graph.node if key_of(node) in nodes]
+    for node in chosen:
+        _widen_attributes(node, folder)
+    half = {name for name, found in types.items() if found in tensors.HALF_TYPES}
+    operands = {key_of(node): half.intersection([*node.input, *node.output]) for node in chosen}
+    _compute_in(TensorProto.FLOAT, model, operands, types)
+
+
+def narrow(model: ModelProto, element_type: int, but: Collection[str], types: Types) -> None:
+    """All float32 nodes but these, as far as ONNX defines them for that type."""
+    opset = next(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx"))
+    floats = {name for name, found in types.items() if found == TensorProto.FLOAT}
+    nodes = [node for node in model.graph.node if key_of(node) not in but and not graph.has_bodies(node)]
+    operands = {key_of(node): _of_one_type(node, opset, element_type, floats) for node in nodes}
+    _compute_in(element_type, model, {key: names for key, names in operands.items() if names}, types)
+
+
+def _of_one_type(node: NodeProto, opset: int, element_type: int, floats: Collection[str]) -> set[str]:
+    """The operands and results that share the first result's type, if that follows from an operand's.
+
+    So Resize keeps its scales in float32, and a Cast or a Constant stays as it is.
+    """
+    schema = next((one for one in onnx_versions(node.domain, node.op_type) if one.since_version <= opset), None)
+    if schema is None or key_of(node) not in floats:
+        return set()
+    result = schema.outputs[0]
+    inputs, outputs = (
+        {
+            name
+            for at, name in enumerate(names)
+            if name and formals[min(at, len(formals) - 1)].type_str == result.type_str
+        }
+        for names, formals in ((node.input, schema.inputs), (node.output, schema.outputs))
+    )
+    is_defined = f"tensor({tensors.type_name(element_type)})" in result.types
+    # A scale and a bias may have a type of their own, as in BatchNormalization, which engines want to be the same.
+    own_types = {name for name in node.input if name in floats} - inputs if "Normalization" in node.op_type else set()
+    return inputs | own_types | outputs if is_defined and inputs and all(name in floats for name in inputs) else set()
+
+
+def _compute_in(element_type: int, model: ModelProto, operands: Mapping[str, Collection[str]], types: Types) -> None:
+    """`operands` has, for each of the nodes, those of its inputs and outputs that are to change."""
+    suffix = "_float32" if element_type == TensorProto.FLOAT else f"_{tensors.type_name(element_type)}"
+    still_read = set(graph.output_names(model.graph))
+    for node in model.graph.node:
+        still_read.update(name for name in graph.reads(node) if name not in operands.get(key_of(node), ()))
+    edited: list[NodeProto] = []
+    converted: set[str] = set()
+    gone: set[str] = set()
+    for node in model.graph.node:
+        changing = operands.get(key_of(node), ())
+        missing = [name for name in dict.fromkeys(node.input) if name in changing and name not in converted]
+        results = [name for name in node.output if name in changing]
+        node.input[:] = [name + suffix if name in changing else name for name in node.input]
+        node.output[:] = [name + suffix if name in changing else name for name in node.output]
+        edited += [*(_cast(name, name + suffix, element_type) for name in missing), node]
+        edited += [_cast(name + suffix, name, types[name]) for name in results if name in still_read]
+        converted.update(missing, results)
+        gone.update(name for name in results if name not in still_read)
+    graph.assign(model.graph.node, edited)
+    graph.retain(model.graph.value_info, [value.name not in gone for value in model.graph.value_info])
+
+
+def _cast(source: str, result: str, element_type: int) -> NodeProto:
+    return helper.make_node("Cast", [source], [result], f"{result}_cast", to=element_type)
+
+
+def _widen_attributes(node: NodeProto, folder: Path) -> None:
+    for given in node.attribute:
+        if given.name in TYPE_ATTRIBUTES and given.i in tensors.HALF_TYPES:
+            given.i = TensorProto.FLOAT
+        elif given.type == AttributeProto.TENSOR and given.t.data_type in tensors.HALF_TYPES:
+            given.t.CopyFrom(tensors.to_tensor(given.t.name, tensors.to_array(given.t, folder), TensorProto.FLOAT))

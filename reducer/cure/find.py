@@ -10,9 +10,9 @@ from onnx import NodeProto, TensorProto
 from ..model import graph, tensors
 from ..model.case import Case
 from ..model.graph import key_of
-from ..oracle.run import Run
+from ..oracle.comparator import Comparator
 from ..rounding.number_types import in_low_precision
-from ..runtime import precision
+from ..runtime import side_settings
 from ..runtime.providers import BFLOAT16, FLOAT16
 from ..runtime.sides import Side
 from ..search.minimize import smallest_subset
@@ -27,35 +27,42 @@ Places = Sequence[Mapping[str, NodeProto]]  # for each place with a pattern: its
 Edit = Callable[[tuple[str, ...]], Change]  # of the nodes with these keys
 
 
-def for_bug(run: Run, small: Case, whole: Case, places: Places, setting: Change | None) -> Iterator[Change]:
+def for_bug(
+    comparator: Comparator, small: Case, whole: Case, places: Places, setting: Change | None
+) -> Iterator[Change]:
     """Changes to all places in the whole model, each of which cures the `small` case that shows the bug.
 
     A rewrite comes first, since the file then works as it is. `setting` is one that is known to cure the case.
     """
     if setting and len(places) > FEW_PLACES:
         yield setting
-    yield from _rewrites(run, small, whole, places)
+    yield from _rewrites(comparator, small, whole, places)
     if setting:
         yield setting
-    for edit, nodes in _edits(run, small):
-        keys = smallest_subset(list(map(key_of, nodes)), partial(_cures_at, run, small, edit))
+    for edit, nodes in _edits(comparator, small):
+        keys = smallest_subset(list(map(key_of, nodes)), partial(_cures_at, comparator, small, edit))
         names = [node.name for node in nodes if key_of(node) in keys]
         if everywhere := [key_of(place[name]) for place in places for name in names if name in place]:
             yield edit(tuple(dict.fromkeys(everywhere)))
 
 
 def for_model(
-    run: Run, case: Case, base: Change, suspects: Sequence[NodeProto], works: Works, settings_may_help: bool
+    comparator: Comparator,
+    case: Case,
+    base: Change,
+    suspects: Sequence[NodeProto],
+    works: Works,
+    settings_may_help: bool,
 ) -> Change | None:
     """`base`, and what has to be added to it: settings, or the fewest nodes in float32 or on the CPU."""
-    changed = run.on(base.on_side(run.target.side))
+    changed = comparator.on(base.on_side(comparator.target.side))
     by_settings = workarounds.find(changed, case, lambda change: works(base + change)) if settings_may_help else None
     if by_settings and not gives_up_speed(by_settings, changed.target.side):
         return base + by_settings
     # If TF32 alone spoils the model too, every MatMul would seem to need a cure.
     tf32_off = changed.target.side.tf32_off
     bases = [base, base + Change(added=(tf32_off,))] if tf32_off else [base]
-    for edit, nodes in _edits(run, case):
+    for edit, nodes in _edits(comparator, case):
         if found := _fewest(bases, edit, nodes, suspects, works):
             return found
     return base + by_settings if by_settings else None
@@ -63,25 +70,25 @@ def for_model(
 
 def gives_up_speed(setting: Change, side: Side) -> bool:
     """All optimizations, or all of the 16 bits that the user has asked for. To change a few nodes costs less."""
-    ends_16_bits = precision.strongly_typed(side) and not precision.strongly_typed(setting.on_side(side))
+    ends_16_bits = side_settings.strongly_typed(side) and not side_settings.strongly_typed(setting.on_side(side))
     return ("opt", "none") in setting.added or bool(ends_16_bits)
 
 
-def _cures(run: Run, small: Case, change: Change) -> bool:
+def _cures(comparator: Comparator, small: Case, change: Change) -> bool:
     """It is judged by the outputs of the case as it was."""
-    changed, case = change.applied(run, small)
-    return changed.passes(case, run.outcome(run.reference, small) if run.reference else None)
+    changed, case = change.applied(comparator, small)
+    return changed.passes(case, comparator.outcome(comparator.reference, small) if comparator.reference else None)
 
 
-def _cures_at(run: Run, small: Case, edit: Edit, keys: Sequence[str]) -> bool:
-    return _cures(run, small, edit(tuple(keys)))
+def _cures_at(comparator: Comparator, small: Case, edit: Edit, keys: Sequence[str]) -> bool:
+    return _cures(comparator, small, edit(tuple(keys)))
 
 
-def _rewrites(run: Run, small: Case, whole: Case, places: Places) -> Iterator[Change]:
+def _rewrites(comparator: Comparator, small: Case, whole: Case, places: Places) -> Iterator[Change]:
     """Each is proven on the reference before it is tried on the target."""
-    if run.reference is None:
+    if comparator.reference is None:
         return
-    on_reference = replace(run, target=run.reference, repeat=1)
+    on_reference = replace(comparator, target=comparator.reference, repeat=1)
     nodes = [node for node in graph.all_nodes(small.model) if node.name in places[0]]
     read = {name for node in nodes for name in node.input}
     for (name, rewrite), node in product(REWRITES.items(), nodes):
@@ -91,22 +98,22 @@ def _rewrites(run: Run, small: Case, whole: Case, places: Places) -> Iterator[Ch
         alike = (place[node.name] for place in places if node.name in place)  # other places may have other bodies
         everywhere = Change(rewritten=tuple(dict.fromkeys((key_of(other), name) for other in alike)))
         try:
-            if _cures(on_reference, small, here) and _cures(run, small, here):
-                everywhere.applied(run, whole)  # a size that the cut has made fixed may be open in the model
+            if _cures(on_reference, small, here) and _cures(comparator, small, here):
+                everywhere.applied(comparator, whole)  # a size that the cut has made fixed may be open in the model
                 yield everywhere
         except CannotRewrite:
             continue
 
 
-def _edits(run: Run, case: Case) -> Iterator[tuple[Edit, list[NodeProto]]]:
+def _edits(comparator: Comparator, case: Case) -> Iterator[tuple[Edit, list[NodeProto]]]:
     """Each that this target allows, with the nodes that it can be made to."""
-    side = run.target.side
-    if in_low_precision(run, case):
+    side = comparator.target.side
+    if in_low_precision(comparator, case):
         # Casts bind nothing while TensorRT is told to choose its own types. So the model gets them, and the flag goes.
-        typed = tuple(precision.strongly_typed(side))
-        others_in = (HALF_TYPE[run.target.lowered],) if typed else ()
+        typed = tuple(side_settings.strongly_typed(side))
+        others_in = (HALF_TYPE[comparator.target.lowered],) if typed else ()
         kinds = {*tensors.HALF_TYPES, *([TensorProto.FLOAT] if typed else [])}
-        half = {name for name, found in value_types(run, case).items() if found in kinds}
+        half = {name for name, found in value_types(comparator, case).items() if found in kinds}
         nodes = [node for node in case.nodes if not half.isdisjoint([*node.input, *node.output])]
         plain = [node for node in nodes if not graph.has_bodies(node) and case.schema(node)]
         yield (lambda keys: Change(typed, in_float32=tuple(sorted(keys)), others_in=others_in)), plain

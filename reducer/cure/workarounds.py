@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..model import graph
 from ..model.case import Case
-from ..oracle.run import SMALL_NODES, Run
+from ..oracle.comparator import SMALL_NODES, Comparator
 from ..runtime.runner import trivial_case
 from ..runtime.sides import Side
 from ..search.minimize import smallest_subset
@@ -42,24 +42,24 @@ class Remedies:
     attributes: tuple[tuple[str, str], ...] = ()  # a node and its attribute, without which the case passes
     users: Case | None = None  # those nodes; a repro that passes with their axes shows another bug
 
-    def cure(self, run: Run, case: Case) -> bool:
+    def cure(self, comparator: Comparator, case: Case) -> bool:
         """One that no longer applies, since the case would be invalid with it, does not count against the case."""
-        if self.change and run.on(self.change.on_side(run.target.side)).trial(case).failure:
+        if self.change and comparator.on(self.change.on_side(comparator.target.side)).trial(case).failure:
             return False
         restored = _with_axes_of(self.users, case) if self.users else None
-        if restored and run.trial(restored).passed:
+        if restored and comparator.trial(restored).passed:
             return False
         present = (pair for pair in self.attributes if graph.find_node(case.model, pair[0]))
-        return not any(run.trial(_without(case, *pair)).failure for pair in present)
+        return not any(comparator.trial(_without(case, *pair)).failure for pair in present)
 
 
-def find(run: Run, case: Case, works: Works | None = None) -> Change | None:
+def find(comparator: Comparator, case: Case, works: Works | None = None) -> Change | None:
     """`works` judges a change to the run's target. By default, the case has to pass with it."""
-    side, levels = run.target.side, list(LEVELS)
-    works = works or (lambda change: run.on(change.on_side(side)).passes(case))
+    side, levels = comparator.target.side, list(LEVELS)
+    works = works or (lambda change: comparator.on(change.on_side(side)).passes(case))
     lower_levels = levels[: levels.index(side.opt)] if side.engine.optimizes else []
     if lower_levels and works(Change(added=(("opt", "none"),))):
-        if culprits := _culprits(case, run, works):
+        if culprits := _culprits(case, comparator, works):
             return _disabling(culprits)
         changes = [Change(added=(("opt", level),)) for level in reversed(lower_levels)]
     else:
@@ -67,17 +67,17 @@ def find(run: Run, case: Case, works: Works | None = None) -> Change | None:
     return next(filter(works, changes), None)
 
 
-def needed_attributes(run: Run, case: Case, repro: Case) -> tuple[tuple[str, str], ...]:
+def needed_attributes(comparator: Comparator, case: Case, repro: Case) -> tuple[tuple[str, str], ...]:
     """Of those that the repro has lost, the ones without which the user's nodes pass.
 
     For a mismatch. An error has its text to keep it the same one.
     """
-    if len(case.nodes) > SMALL_NODES or run.repeat > 1 or run.user_set_limit:
+    if len(case.nodes) > SMALL_NODES or comparator.repeat > 1 or comparator.has_users_tolerance:
         return ()
     kept = {node.name: {given.name for given in node.attribute} for node in graph.all_nodes(repro.model)}
     remaining = [node for node in case.nodes if node.name in kept]
     lost = [(node.name, one.name) for node in remaining for one in node.attribute if one.name not in kept[node.name]]
-    return tuple(pair for pair in lost[:ATTRIBUTES_TO_TRY] if run.trial(_without(case, *pair)).passed)
+    return tuple(pair for pair in lost[:ATTRIBUTES_TO_TRY] if comparator.trial(_without(case, *pair)).passed)
 
 
 def _with_axes_of(users: Case, case: Case) -> Case | None:
@@ -107,13 +107,13 @@ def _disabling(optimizers: Sequence[str]) -> Change:
     return Change(added=tuple(("disable", name) for name in optimizers))
 
 
-def _culprits(case: Case, run: Run, works: Works) -> list[str]:
+def _culprits(case: Case, comparator: Comparator, works: Works) -> list[str]:
     """The fewest optimizers that have to be off."""
 
     def cures(optimizers: Sequence[str]) -> bool:
         return works(_disabling(optimizers))
 
-    for suspects in _suspects(case, run):
+    for suspects in _suspects(case, comparator):
         culprits = smallest_subset(suspects, cures)
         if culprits:
             return _with_single_rules(culprits, cures)
@@ -129,14 +129,14 @@ def _with_single_rules(culprits: list[str], cures: Callable[[Sequence[str]], boo
     return [*others, *rules] if rules else culprits
 
 
-def _suspects(case: Case, run: Run) -> Iterator[list[str]]:
+def _suspects(case: Case, comparator: Comparator) -> Iterator[list[str]]:
     """The optimizers that say they changed the graph; then all, in their order, since not every one says so."""
-    logging = replace(run.target, log_level=INFO)
-    outcome = logging.run(case, run.timeout)
+    logging = replace(comparator.target, log_level=INFO)
+    outcome = logging.run(case, comparator.timeout)
     ran = OPTIMIZER_RAN.findall(outcome.log)
     if not (outcome.fault and outcome.fault.kind == "crash"):  # the culprit of a crash has had no time to say so
         yield list(dict.fromkeys(name for name, modified in ran if modified == "1"))
-    ran += OPTIMIZER_RAN.findall(logging.run(trivial_case(), run.timeout).log)
+    ran += OPTIMIZER_RAN.findall(logging.run(trivial_case(), comparator.timeout).log)
     yield list(dict.fromkeys(name for name, _ in ran))
 
 

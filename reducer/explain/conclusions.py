@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..oracle.checker import Complaint
+from ..oracle.metric import Measures
+from ..oracle.validity import Complaint
 from ..result import Verdict
 from ..rounding.causes import Cause, Rounding
 from ..runtime.providers import INT8, Setting
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
 from .conversions import Conversion, Reason
-from .input_changes import InputChange
-from .measures import Measures
-from .observed import Match
+from .observed import InputChange, Match
 
 
 class UsersNode(NamedTuple):
@@ -82,14 +81,14 @@ class EndsWell(Conclusion):
 class Agreement(Conclusion):
     """The difference is normal, and has no cause with a name."""
 
-    share: float
+    relative_error: float
     tolerance: Tolerance
     in_doubt: bool = False  # not every part of the model could be tried alone
 
 
 @dataclass(frozen=True)
 class MeetsMetric(Conclusion):
-    share: float
+    relative_error: float
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ class MissesMetric(Conclusion):
     """No node is wrong, but the model misses the user's metric."""
 
     cause: Conclusion
-    share: float
+    relative_error: float
 
     @property
     def verdict(self) -> Verdict:
@@ -113,7 +112,7 @@ class Rounded(Conclusion):
     """The difference is rounding of this kind."""
 
     rounding: Rounding
-    share: float
+    relative_error: float
     tolerance: Tolerance
     side: Side
     exact_side: Side  # the same without the coarser types that it chooses by itself
@@ -141,10 +140,10 @@ class Rounded(Conclusion):
 
 
 @dataclass(frozen=True)
-class JustBeyondLimit(Conclusion):
+class JustBeyondTolerance(Conclusion):
     """Normal rounding makes most of the error, and nodes that are slightly wrong take it across the limit."""
 
-    share: float
+    relative_error: float
     without_them: float
     tolerance: Tolerance
     is_low_precision: bool
@@ -177,7 +176,7 @@ class StaleCache(Conclusion):
 
 @dataclass(frozen=True)
 class Unexplained(Conclusion):
-    share: float
+    relative_error: float
 
     @property
     def verdict(self) -> Verdict:
@@ -236,7 +235,7 @@ class InvalidConversion(AboutConversion):
 class ErrorsAddUp(AboutConversion):
     """The conversion and the target are each within the limit, but not together."""
 
-    share: float  # of the target against the original
+    relative_error: float  # of the target against the original
     of_target: float  # against the reference
 
 

@@ -1,18 +1,25 @@
 """What was found about a conversion or an export, as plain data."""
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from ..conversion import tolerance
+from ..conversion.blame import Restorations
+from ..model.case import Case
+from ..model.graph import key_of
+from ..oracle.metric import Measures
+from . import locate
 from .locate import Point
-from .measures import Measures
+
+ERRORS_MEASURED = 8  # with more regions, only the error with all of them is
 
 
 class Region(NamedTuple):
     converted: Sequence[str]  # its nodes in each model
     original: Sequence[str]
-    share_left: float | None  # with it and those before it restored; None if that was not measured, or does not run
+    error_left: float | None  # with it and those before it restored; None if that was not measured, or does not run
 
 
 class Reason(enum.Enum):
@@ -33,7 +40,7 @@ class Reason(enum.Enum):
 class WrongModule(NamedTuple):
     name: str  # qualified; empty for the model's own code
     kind: str
-    share: float  # the error of its nodes on PyTorch's own inputs
+    relative_error: float  # the error of its nodes on PyTorch's own inputs
     nodes: Sequence[str]
     reason: Reason
     operators: Sequence[str]  # PyTorch's, with their arguments, if those are at fault
@@ -41,7 +48,7 @@ class WrongModule(NamedTuple):
 
 @dataclass(frozen=True)
 class Conversion:
-    share: float | None  # the converted model's error; None if it does not run
+    relative_error: float | None  # the converted model's error; None if it does not run
     measures: Measures | None
     kind: Literal["quantization", "float16", "export", "other"]
     regions: Sequence[Region] = ()  # the fewest that make it right
@@ -59,3 +66,44 @@ class Conversion:
     @property
     def original_nodes(self) -> list[str]:
         return list(dict.fromkeys([*(node for region in self.regions for node in region.original), *self.renamed]))
+
+
+# The restored regions of a conversion, in the user's names.
+
+
+def describe_regions(measured: Conversion, chosen: Sequence[str], trials: Restorations) -> Conversion:
+    """They are added to those that it has."""
+    regions, pair = trials.regions, trials.regions.pair
+    described = list(measured.regions)
+    for count, name in enumerate(chosen, 1):
+        is_measured = len(chosen) <= ERRORS_MEASURED or count == len(chosen)
+        described.append(
+            Region(
+                _names(pair.converted, regions.in_converted.get(name, set())),
+                [pair.users_name(node) for node in _names(pair.original, regions.in_original[name])],
+                trials.trial(chosen[:count]).relative_error if is_measured else None,
+            )
+        )
+
+    def points(errors: Mapping[str, float]) -> list[Point]:
+        places = sorted((pair.original.producers[name], name) for name in errors)
+        return [Point(locate.way(pair.original, index), pair.users_name(name), errors[name]) for index, name in places]
+
+    restored = {node for region in described for node in region.original}
+    gemms = [pair.users_name(node.name) for node in pair.original.nodes if node.op_type == "Gemm"]
+    return replace(
+        measured,
+        regions=described,
+        option={"quantization": "nodes_to_exclude", "float16": "node_block_list"}.get(measured.kind, ""),
+        # The dynamic quantizer turns a Gemm into a MatMul first.
+        renamed=[f"{name}_MatMul" for name in gemms if name in restored and tolerance.is_dynamic(pair.converted)],
+        errors=points(regions.matches.errors),
+        local_errors=points(regions.matches.local_errors),
+        region_ways=[locate.way(pair.original, pair.original.producers[name]) for name in chosen],
+    )
+
+
+def _names(case: Case, indices: set[int]) -> list[str]:
+    """Without the nodes that only prepare weights. One without a name goes by its first output."""
+    nodes = [case.nodes[index] for index in sorted(indices)]
+    return [node.name or key_of(node) for node in nodes if not case.varying.isdisjoint(node.output)]

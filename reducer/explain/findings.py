@@ -4,28 +4,27 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..cure.change import Change
 from ..model.case import Case
+from ..oracle.comparator import Comparator
 from ..oracle.failure import Failure
-from ..oracle.metric import Ruling, Score
-from ..oracle.run import Run
-from ..privacy.disclosure import Disclosure
-from ..privacy.receipt import Item
+from ..oracle.metric import Measures, Ruling, Score
+from ..privacy.receipt import Disclosure, Item
 from ..result import Verdict
 from ..runtime.machine import Machine
-from ..runtime.outcome import Fault
 from ..runtime.providers import WEB_RUNTIME
 from ..runtime.releases import version_key
+from ..runtime.runner import Fault
 from ..runtime.sides import Side
+from ..search.state import FailingCase
 from ..standalone.compare import Tolerance
 from .conclusions import Conclusion, UsersNode
 from .conversions import Conversion
-from .locate import Point
-from .measures import Measures
+from .locate import Diagram, Point
 
 
 @dataclass(frozen=True)
@@ -141,21 +140,10 @@ class Repro:
         return ""
 
 
-class Box(NamedTuple):
-    title: str
-    detail: str
-    kind: Literal["blamed", "other", "value"]
-
-
-class Diagram(NamedTuple):
-    boxes: Sequence[Box] = ()  # each after those that it reads
-    edges: Sequence[tuple[int, int]] = ()  # from a box to its reader
-
-
 class Measured(NamedTuple):
     """A model on the target, over all the user's samples."""
 
-    share: float | None  # the worst error; None without a reference, or if it does not run
+    relative_error: float | None  # the worst error; None without a reference, or if it does not run
     seconds: float | None  # of one run; None if it does not run
     size: int  # in bytes, with its weights
     measures: Measures | None = None
@@ -174,13 +162,22 @@ class Fix:
     weights_in_8_bits: int = 0  # of those that restored nodes have brought along
 
 
+class Culprit(NamedTuple):
+    """Nodes that fail on their own, with the user's values."""
+
+    failing: FailingCase
+    comparator: Comparator
+    profile: Sequence[Point] = ()
+    suspected: Sequence[frozenset[str]] = ()  # the nodes' names, for each stretch of the model that was seen to be off
+
+
 @dataclass(frozen=True)
 class Bug:
     """Nodes that are wrong on their own."""
 
     case: Case  # with the user's values
     failure: Failure
-    run: Run  # on which it fails
+    comparator: Comparator  # on which it fails
     simplest: Case  # as far as the search has got with other values
 
 
@@ -221,7 +218,7 @@ class Workaround:
     change: Change
     side: Side  # the user's, with that change
     cures_model: bool | None  # None if no run could tell
-    share_left: float | None  # the error of the user's model with it
+    error_left: float | None  # the error of the user's model with it
 
 
 @dataclass(frozen=True)
@@ -244,14 +241,14 @@ class Report:
     given_flags: frozenset[str] = frozenset()
 
     @property
-    def gravest(self) -> Finding:
+    def most_severe(self) -> Finding:
         return self.findings[0]
 
     @property
     def causes(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.conclusion.verdict is not Verdict.AGREE]
 
-    def share_of(self, finding: Finding) -> float | None:
+    def portion_of(self, finding: Finding) -> float | None:
         """Its part in the errors of all causes together; None for a crash, a NaN or another label among several."""
         total = sum(cause.error for cause in self.causes if math.isfinite(cause.error))
         if len(self.causes) == 1:
@@ -270,7 +267,7 @@ class SampleResult:
     all_nan: Sequence[str] = ()  # the outputs in which there was no number to compare
 
     @property
-    def gravity(self) -> tuple[bool, bool, float]:
+    def severity(self) -> tuple[bool, bool, float]:
         return not self.ok, self.fault is not None, max(self.errors.values(), default=0)
 
 

@@ -1,7 +1,8 @@
 """Where the fault lies in the user's model, and where else it could."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from onnx import AttributeProto, NodeProto
 
@@ -12,6 +13,10 @@ from ..model.names import Names
 VARIANT_TYPES = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING)
 Place = dict[str, NodeProto]  # nodes of the whole model, by the names of a pattern's nodes
 
+MOST_BOXES = 40
+MOST_NEIGHBOURS = 4  # of one node, in one direction
+REACH = 2
+
 
 @dataclass(frozen=True)
 class Point:
@@ -19,7 +24,18 @@ class Point:
 
     way: float  # how far through the model, from 0 to 1
     node: str
-    share: float
+    relative_error: float
+
+
+class Box(NamedTuple):
+    title: str
+    detail: str
+    kind: Literal["blamed", "other", "value"]
+
+
+class Diagram(NamedTuple):
+    boxes: Sequence[Box] = ()  # each after those that it reads
+    edges: Sequence[tuple[int, int]] = ()  # from a box to its reader
 
 
 def places(whole: Case, small: Case, simplest: Case | None = None) -> list[Place]:
@@ -91,5 +107,58 @@ def way(whole: Case, index: int) -> float:
 
 
 def profile(whole: Case, errors: Mapping[str, float], names: Names) -> list[Point]:
-    points = sorted((whole.producers[name], share) for name, share in errors.items() if name in whole.producers)
-    return [Point(way(whole, index), names.restore(whole.nodes[index].name), share) for index, share in points]
+    points = sorted(
+        (whole.producers[name], relative_error) for name, relative_error in errors.items() if name in whole.producers
+    )
+    return [
+        Point(way(whole, index), names.restore(whole.nodes[index].name), relative_error)
+        for index, relative_error in points
+    ]
+
+
+# The nodes to draw: all of a repro, or some of the user's model among their neighbours.
+
+
+def diagram_of_repro(case: Case) -> Diagram:
+    """With its inputs, weights and outputs."""
+    nodes = list(range(len(case.nodes)))[:MOST_BOXES]
+    given = list(dict.fromkeys(name for index in nodes for name in case.reads[index] if name not in case.producers))
+    boxes = [Box(name, "input" if name in case.feeds[0] else "weight", "value") for name in given]
+    places = {name: place for place, name in enumerate(given)}
+    edges = []
+    for index in nodes:
+        node = case.nodes[index]
+        edges += [(places[name], len(boxes)) for name in case.reads[index]]
+        places.update(dict.fromkeys(node.output, len(boxes)))
+        boxes.append(Box(node.op_type, node.name, "blamed"))
+    for name in case.outputs:
+        if name in places:
+            edges.append((places[name], len(boxes)))
+            boxes.append(Box(name, "output", "value"))
+    return Diagram(boxes, list(dict.fromkeys(edges)))
+
+
+def diagram_among_neighbours(whole: Case, blamed: Collection[int], restore: Callable[[str], str]) -> Diagram:
+    def before(index: int) -> list[int]:
+        return [whole.producers[name] for name in whole.reads[index] if name in whole.producers]
+
+    def after(index: int) -> list[int]:
+        return [reader for name in whole.nodes[index].output for reader in whole.readers.get(name, ())]
+
+    found, upstream, downstream = list(blamed), list(blamed), list(blamed)
+    for _ in range(REACH):
+        upstream = [other for index in upstream for other in before(index)[:MOST_NEIGHBOURS]]
+        downstream = [other for index in downstream for other in after(index)[:MOST_NEIGHBOURS]]
+        found += [*upstream, *downstream]
+    shown = sorted(list(dict.fromkeys(found))[:MOST_BOXES])
+    places = {index: place for place, index in enumerate(shown)}
+    boxes = [
+        Box(
+            restore(whole.nodes[index].op_type),
+            restore(whole.nodes[index].name),
+            "blamed" if index in blamed else "other",
+        )
+        for index in shown
+    ]
+    edges = [(places[source], places[index]) for index in shown for source in before(index) if source in places]
+    return Diagram(boxes, list(dict.fromkeys(edges)))

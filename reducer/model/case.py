@@ -1,20 +1,75 @@
-"""A case: a model, its weights, and the feeds of one session."""
+"""How a synthetic value is made. `values/recipes.py` draws it."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterable, Mapping
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, checker, helper, shape_inference
 
 from . import graph, tensors
-from .fed_shapes import FedShapes
-from .recipe import Recipe
-from .schemas import Schema, onnx_schema, operator_key
+from .graph import Schema, gives_size, onnx_schema, operator_key
 
 Feed = Mapping[str, np.ndarray]
+
+FED = "ortreduce: computed from an input"
+COUNTED = "ortreduce: computed from a fed size"
+FED_AXIS = "ortreduce: fed axis "
+# What their data operands hold sets the size of their results.
+SIZED_BY_DATA = {
+    *("NonZero", "Unique", "Compress", "NonMaxSuppression", "ImageDecoder", "StringSplit", "StringNormalizer"),
+    *("Tokenizer", "RemovePadding", "BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling"),
+}
+REPEATS_A_SHAPE = "total_sequence_length"  # an operand of attention that only says what the cache's shape says too
+
+
+class Forest(NamedTuple):
+    """All that a synthetic tree ensemble has in common with the original."""
+
+    leaf_lists: str  # how the operator's lists of leaves begin: "class", "target" or "leaf"
+    trees: int
+    branches: int  # in all trees together
+    features: int
+    targets: int
+    entries_per_leaf: int
+    modes: tuple[str | int, ...]
+    tracks_missing: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # "whole", "noise" (in sixteenths), "fine", "count", "category", "trues", "forest" or one of TEXTS. Two repeat the
+    # numbers in `listed`: "listed" numbers are of our choosing, and a "public" one is the original's own.
+    pattern: str
+    low: float = -math.inf
+    high: float = math.inf
+    offset: float = 0.0  # for "trues", how many
+    spread: float = 1.0  # for text, the least length
+    planted: tuple[float, ...] = ()
+    plant_every: int = 0  # plant in one of so many elements; 0 is once
+    distinct: str = ""  # no ties among "all" elements, among "rows", or along the axis with this number
+    order: int = 0  # 1 rises along the last axis, -1 falls
+    repeats: bool = True
+    varied: bool = False  # no whole number twice, while there are enough of them
+    listed: tuple[float, ...] = ()
+    forest: Forest | None = None
+    forest_list: str = ""  # which of the forest's parallel lists this is
+    seed: int = 0
+    salts: tuple[str, ...] = ()  # one for each run, so that two slots with one recipe differ
+    statistics: tuple[str, ...] = ()  # what the recipe took from the original, for the receipt
+    # Positions count through all runs.
+    kept: tuple[int, ...] = ()  # those that still hold the original's values
+    sizes: tuple[int, ...] = ()  # those of the kept ones on which, as a run has shown, a shape depends
+    rank: int = 0  # lower is plainer
+
+
+# A case: a model, its weights, and the feeds of one session.
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +164,7 @@ class Case:
         return graph.computed_from(self.model, self.fed)
 
     @cached_property
-    def fed_shapes(self) -> FedShapes:
+    def fed_shapes(self) -> "FedShapes":
         return FedShapes(self)
 
     @cached_property
@@ -171,3 +226,135 @@ class Case:
                 digest.update(str(array.shape).encode())
                 digest.update(array.ravel().view("u1").data)
         return digest.digest()
+
+
+# Find the sizes that follow from what the user fed, such as the length of a Range or the number of boxes that stay.
+#
+# Such a size is the user's data, unlike one that follows from the model and the inputs' shapes. In doubt, a size counts
+# as fed. That is safe, since it only means that the search must choose the size anew.
+
+
+class FedShapes:
+    """The values of a case whose shapes depend on what was fed, and the values that are computed from those shapes."""
+
+    def __init__(self, case: "Case") -> None:
+        self._case = case
+        self._functions = {function.name: function for function in case.model.functions}
+        self._shaped = {name for name, _, _ in case.fed_sizes}
+        self._known_dims: Mapping[str, tensors.Dims] = {}
+        self.counted = set(case.counted)
+        if self._shaped or self.counted or any(map(self._makes_size, graph.all_nodes(case.model))):
+            self._known_dims = _dims_without_data(case)
+            self._follow(case.model.graph)
+
+    def axes(self, name: str, rank: int) -> list[int]:
+        """Return the axes of this value whose sizes may be the user's data."""
+        if name not in self._shaped:
+            return []
+        dims = self._known_dims.get(name, ())
+        return [axis for axis in range(rank) if len(dims) != rank or not isinstance(dims[axis], int)]
+
+    def _follow(self, scope: graph.Scope) -> None:
+        for node in scope.node:
+            self._follow_inside(node)
+            read = [*node.input, *(name for inner in self._inner_scopes(node) for name in graph.output_names(inner))]
+            has_fed_shape = not self._shaped.isdisjoint(read)
+            if node.op_type in graph.SHAPE_READERS:
+                self.counted.update(node.output if has_fed_shape else ())
+                continue
+            if not self.counted.isdisjoint(read):
+                self.counted.update(filter(None, node.output))
+            if has_fed_shape or self._makes_size(node):
+                self._mark_shaped(node.output)
+
+    def _follow_inside(self, node: NodeProto) -> None:
+        if function := self._functions.get(node.op_type):
+            for marked in (self._shaped, self.counted):
+                marked.update([parameter for parameter, given in zip(function.input, node.input) if given in marked])
+            self._follow(function)
+        for body in graph.bodies(node):
+            self._follow(body)
+            # A later round of a loop gets what the one before it has made.
+            handed_in, parameters = [*node.input, *graph.output_names(body)], [value.name for value in body.input]
+            before = len(self._shaped) + len(self.counted)
+            if not self._shaped.isdisjoint(handed_in) or self._makes_size(node):
+                self._mark_shaped(parameters)
+            if not self.counted.isdisjoint(handed_in):
+                self.counted.update(parameters)
+            if len(self._shaped) + len(self.counted) > before:
+                self._follow(body)
+
+    def _inner_scopes(self, node: NodeProto) -> list[graph.Scope]:
+        return [self._functions[node.op_type]] if node.op_type in self._functions else list(graph.bodies(node))
+
+    def _mark_shaped(self, names: Iterable[str]) -> None:
+        for name in filter(None, names):
+            dims = self._known_dims.get(name)
+            if dims is None or not all(isinstance(dim, int) for dim in dims):
+                self._shaped.add(name)
+
+    def _makes_size(self, node: NodeProto) -> bool:
+        """Return whether the node turns something that was fed into a size."""
+        fed = [at for at, name in enumerate(node.input) if name in self._case.from_feeds or name in self.counted]
+        if not fed or node.op_type in self._functions:
+            return False
+        schema = self._case.schema(node)
+        if schema is None or node.op_type in SIZED_BY_DATA:  # a custom operator may be a tokenizer
+            return True
+        if node.op_type == "Loop" and node.input[1]:  # its body decides when it ends
+            return True
+        operands = {schema.operand(at) for at in fed} - {REPEATS_A_SHAPE}
+        return any(gives_size(node.op_type, operand) for operand in operands)
+
+
+def _dims_without_data(case: "Case") -> dict[str, tensors.Dims]:
+    """Return the shapes that ONNX infers from the model and the inputs' shapes, with nothing that was fed."""
+    model, fed_axes = graph.copy_of(case.model), {(name, axis) for name, _, axis in case.fed_sizes}
+    private = case.fed | case.counted | {name for name, _ in fed_axes}
+    types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+    given = {name: (types[name], array.shape) for name, array in case.feeds[0].items()}
+    for scope in graph.graphs(model):
+        given |= {one.name: (one.data_type, tuple(one.dims)) for one in scope.initializer if one.name in private}
+        graph.retain(scope.initializer, [tensor.name not in private for tensor in scope.initializer])
+        del scope.value_info[:]  # an exporter may have taken a declared size from the user's example
+        for value in (*scope.input, *scope.output):
+            tensors.loosen(value)
+    graph.retain(model.graph.input, [value.name not in given for value in model.graph.input])
+    for name, (element_type, shape) in given.items():
+        open_shape = [None if (name, axis) in fed_axes else size for axis, size in enumerate(shape)]
+        model.graph.input.append(helper.make_tensor_value_info(name, element_type, open_shape))
+    with contextlib.suppress(shape_inference.InferenceError, checker.ValidationError):
+        model = shape_inference.infer_shapes(model, data_prop=True)
+    declared = (value for scope in graph.graphs(model) for value in graph.declarations(scope))
+    return {value.name: dims for value in declared if (dims := tensors.declared_dims(value)) is not None}
+
+
+# Carry through a private checkpoint what follows from the user's inputs, so that a resumed run hides it too.
+#
+# The marks are the doc strings of the checkpoint's inputs and constants.
+
+
+def write_marks(model: ModelProto, case: Case) -> None:
+    """Put the case's marks on a copy of its model."""
+    for value in _operands(model):
+        marks = [mark for mark, names in ((FED, case.fed), (COUNTED, case.counted)) if value.name in names]
+        marks += sorted({f"{FED_AXIS}{axis}" for name, _, axis in case.fed_sizes if name == value.name})
+        if marks:
+            value.doc_string = "\n".join(marks)
+
+
+def read_marks(case: Case) -> Case:
+    """Return the case with the marks that its model holds."""
+    marks = {value.name: value.doc_string for value in _operands(case.model) if value.doc_string}
+    axes = [(name, int(axis)) for name in marks for axis in re.findall(rf"{FED_AXIS}(\d\d?)", marks[name])]
+    return replace(
+        case,
+        fed=case.fed | {name for name in marks if FED in marks[name]},
+        counted=frozenset(name for name in marks if COUNTED in marks[name]),
+        fed_sizes=frozenset((name, run, axis) for name, axis in axes for run in range(len(case.feeds))),
+    )
+
+
+def _operands(model: ModelProto) -> Iterator[ValueInfoProto | TensorProto]:
+    yield from model.graph.input
+    yield from graph.initializers(model)

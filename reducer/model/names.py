@@ -4,6 +4,8 @@ A model gets them as it is loaded. Cuts then need no care for shadowing, an erro
 the words with digits, and the runtime never has a private name to quote.
 """
 
+import ast
+import contextlib
 import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -17,6 +19,8 @@ from . import graph
 
 FUNCTION_DOMAIN = "local"
 NEUTRAL_NAME = re.compile(r"(?<![A-Za-z0-9])[vndfa]\d+(?![A-Za-z0-9])")
+
+SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
 @dataclass
@@ -183,3 +187,21 @@ class _Renamer:
             return name and values[name]
         except KeyError:
             raise InvalidGraph(f"the model reads '{name}', which nothing in it defines; export it again") from None
+
+
+# Which of the user's PyTorch modules a node came from, as the exporters note it. All of this is private.
+
+
+def dynamo_scopes(node: NodeProto) -> list[str] | None:
+    """The qualified names of the modules around it, the outermost first. None if the node has no such note."""
+    for entry in node.metadata_props:
+        if entry.key == SCOPES_KEY:
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                return [str(name) for name in ast.literal_eval(entry.value)[:-1]]  # the last is the operation's own
+    return None
+
+
+def modules_by_node(model: ModelProto) -> dict[str, str]:
+    """The innermost module of each node from the dynamo exporter, whose names say nothing."""
+    scopes = {node.name: dynamo_scopes(node) for node in graph.all_nodes(model) if node.metadata_props}
+    return {name: found[-1] for name, found in scopes.items() if name and found and found[-1]}

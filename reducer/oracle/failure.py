@@ -4,11 +4,11 @@ import enum
 import re
 from dataclasses import dataclass
 
-from ..runtime.outcome import Outcome
+from ..runtime.runner import Outcome
 from ..standalone.compare import gist
 
 MISMATCHES = ("values", "nonfinite", "shape")  # the later, the more telling
-LARGE_SHARES = (0.02, 0.01)
+LARGE_ERRORS = (0.02, 0.01)
 SMALLEST_TELLING_GAP = 1e-5
 
 
@@ -19,7 +19,7 @@ class Failure:
     stage: str = ""
     text: str = ""
     output: str = ""
-    share: float = 0.0  # of the output's largest value
+    relative_error: float = 0.0  # of the output's largest value
     gap: float = 0.0
     finite_reference: bool = True
     on_provider: frozenset[str] | None = None  # the nodes that the target's provider took, where the release tells
@@ -66,8 +66,11 @@ class Failure:
         """A large difference has to stay large, or the search would drift down into rounding."""
         if self.kind != "values" or not earlier.is_mismatch:
             return True
-        least_share = next((share for share in LARGE_SHARES if earlier.share > share), earlier.share / 4)
-        return self.share > least_share and self.gap >= min(SMALLEST_TELLING_GAP, earlier.gap / 1000)
+        least_error = next(
+            (relative_error for relative_error in LARGE_ERRORS if earlier.relative_error > relative_error),
+            earlier.relative_error / 4,
+        )
+        return self.relative_error > least_error and self.gap >= min(SMALLEST_TELLING_GAP, earlier.gap / 1000)
 
 
 def _without_numbers(printed: str) -> list[str]:
@@ -89,7 +92,9 @@ class Trial:
     expected: Outcome | None = None  # None where there is no reference
     actual: Outcome | None = None  # None where the reference refused the case
     remark: str = ""  # why it is unknown, or why a difference does not count
-    share: float | None = None  # the largest error, even if it is within the tolerance; None if nothing was compared
+    relative_error: float | None = (
+        None  # the largest error, even if it is within the tolerance; None if nothing was compared
+    )
     is_open: bool = False  # it has not passed, but might by the user's own measure
 
     @property
@@ -108,4 +113,4 @@ class Trial:
 
     def excused(self, remark: str) -> "Trial":
         """The same runs, whose difference is no failure after all."""
-        return Trial(Status.PASSED, None, self.expected, self.actual, remark, self.share)
+        return Trial(Status.PASSED, None, self.expected, self.actual, remark, self.relative_error)

@@ -16,7 +16,7 @@ class Figures:
     """A row lies along the last axis. In an output of whole numbers, each element is a label, and so a row."""
 
     is_beyond: bool = False  # the tolerance
-    share: float = 0.0  # the largest error, as the tolerance measures it
+    relative_error: float = 0.0  # the largest error, as the tolerance measures it
     largest: float = 0.0  # the same as a plain share of the largest value
     cosine: float = 1.0  # in the worst row
     rows: int = 0
@@ -31,7 +31,7 @@ class Figures:
     def __add__(self, other: "Figures") -> "Figures":
         return Figures(
             self.is_beyond or other.is_beyond,
-            max(self.share, other.share),
+            max(self.relative_error, other.relative_error),
             max(self.largest, other.largest),
             min(self.cosine, other.cosine),
             self.rows + other.rows,

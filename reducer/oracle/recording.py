@@ -3,27 +3,29 @@
 Only what a cut asks for is computed, starting from the nearest values that are already known.
 """
 
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import IO
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..model import tensors
+from ..model import cut, tensors
 from ..model.case import Case
-from ..model.edit import cut
-from ..model.edit.cut import Value
-from ..runtime.outcome import Outcome
-from ..runtime.runner import Runner
+from ..model.cut import Value
+from ..runtime.runner import Outcome, Runner
 from ..runtime.sides import Side
-from .spill import Spill
 
 NO_PACKING = ("config.session.disable_prepacking", "1")  # it would only cost a recording time and memory
 MEMORY_BYTES = 128 << 20  # beyond this, values lie on disk; also about what one run is asked to return
 FIRST_BATCH = 8
 HUGE_BYTES = MEMORY_BYTES // FIRST_BATCH
 SMALL_NODES = 48  # of so few nodes, everything is recorded at once
+
+FILE_BYTES = 256 << 20
+ALIGNMENT = 64
 
 
 @dataclass
@@ -107,3 +109,40 @@ class Recorder:
             self._bytes_held += array.nbytes
             return array
         return self._spill.store(array)
+
+
+# Keep arrays on disk, in few files, since each mapped file is held open and macOS allows 256.
+
+
+class Spill:
+    """The files have no name, so each is gone with the last of its arrays, even after a kill."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self._mapping = np.zeros(0, np.uint8)
+        self._used = 0
+
+    def __del__(self) -> None:
+        self._close()
+
+    def store(self, array: np.ndarray) -> np.ndarray:
+        if self._file is None or self._used + array.nbytes > self._mapping.size:
+            self._file = self._next_file(max(FILE_BYTES, array.nbytes))
+        start = self._used
+        self._file.seek(start)
+        self._file.write(array.data)  # not through the mapping, where a full disk would be a crash
+        self._file.flush()
+        self._used += array.nbytes + -array.nbytes % ALIGNMENT
+        return self._mapping[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+
+    def _next_file(self, size: int) -> IO[bytes]:
+        self._close()
+        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        file.truncate(size)
+        self._mapping, self._used = np.asarray(np.memmap(file, np.uint8, "r")), 0
+        return file
+
+    def _close(self) -> None:
+        if self._file is not None:
+            self._file.close()

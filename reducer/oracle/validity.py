@@ -1,14 +1,43 @@
 """A repro obeys every judge that the user's nodes obeyed with their own values."""
 
+import contextlib
+import math
+import re
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import onnx
+from onnx import ModelProto, TensorProto, checker, helper, shape_inference
 
+from ..errors import InvalidGraph
+from ..model import edits, graph, tensors
 from ..model.case import Case
-from ..runtime.runner import Runner
+from ..model.cut import Fetch
+from ..model.graph import operator_key
+from ..runtime.pool import Pool
+from ..runtime.providers import SPECIFICATION
+from ..runtime.runner import Outcome, Runner
+from ..runtime.runners import runner_for
+from ..runtime.sides import Side
+from ..standalone.engines.onnx_reference import MISFIT
+from ..values import slots
 
 SECONDS = 60
+
+# Their results' sizes follow from their operands' values.
+GROWING = {
+    *("Range", "Expand", "Tile", "ConstantOfShape", "Resize", "Upsample", "Pad", "OneHot", "MaxUnpool", "Col2Im"),
+    *("AffineGrid", "CenterCropPad", "DFT", "MelWeightMatrix", "BlackmanWindow", "HammingWindow", "HannWindow"),
+}
+MOST_SIZES = 16  # in such an operand
+GROWTH, ALWAYS_AFFORDABLE = 4, 1 << 20
+
+ROLE = "specification"
+EVALUATOR_SECONDS = 60
+# It is written in Python, and goes through these operators element by element.
+MAX_VALUES, MAX_VALUES_IF_SLOW = 200_000, 4096
+SLOW = re.compile(r"Resize|Upsample|Pool|Unpool|GridSample|RoiAlign|DeformConv|ConvTranspose|Scatter")
 
 
 class Validity:
@@ -37,3 +66,149 @@ def infers_strictly(case: Case) -> bool:
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return False
     return True
+
+
+# Tell beforehand that a candidate would compute a huge tensor, as Range(1, 150000006) does from two numbers.
+
+
+class Growth:
+    def __init__(self, start: Case, fetch: Fetch) -> None:
+        self._fetch = fetch
+        self._limit = max(GROWTH * self._largest(start, math.inf), ALWAYS_AFFORDABLE)
+
+    def is_affordable(self, case: Case) -> bool:
+        return self._largest(case, self._limit) <= self._limit
+
+    def _largest(self, case: Case, limit: float) -> int:
+        """In elements. Each computed operand is recorded only once all before it is known to be within the limit."""
+        growing = [node for node in case.nodes if node.op_type in GROWING]
+        if not growing:
+            return 0
+        known = {
+            name: tensors.to_tensor(name, array, _type_of(case, name))
+            for name, array in case.feeds[0].items()
+            if array.size <= MOST_SIZES
+        }
+        largest, open_values = _inferred(case, known)
+        for node in growing:
+            if largest > limit or node.output[0] not in open_values:
+                continue
+            operands = self._fetch(case, [name for name in node.input if name in case.producers])
+            small = {name: value for name, value in operands.items() if value.arrays[0].size <= MOST_SIZES}
+            known |= {
+                name: tensors.to_tensor(name, value.arrays[0], value.element_type) for name, value in small.items()
+            }
+            largest, open_values = _inferred(case, known)
+        return largest
+
+
+def _inferred(case: Case, known: dict[str, TensorProto]) -> tuple[int, set[str]]:
+    """With these values as constants: the size of the largest computed tensor, and those of unknown size."""
+    model = graph.copy_of(case.model)
+    graph.retain(model.graph.node, [not known.keys() >= set(node.output) for node in model.graph.node])
+    graph.retain(model.graph.input, [value.name not in known for value in model.graph.input])
+    for value in model.graph.input:
+        if value.name in case.feeds[0]:
+            value.CopyFrom(
+                helper.make_tensor_value_info(
+                    value.name, value.type.tensor_type.elem_type, case.feeds[0][value.name].shape
+                )
+            )
+    model.graph.initializer.extend(known.values())
+    del model.graph.output[:], model.graph.value_info[:]
+    sizes = {}
+    with contextlib.suppress(shape_inference.InferenceError, checker.ValidationError):
+        for value in shape_inference.infer_shapes(model, data_prop=True).graph.value_info:
+            shape = value.type.tensor_type.shape
+            if value.type.tensor_type.HasField("shape") and all(map(tensors.is_fixed, shape.dim)):
+                sizes[value.name] = math.prod(dim.dim_value for dim in shape.dim)
+    return max(sizes.values(), default=0), case.producers.keys() - sizes.keys() - known.keys()
+
+
+def _type_of(case: Case, name: str) -> int:
+    return next(value.type.tensor_type.elem_type for value in case.model.graph.input if value.name == name)
+
+
+# Ask ONNX's checker about a whole model.
+
+
+class Complaint(NamedTuple):
+    reason: str
+    nodes: list[str]  # those that it names
+
+    @property
+    def is_about_unknown_operator(self) -> bool:
+        """ONNX Runtime keeps some operators of its own in ONNX's domain, so that is no fault."""
+        return self.reason.startswith("No Op registered")
+
+
+def ask_checker(model: ModelProto) -> Complaint | None:
+    """Of what no runtime could accept. The order of nodes, and a missing shape at an edge, do not count."""
+    try:
+        onnx.checker.check_model(_without_weights(model), full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return naming_nodes(str(error), model)
+    return None
+
+
+def naming_nodes(message: str, model: ModelProto) -> Complaint:
+    reason = " ".join(message.split())
+    words = {word.strip("()'\",:;[]") for word in reason.replace(":'", ": '").split()}
+    named = [node.name for node in graph.all_nodes(model) if node.name and node.name in words]
+    return Complaint(
+        reason,
+        named
+        or [node.name or name for node in graph.all_nodes(model) for name in node.output if name and name in words],
+    )
+
+
+def _without_weights(model: ModelProto) -> ModelProto:
+    """External weights become inputs, since the checker would look for their files in the current folder."""
+    checked = graph.copy_of(model)
+    edits.gather_constants(checked)
+    declared = {value.name for value in checked.graph.input}
+    for scope in graph.graphs(checked):
+        for tensor in filter(tensors.is_external, scope.initializer):
+            if tensor.name not in declared:
+                checked.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        graph.retain(scope.initializer, [not tensors.is_external(tensor) for tensor in scope.initializer])
+    for body in graph.scopes(checked):
+        with contextlib.suppress(InvalidGraph):
+            edits.sort_nodes(body)
+    inferred = onnx.shape_inference.infer_shapes(checked).graph.output
+    for value, found in zip(checked.graph.output, inferred):
+        if value.type.HasField("tensor_type") and not value.type.tensor_type.HasField("shape"):
+            value.type.tensor_type.shape.CopyFrom(found.type.tensor_type.shape)
+    return checked
+
+
+# ONNX's own evaluator, as a judge of small cases that is independent of every runtime.
+
+
+class Specification:
+    def __init__(self, pool: Pool) -> None:
+        """Starts the worker, which gets ready while the search cuts."""
+        self._runner = runner_for(Side(SPECIFICATION), ROLE, pool)
+        pool.process(ROLE, self._runner.side)
+
+    def evaluate(self, case: Case, known_to_end: bool) -> Outcome | None:
+        """None if it might take too long."""
+        operators = {node.op_type for node in graph.all_nodes(case.model)}
+        limit = MAX_VALUES_IF_SLOW if any(map(SLOW.search, operators)) else MAX_VALUES
+        if ("Loop" in operators and not known_to_end) or sum(slot.size for slot in slots.slots(case)) > limit:
+            return None
+        model = graph.copy_of(case.model)
+        for tensor in graph.stored_tensors(model):
+            tensors.inline(tensor, case.folder)
+        return self._runner.run(case.edited(model), EVALUATOR_SECONDS)
+
+    def evaluate_whole(self, case: Case) -> Outcome:
+        """Whatever its size, until the time is up."""
+        return self._runner.run(case, EVALUATOR_SECONDS)
+
+    def shapes_clash(self, case: Case) -> bool:
+        """Whether operands do not fit each other. Some kernels never check that, and read past the end of a weight."""
+        if any(operator_key(node) in case.runtime_schemas for node in graph.all_nodes(case.model)):
+            return False  # the evaluator does not know the runtime's own operators
+        outcome = self.evaluate(case, known_to_end=False)
+        return bool(outcome and outcome.fault and outcome.fault.text.startswith(MISFIT))

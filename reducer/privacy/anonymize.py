@@ -7,6 +7,7 @@ choice would be kept for matching it, as the categories that the user's inputs h
 import bisect
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,19 +15,14 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, ValueInfoProto
 
-from ..model import graph
-from ..model.case import Case
-from ..model.edit import cut
-from ..model.recipe import Recipe
-from ..runtime.outcome import Outcome
+from ..model import cut, graph
+from ..model.case import Case, Recipe
+from ..runtime.runner import Outcome, Runs
 from ..search.minimize import smallest_subset
-from ..values import lookups, operator_terms, policy, slots, trees
-from ..values.slots import Slot
-from ..values.uses import MAX_ENTRIES
+from ..values import lookups, policy, slots, trees
+from ..values.slots import MAX_ENTRIES, Slot
 from . import stand_ins
-from .flaws import NONE, Flaws, batch_size, flaws, is_finite, label_outputs
-from .shapes.experiment import Experiment, plainest_positions, with_sizes_marked
-from .shapes.positions import is_operand
+from .shapes.probe import SizeProbe, is_operand, plainest_positions, with_sizes_marked
 from .shapes.steering import steered
 
 GAINS = (1, 0.5, 0.25, 0.125)  # on the spread of weight matrices, which is the lever against overflow
@@ -41,6 +37,19 @@ TRIES_FOR_LIFE = {True: 200, False: 6}  # by whether the model is small; a time 
 Recipes = Mapping[str, Recipe]  # by slot
 Run = Callable[[Case], Outcome]
 
+SLIGHT = 1e-3
+MOST_AT_THE_ENDS = 0.25  # of an output's probabilities
+MOST_WITH_ONE_LABEL = 0.85  # of the rows; with more, other inputs may well all get that label
+
+
+class Flaws(NamedTuple):
+    """Less is better, and the earlier fields weigh more."""
+
+    fails: bool = False
+    nonfinite: int = 0  # how many outputs have NaN or infinity
+    lifeless: int = 0  # how many are empty, the same for every row, or probabilities of 0 and 1
+    one_sided: float = 0.0  # by how much the share of the most frequent label is too large, summed over the outputs
+
 
 class Replaced(NamedTuple):
     case: Case
@@ -48,7 +57,7 @@ class Replaced(NamedTuple):
 
 
 def with_our_values(
-    original: Case, before: Outcome, generated: Collection[str], experiment: Experiment, run: Run, seed: int
+    original: Case, before: Outcome, generated: Collection[str], experiment: SizeProbe, run: Run, seed: int
 ) -> Replaced:
     """`before` is the original's run. It decides whether our values will do, and has no part in choosing them."""
     case = with_sizes_marked(original, experiment)
@@ -83,7 +92,7 @@ def _output_size(outcome: Outcome) -> int:
 
 
 class _Chooser:
-    def __init__(self, case: Case, generated: Collection[str], experiment: Experiment, run: Run, seed: int) -> None:
+    def __init__(self, case: Case, generated: Collection[str], experiment: SizeProbe, run: Run, seed: int) -> None:
         self._case, self._generated, self._run, self._seed = case, generated, run, seed
         self._slots = {slot.key: slot for slot in policy.with_real_values(case)}
         self._inputs = [slot for slot in self._slots.values() if slot.place == "input"]
@@ -96,7 +105,7 @@ class _Chooser:
         steering = {key: recipe for group in steered(drafts, experiment.trace) for key, recipe in group.items()}
         first |= steering
         self._row_inputs = [slot for slot in self._inputs if slot.key not in steering]  # others may be trip counts
-        self.ours = operator_terms.obeyed(slots.with_recipes(case, first))
+        self.ours = lookups.obey_operator_terms(slots.with_recipes(case, first))
         self.outcome = run(self.ours)
         self._flaws = self._flaws_of(self.ours, self.outcome)
 
@@ -119,7 +128,7 @@ class _Chooser:
 
     def _flaws_of(self, case: Case, outcome: Outcome) -> Flaws:
         more = self._with_more_rows(case) if label_outputs(case, outcome) else None
-        return flaws(case, outcome, self._run(more).runs if more else ())
+        return find_flaws(case, outcome, self._run(more).runs if more else ())
 
     def _with_more_rows(self, case: Case) -> Case | None:
         """Return a small model on other inputs of the same kind, since the shared ones may be a single row."""
@@ -160,7 +169,7 @@ class _Chooser:
             yield replace(recipe, seed=recipe.seed + 1000 * self._seed, repeats=False)
 
     def _with(self, change: Recipes) -> Case:
-        return operator_terms.obeyed(slots.with_recipes(self.ours, change))
+        return lookups.obey_operator_terms(slots.with_recipes(self.ours, change))
 
     def _try_each(self, changes: Iterable[Recipes]) -> None:
         """Keep each that leaves fewer flaws, until there are none."""
@@ -273,7 +282,7 @@ def _inner_nodes(case: Case, index: int) -> Iterator[NodeProto]:
     return (inner for root in roots for scope in graph.nested(root) for inner in scope.node)
 
 
-def _ones_if_harmless(slot: Slot, experiment: Experiment) -> Recipe | None:
+def _ones_if_harmless(slot: Slot, experiment: SizeProbe) -> Recipe | None:
     """Return ones for a position that no shape depends on. A drawn number would tell how large the user's is."""
     if not slot.looks_like_size or not policy.may_be_size(slot):
         return None
@@ -311,3 +320,66 @@ def _again(slot: Slot, recipe: Recipe, attempt: int, gain: float) -> Recipe:
         return recipe
     is_matrix = slot.place != "input" and slot.arrays[0].ndim > 1 and slot.arrays[0].dtype.kind == "f"
     return replace(recipe, seed=recipe.seed + 100 * attempt, spread=recipe.spread * (gain if is_matrix else 1))
+
+
+# What is wrong with a run of a model on our values.
+#
+# The original's results are not consulted: values that were picked for giving similar ones would tell of the user's.
+
+
+NONE = Flaws()
+
+
+def find_flaws(case: Case, outcome: Outcome, on_other_inputs: Runs = ()) -> Flaws:
+    """Judge a run of the case. Its labels are also judged on the runs with other inputs, if there are any."""
+    if outcome.fault:
+        return Flaws(fails=True)
+    outputs = [(array, batch_size(feed)) for feed, run in zip(case.feeds, outcome.runs) for array in run]
+    return Flaws(
+        nonfinite=sum(not is_finite(array) for array, _ in outputs),
+        lifeless=sum(_is_lifeless(array, batch) for array, batch in outputs if is_finite(array)),
+        one_sided=sum(
+            _one_sided(runs, position)
+            for position in label_outputs(case, outcome)
+            for runs in (outcome.runs, on_other_inputs)
+        ),
+    )
+
+
+def label_outputs(case: Case, outcome: Outcome) -> list[int]:
+    """Return the positions of the outputs that give each row a label: a whole number, a word, or a list of scores."""
+    batch, first_run = batch_size(case.feeds[0]), outcome.runs[0] if outcome.runs else []
+
+    def gives_labels(array: np.ndarray) -> bool:
+        if array.dtype.kind == "f":
+            return array.ndim == 2 and len(array) == batch and array.shape[1] > 1
+        return array.dtype.kind in "iuU" and array.size == batch
+
+    return [at for at, array in enumerate(first_run) if case.outputs[at] in case.from_feeds and gives_labels(array)]
+
+
+def is_finite(array: np.ndarray) -> bool:
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+
+
+def batch_size(feed: Mapping[str, np.ndarray]) -> int:
+    return next((len(array) for array in feed.values() if array.ndim), 1)
+
+
+def _one_sided(runs: Runs, position: int) -> float:
+    outputs = (run[position] for run in runs if run[position].size)
+    labels = [label for one in outputs for label in (one.argmax(-1) if one.dtype.kind == "f" else one).ravel().tolist()]
+    if len(labels) < 2:
+        return 0.0
+    return max(max(Counter(labels).values()) / len(labels) - MOST_WITH_ONE_LABEL, 0.0)
+
+
+def _is_lifeless(array: np.ndarray, batch: int) -> bool:
+    if not array.size or array.dtype.kind != "f":
+        return not array.size
+    has_rows = batch > 1 and array.size % batch == 0
+    rows = array.reshape(batch if has_rows else array.size, -1).astype(np.float64)
+    is_uniform = len(rows) > 1 and np.ptp(rows, axis=0).max() <= SLIGHT * np.abs(rows).max()
+    at_the_ends = (rows < SLIGHT / rows.shape[1]) | (rows > 1 - SLIGHT) if has_rows else rows > 1 - SLIGHT
+    is_saturated = rows.min() >= 0 and rows.max() <= 1 and at_the_ends.mean() > MOST_AT_THE_ENDS
+    return bool(is_uniform or is_saturated)

@@ -12,13 +12,10 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, ValueInfoProto, helper
 
 from ..errors import NotShareable
-from ..model import graph, tensors
-from ..model.case import Case
-from ..model.edit import normalize
-from ..model.io import save
+from ..model import edits, graph, save, tensors
+from ..model.case import Case, Recipe
+from ..model.graph import operator_key
 from ..model.names import FUNCTION_DOMAIN
-from ..model.recipe import Recipe
-from ..model.schemas import operator_key
 from ..values import policy, slots
 
 
@@ -135,7 +132,7 @@ class _Builder:
             built = slots.refilled(source, self.values(key, f"{self.name(owner)}.{name}")[0])
             built.name = name
             if built.HasField("s") and any(use.node.op_type == "Einsum" for use in self.slots[key].uses):
-                built.s = normalize.respell_equation(built.s)
+                built.s = edits.respell_equation(built.s)
             return built
         if source.type == AttributeProto.GRAPH:
             return helper.make_attribute(name, self.graph(source.g))

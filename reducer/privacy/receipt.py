@@ -4,7 +4,8 @@ It reads the files' final bytes. A recipe counts only where drawing it again giv
 """
 
 import io
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,20 +13,21 @@ import numpy as np
 from onnx import ModelProto
 
 from ..model import graph, tensors
-from ..model.case import Case
-from ..model.recipe import Recipe
+from ..model.case import Case, Recipe
 from ..standalone.archive import read_feeds
 from ..values import policy, slots
 from ..values.recipes import draw_runs
 from ..values.sizes import fed_sizes
-from ..values.slots import Slot
-from ..values.uses import MAX_ENTRIES
+from ..values.slots import MAX_ENTRIES, Slot
+from .rebuild import custom_operators
 
 # Reasons, besides those of the policy.
 SHAPE = "shape"
 STATISTIC = "statistic"
 CHANCE = "chance"
 RUNS = "runs"  # the one shape that is no tensor's
+
+MANY_NODES = 30
 
 
 @dataclass(frozen=True)
@@ -110,3 +112,49 @@ def _figures(recipe: Recipe) -> list[str]:
     blank = Recipe(recipe.pattern)
     names = ("low", "high", "offset", "spread", "planted", "listed", "order", "distinct")
     return [f"{name}={getattr(recipe, name)}" for name in names if getattr(recipe, name) != getattr(blank, name)]
+
+
+# The receipt in short, by topic.
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    operators: list[str]
+    attributes: list[str]
+    sizes: list[str]
+    constants: list[str]
+    statistics: list[str]
+    real_values: int
+    custom_operators: list[str]
+    nodes: int
+
+
+def disclose(shared: Case, receipt: Sequence[Item]) -> Disclosure:
+    def because(*reasons: str) -> list[Item]:
+        return [item for item in receipt if item.reason in reasons]
+
+    operators = Counter(node.op_type for node in graph.all_nodes(shared.model))
+    shapes = list(map(_shape, because(SHAPE)))
+    return Disclosure(
+        operators=[name if count == 1 else f"{name} x{count}" for name, count in operators.items()],
+        attributes=_once(map(_assignment, because(policy.SETTING))),
+        sizes=_once([*map(_assignment, because(policy.SIZE)), *shapes]),
+        constants=_once(text for item in because(policy.PUBLIC) for text in item.texts),
+        statistics=[f"{item.where}: {item.what}" for item in because(STATISTIC)],
+        real_values=sum(item.values.size for item in because(policy.REAL)),
+        custom_operators=custom_operators(shared),
+        nodes=shared.node_count,
+    )
+
+
+def _shape(item: Item) -> str:
+    return f"{item.values[0]} runs" if item.what == RUNS else f"{item.what}{item.values.tolist()}"
+
+
+def _assignment(item: Item) -> str:
+    listed = ",".join(item.texts)
+    return f"{item.what}={listed}" if item.values.size == 1 else f"{item.what}=[{listed}]"
+
+
+def _once(items: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(items))

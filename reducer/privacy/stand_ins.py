@@ -6,11 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from ..model import graph, tensors
-from ..model.case import Case
-from ..model.recipe import Recipe
+from ..model.case import Case, Recipe
 from ..values import candidates, lookups, policy, trees
-from ..values.slots import Slot
-from ..values.uses import MAX_ENTRIES
+from ..values.slots import MAX_ENTRIES, Slot
 
 HANDFUL = 4  # so few fed numbers are more often a setting or a length than a signal
 

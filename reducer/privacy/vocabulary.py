@@ -21,7 +21,7 @@ ENDING = re.compile(r"(?<=\w{4})(e|e?s|e?d|ing|able)$")  # releases reword their
 SHORT_PART, MOST_SHORT_PARTS = 2, 2  # any key or password can be spelled with enough of them
 
 
-class Link(NamedTuple):
+class WordPair(NamedTuple):
     """Two words next to each other, without their endings. Any number is NUMBER."""
 
     first: str
@@ -38,23 +38,23 @@ def pieces(name: str) -> list[str]:
     return [NUMBER if piece.isdigit() else _stem(piece.lower()) for piece in PIECE.findall(name)]
 
 
-def links(name: str) -> list[Link]:
+def links(name: str) -> list[WordPair]:
     """Return the links inside a name."""
     joints = [joint if joint in tuple("-./\\@") else "_" for joint in PIECE.split(name)[1:-1]]
-    return [Link(first, joint, second) for (first, second), joint in zip(itertools.pairwise(pieces(name)), joints)]
+    return [WordPair(first, joint, second) for (first, second), joint in zip(itertools.pairwise(pieces(name)), joints)]
 
 
-def links_in_text(text: str) -> Iterator[Link]:
+def links_in_text(text: str) -> Iterator[WordPair]:
     """Yield the links inside each name of a text, and those between names that only a space separates."""
     names = list(NAME.finditer(text))
     for name in names:
         yield from links(name[0])
     for first, second in itertools.pairwise(names):
         if text[first.end() : second.start()] == SPACE:
-            yield Link(pieces(first[0])[-1], SPACE, pieces(second[0])[0])
+            yield WordPair(pieces(first[0])[-1], SPACE, pieces(second[0])[0])
 
 
-def is_listed_link(link: Link) -> bool:
+def is_listed_link(link: WordPair) -> bool:
     return f"\n{''.join(link)}\n" in _links()
 
 

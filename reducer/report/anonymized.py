@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..explain.findings import Anonymized, Work
-from . import markup, receipt, wording
+from . import layout, receipt, wording
+from .layout import Rows, lay_out_summary
 from .summary import disclosure
-from .terminal import Rows, layout
 
 ARCHITECTURE = "The architecture remains visible: every operator and connection, and the shape of every weight."
 SURVIVAL = {
@@ -27,12 +27,12 @@ def summary(found: Anonymized, shareable: Sequence[Path], names: Path, page: Pat
         ("Keep", f"{names} (private: it maps the new names to yours), {page} (private: the receipt)"),
     ]
     advice = f"Read the receipt in {page}. If all of it may be known, share {', '.join(map(str, shareable))}."
-    return layout(rows, disclosure(found.disclosure, page), advice)
+    return lay_out_summary(rows, disclosure(found.disclosure, page), advice)
 
 
 def page(found: Anonymized) -> str:
-    parts = [markup.table(_rows(found)), receipt.section(found.disclosure, found.receipt)]
-    return markup.document("The receipt for an anonymized model", parts)
+    parts = [layout.html_table(_rows(found)), receipt.section(found.disclosure, found.receipt)]
+    return layout.html_document("The receipt for an anonymized model", parts)
 
 
 def as_json(found: Anonymized) -> dict[str, Any]:

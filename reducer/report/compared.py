@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from ..explain import measures, shares
 from ..explain.findings import Compared, SampleResult
-from . import wording
+from . import measures, wording
 from .fix import finite
+from .layout import Rows, labelled, lay_out_summary
 from .summary import brief
-from .terminal import Rows, labelled, layout
 
 SAMPLES_NAMED = 5
 OUTPUTS_NAMED = 3
@@ -17,19 +16,19 @@ def summary(found: Compared) -> str:
     wrong = [sample for sample in found.samples if not sample.ok]
     total, measured = wording.count(len(found.samples), "sample"), found.measures
     result = f"The model fails: {len(wrong):,} of {total} failed." if wrong else f"The model passes: {total} passed."
-    if wrong and (missed := measured.missed_limit()):
+    if wrong and (missed := measures.describe_missed_limit(measured)):
         result = f"The model misses your metric on {total}: {missed}."
     step = f"Find the cause: {found.command}" if found.command else "There is nothing to do."
     if found.is_open:
-        result, step = f"It cannot tell: on {total}, the measures disagree.", measured.deciding_flags()
+        result, step = f"It cannot tell: on {total}, the measures disagree.", measures.suggest_metric(measured)
     compared = f"{found.target} (the target) against {found.reference} (the reference)"
-    rows: Rows = [("Compared", compared), ("Limit", measures.limit(measured.metric, measured.tolerance))]
-    rows += labelled("Measures", measured.lines())
-    worst_first = sorted(wrong or found.samples, key=lambda sample: sample.gravity, reverse=True)
+    rows: Rows = [("Compared", compared), ("Limit", measures.describe_tolerance(measured.metric, measured.tolerance))]
+    rows += labelled("Measures", measures.describe_outputs(measured))
+    worst_first = sorted(wrong or found.samples, key=lambda sample: sample.severity, reverse=True)
     for position, sample in enumerate(worst_first[: SAMPLES_NAMED if wrong else 1]):
         rows.append(("" if position else "Worst", f"{sample.name}: {_described(sample)}"))
     rows += [("Note", note) for note in found.notes]
-    return f"{result}\n\n{layout(rows, '', step)}"
+    return f"{result}\n\n{lay_out_summary(rows, '', step)}"
 
 
 def as_json(found: Compared) -> dict[str, Any]:
@@ -38,7 +37,7 @@ def as_json(found: Compared) -> dict[str, Any]:
         {
             "name": sample.name,
             "ok": sample.ok,
-            "outputs": {name: finite(share) for name, share in sample.errors.items()},
+            "outputs": {name: finite(relative_error) for name, relative_error in sample.errors.items()},
             "error": sample.fault.text if sample.fault else None,
         }
         for sample in found.samples
@@ -47,7 +46,7 @@ def as_json(found: Compared) -> dict[str, Any]:
         "reference": found.reference,
         "target": found.target,
         "tolerance": found.measures.tolerance._asdict(),
-        "measures": found.measures.as_json(),
+        "measures": measures.as_json(found.measures),
         "samples": samples,
         "next_command": found.command or None,
         "notes": list(found.notes),
@@ -58,5 +57,7 @@ def _described(sample: SampleResult) -> str:
     if sample.fault:
         return f"the target fails ({brief(sample.fault.text)})"
     worst_first = sorted(sample.errors, key=sample.errors.__getitem__, reverse=True)
-    differing = [f"in '{name}', {shares.error(sample.errors[name])}" for name in worst_first if sample.errors[name]]
+    differing = [
+        f"in '{name}', {wording.describe_error(sample.errors[name])}" for name in worst_first if sample.errors[name]
+    ]
     return "; ".join(differing[:OUTPUTS_NAMED]) or "no output differs"

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from ..explain import measures, shares
 from ..explain.conversions import Conversion, Reason, Region, WrongModule
-from . import fix, markup, plot, wording
-from .terminal import labelled
+from . import fix, layout, measures, wording
+from .layout import labelled
 
 REGIONS_NAMED = 8
 NODES_NAMED = 4
@@ -59,14 +58,17 @@ REASONS_OF_SEVERAL = {
 
 
 def size(found: Conversion) -> str:
-    if found.share is None or found.measures is None:
+    if found.relative_error is None or found.measures is None:
         return ""
-    limit = measures.limit(found.measures.metric, found.measures.tolerance)
-    return f"Against the original, {shares.error(found.share)}. {limit}"
+    limit = measures.describe_tolerance(found.measures.metric, found.measures.tolerance)
+    return f"Against the original, {wording.describe_error(found.relative_error)}. {limit}"
 
 
 def rows(found: Conversion) -> list[tuple[str, str]]:
-    listed = [("Conversion", size(found)), *(("", line) for line in (found.measures.lines() if found.measures else ()))]
+    listed = [
+        ("Conversion", size(found)),
+        *(("", line) for line in (measures.describe_outputs(found.measures) if found.measures else ())),
+    ]
     lines = _on_modules(found.modules[:REGIONS_NAMED])
     others = [module.name for module in found.modules[REGIONS_NAMED:]]
     listed += labelled("Modules", [*lines, *([f"And also {wording.some(others, NODES_NAMED)}."] if others else [])])
@@ -83,7 +85,7 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
         nodes = wording.some(region.original, NODES_NAMED)
         if region.converted != region.original:
             nodes += f" (now {wording.some(region.converted[::-1], 1)})"
-        listed.append(("", f"  {nodes}" if region.share_left is None else f"  {nodes}: {_left(region)}"))
+        listed.append(("", f"  {nodes}" if region.error_left is None else f"  {nodes}: {_left(region)}"))
     if len(shown) < len(found.regions):
         listed.append(("", f"  {len(found.regions) - len(shown)} more: {_left(found.regions[-1])}"))
     if found.option:
@@ -95,7 +97,7 @@ def section(found: Conversion) -> list[str]:
     """Of the private page."""
     if found.modules:
         wrong = [(_title(module), " ".join(_on_module(module)), ", ".join(module.nodes)) for module in found.modules]
-        table = markup.table(wrong, ("Module", "What is wrong", "Its nodes"))
+        table = layout.html_table(wrong, ("Module", "What is wrong", "Its nodes"))
         return [f"<p>{escape(size(found))}</p>", "<h2>The modules whose export is wrong</h2>", table]
     if not found.regions and not found.errors:
         return [f"<p>{escape(size(found))}</p>"]
@@ -106,9 +108,9 @@ def section(found: Conversion) -> list[str]:
     cells = [(", ".join(one.converted), ", ".join(one.original), _left(one)) for one in found.regions]
     parts = [
         f"<p>{escape(size(found))}</p>",
-        f"<h2>Error along your model</h2>{plot.errors(lines, found.region_ways, 'restored')}",
+        f"<h2>Error along your model</h2>{layout.plot_errors(lines, found.region_ways, 'restored')}",
         "<h2>The parts that make it right</h2>",
-        markup.table(cells, ("In the converted model", "In the original", "With it and those above")),
+        layout.html_table(cells, ("In the converted model", "In the original", "With it and those above")),
     ]
     if found.option and found.regions:
         parts.append(f"<h2>For your converter</h2><pre>{escape(f'{found.option}={found.original_nodes!r}')}</pre>")
@@ -118,17 +120,17 @@ def section(found: Conversion) -> list[str]:
 
 def as_json(found: Conversion) -> dict[str, Any]:
     regions = [
-        {"converted": list(one.converted), "original": list(one.original), "share": fix.finite(one.share_left)}
+        {"converted": list(one.converted), "original": list(one.original), "share": fix.finite(one.error_left)}
         for one in found.regions
     ]
     return {
-        "share": fix.finite(found.share),
-        "measures": found.measures.as_json() if found.measures else None,
+        "share": fix.finite(found.relative_error),
+        "measures": measures.as_json(found.measures),
         "modules": [module.name for module in found.modules],
         "module_faults": [
             {
                 "class": module.kind,
-                "share": fix.finite(module.share),
+                "share": fix.finite(module.relative_error),
                 "nodes": list(module.nodes),
                 "reason": module.reason.name.lower(),
                 "operators": list(module.operators),
@@ -142,7 +144,7 @@ def as_json(found: Conversion) -> dict[str, Any]:
 
 
 def _left(region: Region) -> str:
-    return "not measured" if region.share_left is None else f"then {shares.error(region.share_left)}"
+    return "not measured" if region.error_left is None else f"then {wording.describe_error(region.error_left)}"
 
 
 def _title(module: WrongModule) -> str:
@@ -164,7 +166,9 @@ def _on_modules(modules: Sequence[WrongModule]) -> list[str]:
 
 def _on_module(module: WrongModule, with_reason: bool = True) -> list[str]:
     symptom = (
-        shares.error(module.share) if math.isfinite(module.share) else "its nodes fail, or give another shape or NaN"
+        wording.describe_error(module.relative_error)
+        if math.isfinite(module.relative_error)
+        else "its nodes fail, or give another shape or NaN"
     )
     if not module.nodes:
         symptom = f"it has no nodes, and without it {symptom}"

@@ -4,20 +4,21 @@ A file is replaced or removed only if a run of ours wrote it under that name, an
 """
 
 import contextlib
+import hashlib
 import itertools
+import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import re
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import UsageError
 from ..folders import DRAFT_PREFIX, private_folder
-from ..model import graph, names
-from ..model.case import Case
-from ..model.io import checkpoint_marks, save
+from ..model import graph, names, save
+from ..model.case import Case, write_marks
 from ..result import Written
-from . import record
-from .record import has_marker
 
 PRIVATE_PREFIX = "private-"
 REPRO_SUFFIXES = (".onnx", ".npz", ".py", ".md", ".zip")
@@ -27,6 +28,10 @@ CASE_SUFFIXES = (".onnx", ".onnx.data", ".npz")  # a model and its inputs
 PRIVATE_SUFFIXES = (*CASE_SUFFIXES, PAGE, PAGE_BESIDE_EARLIER_FILES)
 MOST_REPROS = 8
 TEXT_SUFFIXES = (".md", ".py", ".html")
+
+LAST_LINE = re.compile(rb"<!-- files, version 1: (\{[^\n]*\}) -->\n\Z")
+MARKER_REACH = 160  # the marker lies within so many bytes of a file's start, or is an archive's comment
+BLOCK_BYTES = 1 << 20
 
 
 @dataclass
@@ -83,13 +88,13 @@ class OutputSet:
         for path in places.values():
             if _is_foreign(path):
                 raise UsageError(f"{path} has appeared meanwhile, and ortreduce did not write it; choose another --out")
-        digests = {path: record.digest(draft) for draft, path in places.items()}
+        digests = {path: digest(draft) for draft, path in places.items()}
         ours = self._unchanged_files()
         outdated = self._outdated(ours, places.values(), is_final) if drafts.shareable else []
         staying = {path: digest for path, digest in ours.items() if path not in outdated}
         for draft in drafts.private:
             if draft.suffix == PAGE:
-                record.append(draft, {path.name: digest for path, digest in (staying | digests).items()})
+                append_record(draft, {path.name: digest for path, digest in (staying | digests).items()})
             draft.chmod(0o600)
         for path in places.values():
             if path.exists() and path not in ours:
@@ -149,11 +154,11 @@ class OutputSet:
         if any(later.private(suffix).exists() for suffix in PRIVATE_SUFFIXES):  # it is the --out of another run
             return False
         present = filter(os.path.lexists, map(later.public, WEB_SUFFIXES))
-        return all(has_marker(path) and record.digest(path) in self._recorded(path) for path in present)
+        return all(has_marker(path) and digest(path) in self._recorded(path) for path in present)
 
     def _unchanged_files(self) -> dict[Path, str]:
         """Return the files of this --out that we have written and nobody has changed, each with its digest."""
-        digests = {path: record.digest(path) for path in self.all_paths() if has_marker(path)}
+        digests = {path: digest(path) for path in self.all_paths() if has_marker(path)}
         return {path: digest for path, digest in digests.items() if self._is_unchanged(path, digest)}
 
     def _is_unchanged(self, path: Path, digest: str) -> bool:
@@ -161,17 +166,17 @@ class OutputSet:
             return digest in recorded
         if self._is_private(path):  # a checkpoint has no page, and so no record
             return True
-        if self.out.name in record.read(self.private(PAGE)):
+        if self.out.name in read_record(self.private(PAGE)):
             return False
         # The page is gone, or is from a release without records. Only the texts, which people edit, are in doubt.
-        return path.suffix not in TEXT_SUFFIXES or record.is_in_archive(path, self.public(".zip"))
+        return path.suffix not in TEXT_SUFFIXES or is_in_archive(path, self.public(".zip"))
 
     def _is_private(self, path: Path) -> bool:
         return path in map(self.private, (*PRIVATE_SUFFIXES, ".json"))
 
     def _recorded(self, path: Path) -> set[str]:
         """Return the digests with which this run, or an earlier one, has written a file of this name."""
-        earlier = (record.read(self.private(page)).get(path.name) for page in (PAGE, PAGE_BESIDE_EARLIER_FILES))
+        earlier = (read_record(self.private(page)).get(path.name) for page in (PAGE, PAGE_BESIDE_EARLIER_FILES))
         return set(filter(None, [self._written.get(path), *earlier]))
 
 
@@ -196,7 +201,7 @@ class Staging:
     def write_private_case(self, case: Case, known: names.Names) -> None:
         """With the user's own names, so that a run which starts from it can name their nodes."""
         model = graph.copy_of(case.model)
-        checkpoint_marks.write(model, case)
+        write_marks(model, case)
         restored = names.restore_tensor_names(model, known)
         save.write_model(model, case.folder, self.private(".onnx"), self.private(".onnx.data"))
         feeds = [{restored[name]: array for name, array in feed.items()} for feed in case.feeds]
@@ -224,3 +229,53 @@ def _free_name(path: Path) -> Path:
 
 def _is_foreign(path: Path) -> bool:
     return os.path.lexists(path) and not has_marker(path)
+
+
+# The record of the files that a run has written. It lets a later run tell which of them nobody has changed.
+#
+# It is the last line of the run's private page, and holds a digest for each file's name, the page's own included.
+
+
+def append_record(page: Path, digests: Mapping[str, str]) -> None:
+    """Add the record of these files to a page that has none yet."""
+    text = json.dumps({**digests, page.name: digest(page)}, sort_keys=True)
+    inert = text.replace("<", "\\u003c").replace(">", "\\u003e")  # a file's name must not end the comment
+    page.write_bytes(page.read_bytes() + f"<!-- files, version 1: {inert} -->\n".encode())
+
+
+def read_record(page: Path) -> dict[str, str]:
+    """Return the digests that a page holds, by file name. A page that is missing or has no record holds none."""
+    with contextlib.suppress(OSError, ValueError):
+        if found := LAST_LINE.search(page.read_bytes()):
+            return json.loads(found[1])
+    return {}
+
+
+def digest(path: Path) -> str:
+    """Return the digest of a file. That of a page leaves out its record."""
+    if path.suffix == ".html":
+        return hashlib.sha256(LAST_LINE.sub(b"", path.read_bytes())).hexdigest()
+    found = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(BLOCK_BYTES):
+            found.update(block)
+    return found.hexdigest()
+
+
+def is_in_archive(path: Path, archive: Path) -> bool:
+    """Return whether a repro's archive holds a copy of this file. It stands in for a record that is gone."""
+    with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(archive) as members:
+        return members.read(f"repro{path.suffix}") == path.read_bytes()
+    return False
+
+
+def has_marker(path: Path) -> bool:
+    """Return whether the file, or the one that it is a copy of, was written by ortreduce."""
+    if path.suffix == ".data":
+        return path.exists() and has_marker(path.with_suffix(""))
+    if not path.is_file() or path.is_symlink():
+        return False
+    with path.open("rb") as file:
+        if path.suffix in (".zip", ".npz"):
+            file.seek(max(path.stat().st_size - MARKER_REACH, 0))
+        return save.MARKER.rpartition(" ")[0].encode() in file.read(MARKER_REACH)

@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..explain import shares
 from ..explain.findings import Fix, Measured
 from ..runtime import api_lines
-from ..runtime.native_tool import opening_lines
-from . import wording
-from .terminal import labelled
+from ..runtime.api_lines import opening_lines
+from . import measures, wording
+from .layout import labelled
 
 NODES_NAMED = 8
 
@@ -29,7 +28,7 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
             ("", f"{fix.weights_in_8_bits} of their weights are stored in 8 bits, with scales for each channel")
         )
     found += [("Before", _measured(fix.before)), ("After", _measured(fix.after))]
-    found += [("", line) for line in (fix.after.measures.lines() if fix.after.measures else ())]
+    found += [("", line) for line in (measures.describe_outputs(fix.after.measures) if fix.after.measures else ())]
     if not fix.is_right:
         found.append(("", "What is left comes from rounding or from random numbers, and not from a bug."))
     first, *others = python_lines(fix)
@@ -62,19 +61,19 @@ def as_json(fix: Fix) -> dict[str, Any]:
         "side": str(fix.side),
         "nodes": list(dict.fromkeys(node for nodes in fix.nodes.values() for node in nodes)),
         "right": fix.is_right,
-        "share": finite(fix.after.share),
-        "share_before": finite(fix.before.share),
+        "share": finite(fix.after.relative_error),
+        "share_before": finite(fix.before.relative_error),
         "seconds": fix.after.seconds,
         "seconds_before": fix.before.seconds,
         "bytes": fix.after.size,
         "bytes_before": fix.before.size,
-        "measures": fix.after.measures.as_json() if fix.after.measures else None,
+        "measures": measures.as_json(fix.after.measures),
         "python": python_lines(fix),
     }
 
 
-def finite(share: float | None) -> float | None:
-    return share if share is not None and math.isfinite(share) else None
+def finite(relative_error: float | None) -> float | None:
+    return relative_error if relative_error is not None and math.isfinite(relative_error) else None
 
 
 def _measured(run: Measured) -> str:
@@ -82,4 +81,4 @@ def _measured(run: Measured) -> str:
     if run.seconds is None:
         return f"it does not run; {size}"
     cost = f"one run takes {run.seconds * 1000:,.1f} ms; {size}"
-    return cost if run.share is None else f"{shares.error(run.share)}; {cost}"
+    return cost if run.relative_error is None else f"{wording.describe_error(run.relative_error)}; {cost}"

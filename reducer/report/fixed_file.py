@@ -9,9 +9,8 @@ from onnx import ModelProto
 
 from ..errors import UsageError
 from ..folders import DRAFT_PREFIX, private_folder
-from ..model import graph
-from ..model.io import save
-from .record import MARKER_REACH, has_marker
+from ..model import graph, save
+from .files import MARKER_REACH, has_marker
 
 MARKER_KEY = "fixed by"
 

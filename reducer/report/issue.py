@@ -1,17 +1,22 @@
 """repro.md: a title, then the fields of the engine's issue form."""
 
+import math
 import re
+
+import onnx
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from ..cure.change import Change
 from ..explain.findings import PublicSetup, Repro
+from ..model import graph
 from ..model.case import Case
-from ..model.io.save import MARKER
+from ..model.save import MARKER
 from ..runtime import providers, trackers
-from ..runtime.native_tool import native_command
+from ..runtime.api_lines import native_command
 from ..runtime.sides import Side
 from ..standalone.compare import show
 from ..version import __version__
-from . import engine_terms, model_text, wording
+from . import wording
 
 OPERATORS_IN_TITLE = 6
 PRINTED_INPUTS = 8
@@ -21,6 +26,11 @@ INVALID_MODEL = (
     "**ONNX's checker refuses this model, and the one that it was cut from. So this report is for the authors of the "
     "exporter or converter that wrote it.**"
 )
+
+PRINTED_VALUES = 64
+PRINTED_CHARACTERS = 16_000  # an issue holds 65,536
+# ONNX's printer gives these as their bits, so that 3.0 in float16 reads 16896.
+AS_BITS = re.compile(r"\b(b?float16|float[48]\w+|u?int4)(?:\[([\d,]*)\])? +(?:\w+ = +)?\{([-\d,]+)\}")
 
 
 def issue(repro: Repro) -> str:
@@ -43,19 +53,19 @@ def title(repro: Repro) -> str:
     if repro.wrong_side is None:
         return f"{operators}: a program {what}"
     side, change = repro.wrong_side.side, repro.explanation.workaround
-    at_level = f" with {engine_terms.level(side)}" if change and change.spares_optimizers else ""
+    at_level = f" with {wording.name_level(side)}" if change and change.spares_optimizers else ""
     tag = "[Web] " if side.engine is providers.WEB_RUNTIME else ""
-    return f"{tag}{operators}: {engine_terms.provider(side)} {what}{at_level}"
+    return f"{tag}{operators}: {wording.name_provider(side)} {what}{at_level}"
 
 
 def _description(repro: Repro) -> str:
     wrong, right = repro.wrong_side, repro.right_side
-    subject = f"With {engine_terms.of_side(wrong.side)}, {_release(wrong)}" if wrong else "Our own program"
+    user_model = f"With {wording.name_side(wrong.side)}, {_release(wrong)}" if wrong else "Our own program"
     model = f"a model of {wording.count(repro.case.node_count, 'node')}"
-    sentences = [f"{subject} {wording.failure(repro.failure, with_size=False)} on {model}."]
+    sentences = [f"{user_model} {wording.failure(repro.failure, with_size=False)} on {model}."]
     if right:
         what = "The expected result is that of" if repro.failure.is_mismatch else "The model runs on"
-        sentences.append(f"{what} {_release(right)} with {engine_terms.of_side(right.side)}.")
+        sentences.append(f"{what} {_release(right)} with {wording.name_side(right.side)}.")
     if size := wording.size(repro.failure):
         sentences.append(f"Against that, {size}.")
     if (opinion := repro.explanation.opinion) and opinion.text:
@@ -87,7 +97,7 @@ def _steps(repro: Repro) -> str:
 
 
 def _model(repro: Repro) -> list[str]:
-    blocks = [_listing("The model", model_text.readable(repro.case.model))]
+    blocks = [_listing("The model", readable_model(repro.case.model))]
     if inputs := _inputs(repro.case):
         heading = "Its inputs" if len(inputs) <= PRINTED_INPUTS else f"The first {PRINTED_INPUTS} of its inputs"
         blocks.append(_listing(heading, "\n".join(inputs[:PRINTED_INPUTS])))
@@ -122,7 +132,7 @@ def _findings(repro: Repro) -> list[str]:
 def _passing(repro: Repro) -> list[str]:
     found, lines = repro.explanation, []
     if found.workaround and repro.target and _is_public(found.workaround, repro.target.side):
-        change = engine_terms.of_change(found.workaround, repro.target.side)
+        change = wording.name_change(found.workaround, repro.target.side)
         lines.append(f"It passes {change}.{' So does the full model.' if found.cures_model else ''}")
     return [*lines, *(f"It passes {twin.change}." for twin in found.twins if twin.passes)]
 
@@ -139,7 +149,7 @@ def _other_trials(repro: Repro) -> list[str]:
         lines.append(f"It also fails {'; '.join(failing)}.")
     if repro.providers:
         names = [providers.provider(name).full_name or name for name in repro.providers]
-        lines.append(f"The nodes ran on {engine_terms.listed(names)}.")
+        lines.append(f"The nodes ran on {wording.list_settings(names)}.")
     return lines
 
 
@@ -193,3 +203,42 @@ def _folded(heading: str, body: str) -> str:
 def _fenced(text: str, language: str = "") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
+
+
+# A model in ONNX's text syntax, for people to read.
+
+
+def readable_model(model: ModelProto) -> str:
+    """Large weights are listed among the inputs, without their values."""
+    model = graph.copy_of(model)
+    large = [tensor for tensor in model.graph.initializer if math.prod(tensor.dims) > PRINTED_VALUES]
+    model.graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large)
+    graph.retain(model.graph.initializer, [math.prod(t.dims) <= PRINTED_VALUES for t in model.graph.initializer])
+    text = AS_BITS.sub(_with_numbers, _printed(model))
+    return text if len(text) <= PRINTED_CHARACTERS else text[:PRINTED_CHARACTERS] + "\n..."
+
+
+def without_weights(model: ModelProto) -> str | None:
+    """For ONNX's parser. None if a tensor inside a node would show as its bits."""
+    model = graph.copy_of(model)
+    model.graph.ClearField("initializer")
+    text = _printed(model)
+    return None if AS_BITS.search(text) else text
+
+
+def _printed(model: ModelProto) -> str:
+    """The model loses its producer's name. Its header takes one line."""
+    model.ClearField("producer_name")
+    header, _, rest = onnx.printer.to_text(model).partition("\n>\n")
+    return f"<{' '.join(header.removeprefix('<').split())}>\n{rest}".strip()
+
+
+def _with_numbers(match: re.Match[str]) -> str:
+    type_name, dims, bits = match.groups()
+    tensor = TensorProto(
+        data_type=TensorProto.DataType.Value(type_name.upper()),
+        dims=[int(size) for size in re.findall(r"\d+", dims or "")],
+        int32_data=[int(word) for word in bits.split(",")],
+    )
+    numbers = ",".join(str(float(f"{value:.5g}")) for value in numpy_helper.to_array(tensor).astype(float).flat)
+    return f"{match[0].rpartition('{')[0]}{{{numbers}}}"

@@ -7,16 +7,16 @@ from types import ModuleType
 
 from .. import standalone
 from ..cure import workarounds
-from ..explain import opinion, shares, twins
-from ..runtime import api_lines, machine, native_tool, trackers
+from ..explain import evidence
+from ..runtime import api_lines, machine, trackers
 from ..standalone import compare
-from . import engine_terms, issue, script, snippet, web_page, wording
+from . import issue, script, snippet, web_page, wording
 
 
 @cache
 def by_suffix() -> dict[str, str]:
-    issue_writers = (issue, snippet, api_lines, engine_terms, trackers, wording, shares, compare, native_tool, machine)
-    experiments = (opinion, twins, workarounds)
+    issue_writers = (issue, snippet, api_lines, trackers, wording, compare, machine)
+    experiments = (evidence, evidence, workarounds)
     folder = Path(standalone.__file__).parent
     copied = [path.read_text("utf-8") for path in (*folder.glob("*.py"), *folder.glob("engines/*.py"))]
     return {

@@ -6,10 +6,9 @@ from html import escape
 from typing import Any
 
 from ..privacy import receipt
-from ..privacy.disclosure import Disclosure
-from ..privacy.receipt import Item
+from ..privacy.receipt import Disclosure, Item
 from ..values import policy
-from . import markup, wording
+from . import layout, wording
 
 # In the order in which an owner should read them.
 REASONS = {
@@ -27,13 +26,13 @@ HEADINGS = ("In the shared files", "In your model", "What", "Values")
 def section(told: Disclosure, items: Sequence[Item]) -> str:
     parts = [
         "<h2>What the shared files still tell</h2>",
-        markup.table(wording.disclosure(told, in_full=True)),
+        layout.html_table(wording.disclosure(told, in_full=True)),
         "<h2>Receipt</h2><p>Every number and word in the shared files that is also yours, by the reason for it.</p>",
     ]
     for reason, explanation in REASONS.items():
         rows = [(item.where, item.yours, item.what, ", ".join(item.texts)) for item in items if item.reason == reason]
         if rows:
-            parts.append(f"<h3>{escape(explanation)}</h3>{markup.table(rows, HEADINGS)}")
+            parts.append(f"<h3>{escape(explanation)}</h3>{layout.html_table(rows, HEADINGS)}")
     return "\n".join(parts)
 
 

@@ -4,27 +4,29 @@ import ast
 import contextlib
 import pprint
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from importlib.util import resolve_name
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto, helper
 
+from .. import standalone
 from ..errors import UsageError
 from ..explain.findings import Repro
-from ..model.io.save import MARKER
+from ..model.save import MARKER
 from ..runtime import providers
 from ..runtime.sides import Side
-from ..standalone import replay_parts
+from ..standalone import replay
 from ..standalone.replay import Ending
 from . import wording
-from .join import Place, join
 
 SETTINGS_VERSION = 1
 PROCESSES_IF_FLAKY = 4  # a race can stay away from all sessions of one
 ROLES = ("reference", "target")
-PARTS, WIDTH = "replay_parts", 120
+PARTS, WIDTH = "replay", 120
 HEAD = f'''# {MARKER}
 """Shows a failure on the files beside this one. Needs {{needs}}.
 The last line is REPRODUCED (exit status 1) or NOT REPRODUCED (0). Status 2 means that it cannot tell."""
@@ -33,10 +35,12 @@ from __future__ import annotations
 
 '''
 
+Place = tuple[str, str]  # a module, as in "engines.command", and a name in it
+
 
 def script(repro: Repro) -> str:
     wanted, ending = _main(repro)
-    imports, code = join(wanted)
+    imports, code = join_definitions(wanted)
     engines = [setup.side.engine for setup in repro.setups.values()]
     needs = "playwright, and Chrome, Edge or Chromium" if repro.is_in_browser else wording.needs(engines)
     imports = [*imports, "import sys", *(["from functools import partial"] if "partial(" in ending else [])]
@@ -46,8 +50,8 @@ def script(repro: Repro) -> str:
 
 def judge_of(repro: Repro) -> Callable[[dict[str, Any], list[Any], Ending], bool]:
     if repro.failure.is_mismatch:
-        return replay_parts.is_plainly_wrong if repro.is_plainly_wrong else replay_parts.is_wrong
-    return replay_parts.is_same_error if repro.failure.kind == "error" else replay_parts.is_same_ending
+        return replay.is_plainly_wrong if repro.is_plainly_wrong else replay.is_wrong
+    return replay.is_same_error if repro.failure.kind == "error" else replay.is_same_ending
 
 
 def _main(repro: Repro) -> tuple[list[Place], str]:
@@ -55,7 +59,7 @@ def _main(repro: Repro) -> tuple[list[Place], str]:
     if repro.failure.kind == "check":
         return [("engines.command", "replay_command")], "    sys.exit(replay_command(SETTINGS))"
     if repro.is_in_browser:
-        return [("replay_page", "replay_page")], "    sys.exit(replay_page(SETTINGS))"
+        return [("replay", "replay_page")], "    sys.exit(replay_page(SETTINGS))"
     wanted, runners = [], []
     for role, side in _sides(repro).items():
         if place := _plain_place(side, repro):
@@ -148,3 +152,84 @@ def settings_of(repro: Repro) -> dict[str, Any]:
         "processes": PROCESSES_IF_FLAKY if repro.sessions > 1 else 1,
         "state": repro.case.state_positions,
     }
+
+
+# Copy definitions of the `standalone` package, and all that they use, into one file.
+
+
+class Definition(NamedTuple):
+    source: str  # with the comments above it
+    uses: frozenset[str]
+    is_constant: bool
+
+
+class SourceFile(NamedTuple):
+    defined: dict[str, Definition]
+    borrowed: dict[str, Place]  # from its siblings
+    imports: dict[str, tuple[str, str]]  # of other packages: the package, and the name taken from it if any
+
+
+def join_definitions(wanted: Iterable[Place]) -> tuple[list[str], str]:
+    """The lines of imports, and the code, in which each definition follows those that it uses."""
+    imports: set[tuple[str, str]] = set()
+    found: dict[Definition, None] = {}
+    seen: set[Place] = set()
+
+    def add(module: str, name: str) -> None:
+        if (module, name) in seen:
+            return
+        seen.add((module, name))
+        defined, borrowed, foreign = _module(module)
+        if name in defined:
+            for used in sorted(defined[name].uses):
+                add(module, used)
+            found[defined[name]] = None
+        elif name in borrowed:
+            add(*borrowed[name])
+        elif name in foreign:
+            imports.add(foreign[name])
+
+    for place in wanted:
+        add(*place)
+    # A constant that uses no definition can stand with the others at the top.
+    names = {name for module, name in seen if name in _module(module).defined}
+    first = [one for one in found if one.is_constant and names.isdisjoint(one.uses)]
+    blocks = ["\n".join(one.source for one in first), *(one.source for one in found if one not in first)]
+    return list(_import_lines(imports)), "\n\n\n".join(filter(None, blocks))
+
+
+def _import_lines(imports: set[tuple[str, str]]) -> Iterator[str]:
+    yield from sorted(f"import {package}" for package, name in imports if not name)
+    for package in sorted({package for package, name in imports if name}):
+        yield f"from {package} import {', '.join(sorted(name for other, name in imports if other == package and name))}"
+
+
+@cache
+def _module(module: str) -> SourceFile:
+    text = Path(standalone.__file__).parent.joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
+    lines, found, start = text.splitlines(), SourceFile({}, {}, {}), 0
+    for statement in ast.parse(text).body:
+        source, start = "\n".join(lines[start : statement.end_lineno]).strip(), statement.end_lineno or 0
+        if isinstance(statement, ast.Import):
+            for one in statement.names:
+                found.imports[one.asname or one.name.partition(".")[0]] = ast.unparse(one), ""
+        elif isinstance(statement, ast.ImportFrom) and statement.level:
+            found.borrowed.update({one.name: (_sibling(module, statement), one.name) for one in statement.names})
+        elif isinstance(statement, ast.ImportFrom):
+            found.imports.update({one.name: (statement.module or "", one.name) for one in statement.names})
+        else:
+            names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+            uses = frozenset(node.id for node in names if isinstance(node.ctx, ast.Load))
+            is_block = isinstance(statement, ast.FunctionDef | ast.ClassDef)
+            made = (
+                [getattr(statement, "name", "")]
+                if is_block
+                else [one.id for one in names if isinstance(one.ctx, ast.Store)]
+            )
+            found.defined.update(dict.fromkeys(made, Definition(source, uses, not is_block)))
+    return found
+
+
+def _sibling(module: str, statement: ast.ImportFrom) -> str:
+    package = f"standalone.{module}".rpartition(".")[0]
+    return resolve_name("." * statement.level + (statement.module or ""), package).removeprefix("standalone.")

@@ -11,9 +11,9 @@ from ..model.case import Feed
 from ..runtime import api_lines
 from ..runtime.api_lines import Opening
 from ..runtime.sides import Side
-from ..standalone.feeding import ROUNDS
-from ..standalone.plugins import installed_plugins
-from . import model_text
+from ..standalone.settings import installed_plugins
+from ..standalone.worker import ROUNDS
+from . import issue
 
 MOST_LINES = 30
 MOST_VALUES = 1024
@@ -22,7 +22,7 @@ MOST_FEED_LINES = 3
 
 def snippets(repro: Repro) -> list[str]:
     """Those that fit, the most convincing first. Only a run can show that one has the failure."""
-    wrong, text = repro.wrong_side, model_text.without_weights(repro.case.model)
+    wrong, text = repro.wrong_side, issue.without_weights(repro.case.model)
     if wrong is None or wrong.needs or text is None:
         return []
     side = _without_needless_feeding(wrong.side, repro)

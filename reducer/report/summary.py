@@ -8,23 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from ..explain.conclusions import Observed
-from ..explain.findings import Explanation, Finding, Report, Workaround
+from ..explain.findings import Explanation, Finding, Report, Repro, Workaround
 from ..explain.first_release import History
 from ..oracle.failure import Failure
-from ..privacy.disclosure import Disclosure
-from ..result import OF_CONVERSIONS
-from . import advice, conversion, fix, receipt, verdicts, wording
-from .terminal import Rows, labelled, layout, printable, table
+from ..privacy.receipt import Disclosure
+from ..result import OF_CONVERSIONS, Verdict
+from ..runtime import trackers
+from . import conversion, fix, measures, receipt, verdicts, wording
+from .layout import Rows, labelled, lay_out_summary, printable, text_table
 
 Files = Sequence[Sequence[Path]]  # the shareable ones of each finding
 
+WHEN_ALL_IS_RIGHT = (
+    "If your program still goes wrong, run `ortreduce capture -- python app.py`, which saves its real inputs and "
+    "settings."
+)
+
 
 def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
-    gravest, repros = report.gravest, [finding.repro for finding in report.findings if finding.repro]
+    most_severe, repros = report.most_severe, [finding.repro for finding in report.findings if finding.repro]
     rows: Rows = [("Warning", line) for repro in repros for line in wording.warnings(repro.disclosure)]
-    rows += _failure(report, gravest, gravest.failure) if gravest.failure else _no_failure(report)
+    rows += _failure(report, most_severe, most_severe.failure) if most_severe.failure else _no_failure(report)
     rows += _causes(report, files)
-    rows += labelled("Measures", report.measures.lines() if report.measures else [])
+    rows += labelled("Measures", measures.describe_outputs(report.measures) if report.measures else [])
     if report.workaround and not report.fix:
         rows += _workaround(report.workaround)
     if report.conversion:
@@ -37,22 +43,22 @@ def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
     pages = [path for path in private if path.suffix == ".html"]
     subjects = ["the shared files"] if len(repros) == 1 else [f"{paths[0].stem}.*" for paths in files if paths]
     told = [disclosure(repro.disclosure, pages[0], subject) for repro, subject in zip(repros, subjects)]
-    body = layout(rows, "\n\n".join(told), advice.next_step(report, files))
+    body = lay_out_summary(rows, "\n\n".join(told), next_step(report, files))
     return f"{printable(verdicts.answer(report))}\n\n{body}"
 
 
 def disclosure(told: Disclosure, page: Path, subject: str = "the shared files") -> str:
     rows = [*wording.disclosure(told), ("receipt", f"{page} lists all of it, each with the reason that it stayed")]
-    return f"What {subject} still tell about your model:\n" + table(rows, "  ")
+    return f"What {subject} still tell about your model:\n" + text_table(rows, "  ")
 
 
 def _no_failure(report: Report) -> Rows:
-    conclusion, compared = report.gravest.conclusion, f"{report.target} (the target)"
+    conclusion, compared = report.most_severe.conclusion, f"{report.target} (the target)"
     if conclusion.verdict in OF_CONVERSIONS:
         compared = "the model against its original"
     elif report.reference:
         compared += f" against {report.reference} (the reference)"
-    return [("Compared", compared), ("Verdict", verdicts.in_words(report.gravest).evidence)]
+    return [("Compared", compared), ("Verdict", verdicts.in_words(report.most_severe).evidence)]
 
 
 def _failure(report: Report, found: Finding, failure: Failure) -> Rows:
@@ -111,7 +117,7 @@ def _workaround(found: Workaround) -> Rows:
 
 def as_json(report: Report, files: Files) -> dict[str, Any]:
     """But for `causes`, the keys describe the gravest."""
-    found, repro = report.gravest, report.gravest.repro
+    found, repro = report.most_severe, report.most_severe.repro
     explained = repro.explanation if repro else Explanation()
     with_files = zip(report.causes, [*files, *[()] * len(report.causes)])
     return {
@@ -119,7 +125,7 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
         "passes": report.passes,
         "explanation": verdicts.in_words(found).text,
         "cure": verdicts.in_words(found).cure(report.given_flags) or None,
-        "causes": [_cause_as_json(cause, report.share_of(cause), paths) for cause, paths in with_files],
+        "causes": [_cause_as_json(cause, report.portion_of(cause), paths) for cause, paths in with_files],
         "reference": report.reference,
         "target": report.target,
         "failure": _failure_as_json(found.failure) if found.failure else None,
@@ -140,17 +146,17 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
         "input_change": [change.kind for change in found.conclusion.changes]
         if isinstance(found.conclusion, Observed)
         else [],
-        "measures": report.measures.as_json() if report.measures else None,
+        "measures": measures.as_json(report.measures),
         "notes": list(report.notes),
         "target_sessions": report.target_sessions,
     }
 
 
-def _cause_as_json(cause: Finding, share: float | None, files: Sequence[Path]) -> dict[str, Any]:
+def _cause_as_json(cause: Finding, relative_error: float | None, files: Sequence[Path]) -> dict[str, Any]:
     return {
         "verdict": cause.conclusion.verdict.key,
         "nodes": cause.node_names,
-        "share": share,
+        "share": relative_error,
         "error": fix.finite(cause.error),
         "files": list(map(str, files)),
         "explanation": verdicts.in_words(cause).text,
@@ -165,7 +171,7 @@ def _failure_as_json(failure: Failure) -> dict[str, Any]:
         "stage": failure.stage,
         "run": failure.run,
         "message": failure.text or None,
-        "share": fix.finite(failure.share) if failure.is_mismatch else None,
+        "share": fix.finite(failure.relative_error) if failure.is_mismatch else None,
     }
 
 
@@ -174,7 +180,7 @@ def _workaround_as_json(found: Workaround) -> dict[str, Any]:
         "change": wording.workaround(found.change),
         "python": wording.workaround_lines(found),
         "cures_model": found.cures_model,
-        "share": fix.finite(found.share_left),
+        "share": fix.finite(found.error_left),
     }
 
 
@@ -198,4 +204,40 @@ def history(found: History, note: str) -> str:
         step = f"Use {found.first_fixed or found.latest} or a later release."
     else:
         step = "Add these lines to your report."
-    return layout([("Note", note), ("First failing", first), ("Latest", latest), *skipped], "", step)
+    return lay_out_summary([("Note", note), ("First failing", first), ("Latest", latest), *skipped], "", step)
+
+
+# The one thing that the user should do next.
+
+
+def next_step(report: Report, files: Sequence[Sequence[Path]]) -> str:
+    if report.most_severe.repro is None:
+        return without_repro(report)
+    step = _with_repro(report.most_severe.repro, {path.suffix: path for path in files[0]})
+    others = [str(path) for paths in files[1:] for path in paths if path.suffix == ".md"]
+    return f"{step} Each other bug needs an issue of its own: {', '.join(others)}." if others else step
+
+
+def without_repro(report: Report) -> str:
+    if report.fix:
+        return f"Use {report.fix.files[0]} in the place of your model, with the lines under 'Load it'."
+    return verdicts.in_words(report.most_severe).cure(report.given_flags) or _if_no_advice(report)
+
+
+def _if_no_advice(report: Report) -> str:
+    if report.most_severe.conclusion.verdict is Verdict.AGREE or report.passes:
+        return WHEN_ALL_IS_RIGHT
+    return "There is nothing more to try from here. The private page has all that was measured."
+
+
+def _with_repro(repro: Repro, files: dict[str, Path]) -> str:
+    if repro.fixed_in:
+        return f"There is nothing to report, since {repro.fixed_in} is right. Use that release."
+    if repro.model_is_invalid:
+        return f"Send {files['.zip']} to the authors of the exporter or converter that wrote your model."
+    post = f"paste {files['.md']} into an issue and attach {files['.zip']}"
+    side = repro.wrong_side.side if repro.wrong_side else None
+    if side and side.check:  # only the user knows which engine is in their program
+        return f"Look for an earlier report in the tracker of your program's engine and, if there is none, {post}."
+    link = trackers.search_link(side, repro.operators)
+    return f"Look for an earlier report at {link} and, if there is none, {post}."

@@ -11,19 +11,19 @@ from ..explain import conclusions as kinds
 from ..explain.conclusions import Conclusion, UsersNode
 from ..explain.conversions import Conversion, Reason
 from ..explain.findings import Finding, Report, Repro
-from ..explain.shares import error, percent
-from ..oracle.failure import LARGE_SHARES, Failure
+from ..oracle.failure import LARGE_ERRORS, Failure
 from ..result import Verdict
 from ..rounding.causes import Cause
 from ..runtime import trackers
 from ..runtime.providers import SPECIFICATION
 from ..standalone.compare import Tolerance
 from ..standalone.settings import split_key
-from . import conversion, engine_terms, wording
+from . import conversion, measures, wording
+from .wording import describe_error, percent
 
 NODES_NAMED, OPERATORS_NAMED = 12, 4
 QUOTED_CHARACTERS = 400
-LIMIT_FLAGS = ("--atol", "--rtol")
+TOLERANCE_FLAGS = ("--atol", "--rtol")
 
 
 class Advice(NamedTuple):
@@ -32,7 +32,7 @@ class Advice(NamedTuple):
 
 
 FIX = Advice("--fix FIXED.onnx looks for a model that works.", ["--fix"])
-OWN_LIMIT = Advice("--rtol reduces the difference itself.", LIMIT_FLAGS)
+OWN_TOLERANCE = Advice("--rtol reduces the difference itself.", TOLERANCE_FLAGS)
 
 
 class Words(NamedTuple):
@@ -55,28 +55,32 @@ def in_words(finding: Finding) -> Words:
 
 def answer(report: Report) -> str:
     """Return the first line of a report: what the user has asked, answered in a sentence or two."""
-    line, converted = in_words(report.gravest).answer, report.conversion
+    line, converted = in_words(report.most_severe).answer, report.conversion
     about_conversion = (kinds.AboutConversion, kinds.OpenConversion)
     if converted and not any(isinstance(finding.conclusion, about_conversion) for finding in report.findings):
         is_right = f"The {'export' if converted.kind == 'export' else 'conversion'} is right."
-        line = f"{is_right} {line}" if report.passes and not report.gravest.bug else f"{line} {is_right}"
+        line = f"{is_right} {line}" if report.passes and not report.most_severe.bug else f"{line} {is_right}"
     more = len(report.causes) - 1
     return f"{line} There {'is 1 more cause' if more == 1 else f'are {more} more causes'}." if more > 0 else line
 
 
 def cause(found: Finding, report: Report) -> str:
     """Return one line of the list of causes."""
-    share = report.share_of(found)
+    relative_error = report.portion_of(found)
     # A crash or a NaN has no size, so beside one the shares are of what is left without it.
-    all_have_a_size = all(report.share_of(one) is not None for one in report.causes)
-    size = "" if share is None else f"{percent(share)} of {'the error' if all_have_a_size else 'the remaining error'}. "
+    all_have_a_size = all(report.portion_of(one) is not None for one in report.causes)
+    size = (
+        ""
+        if relative_error is None
+        else f"{percent(relative_error)} of {'the error' if all_have_a_size else 'the remaining error'}. "
+    )
     if found.nodes and found.failure:
         nodes = wording.some([f"{node.name} ({node.operator})" for node in found.nodes], OPERATORS_NAMED)
         what = "A bug" if found.repro else in_words(found).text.removesuffix(".")
         side = "reference" if found.repro and found.repro.reference_is_wrong else "target"
         does = wording.failure(with_needed_run(found.failure, found), with_size=False)
         return f"{size}{what}: the {side} {does} at {nodes}."
-    return f"{size}{in_words(found).answer if found is report.gravest else in_words(found).text}"
+    return f"{size}{in_words(found).answer if found is report.most_severe else in_words(found).text}"
 
 
 def with_needed_run(failure: Failure, found: Finding) -> Failure:
@@ -100,7 +104,7 @@ def _nodes_fail(found: kinds.NodesFail, finding: Finding) -> Words:
     if repro.reference_is_wrong:
         return _wrong_reference(repro, operators)
     if found.kind is Verdict.BEYOND_TOLERANCE:
-        evidence = "At this size it may well be rounding." if failure.share < min(LARGE_SHARES) else ""
+        evidence = "At this size it may well be rounding." if failure.relative_error < min(LARGE_ERRORS) else ""
         return Words(f"The difference at {operators} is beyond your --atol and --rtol.", evidence)
     if found.kind is Verdict.FAILS_ON_BOTH:
         return Words(f"The model fails on both sides, at {operators}.", "So first check the model and its inputs.")
@@ -150,24 +154,28 @@ def _ends_well(found: kinds.EndsWell, finding: Finding) -> Words:
 @_words.register
 def _agreement(found: kinds.Agreement, finding: Finding) -> Words:
     closer = Advice(
-        "If you need the outputs to be closer than that, set your own limit with --atol and --rtol.", LIMIT_FLAGS
+        "If you need the outputs to be closer than that, set your own limit with --atol and --rtol.", TOLERANCE_FLAGS
     )
     words = Words(
-        "The target agrees with the reference.", _size(found.share, found.tolerance), (closer,) if found.share else ()
+        "The target agrees with the reference.",
+        _size(found.relative_error, found.tolerance),
+        (closer,) if found.relative_error else (),
     )
     return _with_doubt(words, found.in_doubt)
 
 
 @_words.register
 def _meets_metric(found: kinds.MeetsMetric, finding: Finding) -> Words:
-    return Words("The target meets your metric.", f"So no node was examined. {_measured(found.share)}.")
+    return Words("The target meets your metric.", f"So no node was examined. {_measured(found.relative_error)}.")
 
 
 @_words.register
 def _misses_metric(found: kinds.MissesMetric, finding: Finding) -> Words:
     if found.cause.verdict is Verdict.AGREE:
         return Words(
-            "The target misses your metric by rounding alone.", f"No node is wrong. {_measured(found.share)}.", (FIX,)
+            "The target misses your metric by rounding alone.",
+            f"No node is wrong. {_measured(found.relative_error)}.",
+            (FIX,),
         )
     words = _words(found.cause, finding)
     return words._replace(answer=f"The target misses your metric. {words.answer}")
@@ -180,7 +188,7 @@ def _rounded(found: kinds.Rounded, finding: Finding) -> Words:
 
 def _in_the_whole(found: kinds.Rounded) -> Words:
     """Word a kind of rounding that no single node causes."""
-    cause, size, left = found.rounding.cause, _size(found.share, found.tolerance), percent(found.rounding.left)
+    cause, size, left = found.rounding.cause, _size(found.relative_error, found.tolerance), percent(found.rounding.left)
     if cause is Cause.TF32:
         assert found.side.tf32_off
         (part, name), value = split_key(found.side.tf32_off[0]), found.side.tf32_off[1]
@@ -195,11 +203,11 @@ def _in_the_whole(found: kinds.Rounded) -> Words:
     if cause is Cause.LOWERED:
         exact = (Advice(f"Run it as {found.exact_side.own_settings()}."),) if found.exact_side != found.side else ()
         return Words(f"Rounding to {found.lowered}, not a bug.", f"{size} In float32 it falls to {left}.", exact)
-    if cause is Cause.HALF_PRECISION and found.share <= found.tolerance.share:
+    if cause is Cause.HALF_PRECISION and found.relative_error <= found.tolerance.share:
         if found.rounding.against_float32:
             reference, target = map(percent, found.rounding.against_float32)
             size += f" Against a float32 run the reference is off by {reference} and the target by {target}."
-        more_digits = Advice("Where you need more digits, set your own limit with --atol or --rtol.", LIMIT_FLAGS)
+        more_digits = Advice("Where you need more digits, set your own limit with --atol or --rtol.", TOLERANCE_FLAGS)
         fix = Advice("--fix then finds nodes to keep in float32.", ["--fix"])
         return Words("fp16 rounding, not a bug.", size, (more_digits, fix))
     shown = "noise of the size of rounding moves the reference as far"
@@ -212,7 +220,7 @@ def _in_the_whole(found: kinds.Rounded) -> Words:
 
 def _at_a_node(found: kinds.Rounded) -> Words:
     """Word a kind of rounding that arises at the nodes which it names."""
-    cause, node, size = found.rounding.cause, _named(found.at[0]), _measured(found.share)
+    cause, node, size = found.rounding.cause, _named(found.at[0]), _measured(found.relative_error)
     if cause is Cause.OVERFLOW:
         answer, evidence = (
             "fp16 overflow, not a bug in the runtime.",
@@ -225,7 +233,7 @@ def _at_a_node(found: kinds.Rounded) -> Words:
             f"{size}; rounding its operand to 8 bits does as much.",
         )
         setting = found.side.facts.exact_operands
-        step = f"Run it with {engine_terms.of_setting(setting)}." if setting else "Keep that node's weights in float."
+        step = f"Run it with {wording.name_setting(setting)}." if setting else "Keep that node's weights in float."
     elif cause is Cause.FLIP:
         answer = f"Rounding that flips a tie or threshold at {node}, not a bug."
         evidence = f"{size}, but what goes into that node differs by rounding only."
@@ -239,9 +247,9 @@ def _at_a_node(found: kinds.Rounded) -> Words:
 
 
 @_words.register
-def _just_beyond_limit(found: kinds.JustBeyondLimit, finding: Finding) -> Words:
+def _just_beyond_tolerance(found: kinds.JustBeyondTolerance, finding: Finding) -> Words:
     evidence = (
-        f"{_measured(found.share)}, and up to {percent(found.tolerance.share)} is normal here. "
+        f"{_measured(found.relative_error)}, and up to {percent(found.tolerance.share)} is normal here. "
         f"With the nodes that are slightly wrong made right, it is still {percent(found.without_them)}."
     )
     return Words("Small errors add up to just beyond the limit, and most of that is rounding.", evidence, (FIX,))
@@ -266,8 +274,10 @@ def _stale_cache(found: kinds.StaleCache, finding: Finding) -> Words:
 @_words.register
 def _unexplained(found: kinds.Unexplained, finding: Finding) -> Words:
     tried = "No rounding that was tried explains that, and no part of the model fails on its own."
-    evidence = f"{_measured(found.share)}. {tried}"
-    return Words("The outputs differ by more than is normal, and the cause was not found.", evidence, (OWN_LIMIT, FIX))
+    evidence = f"{_measured(found.relative_error)}. {tried}"
+    return Words(
+        "The outputs differ by more than is normal, and the cause was not found.", evidence, (OWN_TOLERANCE, FIX)
+    )
 
 
 @_words.register
@@ -323,9 +333,7 @@ def _invalid_conversion(found: kinds.InvalidConversion, finding: Finding) -> Wor
 
 @_words.register
 def _errors_add_up(found: kinds.ErrorsAddUp, finding: Finding) -> Words:
-    evidence = (
-        f"On the target, against the original, {error(found.share)}. Against the reference, {error(found.of_target)}."
-    )
+    evidence = f"On the target, against the original, {describe_error(found.relative_error)}. Against the reference, {describe_error(found.of_target)}."
     return Words("The conversion and the target are each within the limit, but not together.", evidence, (FIX,))
 
 
@@ -335,7 +343,7 @@ def _open_conversion(found: kinds.OpenConversion, finding: Finding) -> Words:
     return Words(
         "The measures leave it open whether the conversion is right.",
         evidence,
-        (Advice(found.measures.deciding_flags()),),
+        (Advice(measures.suggest_metric(found.measures)),),
     )
 
 
@@ -352,11 +360,11 @@ def _observed(found: kinds.Observed, finding: Finding) -> Words:
         )
         evidence = (
             "With that change to your inputs, the reference gives the outputs that you observed, "
-            f"and without it {error(match.share)}."
+            f"and without it {describe_error(match.relative_error)}."
         )
         advice = Advice("Make your program prepare that input as the one that you gave here, or the other way round.")
         return Words(f"Your program feeds {names} {done}.", f"{evidence} {between}", (advice,))
-    answer = f"The outputs that you observed match {match.in_words}: {error(match.share)}."
+    answer = f"The outputs that you observed match {match.in_words}: {describe_error(match.relative_error)}."
     if found.evaluator_agrees_with == "observed":
         advice = Advice(f"Reduce that with --reference {SPECIFICATION}.")
         return Words(answer, f"onnx.reference gives your outputs, so both may be wrong. {between}", (advice,))
@@ -373,28 +381,30 @@ def _observed(found: kinds.Observed, finding: Finding) -> Words:
 
 
 def _symptom(found: Conversion, error_text: str) -> str:
-    if found.share is None:
+    if found.relative_error is None:
         return f"it fails to run ({last_words(error_text)})"
-    return (found.measures and found.measures.missed_limit()) or error(found.share)
+    return (found.measures and measures.describe_missed_limit(found.measures)) or describe_error(found.relative_error)
 
 
-def _measured(share: float) -> str:
-    return _sentence(error(share) if share else "the outputs are identical").removesuffix(".")
+def _measured(relative_error: float) -> str:
+    return _sentence(describe_error(relative_error) if relative_error else "the outputs are identical").removesuffix(
+        "."
+    )
 
 
-def _size(share: float, tolerance: Tolerance) -> str:
-    if not share or share > (tolerance.share or share):
-        return f"{_measured(share)}."
+def _size(relative_error: float, tolerance: Tolerance) -> str:
+    if not relative_error or relative_error > (tolerance.share or relative_error):
+        return f"{_measured(relative_error)}."
     if tolerance.share:
-        return f"{_measured(share)}, and up to {percent(tolerance.share)} is normal here."
-    return f"{_measured(share)}, within your --atol and --rtol."
+        return f"{_measured(relative_error)}, and up to {percent(tolerance.share)} is normal here."
+    return f"{_measured(relative_error)}, within your --atol and --rtol."
 
 
 def _with_doubt(words: Words, in_doubt: bool) -> Words:
     if not in_doubt:
         return words
     doubt = "Not every part of the model could be tried alone, so a bug could hide there."
-    return words._replace(evidence=f"{words.evidence} {doubt}", advice=(*words.advice, OWN_LIMIT))
+    return words._replace(evidence=f"{words.evidence} {doubt}", advice=(*words.advice, OWN_TOLERANCE))
 
 
 def _resume(command: str) -> tuple[Advice, ...]:

@@ -11,12 +11,12 @@ import numpy as np
 from onnx import TensorProto
 
 from ..explain.findings import Repro
-from ..model.edit import retype
-from ..model.io.save import MARKER
-from ..privacy.message import GAP
+from ..model import edits
+from ..model.save import MARKER
+from ..privacy.text import GAP
 from ..standalone.compare import Tolerance, gist, scales
 from ..standalone.engines import web
-from . import issue, model_text
+from . import issue
 
 TEMPLATE = Path(__file__).with_suffix(".html")
 RELEASE_ON_THE_WEB = "https://cdn.jsdelivr.net/npm/onnxruntime-web@{}/dist/"
@@ -31,14 +31,14 @@ def page(repro: Repro, expected: Sequence[np.ndarray]) -> str:
         "words": [word for word in gist(repro.failure.text).split() if word != GAP.strip("<>")],
         "sessions": repro.sessions,
         "state": case.state_positions,
-        "float16": TensorProto.FLOAT16 in retype.element_types(case),
+        "float16": TensorProto.FLOAT16 in edits.element_types(case),
     }
     return Template(TEMPLATE.read_text("utf-8")).substitute(
         marker=MARKER,
         title=escape(issue.title(repro)),
         release=escape(repro.target.release),
         backend=escape(web.backend_of(side.for_session())),
-        model_text=escape(model_text.readable(case.model)),
+        model_text=escape(issue.readable_model(case.model)),
         script=escape(folder + web.SCRIPTS[side.option("build")]),
         folder=folder,
         options=_json(web.session_options(side.for_session())),

@@ -3,19 +3,36 @@
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from ..cure.change import Change
-from ..explain import shares
 from ..explain.findings import Explanation, Workaround
 from ..oracle.failure import Failure
-from ..privacy.disclosure import MANY_NODES, Disclosure
-from ..runtime.native_tool import opening_lines
-from ..runtime.providers import Engine, Setting
+from ..privacy.receipt import MANY_NODES, Disclosure
+from ..runtime.api_lines import opening_lines
+from ..runtime.providers import WEB_RUNTIME, Engine, Setting
+from ..runtime.sides import Side
 from ..standalone.settings import LEVELS, split_key
-from . import engine_terms
 
 ITEMS_IN_A_ROW = 16
 ITEM_WIDTH = 60
 WITHOUT = {"io": "call run() in place of run_with_iobinding()", "threads": "call the session from one thread at a time"}
+
+
+BEYOND_PERCENT = 10  # a relative error from which on its exact size says nothing
+
+
+def percent(relative_error: float) -> str:
+    return np.format_float_positional(100 * relative_error, precision=2, fractional=False, trim="-") + "%"
+
+
+def describe_error(relative_error: float) -> str:
+    """Word the largest error of an output, which is relative to its largest values; see `compare.scales`."""
+    if not math.isfinite(relative_error):
+        return "a shape, a whole number, a NaN or an infinity differs"
+    if relative_error >= BEYOND_PERCENT:  # only beside values near zero is it so large, and its exact size says nothing
+        return f"the relative error is over {BEYOND_PERCENT * 100:,}%"
+    return f"the relative error is {percent(relative_error)}" if relative_error else "there is no difference"
 
 
 def count(number: int, noun: str) -> str:
@@ -30,12 +47,14 @@ def some(items: Sequence[str], most: int = ITEMS_IN_A_ROW) -> str:
 def needs(engines: Iterable[Engine]) -> str:
     """The packages that repro.py imports."""
     packages = ["numpy", *(package for engine in engines for package in engine.packages)]
-    return engine_terms.listed(dict.fromkeys(packages))
+    return list_settings(dict.fromkeys(packages))
 
 
 def size(found: Failure) -> str:
     """Empty where a failure has none."""
-    return shares.error(found.share) if found.kind == "values" and math.isfinite(found.share) else ""
+    return (
+        describe_error(found.relative_error) if found.kind == "values" and math.isfinite(found.relative_error) else ""
+    )
 
 
 def failure(found: Failure, with_size: bool = True) -> str:
@@ -99,7 +118,7 @@ def what_it_cures(found: Workaround) -> str:
 
 def error_left(found: Workaround) -> str:
     """It is a figure of the user's model, so it is for the private reports alone."""
-    return "" if found.share_left is None else f"With it, {shares.error(found.share_left)}."
+    return "" if found.error_left is None else f"With it, {describe_error(found.error_left)}."
 
 
 def evidence(found: Explanation) -> list[str]:
@@ -116,13 +135,13 @@ def circumstances(found: Explanation) -> list[str]:
         lines.append(f"{found.behind.label} does not show the failure.")
     for setting, is_needed in found.needs.items():
         key, _, value = setting.partition("=")
-        term = engine_terms.of_setting((key, value))
+        term = name_setting((key, value))
         lines.append(f"It needs {term}: it passes without." if is_needed else f"It fails without {term} too.")
     return lines
 
 
-def real_values(subject: str, number: int) -> str:
-    return f"This {subject} holds {count(number, 'real value')} from the original, as --allow-real-values permits."
+def real_values(user_model: str, number: int) -> str:
+    return f"This {user_model} holds {count(number, 'real value')} from the original, as --allow-real-values permits."
 
 
 def warnings(told: Disclosure) -> list[str]:
@@ -150,3 +169,51 @@ def disclosure(told: Disclosure, in_full: bool = False) -> list[tuple[str, str]]
         short = [item if len(item) <= ITEM_WIDTH else f"{item[: ITEM_WIDTH - 3]}..." for item in items]
         rows.append((topic, (", ".join(items) if in_full else some(short)) or "none"))
     return [*rows, ("real values", str(told.real_values))]
+
+
+# A side in the words of its engine's own documentation. A maintainer does not know our grammar.
+
+
+def name_level(side: Side) -> str:
+    return f"ORT_{LEVELS[side.opt]}"
+
+
+def name_provider(side: Side) -> str:
+    if side.engine is WEB_RUNTIME:
+        return side.option("backend") or "wasm"
+    return side.facts.full_name or side.facts.label
+
+
+def name_side(side: Side) -> str:
+    """Such as "`CUDAExecutionProvider`, `ORT_ENABLE_ALL` and the option `use_tf32=0`"."""
+    terms = [f"`{name_provider(side)}`", f"`{name_level(side)}`"] if side.engine.optimizes else []
+    terms += [name_setting(setting) for setting in side.settings() if setting[0] not in ("opt", "backend")]
+    return list_settings(terms) if terms else "its default settings"
+
+
+def name_change(change: Change, side: Side) -> str:
+    """To follow "It passes"."""
+    before = dict(side.settings())
+    added = [f"with {name_setting(setting)}" for setting in change.added]
+    return list_settings([*added, *(f"without {name_setting((key, before.get(key, '')))}" for key in change.removed)])
+
+
+def name_setting(setting: Setting) -> str:
+    key, value = setting
+    part, name = split_key(key)
+    if part == "opt":
+        return f"`ORT_{LEVELS[value]}`"
+    if part == "disable":
+        return f"`{value}` in `disabled_optimizers`"
+    if part == "config":
+        return f"the session config entry `{name}={value}`"
+    if part == "env":
+        return f"the environment variable `{name}={value}`" if value else f"`{name}` unset"
+    if part == "feeding":
+        return {"io": "I/O binding", "threads": f"{value} threads that call one session", "build_only": "no run"}[key]
+    return f"the option `{key}={value}`"
+
+
+def list_settings(items: Iterable[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last

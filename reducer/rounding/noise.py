@@ -12,11 +12,10 @@ from dataclasses import replace
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ..model import graph
+from ..model import edits, graph
 from ..model.case import Case
-from ..model.edit import rewire
+from ..oracle.comparator import SMALL_NODES, Comparator
 from ..oracle.failure import Trial
-from ..oracle.run import SMALL_NODES, Run
 from ..runtime.providers import BFLOAT16, FLOAT16, INT8
 from ..standalone.compare import difference
 from ..values import slots
@@ -48,7 +47,7 @@ EXACT = {
 PER_ROOT_OF_TERMS = 0.15
 
 
-def moves_as_far(run: Run, case: Case, trial: Trial, in_8_bits: Collection[str] = ()) -> bool:
+def moves_as_far(comparator: Comparator, case: Case, trial: Trial, in_8_bits: Collection[str] = ()) -> bool:
     """Return whether rounding moves as many elements as far as the target did.
 
     The values `in_8_bits` are rounded in steps that their largest element sets, so an outlier wipes out the others.
@@ -57,16 +56,16 @@ def moves_as_far(run: Run, case: Case, trial: Trial, in_8_bits: Collection[str] 
     sample, position = trial.failure.run, case.outputs.index(trial.failure.output)
     wanted, got = trial.expected.runs[sample][position], trial.actual.runs[sample][position]
     is_small = len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state
-    noise = _relative_noise(run, case)
-    floors = _absolute_noise(run, case, in_8_bits)
+    noise = _relative_noise(comparator, case)
+    floors = _absolute_noise(comparator, case, in_8_bits)
 
     def results(strength: float, draws: int) -> list[np.ndarray]:
         if case.state:  # the noise has to go round with the state, so each result takes a session
-            outcomes = (run.recorder.run(_noisy(case, noise, floors, strength, draw)) for draw in range(draws))
+            outcomes = (comparator.recorder.run(_noisy(case, noise, floors, strength, draw)) for draw in range(draws))
             return [outputs[position] for outcome in outcomes for outputs in outcome.runs[sample : sample + 1]]
         noisy = _noisy(case, noise, floors, strength)
         repeated = replace(noisy, feeds=(noisy.feeds[sample],) * draws)
-        return [outputs[position] for outputs in run.recorder.run(repeated).runs]
+        return [outputs[position] for outputs in comparator.recorder.run(repeated).runs]
 
     moved = results(1, DRAWS if is_small else DRAWS_IF_LARGE)
     if len({result.shape for result in moved}) > 1:
@@ -75,14 +74,14 @@ def moves_as_far(run: Run, case: Case, trial: Trial, in_8_bits: Collection[str] 
         return False
     last = case.nodes[case.producers[trial.failure.output]] if trial.failure.output in case.producers else None
     has_sizes = wanted.dtype.kind == "f" or (last is not None and step_functions.quantizes(last))
-    wrong = difference(wanted, got, run.tolerance).wrong
+    wrong = difference(wanted, got, comparator.tolerance).wrong
     errors = np.sort(_gaps(wanted[wrong], got[wrong]) if has_sizes else np.ones(wrong.sum()))
     reach = np.sort(_reach(np.stack(moved), has_sizes), axis=None)[-errors.size :]
-    if (errors > MARGIN * reach).any() or _is_scaled(wanted, got, moved, run.tolerance.share):
+    if (errors > MARGIN * reach).any() or _is_scaled(wanted, got, moved, comparator.tolerance.share):
         return False
     # If the results move without any noise too, it was a race or unwritten memory on the CPU that moved them.
     calm = results(0, len(moved) if is_small else 2)
-    return not any(difference(calm[0], again, run.tolerance).kind for again in calm)
+    return not any(difference(calm[0], again, comparator.tolerance).kind for again in calm)
 
 
 def _is_scaled(wanted: np.ndarray, got: np.ndarray, moved: list[np.ndarray], normal: float) -> bool:
@@ -122,7 +121,7 @@ def _noisy(case: Case, noise: Mapping[str, float], floors: Mapping[str, float], 
     nodes = [node for name in case.feeds[0] for node in moved(name)]
     for node in model.graph.node:
         dithers = _is_fusible_quantizer(case, node)
-        rewire.redirect(node, renamed)
+        edits.redirect(node, renamed)
         nodes += _dithered(node, strength) if dithers else [node]
         nodes += [extra for name in node.output for extra in moved(name)]
     for node in nodes:
@@ -134,22 +133,22 @@ def _noisy(case: Case, noise: Mapping[str, float], floors: Mapping[str, float], 
     return replace(wide.edited(model), state={name: renamed.get(output, output) for name, output in wide.state.items()})
 
 
-def _absolute_noise(run: Run, case: Case, in_8_bits: Collection[str]) -> dict[str, float]:
+def _absolute_noise(comparator: Comparator, case: Case, in_8_bits: Collection[str]) -> dict[str, float]:
     """Return half the smallest step of each value that has one which matters."""
-    types = run.recorder.types(case)
-    floors = {name: FLOAT16_STEP / 2 for name, found in types.items() if is_held_in_float16(run, found)}
-    values = {name: value.arrays[0] for name, value in run.fetch(case, in_8_bits).items()} | dict(case.feeds[0])
+    types = comparator.recorder.types(case)
+    floors = {name: FLOAT16_STEP / 2 for name, found in types.items() if is_held_in_float16(comparator, found)}
+    values = {name: value.arrays[0] for name, value in comparator.fetch(case, in_8_bits).items()} | dict(case.feeds[0])
     for name in values.keys() & set(in_8_bits):
         floors[name] = float(np.abs(values[name]).max(initial=0)) / INT8_STEPS / 2
     return floors
 
 
-def _relative_noise(run: Run, case: Case) -> dict[str, float]:
-    lowered, types = coarsest(run, case), run.recorder.types(case)
+def _relative_noise(comparator: Comparator, case: Case) -> dict[str, float]:
+    lowered, types = coarsest(comparator, case), comparator.recorder.types(case)
     stored = {slot.key: slot for slot in slots.slots(case)}
     shapes = {key: slot.shapes[0] for key, slot in stored.items()}
     if len(case.nodes) <= SMALL_NODES:
-        shapes |= {name: value.arrays[0].shape for name, value in run.fetch(case, case.producers).items()}
+        shapes |= {name: value.arrays[0].shape for name, value in comparator.fetch(case, case.producers).items()}
 
     def of_type(element_type: int) -> float:
         return max(NOISE[element_type], NOISE_IF_LOWERED[lowered])
@@ -210,7 +209,7 @@ def _uniform(like: str, name: str, middle: float, reach: float) -> NodeProto:
 
 
 def _moved(name: str, relative: float, absolute: float) -> list[NodeProto]:
-    factor, scaled, offset, noisy = (f"{name}_{part}" for part in ("factor", "scaled", "offset", "noisy"))
+    factor, scaled, offset, noisy = (f"{name}_{subgraph}" for subgraph in ("factor", "scaled", "offset", "noisy"))
     nodes = [
         _uniform(name, factor, 1.0, relative),
         helper.make_node("Mul", [name, factor], [scaled if absolute else noisy]),
@@ -223,7 +222,9 @@ def _moved(name: str, relative: float, absolute: float) -> list[NodeProto]:
 def _dithered(quantizer: NodeProto, strength: float) -> list[NodeProto]:
     """A fused integer kernel may land one step away anywhere, so move the quantizer's input by up to half a step."""
     value, scale = quantizer.input[:2]
-    noise, step, offset, moved = (f"{quantizer.output[0]}_{part}" for part in ("noise", "step", "offset", "moved"))
+    noise, step, offset, moved = (
+        f"{quantizer.output[0]}_{subgraph}" for subgraph in ("noise", "step", "offset", "moved")
+    )
     quantizer.input[0] = moved
     return [
         _uniform(value, noise, 0.0, 0.5 * strength),

@@ -5,29 +5,28 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto, helper
 
-from ..model import graph, tensors
+from ..model import edits, graph, tensors
 from ..model.case import Case
-from ..model.edit import retype
+from ..oracle.comparator import Comparator
 from ..oracle.metric import Metric
-from ..oracle.run import Run
-from ..runtime import precision
-from ..runtime.outcome import Runs
+from ..runtime import side_settings
 from ..runtime.providers import BFLOAT16, FLOAT16, INT8
+from ..runtime.runner import Runs
 from ..standalone.compare import Tolerance, difference
 from ..values import slots
 from . import step_functions
 
 FLOAT32_ROUNDING = 1e-5  # below this share of an output's scale there is nothing to explain
 # As a share of an output's largest value. Healthy networks stay well below these; see docs/verdicts.md.
-NORMAL_SHARE: dict[int, float] = {TensorProto.FLOAT: 1e-3, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
-SHARE_IF_LOWERED = {"": 0, FLOAT16: 1e-2, BFLOAT16: 5e-2, INT8: 1e-1}
+TOLERANCE_BY_TYPE: dict[int, float] = {TensorProto.FLOAT: 1e-3, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
+TOLERANCE_IF_LOWERED = {"": 0, FLOAT16: 1e-2, BFLOAT16: 5e-2, INT8: 1e-1}
 FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
 
 
-def normal_tolerance(case: Case, lowered: str, with_half_types: bool = True) -> Tolerance:
+def tolerance_by_types(case: Case, lowered: str, with_half_types: bool = True) -> Tolerance:
     types = computed_types(case) if with_half_types else set()
     types |= {TensorProto.FLOAT16 if may_quantize_operands(case) else TensorProto.FLOAT}
-    return Tolerance(share=max(SHARE_IF_LOWERED[lowered], *(NORMAL_SHARE.get(found, 0) for found in types)))
+    return Tolerance(share=max(TOLERANCE_IF_LOWERED[lowered], *(TOLERANCE_BY_TYPE.get(found, 0) for found in types)))
 
 
 def may_quantize_operands(case: Case) -> bool:
@@ -43,55 +42,55 @@ def computed_types(case: Case) -> set[int]:
         for name in stored
         if name not in outputs and all(nodes[at].op_type == "Cast" for at in case.readers.get(name, ()))
     }
-    return retype.element_types(case, but=widened)
+    return edits.element_types(case, but=widened)
 
 
-def largest_share(expected: Runs, actual: Runs) -> float:
-    shares = [0.0]
+def largest_error(expected: Runs, actual: Runs) -> float:
+    relative_errors = [0.0]
     for expected_run, actual_run in zip(expected, actual):
         for wanted, got in zip(expected_run, actual_run):
-            shares.append(difference(wanted, got.astype(wanted.dtype), Tolerance()).share)
-    return max(shares)
+            relative_errors.append(difference(wanted, got.astype(wanted.dtype), Tolerance()).share)
+    return max(relative_errors)
 
 
 def has_half_types(case: Case) -> bool:
-    return not retype.element_types(case).isdisjoint(tensors.HALF_TYPES)
+    return not edits.element_types(case).isdisjoint(tensors.HALF_TYPES)
 
 
-def in_low_precision(run: Run, case: Case) -> bool:
-    return bool(run.lowered) or has_half_types(case)
+def in_low_precision(comparator: Comparator, case: Case) -> bool:
+    return bool(comparator.lowered) or has_half_types(case)
 
 
-def uses_tf32(run: Run, case: Case) -> bool:
+def uses_tf32(comparator: Comparator, case: Case) -> bool:
     """NVIDIA's GPUs multiply float32 numbers at float16's precision. An operator outside ONNX's may do anything."""
     multiplies = any(step_functions.multiplies(node) or node.domain for node in graph.all_nodes(case.model))
-    return run.target.side.tf32_off is not None and multiplies
+    return comparator.target.side.tf32_off is not None and multiplies
 
 
-def coarsest(run: Run, case: Case) -> str:
+def coarsest(comparator: Comparator, case: Case) -> str:
     """The type whose rounding the sides may give to float32 tensors."""
-    return run.lowered or (FLOAT16 if uses_tf32(run, case) else "")
+    return comparator.lowered or (FLOAT16 if uses_tf32(comparator, case) else "")
 
 
-def for_nodes(run: Run, case: Case) -> Run:
+def for_nodes(comparator: Comparator, case: Case) -> Comparator:
     """The run that judges parts of this model. They are judged by their types, unless the user has set a limit."""
-    run = replace(run, metric=Metric())
-    if run.user_set_limit:
-        return run
-    lowered = coarsest(run, case)
-    tolerance, in_float32 = normal_tolerance(case, lowered), normal_tolerance(case, lowered, with_half_types=False)
+    comparator = replace(comparator, metric=Metric())
+    if comparator.has_users_tolerance:
+        return comparator
+    lowered = coarsest(comparator, case)
+    tolerance, in_float32 = tolerance_by_types(case, lowered), tolerance_by_types(case, lowered, with_half_types=False)
     finer = in_float32 if in_float32 != tolerance else None
-    return replace(run, tolerance=tolerance, float32_tolerance=finer, excuses=step_functions.is_flip)
+    return replace(comparator, tolerance=tolerance, float32_tolerance=finer, excuses=step_functions.is_flip)
 
 
-def for_part(run: Run, part: Case) -> Run:
+def for_subgraph(comparator: Comparator, subgraph: Case) -> Comparator:
     """Return the run that judges one part. Where that computes in float32, the model's 16 bits do not excuse it."""
-    return run if computes_in_half(part) else without_half_types(run)
+    return comparator if computes_in_half(subgraph) else without_half_types(comparator)
 
 
-def without_half_types(run: Run) -> Run:
+def without_half_types(comparator: Comparator) -> Comparator:
     """Return the run for nodes that compute in float32."""
-    return replace(run, tolerance=run.float32_tolerance) if run.float32_tolerance else run
+    return replace(comparator, tolerance=comparator.float32_tolerance) if comparator.float32_tolerance else comparator
 
 
 def computes_in_half(case: Case) -> bool:
@@ -99,27 +98,27 @@ def computes_in_half(case: Case) -> bool:
 
 
 def widened(case: Case) -> Case:
-    return retype.retype(case, tensors.HALF_TYPES, TensorProto.FLOAT) if has_half_types(case) else case
+    return edits.retype(case, tensors.HALF_TYPES, TensorProto.FLOAT) if has_half_types(case) else case
 
 
-def passes_in_float32(run: Run, case: Case) -> bool:
+def passes_in_float32(comparator: Comparator, case: Case) -> bool:
     """With the coarser types taken away, from the model and from the target's settings."""
-    side = precision.in_float32(run.target.side)
-    return run.on(side.with_settings([side.tf32_off] if side.tf32_off else [])).trial(widened(case)).passed
+    side = side_settings.in_float32(comparator.target.side)
+    return comparator.on(side.with_settings([side.tf32_off] if side.tf32_off else [])).trial(widened(case)).passed
 
 
-def is_out_of_range(run: Run, case: Case) -> bool:
+def is_out_of_range(comparator: Comparator, case: Case) -> bool:
     """Whether a tensor that the target holds in float16 is past that type's range."""
-    computed = run.fetch(case, case.producers).values()
-    held = [value.arrays for value in computed if is_held_in_float16(run, value.element_type)]
+    computed = comparator.fetch(case, case.producers).values()
+    held = [value.arrays for value in computed if is_held_in_float16(comparator, value.element_type)]
     fed = [slot for slot in slots.slots(case) if slot.place == "input"]
-    held += [slot.arrays for slot in fed if is_held_in_float16(run, slot.element_type)]
+    held += [slot.arrays for slot in fed if is_held_in_float16(comparator, slot.element_type)]
     return any((np.abs(array) >= np.float32(FLOAT16_LIMIT)).any() for arrays in held for array in arrays)
 
 
-def overflowing(run: Run, case: Case) -> list[str]:
+def overflowing(comparator: Comparator, case: Case) -> list[str]:
     """By a run in float32: the values that float16 cannot hold, in the model's order."""
-    names = [name for name, found in run.recorder.types(case).items() if is_held_in_float16(run, found)]
+    names = [name for name, found in comparator.recorder.types(case).items() if is_held_in_float16(comparator, found)]
     wide = widened(case)
     model = graph.copy_of(wide.model)
     del model.graph.output[:]
@@ -127,10 +126,10 @@ def overflowing(run: Run, case: Case) -> list[str]:
         model.graph.node.append(helper.make_node("Abs", [name], [f"{name}_size"]))
         model.graph.node.append(helper.make_node("ReduceMax", [f"{name}_size"], [f"{name}_peak"], keepdims=0))
         model.graph.output.add(name=f"{name}_peak")
-    peaks_by_name = zip(*run.recorder.run(wide.edited(model)).runs)
+    peaks_by_name = zip(*comparator.recorder.run(wide.edited(model)).runs)
     beyond = [name for name, peaks in zip(names, peaks_by_name) if any(FLOAT16_LIMIT <= one < np.inf for one in peaks)]
     return sorted(beyond, key=case.producers.__getitem__)
 
 
-def is_held_in_float16(run: Run, element_type: int) -> bool:
-    return element_type == TensorProto.FLOAT16 or (run.lowered == FLOAT16 and element_type == TensorProto.FLOAT)
+def is_held_in_float16(comparator: Comparator, element_type: int) -> bool:
+    return element_type == TensorProto.FLOAT16 or (comparator.lowered == FLOAT16 and element_type == TensorProto.FLOAT)

@@ -6,10 +6,9 @@ import re
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ..model import graph, tensors
+from ..model import cut, graph, tensors
 from ..model.case import Case
-from ..model.edit import cut
-from ..model.edit.cut import Edge, Fetch, Style
+from ..model.cut import Edge, Fetch, Style
 from ..oracle.recording import Recorder
 from ..standalone.compare import Difference
 

@@ -24,9 +24,8 @@ from ..standalone.capture.record import (
     WEIGHTS_FILE,
     note_missed,
 )
-from ..standalone.lifetime import stamp
-from .owner import Owner, family, kill_family, send_to_family
-from .signals import handling_signals
+from ..standalone.processes import stamp
+from .owner import Owner, family, handling_signals, kill_family, send_to_family
 
 POLL_SECONDS = 0.05
 SECONDS_TO_END = 3  # for a program to clean up after SIGTERM, before it is killed

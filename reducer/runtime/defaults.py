@@ -4,9 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from ..errors import UsageError
 from ..options import NO_REFERENCE, Options
-from ..standalone.plugins import installed_plugins
-from ..standalone.settings import FEEDING_KEYS
-from . import caches, machine, providers, sides
+from ..standalone.settings import FEEDING_KEYS, installed_plugins
+from . import machine, providers, side_settings, sides
 from .sides import Check, Side
 
 
@@ -35,7 +34,7 @@ class Plan:
         cpu = _with_custom_operators(sides.parse(providers.DEFAULT_REFERENCE), self.sides)
         if self.reference is None or not self.reference.engine.records:
             return [cpu]
-        reference = caches.for_any_model(self.reference).unoptimized().without(FEEDING_KEYS)
+        reference = side_settings.for_any_model(self.reference).unoptimized().without(FEEDING_KEYS)
         return [reference] if reference.provider == providers.CPU else [cpu, reference]
 
 

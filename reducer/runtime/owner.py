@@ -9,10 +9,12 @@ the marked processes if the command itself is killed.
 import contextlib
 import itertools
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -21,6 +23,11 @@ if TYPE_CHECKING:
 FAMILIES = 1 << 24  # a mark's number is its command's number times this, plus its family's
 RLIMIT_LOCKS = 10  # as in standalone/lifetime.py, which the guardian cannot import
 MOST_ROUNDS, SECONDS_BETWEEN_ROUNDS = 100, 0.01  # a process can start another while it is being killed
+
+SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # each system has some of them
+
+# Too small for any file. Unlike 0, it also keeps Linux from piping the memory to a crash reporter.
+NO_CORE_BYTES = 1
 
 
 class Owner:
@@ -103,3 +110,44 @@ if __name__ == "__main__":
     if not sys.stdin.buffer.read(1):
         kill_family({sys.argv[1]: ""})
     os._exit(0)
+
+
+# Handle the signals that ask a command to end.
+
+
+@contextlib.contextmanager
+def handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Call the handler for each such signal that arrives during the block."""
+    before = {number: signal.signal(number, handler) for number in _signals_to_heed()}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier or signal.SIG_DFL)
+
+
+def _signals_to_heed() -> list[int]:
+    """Return those that this thread may handle. One that is ignored, as under nohup, stays so; Ctrl-C never is."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    numbers = [getattr(signal, name) for name in SIGNALS if hasattr(signal, name)]
+    return [number for number in numbers if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN]
+
+
+# A core file is a process's memory, with the user's model in it, in their folder and under no private name.
+
+
+@contextlib.contextmanager
+def without_core_files() -> Iterator[None]:
+    """For this process and those that it starts meanwhile. Windows writes none unless an administrator asks for it."""
+    if sys.platform == "win32":
+        yield
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_CORE)
+    resource.setrlimit(resource.RLIMIT_CORE, (NO_CORE_BYTES if hard else 0, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_CORE, (soft, hard))

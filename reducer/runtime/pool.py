@@ -2,21 +2,24 @@
 
 import contextlib
 import tempfile
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import UsageError
+from ..errors import OutOfTime, UsageError
 from ..folders import WORK_PREFIX, private_folder
-from . import caches, releases
-from .background import TEMPORARY_FOLDER_VARIABLES, Interpreter, Script
-from .meter import Meter
+from . import releases, side_settings
 from .owner import Owner
-from .process import Process
+from .process import TEMPORARY_FOLDER_VARIABLES, Interpreter, Process, Script
 from .providers import WEB, Setting
 from .sides import Side
 
 ERRORS_ONLY = 3  # a log level
+
+# Quick sessions may go on for some seconds, which is mostly enough to deliver a repro.
+QUICK_SECONDS, OVERTIME_IF_QUICK = 0.5, 5
 
 
 class Launch(NamedTuple):
@@ -44,7 +47,7 @@ class Pool:
         # One thread for the whole command, because Linux ties a worker's life to the thread that started it.
         self.beside = ThreadPoolExecutor(1, "ortreduce-reference")
         self._cleanup.callback(self.beside.shutdown, wait=False)
-        self.caches = caches.PrivateCaches(self.folder)
+        self.caches = side_settings.PrivateCaches(self.folder)
         self._current: dict[Launch, Process] = {}
         self._spare: dict[Launch, Process] = {}
         self._early: dict[Process, dict[str, Any]] = {}
@@ -153,3 +156,46 @@ def _kept_device(side: Side) -> tuple[Setting, ...]:
     """Not with options of the user's: some belong to the device, and would stay with it."""
     keep, is_plain = side.facts.keep_device, set(side.options.items()) <= set(side.facts.switches)
     return (keep,) if keep and is_plain else ()
+
+
+# Count and time the sessions of one command, and end them once its time is up.
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.target_sessions = 0
+        self.builds = 0  # of engines; a session can have several, or none
+        self.busy_since: float | None = None  # the start of the session that the target is in
+        self.last_seconds = 0.0  # of the target's last session
+        self._longest = 0.0
+        self._overtime = 0.0
+        self._seconds_late: Callable[[], float] = lambda: 0.0
+
+    def enforce(self, seconds_late: Callable[[], float]) -> None:
+        """From now on, heed the time that has passed since the limit."""
+        self._seconds_late = seconds_late
+
+    def relax(self) -> None:
+        """For the few sessions that a report needs in any case."""
+        self._seconds_late, self._overtime = lambda: 0.0, 0.0
+
+    def refuse_if_late(self) -> None:
+        """A session that starts within one session's time of the limit ends within two."""
+        allowed = max(self._longest, OVERTIME_IF_QUICK if self.last_seconds < QUICK_SECONDS else 0)
+        if self._overtime > allowed:
+            raise OutOfTime
+
+    @contextlib.contextmanager
+    def session(self, is_target: bool, builds: int) -> Iterator[None]:
+        self.refuse_if_late()
+        started = time.monotonic()
+        self.busy_since = started if is_target else self.busy_since
+        yield
+        self.builds += builds
+        seconds = time.monotonic() - started
+        self._overtime += min(seconds, self._seconds_late())
+        self._longest = max(self._longest, seconds)
+        if is_target:
+            self.busy_since = None
+            self.target_sessions += 1
+            self.last_seconds = seconds

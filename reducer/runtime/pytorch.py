@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import UsageError, last_words
 from ..options import TorchModel
-from ..standalone.endings import crash_name
+from ..standalone.processes import crash_name
 from .pool import Pool
 from .process import Ended
 from .providers import TORCH

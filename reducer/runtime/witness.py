@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,12 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
 from ..standalone import replay
 from ..standalone.engines import web
+from ..standalone.settings import runtime_variables
 from . import releases
-from .background import Interpreter, Script
 from .pool import Pool, private_options
+from .process import Interpreter, Script
 from .providers import Setting
 from .runner import Runner
 from .sides import Check, from_session
@@ -110,3 +113,37 @@ def in_browser(script: Path, target: ScriptSide, expected: Sequence[np.ndarray])
             return Witness(expected, actual, seen.get("error", ""))
 
         yield witness
+
+
+# Run the short script of repro.md in an empty folder, as a maintainer who pasted it would.
+
+
+class SnippetEnding(NamedTuple):
+    status: int
+    printed: str
+
+
+def snippet_interpreter(runner: Runner) -> Interpreter:
+    """The script has to set what it needs, before it imports the engine. A side's interpreter may lack onnx."""
+    side = runner.side
+    unset = {*runtime_variables(), *(["PYTHONPATH"] if side.release else [])}
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    imports = ["numpy", "onnx.parser", *(() if side.env else side.engine.imports)]
+    ours = str(Path(onnx.__file__).parents[1])
+    return Interpreter.of(runner.python, {**environment, "POLYGRAPHY_AUTOINSTALL_DEPS": "0"}, imports, ours)
+
+
+@contextlib.contextmanager
+def run_snippet(text: str, runner: Runner, timeout: float) -> Iterator[Callable[[], SnippetEnding | None]]:
+    """Yields a function that waits for the script. It gives None if the script does not end."""
+    path = Path(tempfile.mkdtemp(dir=runner.pool.folder), "snippet.py")
+    path.write_text(text, "utf-8")
+    with contextlib.closing(runner.pool.script(snippet_interpreter(runner)).run(path, folder=path.parent)) as script:
+
+        def ending() -> SnippetEnding | None:
+            try:
+                return SnippetEnding(script.child.wait(timeout), script.printed())
+            except subprocess.TimeoutExpired:
+                return None
+
+        yield ending

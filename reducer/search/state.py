@@ -1,17 +1,23 @@
-"""One phase of a search: its best case so far, and the only place where a candidate is accepted."""
+"""What --verbose says of a search: a line for each candidate, and in the end a count for each pass."""
 
+import logging
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
+from onnx import ValueInfoProto
+
 from ..errors import Lost
+from ..model import cut, graph, tensors
 from ..model.case import Case
-from ..model.edit import cut
-from ..model.edit.cut import Fetch, Style
+from ..model.cut import Fetch, Style
 from ..oracle.failure import Failure, Trial
-from .log import PassLog
-from .ordering import is_simpler
+from ..values import policy, sizes, slots
+
+logger = logging.getLogger("ortreduce")
 
 Pass = Callable[["Search"], None]
 NOT_UNDER_NEUTRAL_NAMES = (
@@ -20,11 +26,49 @@ NOT_UNDER_NEUTRAL_NAMES = (
 )
 
 
-class Stopped(Exception):
+@dataclass
+class Counts:
+    candidates: int = 0
+    kept: int = 0
+    sessions: int = 0  # of the target
+    seconds: float = 0.0
+
+
+class PassLog:
+    def __init__(self) -> None:
+        self._counts: defaultdict[str, Counts] = defaultdict(Counts)
+
+    def candidate(self, pass_name: str, case: Case, result: str, kept: bool, seconds: float) -> None:
+        self._counts[pass_name].candidates += 1
+        if kept:
+            self._counts[pass_name].kept += 1
+        if logger.isEnabledFor(logging.INFO):  # counting a large model's values takes time
+            values = sum(slot.size for slot in slots.slots(case))
+            size = f"nodes {case.node_count:,}, values {values:,}"
+            logger.info("  %-22s %-32s %-36s %.3f s", pass_name, size, result, seconds)
+
+    def spent(self, pass_name: str, sessions: int, seconds: float) -> None:
+        self._counts[pass_name].sessions += sessions
+        self._counts[pass_name].seconds += seconds
+
+    def summarize(self, all_sessions: int) -> None:
+        row = "  %-22s %10s %6s %16s %8s"
+        logger.info(row, "pass", "candidates", "kept", "target sessions", "seconds")
+        for name, counts in self._counts.items():
+            if counts.candidates or counts.sessions:
+                logger.info(row, name, counts.candidates, counts.kept, counts.sessions, f"{counts.seconds:.2f}")
+        in_passes = sum(counts.sessions for counts in self._counts.values())
+        logger.info(row, "outside the passes", "", "", all_sessions - in_passes, "")
+
+
+# One phase of a search: its best case so far, and the only place where a candidate is accepted.
+
+
+class SearchStopped(Exception):
     """Time is up, or the user has pressed Ctrl-C."""
 
 
-class Found(NamedTuple):
+class FailingCase(NamedTuple):
     """A case, and how it fails."""
 
     case: Case
@@ -34,7 +78,7 @@ class Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lab:
+class Oracle:
     """All that a search may ask of the world. Only `test` and `suspects` cost the target a session."""
 
     test: Callable[[Case], Trial]
@@ -54,13 +98,13 @@ class Search:
 
     def __init__(
         self,
-        start: Found,
-        lab: Lab,
+        start: FailingCase,
+        oracle: Oracle,
         should_stop: Callable[[], bool] = lambda: False,
-        on_attempt: Callable[[Found], None] = lambda found: None,
+        on_attempt: Callable[[FailingCase], None] = lambda found: None,
     ) -> None:
-        self._found = start
-        self._lab = lab
+        self._failing = start
+        self._oracle = oracle
         self._should_stop = should_stop
         self._on_attempt = on_attempt
         self._stopped = False
@@ -69,20 +113,20 @@ class Search:
         self.noted: set[Hashable] = set()  # by passes, of what is not worth trying again
 
     @property
-    def lab(self) -> Lab:
-        return self._lab
+    def oracle(self) -> Oracle:
+        return self._oracle
 
     @property
-    def found(self) -> Found:
-        return self._found
+    def failing(self) -> FailingCase:
+        return self._failing
 
     @property
     def best(self) -> Case:
-        return self._found.case
+        return self._failing.case
 
     @property
     def failure(self) -> Failure:
-        return self._found.failure
+        return self._failing.failure
 
     @property
     def stopped(self) -> bool:
@@ -95,9 +139,9 @@ class Search:
             for step in passes:
                 if step in settled or self._stopped:
                     continue
-                before = self._found
+                before = self._failing
                 self.run_once(step)
-                if self.best is before.case and self._found.symbolic == before.symbolic:
+                if self.best is before.case and self._failing.symbolic == before.symbolic:
                     settled.add(step)
                     continue
                 settled.clear()
@@ -106,36 +150,36 @@ class Search:
 
     def run_once(self, step: Pass) -> None:
         self._pass_name = step.__name__
-        started, sessions = time.perf_counter(), self._lab.sessions()
+        started, sessions = time.perf_counter(), self._oracle.sessions()
         try:
             step(self)
-        except Stopped:
+        except SearchStopped:
             self._stopped = True
         finally:
-            self._lab.log.spent(self._pass_name, self._lab.sessions() - sessions, time.perf_counter() - started)
+            self._oracle.log.spent(self._pass_name, self._oracle.sessions() - sessions, time.perf_counter() - started)
 
     def attempt(self, candidate: Case | None, upstream: bool = False, moved: bool = False) -> bool:
         """Accept the candidate if it is simpler and fails in the same way; see `Failure.same_as`."""
-        self._on_attempt(self._found)
+        self._on_attempt(self._failing)
         self.stop_if_asked()
         if candidate is None or not candidate.outputs or not candidate.nodes:
             return False
-        candidate = self._lab.repair(candidate)
+        candidate = self._oracle.repair(candidate)
         if not is_simpler(candidate, self.best):
             return False
         started, key = time.perf_counter(), candidate.fingerprint
         is_new = key not in self._seen
         if is_new:
-            self._seen[key] = replace(self._lab.test(candidate), expected=None, actual=None)
+            self._seen[key] = replace(self._oracle.test(candidate), expected=None, actual=None)
         trial = self._seen[key]
         objection = self._objection(candidate, trial, upstream, moved)
         result = objection or "fails, kept"
         if not is_new:
             result += " (known)"
-        self._lab.log.candidate(self._pass_name, candidate, result, not objection, time.perf_counter() - started)
+        self._oracle.log.candidate(self._pass_name, candidate, result, not objection, time.perf_counter() - started)
         if objection or trial.failure is None:
             return False
-        self._found = Found(candidate, trial.failure, symbolic=self._found.symbolic)
+        self._failing = FailingCase(candidate, trial.failure, symbolic=self._failing.symbolic)
         return True
 
     def attempt_in_turn(self, candidates: Iterable[Case | None], upstream: bool = False, moved: bool = False) -> bool:
@@ -145,22 +189,22 @@ class Search:
     def confirm(self) -> None:
         """Run the best case itself, which no accepted candidate has yet vouched for."""
         started = time.perf_counter()
-        trial = self._lab.test(self.best)
-        self._lab.log.candidate(self._pass_name, self.best, trial.status.value, False, time.perf_counter() - started)
+        trial = self._oracle.test(self.best)
+        self._oracle.log.candidate(self._pass_name, self.best, trial.status.value, False, time.perf_counter() - started)
         if not trial.failure or not trial.failure.same_as(self.failure, upstream=True):
             raise Lost(NOT_UNDER_NEUTRAL_NAMES)
-        self._found = self._found._replace(failure=trial.failure, confirmed=True)
+        self._failing = self._failing._replace(failure=trial.failure, confirmed=True)
 
     def keep_shapes_open(self) -> None:
-        self._found = self._found._replace(symbolic=True)
+        self._failing = self._failing._replace(symbolic=True)
 
     def stop_if_asked(self) -> None:
         if self._should_stop():
-            raise Stopped
+            raise SearchStopped
 
     def cut(self, case: Case, nodes: Iterable[int], flipped: bool = False, expose_shared: bool = True) -> Case | None:
-        kept, style = list(nodes), Style(self._found.symbolic, flipped, expose_shared)
-        return cut.keep(case, kept, self._lab.fetch, style) if kept else None
+        kept, style = list(nodes), Style(self._failing.symbolic, flipped, expose_shared)
+        return cut.keep(case, kept, self._oracle.fetch, style) if kept else None
 
     def _objection(self, candidate: Case, trial: Trial, upstream: bool, moved: bool) -> str:
         """Why the candidate is not kept; empty if it is."""
@@ -171,7 +215,7 @@ class Search:
             return "fails in another way"
         if self._left_provider(candidate, found):
             return "fails, but not on the provider"
-        if self._lab.keeps_size and not found.as_large_as(self.failure):
+        if self._oracle.keeps_size and not found.as_large_as(self.failure):
             return "fails, but by too little"
         return ""
 
@@ -179,3 +223,68 @@ class Search:
         """Nodes that the target's provider used to run are now folded, or run on the CPU."""
         before = self.failure.on_provider or frozenset()
         return found.on_provider == frozenset() and any(node.name in before for node in candidate.nodes)
+
+
+# What "simpler" means. Every accepted candidate is simpler than the one before, so a search always ends.
+
+
+def is_simpler(candidate: Case, best: Case) -> bool:
+    for ours, theirs in zip(_measures(candidate), _measures(best)):
+        if ours != theirs:
+            return ours < theirs
+    return False
+
+
+def data_left(case: Case) -> int:
+    """How many of the original's values, other than what looks like sizes, are still to be replaced."""
+    return sum(len(policy.untried(slot)) for slot in slots.slots(case) if not slot.looks_like_size)
+
+
+def _measures(case: Case) -> Iterator[int]:
+    """The weightiest first. They are computed one by one, since the first mostly decides."""
+    yield _expanded_nodes(case)
+    yield len(case.feeds)
+    yield len(case.state)
+    yield len(case.outputs)
+    yield data_left(case)
+    yield len(sizes.fed_sizes(case))
+    yield sum(len(policy.untried(slot)) for slot in slots.slots(case) if slot.looks_like_size)
+    yield sum(slot.size for slot in slots.slots(case)) + sum(size.value for size in sizes.sizes(case))
+    yield _operands_and_attributes(case)
+    yield _declarations(case)
+    yield sum(slot.recipe.rank for slot in slots.slots(case) if slot.recipe)
+
+
+def _operands_and_attributes(case: Case) -> int:
+    nodes = graph.all_nodes(case.model)
+    return sum(len(node.attribute) + len([name for name in node.input if name]) for node in nodes)
+
+
+def _declarations(case: Case) -> int:
+    """Open sizes of inputs, and whatever is declared of computed values."""
+    model = case.model
+    open_sizes = [dim for value in model.graph.input for dim in _dims(value) if not isinstance(dim, int)]
+    stated_sizes = [dim for value in sizes.inner_declarations(model) for dim in _dims(value) if dim is not None]
+    return len(open_sizes) + len(stated_sizes) + sum(len(scope.value_info) for scope in graph.scopes(model))
+
+
+def _dims(value: ValueInfoProto) -> tensors.Dims:
+    dims = tensors.declared_dims(value)
+    return [None] if dims is None else dims
+
+
+def _expanded_nodes(case: Case) -> int:
+    """A call counts as one node more than its function, so that inlining it is a step forward."""
+    functions = {function.name: function for function in case.model.functions}
+    if not functions:
+        return case.node_count
+
+    @cache
+    def in_function(name: str) -> int:
+        return in_scope(functions[name])
+
+    def in_scope(root: graph.Scope) -> int:
+        operators = [node.op_type for scope in graph.nested(root) for node in scope.node if node.op_type != "Constant"]
+        return len(operators) + sum(in_function(operator) for operator in operators if operator in functions)
+
+    return in_scope(case.model.graph)

@@ -1,8 +1,13 @@
-"""What the KEY in a side's KEY=VALUE means."""
+"""What the KEY in a side's KEY=VALUE means.
+
+Find ONNX Runtime's plugin providers without importing it.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
+import pkgutil
 import re
 from typing import Any, Mapping
 
@@ -14,6 +19,8 @@ PREFIXES = ("env", "config")
 BEHIND = "cuda."
 # Variables that change what ONNX Runtime computes, and that people forget they have set.
 RUNTIME_VARIABLES = re.compile(r"ORT_(?!DISABLE_TELEMETRY$)\w+|NVIDIA_TF32_OVERRIDE")
+
+PLUGIN_PACKAGE = re.compile(r"onnxruntime_(?:ep_(\w+)|(qnn))")
 
 
 def runtime_variables() -> dict[str, str]:
@@ -47,3 +54,25 @@ def options_behind(options: Mapping[str, str]) -> dict[str, str]:
     """Of TensorRT's options, those for CUDA, which takes the nodes that it leaves."""
     device = {key: value for key, value in options.items() if key == "device_id"}
     return {**device, **{key[len(BEHIND) :]: value for key, value in options.items() if key.startswith(BEHIND)}}
+
+
+def short_name(provider: str) -> str:
+    return provider.lower().replace("executionprovider", "")
+
+
+@functools.lru_cache(None)
+def installed_plugins() -> dict[str, str]:
+    """Each one's package, by the name that a side calls it."""
+    matches = [PLUGIN_PACKAGE.fullmatch(module.name) for module in pkgutil.iter_modules()]
+    return {match[1] or match[2]: match[0] for match in matches if match}
+
+
+def plugin_versions(provider: str) -> dict[str, str]:
+    """By the name that pip installs it under, which may end in a CUDA version."""
+    if provider not in installed_plugins():
+        return {}
+    from importlib import metadata  # slow to import
+
+    prefix = installed_plugins()[provider].replace("_", "-")
+    found = {one.metadata["Name"].lower().replace("_", "-"): one.version for one in metadata.distributions()}
+    return {name: version for name, version in found.items() if name.startswith(prefix)}

@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ..model import tensors
-from ..model.recipe import Recipe
+from ..model.case import Recipe
 from .recipes import TEXTS
 
 # Every list of recipes starts with these four, so each can be tried on all tensors at once.

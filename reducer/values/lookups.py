@@ -9,9 +9,8 @@ from collections.abc import Collection
 from ..model import graph
 from ..model.case import Case
 from . import slots
-from .public import SMALL
-from .slots import Slot
-from .uses import INDEX_TYPES
+from .policy import SMALL
+from .slots import INDEX_TYPES, Slot
 
 CATEGORY_LISTS = ("cats_", "keys_", "pool_", "string_vocabulary", "int64_vocabulary")
 # These hand an input's columns on to their encoders.
@@ -20,6 +19,8 @@ HANDING_ON = {
     *("Transpose", "Cast", "Identity", "Imputer", "Where", "StringNormalizer", "Tokenizer"),
 }
 SHIFTING = ("Add", "Sub")
+
+LENGTHS, TOTAL = 5, 6  # operands of GroupQueryAttention
 
 
 def is_categories(slot: Slot) -> bool:
@@ -63,3 +64,22 @@ def _handed_on(case: Case, fed: Slot, also_by: Collection[str] = ()) -> set[str]
         if (node.op_type in HANDING_ON or node.op_type in also_by) and not reached.isdisjoint(handed):
             reached.update(node.output)
     return reached
+
+
+# Terms that an operator sets for its operands, and that no runtime or checker enforces.
+
+
+def obey_operator_terms(case: Case) -> Case:
+    """The case, with each GroupQueryAttention's total length one more than its longest sequence's last position."""
+    attentions = [node for node in graph.all_nodes(case.model) if node.op_type == "GroupQueryAttention"]
+    if not attentions:
+        return case
+    by_key, recipes = {slot.key: slot for slot in slots.slots(case)}, {}
+    for node in attentions:
+        if len(node.input) <= TOTAL or not by_key.keys() >= {node.input[LENGTHS], node.input[TOTAL]}:
+            continue
+        lengths, total = by_key[node.input[LENGTHS]], by_key[node.input[TOTAL]]
+        wanted = [int(array.max(initial=0)) + 1 for array in lengths.arrays]
+        if len(wanted) == total.size and wanted != total.flat.tolist():
+            recipes[total.key] = total.with_entries(dict(enumerate(wanted)))
+    return slots.with_recipes(case, recipes) if recipes else case

@@ -3,22 +3,40 @@
 Every value starts as real, and what the user fed always is. docs/privacy.md has the other reasons in a table.
 """
 
+import math
+import re
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto, defs, helper
 
 from ..errors import NotShareable
 from ..model import tensors
 from ..model.case import Case
-from . import public, terms
-from .slots import Slot, slots
-from .uses import INDEX_TYPES, ML_DOMAIN, Use
+from .slots import INDEX_TYPES, ML_DOMAIN, Slot, Use, slots
 
 PUBLIC = "public"  # a number that everybody uses
 SETTING = "setting"  # picks a variant of a known operator: a small whole number, a type, or a word of its documentation
 SIZE = "size"  # a whole number on which, as a run has shown, a shape depends
 REAL = "real"  # shared only with --allow-real-values
+
+PLAIN = (0, 1, -1, 2, 0.5)
+SMALL = 8
+OPEN_END = 2**31 - 1  # with this, or a wider type's limit, exporters say "to the end" in a Slice
+# Fusions look for these: the terms of GELU, HardSwish and their like.
+FORMULA_TERMS = (
+    *(math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715, 0.044715 * math.sqrt(2 / math.pi), 1.702),
+    *(math.pi, 2 * math.pi, math.e, math.log(2), math.log(10), 1 / 3, 1 / 6, 0.2, 1 / 255),
+)
+AS_TYPED = 5e-6  # people write a formula's terms with six digits
+FLOAT_TYPES = (TensorProto.DOUBLE, TensorProto.FLOAT, *tensors.HALF_TYPES)
+
+COMMON_TERMS = {"notset", "same_upper", "same_lower", "valid", "affine", "scaledtanh", "", " ", ","}
+EQUATION = re.compile(r"[A-Za-z,.\s>-]*")
+LOCALE = re.compile(r"(C|POSIX|[a-z]{2}[_-][A-Z]{2})(\.(UTF-8|utf8))?")
+TYPE_ATTRIBUTE = re.compile(r"to|\w*type|\w*precision")
 
 
 class Remnant(NamedTuple):
@@ -69,7 +87,7 @@ def may_be_size(slot: Slot) -> bool:
 
 def may_stay_as_public(slot: Slot) -> bool:
     """Return whether the slot is filled with a number that everybody uses. A count of what was fed is not that."""
-    return not is_data(slot) and (public.is_plain(slot.flat) if slot.counted else public.is_public(slot.flat))
+    return not is_data(slot) and (is_plain(slot.flat) if slot.counted else is_public(slot.flat))
 
 
 def neighbours(slot: Slot, position: int) -> list[int]:
@@ -82,14 +100,14 @@ def neighbours(slot: Slot, position: int) -> list[int]:
 def is_terms(slot: Slot) -> bool:
     if slot.place != "attribute" or (slot.size != 1 and slot.flat.dtype.kind != "U"):
         return False
-    return all(terms.is_term(use, value) for use in slot.uses for value in set(slot.flat.tolist()))
+    return all(is_term(use, value) for use in slot.uses for value in set(slot.flat.tolist()))
 
 
 def untried(slot: Slot) -> Sequence[int]:
     """The positions that may stay in a repro only after other values were tried there."""
     if not slot.kept or is_data(slot):
         return slot.kept
-    if public.is_plain(slot.flat) or is_terms(slot):
+    if is_plain(slot.flat) or is_terms(slot):
         return ()
     if slot.recipe and slot.recipe.pattern == "public":
         return ()
@@ -117,16 +135,97 @@ def _reason_for_entry(slot: Slot, position: int) -> str:
         return SIZE
     # In a list of sizes these are words of ONNX: "as it is", "the rest", "to the end".
     number = slot.flat[position].item()
-    return PUBLIC if slot.looks_like_size and (public.is_plain_number(number) or public.is_open_end(number)) else REAL
+    return PUBLIC if slot.looks_like_size and (is_plain_number(number) or is_open_end(number)) else REAL
 
 
 def _is_small_numbers(slot: Slot) -> bool:
     if slot.place != "attribute" or slot.flat.dtype.kind != "i" or not all(map(_takes_settings, slot.uses)):
         return False
-    return all(abs(number) <= public.SMALL for number in slot.flat.tolist())
+    return all(abs(number) <= SMALL for number in slot.flat.tolist())
 
 
 def _takes_settings(use: Use) -> bool:
     """Some operators keep what a model has learned in their attributes."""
     learns = use.node.domain == ML_DOMAIN or use.node.op_type == "TfIdfVectorizer"
     return use.is_attribute and use.schema is not None and not learns
+
+
+# Numbers that tell nothing about a model, since everybody uses them.
+
+
+def is_plain(array: np.ndarray) -> bool:
+    """Whether the tensor is empty, or filled with one plain number."""
+    return not array.size or (array.dtype.kind != "U" and is_plain_number(array.flat[0]) and _is_filled(array))
+
+
+def is_plain_number(number: float) -> bool:
+    return number in PLAIN and (number != 0 or not np.signbit(number))
+
+
+def is_public(array: np.ndarray) -> bool:
+    """Whether the tensor is filled with one number that everybody uses, or with its negative."""
+    if not array.size or array.dtype.kind not in "fiub":
+        return False
+    size = abs(array.flat[0].item())
+    return _is_public_size(size) and _is_filled(array)
+
+
+def is_open_end(number: float) -> bool:
+    return abs(number) >= OPEN_END and abs(number) in _limits()
+
+
+def _is_filled(array: np.ndarray) -> bool:
+    """A pruned weight keeps its sign as that of a zero, which `==` does not see."""
+    first = array.flat[0]
+    return bool((array == first).all()) and (first != 0 or not np.signbit(array).any())
+
+
+def _is_public_size(size: float) -> bool:
+    if size in range(SMALL + 1) or size in _limits():
+        return True
+    if isinstance(size, int):
+        return size.bit_count() == 1 or str(size).rstrip("0") == "1"
+    near_a_term = any(math.isclose(size, term, rel_tol=AS_TYPED) for term in FORMULA_TERMS)
+    return math.frexp(size)[0] == 0.5 or size in _rounded_constants() or near_a_term
+
+
+@cache
+def _limits() -> frozenset[float]:
+    numeric = [kind for kind in helper.get_all_tensor_dtypes() if tensors.is_float(kind) or tensors.is_integer(kind)]
+    return frozenset([math.inf, *(abs(limit) for kind in numeric for limit in tensors.limits(kind))])
+
+
+@cache
+def _rounded_constants() -> frozenset[float]:
+    """The powers of ten and the formulas' terms, as each float type holds them."""
+    exact = np.array([*(float(f"1e{power}") for power in range(-308, 309)), *FORMULA_TERMS])
+    rounded = np.concatenate([tensors.convert(exact, kind).astype(float) for kind in FLOAT_TYPES])
+    return frozenset(rounded[np.isfinite(rounded)].tolist())
+
+
+# Words and codes that belong to an operator, and not to the model that uses it.
+
+
+def is_term(use: Use, value: object) -> bool:
+    """Whether the attribute's value is an element type, or a word that its operator's documentation lists."""
+    node, name = use.node, use.operand
+    if use.schema is None or not use.is_attribute:
+        return False
+    if not isinstance(value, str):
+        return (
+            bool(TYPE_ATTRIBUTE.fullmatch(name)) and isinstance(value, int) and value in TensorProto.DataType.values()
+        )
+    if node.op_type == "Einsum":  # the rebuild respells it
+        return bool(EQUATION.fullmatch(value))
+    if name == "locale":
+        return bool(LOCALE.fullmatch(value))
+    if value.lower() in COMMON_TERMS:
+        return True
+    if name.startswith("activation") and (defs.has(value) or defs.has(value.title().replace("relu", "Relu"))):
+        return True
+    if name.endswith("s"):  # a list holds data, and any word of it may occur in the prose by chance
+        return False
+    described = use.schema.attributes.get(name, "")
+    if node.domain != ML_DOMAIN and defs.has(node.op_type):
+        described += defs.get_schema(node.op_type).doc or ""
+    return value.lower() in re.findall(r"\w+", described.lower())

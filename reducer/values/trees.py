@@ -6,11 +6,10 @@ import numpy as np
 from onnx import NodeProto
 
 from ..model import graph
-from ..model.case import Case
-from ..model.recipe import Forest, Recipe
+from ..model.case import Case, Forest, Recipe
 from . import slots
 from .candidates import power_below
-from .forest import grow
+from .recipes import grow_forest
 from .slots import Slot
 
 TREE_LISTS = ("nodes_", "target_", "class_", "leaf_", "tree_roots", "membership_")
@@ -57,7 +56,7 @@ def measure(case: Case, node_name: str) -> Forest:
 
 def regrow(case: Case, node_name: str, forest: Forest) -> Case:
     """Give an ensemble the form of this forest. Thresholds and weights are left for other recipes to replace."""
-    grown, lists = grow(forest), _lists(case, node_name)
+    grown, lists = grow_forest(forest), _lists(case, node_name)
     leaf_entries = (forest.branches + forest.trees) * forest.entries_per_leaf
     values, recipes, unneeded = {}, {}, set()
     for name, slot in lists.items():

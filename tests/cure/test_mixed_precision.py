@@ -3,7 +3,7 @@ import onnx
 import onnxruntime
 from onnx import TensorProto
 
-from reducer.cure import mixed_precision
+from reducer.cure import change
 from tests.support import noise, parse
 
 
@@ -16,7 +16,7 @@ def test_operands_that_must_be_float32_stay_so():
     feed = {"x": noise(1, 2, 4, 4) * 500}
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(["y"], feed)
     types = dict.fromkeys([*"xnrsy", "twice", *weights], TensorProto.FLOAT)
-    mixed_precision.narrow(model, TensorProto.FLOAT16, {"s", "y"}, types)
+    change.narrow(model, TensorProto.FLOAT16, {"s", "y"}, types)
     onnx.checker.check_model(model, full_check=True)
     inputs = {node.op_type: list(node.input) for node in model.graph.node}
     assert (inputs["Resize"], inputs["Mul"], inputs["Sqrt"]) == (["n_float16", "", "twice"], ["r", "r"], ["s"])

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 import reducer
 from reducer.errors import UsageError
-from reducer.model.io.inputs import Port, read_samples
+from reducer.model.inputs import Port, read_samples
 from tests import support
 from tests.support import noise, parse
 

@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 
 from corpus import network
 from reducer.errors import UsageError
-from reducer.model import graph, tensors
-from reducer.model.io import load, save, skeleton
+from reducer.model import graph, load, save, tensors
 from tests import support
-from tests.pipeline.test_structures import container
+from tests.diagnose.test_structures import container
 from tests.support import noise, parse
 
 SAMPLES = [network.hide([container(name)], blocks=2, width=33)[0].SerializeToString() for name in ("Loop", "function")]
@@ -27,7 +26,7 @@ def test_large_weights_become_references_wherever_they_lie():
         onnx.helper.make_node("Constant", [], ["c"], value=onnx.numpy_helper.from_array(noise(60, 60)))
     )
     onnx.save(model, "model.onnx")
-    stripped = skeleton.parse(Path("model.onnx").read_bytes(), "model.onnx")
+    stripped = load.parse_skeleton(Path("model.onnx").read_bytes(), "model.onnx")
     assert stripped.ByteSize() < 1000
     for ours, theirs in zip(graph.stored_tensors(stripped), graph.stored_tensors(model), strict=True):
         np.testing.assert_array_equal(tensors.to_array(ours, Path()), onnx.numpy_helper.to_array(theirs))
@@ -43,10 +42,10 @@ def test_a_sparse_weight_is_made_dense():
 
 def test_a_loaded_model_is_valid_and_has_no_name_of_the_users():
     Path("model.onnx").write_bytes(SAMPLES[1])
-    original = load.load(Path("model.onnx"))
-    save.write_model(original.neutral, original.folder, Path("neutral.onnx"))
+    file = load.load(Path("model.onnx"))
+    save.write_model(file.neutral, file.folder, Path("neutral.onnx"))
     onnx.checker.check_model("neutral.onnx")
-    assert not any(network.SECRET in str(node) for node in graph.all_nodes(original.neutral))
+    assert not any(network.SECRET in str(node) for node in graph.all_nodes(file.neutral))
 
 
 def loads_or_is_refused(content):

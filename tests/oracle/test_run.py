@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from reducer.errors import OutOfTime
+from reducer.oracle.comparator import Comparator
 from reducer.oracle.failure import Status
 from reducer.oracle.recording import Recorder
-from reducer.oracle.run import Run
-from reducer.runtime.outcome import Fault, Outcome
+from reducer.runtime.runner import Fault, Outcome
 from reducer.runtime.sides import Side
 from reducer.standalone.compare import Tolerance
 from tests import support
@@ -41,7 +41,7 @@ class Scripted:
 
 def run_with(*actual, expected=None, repeat=1):
     reference, target = Scripted([expected or Outcome([RIGHT, RIGHT])], "reference"), Scripted(list(actual), "target")
-    return Run(reference, target, Recorder([], Path(), None), Tolerance(1e-3), None, repeat=repeat)
+    return Comparator(reference, target, Recorder([], Path(), None), Tolerance(1e-3), None, repeat=repeat)
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_status(case, actual, status):
 
 def test_the_reference_is_idle_again_when_the_time_is_up_on_the_target(case, monkeypatch):
     """Otherwise its next run would get the answer to this one."""
-    monkeypatch.setattr("reducer.oracle.run.SMALL_NODES", 0)
+    monkeypatch.setattr("reducer.oracle.comparator.SMALL_NODES", 0)
     run, started, ended = run_with(), threading.Event(), threading.Event()
 
     def slow(case, timeout):

@@ -10,10 +10,10 @@ from onnx import helper, numpy_helper
 import reducer
 from corpus import network
 from reducer.explain.findings import Anonymized, Work
-from reducer.privacy.disclosure import Disclosure
+from reducer.privacy.receipt import Disclosure
 from reducer.report import anonymized
 from tests import support
-from tests.pipeline.test_values import forest, ml_model
+from tests.diagnose.test_values import forest, ml_model
 from tests.support import standin
 
 HUB_MODELS = {
@@ -97,7 +97,7 @@ def test_a_refusal_writes_nothing_and_names_an_earlier_model_as_such():
 
 
 def test_a_model_too_large_for_one_file(monkeypatch):
-    monkeypatch.setattr("reducer.model.io.save.MAX_INLINE_BYTES", 1000)
+    monkeypatch.setattr("reducer.model.save.MAX_INLINE_BYTES", 1000)
     result = reducer.anonymize(**support.hidden(width=64), out="public.onnx")
     assert [path.name for path in result.shareable] == ["public.npz", "public.onnx", "public.onnx.data"]
     assert np.isfinite(run("public.onnx", np.load("inputs.npz").values())).all()

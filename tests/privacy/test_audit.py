@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reducer
-from reducer.model.io import save
+from reducer.model import save
 from reducer.privacy.audit import Allowed, Secrets, audit
 from reducer.report import own_words
 from reducer.values import candidates, recipes

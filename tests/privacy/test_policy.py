@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 import reducer
-from reducer.values import public
+from reducer.values import policy
 from tests import support
 from tests.support import assert_clean_repro, noise, numbers, parse, receipt, standin
 
@@ -31,13 +31,13 @@ def anonymized(model, feed=None, **more):
     ],
 )
 def test_a_number_that_everybody_uses_is_public(number):
-    assert public.is_public(np.full(3, number))
-    assert not public.is_public(np.array([number, 3], number.dtype))
+    assert policy.is_public(np.full(3, number))
+    assert not policy.is_public(np.array([number, 3], number.dtype))
 
 
 @pytest.mark.parametrize("number", [np.float32(0.437), np.float32(9), np.int64(10**12 + 1), np.int64(2**63 - 1000)])
 def test_any_other_number_is_not(number):
-    assert not public.is_public(np.array(number))
+    assert not policy.is_public(np.array(number))
 
 
 class TestAnonymize:

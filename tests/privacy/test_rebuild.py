@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 import reducer
 from reducer.errors import NotShareable
-from reducer.model.recipe import Recipe
+from reducer.model.case import Recipe
 from reducer.privacy import rebuild
 from reducer.values import slots
 from tests import support

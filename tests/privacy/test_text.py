@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import reducer
-from reducer.privacy.message import Own, public_message
-from reducer.privacy.text import is_public
+from reducer.privacy.text import Own, is_public, public_message
 from reducer.runtime.trackers import pytorch_search_link
 from tests import support
 from tests.support import SHARED_FILES, SOFTSIGN, standin

@@ -134,21 +134,21 @@ def equal_to_the_first(array):
 EXCEPTIONS = {
     "a float may be a size": ({"reducer.values.policy.may_be_size": any_short_list}, "durations", anonymize, {}),
     "so it may in a stopped run": ({"reducer.values.policy.may_be_size": any_short_list}, "durations", reduce, {"block": "durations", "stop_after": 1}),
-    "so may learned whole numbers": ({"reducer.values.policy.may_be_size": any_short_list, "reducer.privacy.shapes.positions.groups": lambda *given: []}, "whole_durations", anonymize, {}),
-    "a size is what matters on the user's inputs": ({"reducer.values.policy.may_be_size": any_short_list, "reducer.privacy.shapes.experiment.Experiment._effect": by_what_the_user_fed}, "watch_list", anonymize, {}),
+    "so may learned whole numbers": ({"reducer.values.policy.may_be_size": any_short_list, "reducer.privacy.shapes.probe.position_groups": lambda *given: []}, "whole_durations", anonymize, {}),
+    "a size is what matters on the user's inputs": ({"reducer.values.policy.may_be_size": any_short_list, "reducer.privacy.shapes.probe.SizeProbe._effect": by_what_the_user_fed}, "watch_list", anonymize, {}),
     "plain entries of a fed list stay": ({"reducer.values.policy.is_data": lambda slot: False}, "coded_record", anonymize, {}),
     "a plain fill of an input stays": ({"reducer.values.policy.is_data": lambda slot: False}, "plain_answers", anonymize, {}),
-    "a zero is a zero": ({"reducer.values.public._is_filled": equal_to_the_first}, "pruned_by_zero", anonymize, {}),
+    "a zero is a zero": ({"reducer.values.policy._is_filled": equal_to_the_first}, "pruned_by_zero", anonymize, {}),
     "a NaN is a NaN": ({"reducer.values.candidates.specials": lambda a: tuple(a[~np.isfinite(a)].tolist())}, "coded_nan", anonymize, {}),
     "generated values are nobody's secret": ({"reducer.privacy.stand_ins.for_input": with_statistics_of_generated_values}, "hinting_names", anonymize, {"generated": True}),
-    "a setting that looks like the engine's is": ({"reducer.pipeline.draft.is_in_doubt": lambda setting: False}, "scaled", reduce, {"block": "scaled"}),
-    "any number in a message is the engine's": ({"reducer.privacy.message._private_numbers": lambda line, own: []}, "scaled", reduce, {"block": "scaled"}),
+    "a setting that looks like the engine's is": ({"reducer.repro.draft.is_in_doubt": lambda setting: False}, "scaled", reduce, {"block": "scaled"}),
+    "any number in a message is the engine's": ({"reducer.privacy.text._private_numbers": lambda line, own: []}, "scaled", reduce, {"block": "scaled"}),
     "so is any name of listed words": ({"reducer.privacy.vocabulary.is_listed_link": lambda link: True}, "scaled", reduce, {"block": "scaled"}),
-    "the ends of a slice are sizes": ({"reducer.privacy.shapes.positions.groups": lambda *given: []}, "token", anonymize, {}),
-    "so are an id and its base": ({"reducer.privacy.shapes.positions.groups": lambda *given: []}, "id_with_base", anonymize, {}),
-    "and the bounds of a range": ({"reducer.privacy.shapes.positions.groups": lambda *given: []}, "days", anonymize, {}),
-    "a dimension is never data": ({"reducer.model.fed_shapes.FedShapes._makes_size": lambda *given: False}, "fed_length", reduce, {"block": "fed_length", "stop_after": 5}),
-    "nor is a constant that was computed from one": ({"reducer.model.fed_shapes.FedShapes._makes_size": lambda *given: False}, "fed_count", reduce, {"block": "fed_count", "stop_after": 5}),
+    "the ends of a slice are sizes": ({"reducer.privacy.shapes.probe.position_groups": lambda *given: []}, "token", anonymize, {}),
+    "so are an id and its base": ({"reducer.privacy.shapes.probe.position_groups": lambda *given: []}, "id_with_base", anonymize, {}),
+    "and the bounds of a range": ({"reducer.privacy.shapes.probe.position_groups": lambda *given: []}, "days", anonymize, {}),
+    "a dimension is never data": ({"reducer.model.case.FedShapes._makes_size": lambda *given: False}, "fed_length", reduce, {"block": "fed_length", "stop_after": 5}),
+    "nor is a constant that was computed from one": ({"reducer.model.case.FedShapes._makes_size": lambda *given: False}, "fed_count", reduce, {"block": "fed_count", "stop_after": 5}),
     "a tensor's place may seed its values": ({"reducer.values.slots.Slot.bound": salted_by_place, "reducer.values.slots._salt_number": lambda recipe: 0}, "scaled", reduce, {"block": "scaled"}),
 }  # fmt: skip
 
@@ -157,6 +157,6 @@ EXCEPTIONS = {
 def test_the_twins_differ_once_an_exception_is_allowed(exception, monkeypatch):
     """The audit is off, since it would stop some of these leaks before the twins could show them."""
     patches, block, command, more = EXCEPTIONS[exception]
-    for name, value in {**patches, "reducer.pipeline.audit.audit": lambda *given: []}.items():
+    for name, value in {**patches, "reducer.repro.auditor.audit": lambda *given: []}.items():
         monkeypatch.setattr(name, value)
     assert differing_files([block, "scaled"], command, **more) != []

@@ -9,8 +9,9 @@ import onnx
 import pytest
 
 import reducer
-from reducer.explain import twins
-from reducer.report import model_text, snippet
+from reducer.explain import evidence
+from reducer.report import snippet
+from reducer.report.issue import readable_model
 from tests import support
 from tests.support import SOFTSIGN, noise, parse, standin
 
@@ -71,12 +72,16 @@ def test_narrow_floats_are_shown_as_numbers(type_name):
     model = parse("g (float[2] x) => (float[2] y) { y = Neg (x) }")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, type_name))
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([3, -0.5], dtype), "w0"))
-    assert "{3.0,-0.5}" in model_text.readable(model)
+    assert "{3.0,-0.5}" in readable_model(model)
 
 
 def test_a_twin_takes_only_its_own_attributes_choices():
     resize = onnx.defs.get_schema("Resize", 19)
-    assert twins._alternatives(resize, "nearest_mode", "floor") == ["round_prefer_floor", "round_prefer_ceil", "ceil"]
+    assert evidence._alternatives(resize, "nearest_mode", "floor") == [
+        "round_prefer_floor",
+        "round_prefer_ceil",
+        "ceil",
+    ]
 
 
 def test_an_invalid_model_goes_to_its_converters_authors():

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from reducer.oracle.comparator import Comparator
 from reducer.oracle.failure import Status
 from reducer.oracle.recording import Recorder
-from reducer.oracle.run import Run
 from reducer.rounding import causes, number_types, step_functions
 from reducer.rounding.causes import Cause
-from reducer.runtime.choose_runner import runner_for
 from reducer.runtime.pool import Pool
 from reducer.runtime.runner import Runner
+from reducer.runtime.runners import runner_for
 from reducer.runtime.sides import Side
 from tests import support
 from tests.support import noise, parse
@@ -47,8 +47,10 @@ def cpu(workers_in_this_process):
 def off_by(cpu):
     def off_by(error, text, feed, **weights):
         case, _ = support.as_case(parse(text, **weights), feed)
-        tolerance = number_types.normal_tolerance(case, lowered="")
-        return Run(cpu, Off(cpu, error), Recorder([cpu], Path(), 60), tolerance, 60, 1, step_functions.is_flip), case
+        tolerance = number_types.tolerance_by_types(case, lowered="")
+        return Comparator(
+            cpu, Off(cpu, error), Recorder([cpu], Path(), 60), tolerance, 60, 1, step_functions.is_flip
+        ), case
 
     return off_by
 
@@ -119,7 +121,7 @@ def test_flips(off_by, nodes, count, by, status):
 def test_overflow_begins_where_float16_ends(off_by, largest, overflows):
     text = "g (float16[2] x) => (float16[2] y) { s = Mul (x, x) y = Sqrt (s) }"
     run, case = off_by(lambda y: y * (2 if y.itemsize == 2 else 1), text, {"x": np.float16([3, largest])})
-    found = causes.in_part(run, case, case)
+    found = causes.find_in_subgraph(run, case, case)
     assert (found is not None and found.cause is Cause.OVERFLOW) == overflows
 
 

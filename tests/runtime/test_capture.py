@@ -14,10 +14,10 @@ from onnxruntime import InferenceSession
 
 import reducer
 from reducer.options import Options
-from reducer.oracle import subject
+from reducer.oracle import prepare
 from reducer.runtime import defaults, sides
-from reducer.runtime.choose_runner import runner_for
 from reducer.runtime.pool import Pool
+from reducer.runtime.runners import runner_for
 from tests import support
 from tests.support import SOFTSIGN, noise
 
@@ -128,7 +128,7 @@ def replayed(command):
     _, model, _, _, _, *feeds = shlex.split(command)
     with Pool() as pool:
         options = Options(Path(model), Path(), inputs=feeds, target="cpu")
-        loaded = subject.load(options, defaults.plan(options), pool)
+        loaded = prepare.load_user_model(options, defaults.plan(options), pool)
         return [run[0].tolist() for run in runner_for(sides.parse("cpu"), "target", pool).run(loaded.case, None).runs]
 
 

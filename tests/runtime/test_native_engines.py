@@ -11,9 +11,9 @@ import pytest
 
 import reducer
 from corpus import bugs, network
-from reducer.runtime import machine, native_tool, sides
+from reducer.runtime import api_lines, machine, sides
 from reducer.runtime.machine import Machine
-from reducer.standalone.engines.tensorrt_log import logged_cause
+from reducer.standalone.engines.ort_tensorrt import logged_cause
 from tests import support
 from tests.support import SOFTSIGN, assert_clean_repro, noise, parse
 
@@ -178,7 +178,7 @@ class TestOpenVino:
 )
 def test_the_trtexec_line_builds_the_same_engine(side, library, flags):
     case, _ = support.as_case(SOFTSIGN, {"x": noise(4, 6)})
-    line = native_tool.native_command(sides.parse(side), case, Machine("", "", "", library))
+    line = api_lines.native_command(sides.parse(side), case, Machine("", "", "", library))
     assert (line and line.partition("--onnx=repro.onnx")[2].partition("--loadInputs")[0].strip()) == flags
 
 

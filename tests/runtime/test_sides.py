@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reducer.errors import UsageError
-from reducer.runtime import caches, precision, sides
+from reducer.runtime import side_settings, sides
 from reducer.runtime.sides import Side
 
 PROFILE = "trt_profile_min_shapes=a:1x3,b:1x4"
@@ -54,11 +54,11 @@ def test_any_text_is_a_side_that_prints_as_itself_or_is_refused(start, text):
     ],
 )
 def test_candidates_get_no_engine_cache_and_no_profile(given, for_candidates):
-    assert str(caches.for_any_model(sides.parse(given))) == for_candidates
+    assert str(side_settings.for_any_model(sides.parse(given))) == for_candidates
 
 
 def test_the_timing_cache_never_switches_the_users_variables_off(tmp_path):
-    private = caches.PrivateCaches(tmp_path)
+    private = side_settings.PrivateCaches(tmp_path)
     assert not private.applied(Side("tensorrt")).options
     assert Path(private.applied(sides.parse("trt,device_id=0")).options["trt_timing_cache_path"]).parent == tmp_path
 
@@ -78,5 +78,5 @@ def test_the_timing_cache_never_switches_the_users_variables_off(tmp_path):
     ],
 )
 def test_the_type_that_a_side_computes_in(side, lowered):
-    assert precision.lowered(sides.parse(side), dict) == lowered
-    assert precision.lowered(precision.in_float32(sides.parse(side)), dict) == ""
+    assert side_settings.lowered_type(sides.parse(side), dict) == lowered
+    assert side_settings.lowered_type(side_settings.in_float32(sides.parse(side)), dict) == ""

@@ -11,12 +11,12 @@ import pytest
 
 import reducer
 from corpus import network
-from reducer.pipeline import notes
-from reducer.runtime import precision, profiles, releases, sides
-from reducer.runtime.choose_runner import runner_for
-from reducer.runtime.outcome import Outcome
+from reducer.diagnose import notes
+from reducer.runtime import profiles, releases, side_settings, sides
 from reducer.runtime.pool import Pool
-from reducer.standalone import plugins
+from reducer.runtime.runner import Outcome
+from reducer.runtime.runners import runner_for
+from reducer.standalone import settings
 from tests import support
 from tests.support import SOFTSIGN, assert_clean_repro, standin
 
@@ -106,7 +106,7 @@ def test_a_healthy_model_is_built_twice():
 
 
 def test_a_bug_and_its_fix_take_four_builds_and_the_user_is_told_how_long(monkeypatch, capsys):
-    monkeypatch.setattr("reducer.pipeline.whole.SLOW_SECONDS", 0)
+    monkeypatch.setattr("reducer.diagnose.whole_model.SLOW_SECONDS", 0)
     defined = support.parse("part (float[4,6] x) => (float[4,6] y) { y = Softsign (x) }", opset=18)
     target = standin(provider="tensorrt", when=ON_TENSORRT)
     assert reducer.reduce(**support.hidden(defined, blocks=12), target=target, fix="fixed.onnx").findings["fix"]
@@ -196,7 +196,7 @@ def test_the_summary_says_where_the_nodes_ran(counts, said):
     ],
 )
 def test_the_type_that_a_device_computes_in(side, kind):
-    assert precision.lowered(sides.parse(side), dict) == kind
+    assert side_settings.lowered_type(sides.parse(side), dict) == kind
 
 
 def test_an_old_gpu_release_says_which_libraries_it_lacks():
@@ -223,7 +223,7 @@ def test_plugins_are_found_under_both_kinds_of_name(tmp_path, monkeypatch):
     for package in ("onnxruntime_qnn", "onnxruntime_ep_nv_tensorrt_rtx"):
         (tmp_path / f"{package}.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    found = plugins.installed_plugins.__wrapped__()
+    found = settings.installed_plugins.__wrapped__()
     assert (found["qnn"], found["nv_tensorrt_rtx"]) == ("onnxruntime_qnn", "onnxruntime_ep_nv_tensorrt_rtx")
 
 

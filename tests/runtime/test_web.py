@@ -13,7 +13,7 @@ import pytest
 import reducer
 from corpus import bugs
 from reducer.runtime import releases, sides
-from reducer.runtime.worker_runner import WorkerRunner
+from reducer.runtime.runners import WorkerRunner
 from reducer.standalone.browser import Server, launch
 from tests import support
 from tests.support import SOFTSIGN, needs_browser

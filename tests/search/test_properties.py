@@ -7,17 +7,16 @@ import numpy as np
 import onnx
 import pytest
 
-from reducer.model import graph
-from reducer.model.edit import cut
+from reducer.model import cut, graph
+from reducer.oracle.comparator import Comparator
 from reducer.oracle.failure import Failure, Status, Trial
 from reducer.oracle.recording import Recorder
-from reducer.oracle.run import Run
 from reducer.privacy import rebuild
-from reducer.runtime.choose_runner import runner_for
 from reducer.runtime.pool import Pool
+from reducer.runtime.runners import runner_for
 from reducer.runtime.sides import Side
 from reducer.search import table
-from reducer.search.state import Found, Lab, Search
+from reducer.search.state import FailingCase, Oracle, Search
 from reducer.standalone.compare import Tolerance
 from reducer.values import slots
 from tests import support
@@ -109,13 +108,15 @@ def runner(workers_in_this_process):
 
 def reduced(case, pattern, runner):
     recorder = Recorder([runner], Path(), 60)
-    run = Run(runner, runner, recorder, Tolerance(), 60)
+    comparator = Comparator(runner, runner, recorder, Tolerance(), 60)
 
     def test(candidate):
-        fails = has_chain(candidate, pattern) and run.empty_outputs(candidate) is not None
+        fails = has_chain(candidate, pattern) and comparator.empty_outputs(candidate) is not None
         return Trial(Status.FAILED, Failure("crash")) if fails else Trial(Status.PASSED)
 
-    search = Search(Found(case, Failure("crash"), confirmed=False), Lab(test, recorder.fetch, run.empty_outputs))
+    search = Search(
+        FailingCase(case, Failure("crash"), confirmed=False), Oracle(test, recorder.fetch, comparator.empty_outputs)
+    )
     search.run(table.CUT)
     search.run(table.REWRITE)
     return rebuild.rebuild(cut.declare_edges(search.best, recorder.fetch), False, False).case

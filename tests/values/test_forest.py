@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from reducer.values import slots, trees
 from tests import support
-from tests.pipeline.test_values import forest, linked_forest, ml_model
+from tests.diagnose.test_values import forest, linked_forest, ml_model
 
 
 @pytest.mark.parametrize(("node", "version"), [(forest(), 3), (linked_forest(), 5)], ids=["listed", "linked"])

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from . import numbers, words
-from .contents import unpack
-from .secrets import Allowed, Secrets
+from .contents import Allowed, Secrets, unpack
 
 __all__ = ["Allowed", "Secrets", "audit"]
 

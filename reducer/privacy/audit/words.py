@@ -1,15 +1,18 @@
 """Look for the original's names and strings, and for this machine, in texts."""
 
+import importlib.util
+import mmap
+import pkgutil
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from onnx import defs
 
 from ..vocabulary import has_only_listed_words
-from .contents import Content
-from .runtime_text import in_runtime, stands_in
-from .secrets import Allowed, Secrets
+from .contents import Allowed, Content, Secrets
 
 SHORTEST = 3
 SHORTEST_IN_PAYLOAD = 6  # a shorter name, such as fc1, turns up in random or compressed bytes
@@ -22,6 +25,8 @@ NEUTRAL = re.compile(
 # What our models, archives and arrays say of themselves.
 CONTAINER_WORDS = """ortreduce format local repro.onnx repro.npz repro.py repro.md .npy run1
 NUMPY descr fortran_order False shape"""
+
+LIBRARY_SUFFIXES = (".so", ".pyd", ".dll", ".dylib")
 
 
 def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Iterator[str]:
@@ -87,3 +92,39 @@ def _operator_docs(operator: tuple[str, str]) -> str:
         if not defs.has(op_type, schema.since_version - 1, domain):
             return "\n".join(parts)
         schema = defs.get_schema(op_type, schema.since_version - 1, domain)
+
+
+# The fixed words of ONNX Runtime's messages, which are public whoever else uses them.
+
+
+@cache
+def in_runtime(word: str) -> bool:
+    """Whether the word stands in a library of ONNX Runtime or of one of its plugins."""
+    if not re.fullmatch(r"[\w .:-]+", word, re.ASCII):
+        return False
+    for library in _libraries():
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if stands_in(word.encode(), data):
+                return True
+    return False
+
+
+def stands_in(word: Any, text: Any) -> bool:
+    """Whether the word occurs other than as part of a longer one. Works on strings and on bytes."""
+    at = text.find(word, 0)
+    while at >= 0:
+        before, after = text[max(at - 1, 0) : at], text[at + len(word) : at + len(word) + 1]
+        if not (before.isalnum() and word[:1].isalnum()) and not (after.isalnum() and word[-1:].isalnum()):
+            return True
+        at = text.find(word, at + 1)
+    return False
+
+
+@cache
+def _libraries() -> list[Path]:
+    """The smallest first."""
+    packages = [module.name for module in pkgutil.iter_modules() if module.name.startswith("onnxruntime")]
+    specs = filter(None, map(importlib.util.find_spec, packages))
+    folders = [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
+    files = [path for folder in folders for path in folder.glob("**/*onnxruntime_p*")]
+    return sorted((path for path in files if path.suffix in LIBRARY_SUFFIXES), key=lambda path: path.stat().st_size)

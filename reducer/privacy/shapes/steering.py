@@ -12,12 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from ...model import tensors
-from ...model.recipe import Recipe
-from ...values import policy, public, trees
-from ...values.slots import Slot
-from ...values.uses import MAX_ENTRIES
-from .sketch import FEW_VALUES
-from .trace import Miss, Trace
+from ...model.case import Recipe
+from ...values import policy, trees
+from ...values.slots import MAX_ENTRIES, Slot
+from .trace import FEW_VALUES, Miss, Trace
 
 MOST_TRIES = 3000  # for one group; each runs a few small nodes
 DOUBLINGS, HALVINGS = 24, 20
@@ -184,6 +182,6 @@ def _ladders(slot: Slot) -> Iterator[list[float]]:
         return
     least, most = tensors.limits(slot.element_type)
     powers = [2.0**exponent for exponent in range(1, DOUBLINGS + 1)]
-    ladders = [*([number] for number in public.PLAIN), powers, [1 / power for power in powers], [-p for p in powers]]
+    ladders = [*([number] for number in policy.PLAIN), powers, [1 / power for power in powers], [-p for p in powers]]
     for numbers in ladders:
         yield [number for number in numbers if least <= number <= most and (kind == "f" or number % 1 == 0)]

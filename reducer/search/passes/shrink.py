@@ -11,12 +11,10 @@ from functools import cached_property
 
 from ...model import graph
 from ...model.case import Case
-from ...oracle.run import SMALL_NODES
+from ...oracle.comparator import SMALL_NODES
 from ...values import sizes, slots
-from ...values.couplings import Change, Coupling, arbitrary, couplings, plausible
-from ...values.sizes import Size
-from ..ordering import data_left
-from ..state import Search
+from ...values.sizes import Change, Coupling, Size, arbitrary, couplings, plausible
+from ..state import Search, data_left
 
 SMALL = 4  # such a size tells nothing, and is not worth sessions of its own
 # Failures are not monotonic in size: kernels switch at multiples of 8. One that is at neither 3 nor 32 is taken to
@@ -28,7 +26,7 @@ OTHER_DRAWS = 3
 
 
 def shrink(search: Search) -> None:
-    shrinker = _Shrinker(search, search.lab.empty_outputs(search.best))
+    shrinker = _Shrinker(search, search.oracle.empty_outputs(search.best))
     done = {size.whatever_its_value() for size in sizes.sizes(search.best) if size in search.noted}
     if not data_left(search.best) and not done:
         shrinker.all_at_once()
@@ -48,7 +46,7 @@ def replace_fed_sizes(search: Search) -> None:
     """
     if not sizes.fed_sizes(search.best):
         return
-    shrinker, done = _Shrinker(search, search.lab.empty_outputs(search.best)), set()
+    shrinker, done = _Shrinker(search, search.oracle.empty_outputs(search.best)), set()
     if not data_left(search.best):
         shrinker.all_at_once()
     while pivots := [size for size in sizes.fed_sizes(search.best) if size.whatever_its_value() not in done]:
@@ -237,12 +235,12 @@ class _Shrinker:
     def _runs(self, case: Case) -> bool:
         if self._empty_at_start is None:  # the reference cannot run the case at any size
             return True
-        empty = self._search.lab.empty_outputs(case)
+        empty = self._search.oracle.empty_outputs(case)
         return empty is not None and empty <= self._empty_at_start
 
     def _fits(self, case: Case) -> bool:
-        return not self._search.lab.shapes_clash(case) or self._clashed_from_the_start
+        return not self._search.oracle.shapes_clash(case) or self._clashed_from_the_start
 
     @cached_property
     def _clashed_from_the_start(self) -> bool:
-        return self._search.lab.shapes_clash(self._start)
+        return self._search.oracle.shapes_clash(self._start)

@@ -1,17 +1,17 @@
 """Replace original values with synthetic ones, the plainest that keep the failure."""
 
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ...model import graph
-from ...model.case import Case
-from ...model.recipe import Forest, Recipe
+from ...model.case import Case, Forest, Recipe
 from ...rounding import step_functions
-from ...values import candidates, policy, slots, trees
-from ...values.slots import Slot
-from ...values.uses import MAX_ENTRIES
+from ...values import candidates, policy, sizes, slots, trees
+from ...values.slots import MAX_ENTRIES, Slot
 from ..minimize import remove_chunks
 from ..state import Search
 
@@ -22,17 +22,20 @@ SMALL_FORESTS = ((1, 1), (2, 6), (4, 28))  # trees, and branches in all of them
 
 Choices = dict[str, list[Recipe]]  # for each slot, the plainest first
 
+POWERS_BELOW = 6  # how many of the powers of two below an entry are tried
+TRIES_TOGETHER = 64
+
 
 def synthesize(search: Search) -> None:
     synthesize_at_once(search)
-    for key, recipes in _choices(search.best, search.lab.seed).items():
+    for key, recipes in _choices(search.best, search.oracle.seed).items():
         case = search.best
         search.attempt_in_turn(_drawn(case, {key: recipe}) for recipe in recipes)
 
 
 def synthesize_at_once(search: Search) -> None:
     _regrow_trees(search)
-    case, choices = search.best, _choices(search.best, search.lab.seed)
+    case, choices = search.best, _choices(search.best, search.oracle.seed)
     if not choices:
         return
     for rank in SHARED_RANKS:
@@ -49,7 +52,7 @@ def synthesize_at_once(search: Search) -> None:
 
 def keep_fewest_real(search: Search) -> None:
     """Where a tensor cannot be replaced whole, replace all of its elements that can be."""
-    choices = _choices(search.best, search.lab.seed)
+    choices = _choices(search.best, search.oracle.seed)
     for slot in _replaceable(search.best):
         _thin_out(search, slot, choices[slot.key][candidates.ALIKE])
 
@@ -124,7 +127,7 @@ def _needs_distinct_entries(slot: Slot) -> bool:
 def _regrow_trees(search: Search) -> None:
     for node in list(filter(trees.is_ensemble, graph.all_nodes(search.best.model))):
         if f"{node.name}.nodes_featureids" not in search.best.recipes:
-            search.attempt_in_turn(_regrown(search.best, node.name, search.lab.seed))
+            search.attempt_in_turn(_regrown(search.best, node.name, search.oracle.seed))
 
 
 def _regrown(case: Case, node_name: str, seed: int) -> Iterator[Case]:
@@ -140,3 +143,97 @@ def _forests(original: Forest) -> Iterator[Forest]:
         yield original._replace(trees=count, branches=branches)
     count, branches = (int(candidates.power_below(number)) for number in (original.trees, original.branches))
     yield original._replace(trees=count, branches=branches)
+
+
+# Replace the original's sizes, bounds, pads, axes and scales by plain numbers, where the failure allows it.
+
+
+def replace_lists(search: Search) -> None:
+    """All entries of a list at once. This frees the dimensions that they held up, so it comes before shrinking."""
+    _replace_fed_together(search)
+    for key in _lists(search.best):
+        _replace_list(search, key)
+
+
+def replace_entries(search: Search) -> None:
+    """One entry at a time, for what shrinking has left."""
+    for key in _lists(search.best):
+        _replace_entries(search, key)
+
+
+def replace_real(search: Search) -> None:
+    """When time is up: only the lists that could not be shared as they are."""
+    _replace_fed_together(search)
+    for slot in policy.with_real_values(search.best):
+        if slot.looks_like_size:
+            _replace_list(search, slot.key)
+            _replace_entries(search, slot.key)
+
+
+def _replace_fed_together(search: Search) -> None:
+    """Two time stamps make a short range, but either of them and a plain number make an empty or a huge one."""
+    fed = [slot for slot in slots.slots(search.best) if slot.looks_like_size and slot.fed and slot.kept]
+    if len(fed) < 2:
+        return
+    for recipes in itertools.islice(itertools.product(*map(_plain_recipes, fed)), TRIES_TOGETHER):
+        if _attempt(search, {slot.key: recipe for slot, recipe in zip(fed, recipes)}):
+            return
+
+
+def _replace_list(search: Search, key: str) -> None:
+    for recipe in _plain_recipes(_slot(search.best, key)):
+        if _attempt(search, {key: recipe}):
+            return
+
+
+def _replace_entries(search: Search, key: str) -> None:
+    for position in policy.untried(_slot(search.best, key)):
+        for recipe in _stand_ins(_slot(search.best, key), position):
+            if _attempt(search, {key: recipe}):
+                break
+
+
+def _lists(case: Case) -> list[str]:
+    return [slot.key for slot in slots.slots(case) if slot.looks_like_size and policy.untried(slot)]
+
+
+def _slot(case: Case, key: str) -> Slot:
+    return next(slot for slot in slots.slots(case) if slot.key == key)
+
+
+def _plain_recipes(slot: Slot) -> Iterator[Recipe]:
+    for numbers in candidates.plain_lists(slot.arrays[0]):
+        repeated = np.resize(numbers, slot.size).tolist()
+        yield slot.with_entries({position: repeated[position] for position in policy.untried(slot)})
+
+
+def _stand_ins(slot: Slot, position: int) -> Iterator[Recipe]:
+    """Plain numbers, then the powers of two around the entry.
+
+    Never the entry itself: where only that works, a record coded in 0, 1 and 2 would come back whole as ours.
+    """
+    own = slot.flat[position].item()
+    for (number,) in candidates.plain_lists(np.array(own)):
+        if number != own:
+            yield slot.with_entries({position: number})
+    if not math.isfinite(own):
+        return
+    above = math.frexp(own)[1]
+    is_whole = isinstance(own, int)
+    for power in range(above - POWERS_BELOW, above + 1):
+        number = math.copysign(2.0**power, own)
+        if number != own and (not is_whole or 0 <= power < 8 * slot.flat.itemsize - 1):
+            yield replace(slot.with_entries({position: int(number) if is_whole else number}), statistics=("offset",))
+
+
+def _attempt(search: Search, recipes: Mapping[str, Recipe]) -> bool:
+    """The reference weeds out the numbers that do not fit, which are most."""
+    search.stop_if_asked()
+    case = search.best
+    candidate = sizes.loosened(slots.with_recipes(case, recipes))
+    empty_before, empty = search.oracle.empty_outputs(case), search.oracle.empty_outputs(candidate)
+    if empty_before is not None and (empty is None or empty > empty_before):
+        return False
+    if search.oracle.shapes_clash(candidate) and not search.oracle.shapes_clash(case):
+        return False
+    return search.attempt(candidate)

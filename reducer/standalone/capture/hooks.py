@@ -1,17 +1,22 @@
-"""Watch the methods of ONNX Runtime's classes, which also reaches programs that have imported those by name."""
+"""Watch the methods of ONNX Runtime's classes, which also reaches programs that have imported those by name.
+
+Look on while a program calls a method, without any way of changing what the call does.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
+import weakref
 from pathlib import Path
-from typing import Any, Callable, Dict, Mapping, Sequence
+from typing import Any, Callable, Dict, Generator, Generic, Mapping, Optional, Sequence, TypeVar
 
 import numpy as np
 
 from ..packed_types import from_ort_value
 from .record import note_missed
-from .session import Session, Told, providers_in
-from .watch import ByObject, Watcher, watched
+from .session import ProgramSession, Told, providers_in
 
 # How the runtime turns a feed down before any node has run.
 REFUSED_FEED = re.compile(
@@ -21,13 +26,17 @@ REFUSED_FEED = re.compile(
 )
 Readers = Dict[str, Callable[[Any], np.ndarray]]  # of each bound input's present value, given the session
 
+Value = TypeVar("Value")
+# It has the method's parameters. It runs up to its `yield` before the call, and there gets the call's error, if any.
+Watcher = Generator[None, Optional[Exception], None]
+
 
 class Capture:
     """Each `on_` method is a watcher of the method with its parameters."""
 
     def __init__(self, ort: Any, root: Path, max_runs: int, python: str = "") -> None:
         self.ort, self.root, self.max_runs, self.python = ort, root, max_runs, python
-        self.sessions: ByObject[Session] = ByObject()
+        self.sessions: ByObject[ProgramSession] = ByObject()
         self.told: ByObject[Told] = ByObject()
         self.bound: ByObject[Readers] = ByObject()
         self.replaced: list[tuple[type, str, Any]] = []
@@ -113,7 +122,7 @@ class Capture:
         told = self.told.get(options) or Told()
         settings = [f"disable={optimizer}" for optimizer in sorted(more.get("disabled_optimizers") or ())]
         wished = providers_in(providers, provider_options) or told.plugins
-        seen = self.sessions.set(session, Session(self.root, self.max_runs, wished))
+        seen = self.sessions.set(session, ProgramSession(self.root, self.max_runs, wished))
         seen.describe(path_or_bytes, options, told, [*settings, *([f"python={self.python}"] if self.python else [])])
         if told.weights:
             seen.add_weights({name: self.as_array(value) for name, value in told.weights.items()})
@@ -185,3 +194,54 @@ class Capture:
         if feed and error and REFUSED_FEED.search(str(error)):
             record.forget(feed)
             seen.miss("A feed that the runtime refused was left out.")
+
+
+def watched(real: Any, watcher: Callable[..., Watcher], on_trouble: Callable[[Any, Exception], None]) -> Any:
+    """`on_trouble` gets the method's owner and the watcher's own error, which never reaches the program."""
+
+    def safely(owner: Any, step: Callable[[], Any]) -> Any:
+        try:
+            return step()
+        except StopIteration:
+            return None
+        except Exception as trouble:
+            with contextlib.suppress(Exception):
+                on_trouble(owner, trouble)
+            return None
+
+    @functools.wraps(real)
+    def method(owner: Any, *arguments: Any, **keywords: Any) -> Any:
+        steps = safely(owner, lambda: watcher(owner, *arguments, **keywords))
+        if steps is None:
+            return real(owner, *arguments, **keywords)
+        safely(owner, lambda: next(steps))
+        raised = None
+        try:
+            return real(owner, *arguments, **keywords)
+        except Exception as error:
+            raised = error
+            raise
+        finally:
+            safely(owner, lambda: steps.send(raised))
+            raised = None  # its traceback would keep this frame, and so the program's arrays, alive
+
+    return method
+
+
+class ByObject(Generic[Value]):
+    """Something for each of the program's objects, while it lives. A subclass may have no hash, or a shared one."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, Value] = {}
+
+    def get(self, owner: Any) -> Value | None:
+        return self.values.get(id(owner))
+
+    def setdefault(self, owner: Any, value: Value) -> Value:
+        return self.values[id(owner)] if id(owner) in self.values else self.set(owner, value)
+
+    def set(self, owner: Any, value: Value) -> Value:
+        if id(owner) not in self.values:
+            weakref.finalize(owner, self.values.pop, id(owner), None)
+        self.values[id(owner)] = value
+        return value

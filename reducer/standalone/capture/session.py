@@ -9,9 +9,8 @@ from typing import Any, Dict, Mapping, Sequence
 
 import numpy as np
 
-from ..plugins import short_name
-from ..settings import BEHIND, LEVELS, runtime_variables
-from . import model_copy
+from ..settings import BEHIND, LEVELS, runtime_variables, short_name
+from . import record
 from .record import MODEL_FOLDER, WEIGHTS_FILE, Record, note_missed, save
 
 # Entries cannot be listed. These are looked up, for options that were made before the capture began.
@@ -39,7 +38,7 @@ class Told:
         self.missed: list[str] = []
 
 
-class Session:
+class ProgramSession:
     def __init__(self, root: Path, max_runs: int, wished: Providers) -> None:
         self.root, self.wished = root, wished
         self.record = Record(root, max_runs)
@@ -63,7 +62,7 @@ class Session:
         ]
         for line in told.missed:
             self.miss(line)
-        path = model_copy.keep(model, weights_folder, told.weight_files, self.record.folder / MODEL_FOLDER)
+        path = record.keep(model, weights_folder, told.weight_files, self.record.folder / MODEL_FOLDER)
         self.record.describe(path, self.side_for(self.wished or {CPU: {}}))
 
     def add_weights(self, weights: Mapping[str, np.ndarray]) -> None:

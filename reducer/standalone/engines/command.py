@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..archive import read_feeds
-from ..endings import exit_status, print_any_character, printed_text
-from ..lifetime import process_tree
+from ..processes import exit_status, print_any_character, printed_text, process_tree
 from .session import CannotStart
 
 GOOD, CANNOT_TELL, HANG = "exit status 0", "exit status 125", "timeout"

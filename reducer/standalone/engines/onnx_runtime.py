@@ -1,22 +1,26 @@
-"""ONNX Runtime, on one of its providers."""
+"""ONNX Runtime, on one of its providers.
+
+ONNX Runtime's I/O binding, with inputs and outputs on the device, in buffers that stay from run to run.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import os
+import re
 from typing import Any, ContextManager
 
 import numpy as np
 
 from ..packed_types import PACKED_TYPES, from_ort_value, to_ort_value
-from ..plugins import installed_plugins, plugin_versions, short_name
-from ..settings import BEHIND, LEVELS, options_behind
-from .binding import Binding
+from ..settings import BEHIND, LEVELS, installed_plugins, options_behind, plugin_versions, short_name
 from .ort_tensorrt import apply_profile_variables, load_tensorrt, telling_build_errors
 from .session import Caller, CannotStart, Feed, Session, as_array
 
 ON_NVIDIA = ("cuda", "tensorrt", "nvtensorrtrtx")
+
+OUTPUT_DOES_NOT_FIT = re.compile(r"shape verification failed|re-use buffer|Got invalid dimensions for|pre-allocated")
 
 
 class OnnxRuntime(Session):
@@ -163,3 +167,41 @@ def add_plugin(ort: Any, options: Any, side: dict[str, Any]) -> str:
             options.add_provider_for_devices(devices[:1], side["options"])
             return name
     raise CannotStart(f"this ONNX Runtime has no provider '{wanted}'")
+
+
+class Binding:
+    def __init__(self, ort: Any, session: Any, device: str, device_id: int) -> None:
+        self.ort, self.session, self.place = ort, session, (device, device_id)
+        self.binding = session.io_binding()
+        self.inputs: dict[str, Any] = {}
+        self.has_outputs = False
+
+    def run(self, feed: Feed) -> list[np.ndarray]:
+        for name, array in feed.items():
+            self.bind_input(name, array)
+        if self.has_outputs:
+            try:
+                return self.call()
+            except Exception as error:  # an output's shape may depend on values, and then its buffer cannot stay
+                if not OUTPUT_DOES_NOT_FIT.search(str(error)):
+                    raise
+        self.binding.clear_binding_outputs()
+        for output in self.session.get_outputs():
+            self.binding.bind_output(output.name, *self.place)  # the first run allocates it, and later ones fill it
+        self.has_outputs = True
+        return self.call()
+
+    def bind_input(self, name: str, array: np.ndarray) -> None:
+        if name in self.inputs and tuple(self.inputs[name].shape()) == array.shape:
+            self.inputs[name].update_inplace(array)
+        else:
+            self.inputs[name] = self.ort.OrtValue.ortvalue_from_numpy(array.copy(), *self.place)
+            self.has_outputs = False
+        # Each time, since binding copies an input that the model reads on another device.
+        self.binding.bind_ortvalue_input(name, self.inputs[name])
+
+    def call(self) -> list[np.ndarray]:
+        self.binding.synchronize_inputs()
+        self.session.run_with_iobinding(self.binding)
+        self.binding.synchronize_outputs()
+        return [np.array(array) for array in self.binding.copy_outputs_to_cpu()]

@@ -1,4 +1,7 @@
-"""What ONNX Runtime's TensorRT provider needs around it: its libraries, and an ear on standard error."""
+"""What ONNX Runtime's TensorRT provider needs around it: its libraries, and an ear on standard error.
+
+Pick the cause out of what TensorRT has logged. The exceptions above it only say that there is no engine.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,19 @@ import os
 import re
 import tempfile
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
-from ..endings import printed_text
+from ..compare import gist
+from ..processes import printed_text
 from .session import BuildError, CannotStart
-from .tensorrt_log import logged_cause
 
 LINKED_LIBRARY = re.compile(rb"libnvinfer\.so\.(\d+)|nvinfer(?:_(\d+))?\.dll")
 LOGGED_ERROR = re.compile(r"\[[\d: -]+ (?:ERROR|BUG)\] ([^\n\x1b]*)")
 PARSER_LINE = re.compile(r"Importer|While parsing|In node |--- (Begin|End) node|IPluginRegistry|getPluginCreator")
 NO_ENGINE = re.compile(r"failed to create engine|could not build engine", re.IGNORECASE)
+
+# After any error TensorRT also asks the device for its state, which fails where there is no device.
+AFTERTHOUGHT = re.compile(r"\s*\[checkMacros\.cpp::catchCudaError::.*driver version is insufficient.*")
 
 
 @functools.lru_cache(None)
@@ -81,3 +87,13 @@ def telling_build_errors() -> Iterator[None]:
             os.close(standard_error)
             log.seek(0)
             os.write(2, log.read())
+
+
+def logged_cause(messages: Iterable[str]) -> str:
+    """The parser's first complaint, since it lists one for every node. Else each different error."""
+    cleaned = [AFTERTHOUGHT.sub("", message).strip() for message in messages]
+    for message in cleaned:
+        if message.startswith("In node "):
+            return message
+    by_gist = {gist(message): message for message in cleaned if "Error Code" in message}
+    return "\n".join(by_gist.values())

@@ -1,19 +1,30 @@
-"""The user's PyTorch model, as the truth for its export. It is their own code, and is run as such."""
+"""The user's PyTorch model, as the truth for its export. It is their own code, and is run as such.
+
+Record each call of a PyTorch model's modules in one run, and repeat single calls in other ways.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
+import functools
 import importlib
 import inspect
+import io
 import runpy
 import sys
+import warnings
+import weakref
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 
-from .pytorch_calls import Trace, as_numpy, tensors_in
 from .session import Feed, Session
+
+MOST_BYTES = 4 << 30  # later tensors are not kept, so a fault there is blamed on a module further out
+MOST_DEPTH = 6
 
 
 class PyTorch(Session):
@@ -29,7 +40,7 @@ class PyTorch(Session):
         if not isinstance(model, self.torch.nn.Module):
             raise TypeError(f"it gives a {type(model).__name__}, and not a torch.nn.Module")
         self.module = model
-        self.trace = Trace(self.torch, model)
+        self.trace = CallRecorder(self.torch, model)
 
     @staticmethod
     def about() -> dict[str, Any]:
@@ -106,3 +117,145 @@ def _call_in_file(path: str, name: str) -> Any:
     if not callable(defined.get(name)):
         raise NameError(f"it has no function '{name}'")
     return defined[name]()
+
+
+class CallRecorder:
+    def __init__(self, torch: Any, model: Any) -> None:
+        self.torch, self.model = torch, model
+        # Each has a "name", a "class", its "parent" call, and its "inputs" and "outputs" as positions in `tensors`.
+        self.calls: list[dict[str, Any]] = []
+        self.tensors: list[Any] = []
+        self.arguments: list[tuple[Any, Any, Any]] = []  # of each call, with its module
+        self.known: dict[tuple[int, int], tuple[Any, int]] = {}
+        self.stack: list[int] = []
+        self.bytes_kept = 0
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for name, module in self.model.named_modules():
+                with contextlib.suppress(RuntimeError):  # a scripted module takes no hooks
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(functools.partial(self.enter, name), with_kwargs=True)
+                    )
+                    hooks.enter_context(module.register_forward_hook(self.leave))
+            yield
+
+    def enter(self, name: str, module: Any, arguments: Any, keywords: Any) -> None:
+        def kept(value: Any) -> Any:
+            position = self.position_of(value) if self.torch.is_tensor(value) else None
+            return value if position is None else self.tensors[position]
+
+        parent = self.stack[-1] if self.stack else None
+        self.stack.append(len(self.calls))
+        inputs = self.positions_in((arguments, keywords))
+        self.calls.append({"name": name, "class": class_of(module), "parent": parent, "inputs": inputs, "outputs": []})
+        self.arguments.append((module, *self.torch.utils._pytree.tree_map(kept, (arguments, keywords))))
+
+    def leave(self, module: Any, arguments: Any, result: Any) -> None:
+        self.calls[self.stack.pop()]["outputs"] = self.positions_in(result)
+
+    def positions_in(self, value: Any) -> list[int]:
+        found = (self.position_of(tensor) for _, tensor in tensors_in(self.torch, value))
+        return [position for position in found if position is not None]
+
+    def position_of(self, tensor: Any) -> int | None:
+        """A copy is kept, since a later module may work in place. One that does so through .data bumps no version."""
+        reference, position = self.known.get((id(tensor), tensor._version), (lambda: None, 0))
+        if reference() is tensor and self.torch.equal(self.tensors[position], tensor):
+            return position
+        self.bytes_kept += tensor.numel() * tensor.element_size()
+        if self.bytes_kept > MOST_BYTES:
+            return None
+        self.known[id(tensor), tensor._version] = weakref.ref(tensor), len(self.tensors)
+        self.tensors.append(tensor.detach().clone())
+        return len(self.tensors) - 1
+
+    def arrays(self) -> list[np.ndarray]:
+        return [as_numpy(self.torch, tensor) for tensor in self.tensors]
+
+    def reasons(self, call: int, export_to: str, flags: dict[str, Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
+        """One call's operators, its outputs in training mode, and whether it has been exported anew to that path.
+
+        Any of these may fail in the user's code, which only means that we know less.
+        """
+        module = self.arguments[call][0]
+        told: dict[str, Any] = {"operators": [], "exported": False, "has_weights": bool(module.state_dict())}
+        in_training = []
+        with contextlib.suppress(Exception), operator_log(self.torch, told["operators"]):
+            self.repeat(call, module)
+        with contextlib.suppress(Exception):
+            results = self.repeat(call, copy.deepcopy(module).train())
+            in_training = [as_numpy(self.torch, tensor) for _, tensor in tensors_in(self.torch, results)]
+        if export_to:
+            with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self.export(call, export_to, flags)
+                told["exported"] = True
+        return told, in_training
+
+    def repeat(self, call: int, module: Any) -> Any:
+        copies = self.torch.utils._pytree.tree_map_only(self.torch.Tensor, self.torch.clone, self.arguments[call][1:])
+        return module(*copies[0], **copies[1])
+
+    def export(self, call: int, path: str, flags: dict[str, Any]) -> None:
+        """With this call's tensors as the example. They become the inputs `given0` and so on, by their positions."""
+        torch, (module, *given) = self.torch, self.arguments[call]
+        pytree, positions = torch.utils._pytree, list(dict.fromkeys(self.calls[call]["inputs"]))
+        order = {id(self.tensors[position]): number for number, position in enumerate(positions)}
+
+        def forward(_: Any, *tensors: Any) -> Any:
+            arguments, keywords = pytree.tree_map(
+                lambda one: tensors[order[id(one)]] if id(one) in order else one, given
+            )
+            return tuple(tensor for _, tensor in tensors_in(torch, module(*arguments, **keywords)))
+
+        alone = type("Alone", (torch.nn.Module,), {"forward": forward})().eval()
+        alone.inner = module
+        example = tuple(self.tensors[position].clone() for position in positions)
+        torch.onnx.export(alone, example, path, input_names=[f"given{one}" for one in positions], **flags)
+
+
+def operator_log(torch: Any, found: list[str]) -> Any:
+    """A context that lists the operators that compute, each with its arguments."""
+
+    def described(value: Any) -> str:
+        return f"Tensor{list(value.shape)}" if torch.is_tensor(value) else repr(value)
+
+    def dispatch(_: Any, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        named = {**dict(zip((one.name for one in operator._schema.arguments), arguments)), **(keywords or {})}
+        if not operator.is_view and operator.overloadpacket.__name__ != "clone":
+            listed = ", ".join(f"{name}={described(value)}" for name, value in named.items())
+            found.append(f"{operator.overloadpacket}({listed})")
+        return operator(*arguments, **(keywords or {}))
+
+    mode = importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+    return type("OperatorLog", (mode,), {"__torch_dispatch__": dispatch})()
+
+
+def class_of(module: Any) -> str:
+    """An archive's modules are all of one class, but remember the real one."""
+    return str(getattr(module, "_ty", None) or type(module).__name__).rpartition(".")[2]
+
+
+def tensors_in(torch: Any, value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """In the order in which an exporter flattens them, each with the last key on the way to it."""
+    if torch.is_tensor(value):
+        yield name, value
+        return
+    if isinstance(value, Mapping):
+        parts = list(value.items())
+    elif dataclasses.is_dataclass(value):
+        parts = list(vars(value).items())
+    elif isinstance(value, (list, tuple)):
+        parts = list(zip(getattr(value, "_fields", [""] * len(value)), value))
+    elif hasattr(value, "get_seq_length"):  # a cache of transformers
+        parts = [("", [(layer.keys, layer.values) for layer in getattr(value, "layers", ())])]
+    else:
+        parts = []
+    for key, part in parts if depth < MOST_DEPTH else ():
+        yield from tensors_in(torch, part, str(key), depth + 1)
+
+
+def as_numpy(torch: Any, tensor: Any) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()

@@ -13,8 +13,8 @@ from typing import Any, Container, Iterator
 
 import numpy as np
 
+from .ort_tensorrt import logged_cause
 from .session import BuildError, Caller, CannotStart, CannotTell, Feed, Session
-from .tensorrt_log import logged_cause
 
 PROFILE_KEYS = ("min_shapes", "opt_shapes", "max_shapes")
 OUR_KEYS = (*PROFILE_KEYS, "strongly_typed", "plugins", "timing_cache")

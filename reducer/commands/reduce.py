@@ -1,0 +1,170 @@
+"""The `reduce` command. docs/architecture.md says what each step does."""
+
+from dataclasses import replace
+
+from ..control import Control
+from ..diagnose import conversion, export, notes
+from ..diagnose.conversion import Converted
+from ..diagnose.fix import with_fix
+from ..diagnose.loop import Diagnosis, diagnose
+from ..diagnose.whole_model import OnlyTheTargetRuns, WholeModel, run_users_model
+from ..errors import InvalidGraph, SideCannotStart, UsageError
+from ..explain.findings import Report
+from ..job import Job
+from ..model import inputs
+from ..model.inputs import Sample
+from ..options import Options, TorchModel
+from ..oracle.prepare import UserModel, load_user_model
+from ..report import fixed_file, verdicts
+from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, WEB_SUFFIXES
+from ..report.page import publish
+from ..result import NOTHING_TO_REDUCE, Result
+from ..runtime.defaults import Plan
+from ..runtime.pool import Pool
+from ..runtime.providers import SPECIFICATION, WEB
+from ..runtime.sides import Side
+
+
+def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
+    job = Job.of(options, plan, pool, control)
+    _refuse_clashing_files(job)
+    control.show("load")
+    try:
+        user_model = load_user_model(options, plan, pool)
+    except InvalidGraph as error:
+        if options.original is None:
+            raise
+        return publish(_with_note_on_earlier_fix(conversion.unloadable(job, str(error)), options), job.outputs)
+    if options.fix:
+        fixed_file.check(options.fix, user_model.file.weight_paths)
+    return _Reduction(job, user_model).result()
+
+
+class _Reduction:
+    def __init__(self, job: Job, user_model: UserModel) -> None:
+        self.job, self.notes = job, [*job.plan.notes, *notes.on_skipped_files(job.options)]
+        self.observed: list[Sample] = inputs.read_outputs(job.options.observed, user_model.file.as_written.graph)
+        self.converted: Converted | None = None
+        if isinstance(original := job.options.original, TorchModel):
+            self.converted = export.judge_export(job, original, user_model)
+        elif original:
+            self.converted = conversion.judge_conversion(job, original, user_model)
+        self.user_model = self.converted.user_model if self.converted else user_model
+
+    def result(self) -> Result:
+        job = self.job
+        diagnosis = self._diagnose_targets()
+        report = self._report(diagnosis)
+        had_fix = job.options.fix is not None and fixed_file.is_earlier_fix(job.options.fix)
+        if job.options.fix:
+            self._keep(report)  # the fixed model may be large, and the disk may not have room for it
+            report = with_fix(job, report, diagnosis, self.converted)
+        job.control.show("publish")
+        if had_fix and report.fix:
+            report = replace(report, notes=[*report.notes, f"Replaced, from an earlier run: {job.options.fix}."])
+        report = _with_note_on_earlier_fix(report, job.options)
+        return publish(report, job.outputs, self.user_model.names, is_final=not job.control.should_stop())
+
+    def _diagnose_targets(self) -> Diagnosis | None:
+        """Try the targets in turn, up to the first that has a bug. Each of the others gets a note."""
+        healthy: list[Diagnosis] = []
+        for side in self.job.plan.targets:
+            if (healthy or self._has_broken_conversion) and self.job.control.should_stop():
+                self.notes.append(f"{side.provider} was not tried, since the time was up.")
+            elif whole := self._first_runs(side):
+                diagnosis = self._diagnosed(whole)
+                if not diagnosis.is_healthy:
+                    return diagnosis
+                healthy.append(diagnosis)
+        reports = [(diagnosis, diagnosis.report(self.job, [])) for diagnosis in healthy]
+        reports.sort(key=lambda pair: -pair[1].most_severe.conclusion.verdict.exit_code)
+        self.notes += [
+            f"Also tried {other.target}: {verdicts.in_words(other.most_severe).text}" for _, other in reports[1:]
+        ]
+        return reports[0][0] if reports else None
+
+    def _first_runs(self, side: Side) -> WholeModel | None:
+        job = self.job
+        job.control.show("compare", self.user_model.case.node_count)
+        if self.converted and not self.converted.runs:
+            return None
+        try:
+            return self._first_runs_with_a_reference(side)
+        except UsageError as error:
+            if self._has_broken_conversion:
+                self.notes.append(f"The runtime was not tried: {error}.")
+            elif isinstance(error, SideCannotStart) and side in job.plan.optional:
+                self.notes.append(f"{side.provider} was not tried: it does not load here, or takes none of the nodes.")
+            else:
+                raise
+            return None
+
+    def _first_runs_with_a_reference(self, side: Side) -> WholeModel:
+        """ONNX's evaluator takes the place of a default reference that cannot run the model."""
+        original = self.converted.against_original if self.converted else None
+        try:
+            return run_users_model(self.job, self.user_model, side, original)
+        except OnlyTheTargetRuns as error:
+            if self.job.options.reference is not None:
+                raise
+            job = replace(self.job, plan=replace(self.job.plan, reference=Side(SPECIFICATION)))
+            try:
+                whole = run_users_model(job, self.user_model, side, original)
+            except UsageError:
+                raise error from None
+            self.job = job
+            self.notes.append("ONNX Runtime's CPU cannot run the model, so the reference is onnx.reference.")
+            return whole
+
+    def _diagnosed(self, whole: WholeModel) -> Diagnosis:
+        """What was found stays found, whatever goes wrong in a later round."""
+        diagnosis = Diagnosis(whole)
+        try:
+            for latest in diagnose(self.job, whole):
+                diagnosis.rounds.append(latest)
+                if latest.finding and latest.after and not latest.after.is_settled:
+                    self._keep(self._report(diagnosis))
+        except UsageError as error:
+            if not diagnosis.findings:
+                raise
+            diagnosis.notes.append(f"The search for more causes has ended early: {error}.")
+        diagnosis.close(self.job.control.should_stop())
+        if whole.unvaried and all(one.conclusion.verdict.exit_code == NOTHING_TO_REDUCE for one in diagnosis.findings):
+            self.notes.append("Your inputs pass. On a variation of them, rounding made a larger difference.")
+            return self._diagnosed(whole.unvaried)  # rounding on inputs of our own is no answer about the user's
+        if not diagnosis.is_healthy:
+            diagnosis.notes[:0] = notes.if_failing(whole, self.observed)
+        elif not self._has_broken_conversion:  # remarks on a healthy runtime would bury that cause
+            diagnosis.notes[:0] = notes.if_healthy(whole)
+        self.job.log.summarize(whole.comparator.target.sessions)
+        return diagnosis
+
+    def _report(self, diagnosis: Diagnosis | None) -> Report:
+        report = diagnosis.report(self.job, self.observed) if diagnosis else None
+        report = self.converted.added_to(report) if self.converted else report
+        assert report
+        return replace(report, notes=[*self.notes, *report.notes], given_flags=self.job.options.given_flags)
+
+    def _keep(self, report: Report) -> None:
+        if report.most_severe.repro:
+            publish(report, self.job.outputs, self.user_model.names, is_final=False)
+
+    @property
+    def _has_broken_conversion(self) -> bool:
+        return self.converted is not None and self.converted.finding is not None
+
+
+def _with_note_on_earlier_fix(report: Report, options: Options) -> Report:
+    """An earlier fixed model stays where this run has none to put in its place, but must not pass for this run's."""
+    if report.fix or options.fix is None or not fixed_file.is_earlier_fix(options.fix):
+        return report
+    note = f"{options.fix} is from an earlier run, and was left as it was. This run has not checked it."
+    return replace(report, notes=[*report.notes, note])
+
+
+def _refuse_clashing_files(job: Job) -> None:
+    options = job.options
+    is_for_web = any(side.provider == WEB for side in job.plan.targets)
+    job.outputs.check(WEB_SUFFIXES if is_for_web else REPRO_SUFFIXES, PRIVATE_SUFFIXES, options.files_read)
+    if options.fix:
+        fixed_file.check(options.fix, [*options.files_read, *job.outputs.all_paths()])

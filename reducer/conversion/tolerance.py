@@ -1,0 +1,88 @@
+"""How far a converted model may be from its original. That depends on what the conversion has added."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Literal
+
+from onnx import ModelProto, TensorProto
+
+from ..model import edits, graph
+from ..model.case import Case
+from ..oracle.comparator import Comparator
+from ..rounding.number_types import TOLERANCE_BY_TYPE, has_half_types, tolerance_by_types
+from ..standalone.compare import Tolerance
+
+QUANTIZED = re.compile(r"Quantiz|quantizeLinear|QLinear|Integer|^Q[A-Z]|NBits|Bnb4")
+QUANTIZES_A_VALUE = re.compile(r"^(Dynamic)?Quantize")
+PLAIN = Case(ModelProto(), ())  # stands for an original in float32 that is no ONNX model
+EIGHT_BIT_TOLERANCE, FOUR_BIT_TOLERANCE = 0.15, 0.5  # see docs/conversions.md
+
+
+def for_conversion(comparator: Comparator, original: Case, converted: Case) -> Comparator:
+    if comparator.has_users_tolerance:
+        return comparator
+    added = added_tolerance(original, converted)
+    comparator = comparator.judging(is_lossy=bool(added))
+    return replace(comparator, tolerance=Tolerance(share=max(comparator.tolerance.share, added)), excuses=None)
+
+
+def kind_of(original: Case, converted: Case) -> Literal["quantization", "float16", "other"]:
+    """Return which coarser type the conversion has brought."""
+    if adds_quantization(original, converted):
+        return "quantization"
+    return "float16" if added_tolerance(original, converted) else "other"
+
+
+def default_tolerance(original: Case, converted: Case) -> float:
+    return max(added_tolerance(original, converted), tolerance_by_types(converted, "").share)
+
+
+def added_tolerance(original: Case, converted: Case) -> float:
+    """The error that the conversion's coarser types may cause; zero if it has brought none."""
+    if adds_quantization(original, converted):
+        return FOUR_BIT_TOLERANCE if _four_bit_weights(converted) > _four_bit_weights(original) else EIGHT_BIT_TOLERANCE
+    is_narrower = has_half_types(converted) and not has_half_types(original)
+    if is_narrower or (has_half_types(converted) and _wide_weights(converted) < 0.9 * _wide_weights(original)):
+        return max(TOLERANCE_BY_TYPE.get(found, 0) for found in edits.element_types(converted))
+    return 0.0
+
+
+def adds_quantization(original: Case, converted: Case) -> bool:
+    if not _count(converted, QUANTIZED):
+        return False
+    has_more_steps = _count(converted, QUANTIZES_A_VALUE) > _count(original, QUANTIZES_A_VALUE)
+    has_fewer_bits = _four_bit_weights(converted) > _four_bit_weights(original) and not _four_bit_weights(original)
+    has_more_codes = _weights(converted, TensorProto.INT8, TensorProto.UINT8) > 1.1 * _weights(
+        original, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4
+    )
+    return not _count(original, QUANTIZED) or has_more_steps or has_fewer_bits or has_more_codes
+
+
+def is_dynamic(case: Case) -> bool:
+    return any(node.op_type == "DynamicQuantizeLinear" for node in graph.all_nodes(case.model))
+
+
+def is_calibrated(case: Case) -> bool:
+    return any(node.op_type == "QuantizeLinear" for node in graph.all_nodes(case.model))
+
+
+def _count(case: Case, operators: re.Pattern[str]) -> int:
+    return sum(bool(operators.search(node.op_type)) for node in graph.all_nodes(case.model))
+
+
+def _four_bit_weights(case: Case) -> int:
+    """How many tensors."""
+    packed = [node for node in graph.all_nodes(case.model) if node.op_type in ("MatMulNBits", "MatMulBnb4")]
+    bits = [graph.attribute(node, "bits") for node in packed]
+    stored = [one for one in graph.stored_tensors(case.model) if one.data_type in (TensorProto.INT4, TensorProto.UINT4)]
+    return sum(not given or given.i <= 4 for given in bits) + len(stored)
+
+
+def _wide_weights(case: Case) -> int:
+    return _weights(case, TensorProto.FLOAT, TensorProto.DOUBLE)
+
+
+def _weights(case: Case, *types: int) -> int:
+    """How many elements."""
+    return sum(math.prod(tensor.dims) for tensor in graph.stored_tensors(case.model) if tensor.data_type in types)

@@ -1,0 +1,1 @@
+"""Find the causes of a failure, one after the other. Start at `loop.py`."""

@@ -1,0 +1,294 @@
+"""With --original: settle whether the conversion is at fault, and if so, which regions.
+
+The runtime is then tried on the model with those regions restored.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import mkdtemp
+
+from ..conversion import blame, match, pair, tolerance
+from ..conversion.blame import Restorations, Samples
+from ..conversion.pair import Pair, pair_of
+from ..conversion.restore import Regions
+from ..errors import UsageError, last_words
+from ..explain import conversions as describing
+from ..explain.conclusions import BadConversion, InvalidConversion, OpenConversion
+from ..explain.conversions import Conversion
+from ..explain.findings import Finding, Report
+from ..job import Job
+from ..model import generate, save
+from ..model import load as model_file
+from ..model.case import Case
+from ..model.load import ModelFile
+from ..oracle import validity
+from ..oracle.comparator import Comparator
+from ..oracle.failure import Failure, Trial
+from ..oracle.prepare import UserModel, input_ports, reference_timeout
+from ..report import fixed_file, wording
+from ..runtime.runner import Outcome
+from . import notes
+from .experiment import AgainstOriginal, model_as_truth
+from .loop import sort_by_severity
+
+NEAR = 5  # tensors are matched within so many times the normal error
+LEAST_NEAR = 0.01
+MOST_NEAR = 0.3
+
+
+@dataclass(frozen=True)
+class RankedRegions:
+    """What is needed to restore regions for another side."""
+
+    start: UserModel  # the model whose regions they are
+    regions: Regions
+    ranked: Sequence[str]
+    worst: int  # the sample
+
+
+@dataclass(frozen=True)
+class Converted:
+    """The converted model against its original."""
+
+    given: UserModel
+    user_model: UserModel  # with the chosen regions restored
+    truth: Outcome
+    on_target: Comparator  # with the limit of a conversion, for cases with the user's names
+    measured: Conversion | None  # None if the model cannot be loaded
+    finding: Finding | None = None  # None if the conversion is right
+    notes: Sequence[str] = ()
+    search: RankedRegions | None = None
+    chosen: Sequence[str] = ()
+    in_8_bits: Sequence[str] = ()  # weights, by the user's names
+    unseen: int = 0  # the samples on which it is right, although the search never ran them
+    runs: bool = True
+    sessions: int = 0
+
+    @property
+    def restored_nodes(self) -> list[str]:
+        return self.measured.converted_nodes if self.measured else []
+
+    @property
+    def against_original(self) -> AgainstOriginal | None:
+        """What the runtime is judged by. A conversion that stays wrong would fail whatever the runtime does."""
+        stays_wrong = self.finding is not None and self.user_model is self.given
+        return None if stays_wrong else AgainstOriginal(self.truth, self.on_target)
+
+    def added_to(self, report: Report | None) -> Report:
+        comparator = self.on_target
+        assert comparator.reference
+        sides = str(comparator.reference.side.own_settings()), str(comparator.target.side.own_settings())
+        report = report or Report([], *sides, 0)
+        report = replace(
+            report,
+            conversion=self.measured,
+            nodes_before=self.given.case.node_count,
+            notes=[*self.notes, *report.notes],
+        )
+        if self.finding is None:
+            return report
+        # A difference between the sides that is normal has no part in what went wrong.
+        others = [one for one in report.findings if one.bug or one.unshared or one.error > comparator.tolerance.share]
+        findings = sort_by_severity([self.finding, *others])
+        return replace(report, findings=findings, passes=False, target_sessions=self.sessions + report.target_sessions)
+
+    def with_more_regions(self, job: Job, comparator: Comparator) -> "Converted | None":
+        """For a target that rounds more than the reference does, or fuses."""
+        if self.search is None or self.measured is None:
+            return None
+        search = replace(self.search, ranked=list(dict.fromkeys([*self.chosen, *self.search.ranked])))
+        own = len(self.measured.regions) - len(self.chosen)
+        before = replace(self, measured=replace(self.measured, regions=self.measured.regions[:own]))
+        more = _with_regions(job, before, search, comparator)
+        return (
+            more if more.chosen and (set(more.chosen), more.in_8_bits) != (set(self.chosen), self.in_8_bits) else None
+        )
+
+
+def judge_conversion(job: Job, path: Path, user_model: UserModel) -> Converted:
+    job.control.show("original")
+    original = model_file.load(path)
+    if job.options.fix:
+        fixed_file.check(job.options.fix, original.weight_paths)
+    as_truth, on_target = model_as_truth(original, user_model, job.run_on(user_model, job.plan.required_target))
+    on_target = replace(on_target.judging(users_name=str), timeout=reference_timeout(on_target.timeout))
+    link, truth = as_truth.link, as_truth.run(user_model.feeds, on_target.timeout)
+    assert link
+    if truth.fault:
+        said = last_words(truth.fault.text)
+        raise UsageError(f"the reference cannot run {original.path} ({said}); choose another --reference")
+    pair = pair_of(original, user_model.file, link, user_model.feeds)
+    comparator, trial = first_trial(pair.converted, truth, on_target)
+    measured = Conversion(
+        trial.relative_error,
+        notes.measured(comparator, pair.converted, trial),
+        tolerance.kind_of(pair.original, pair.converted),
+    )
+    converted = Converted(user_model, user_model, truth, on_target, measured, notes=link.notes)
+    if trial.failure is None:
+        return converted
+    if trial.is_open and measured.measures:
+        finding = Finding(OpenConversion(measured.measures), error=trial.relative_error or 0)
+        converted = replace(converted, finding=finding)
+        if not job.options.fix:
+            return converted
+
+    job.control.show("restore")
+    job.control.wrap_up_on_interrupt()
+    if trial.mismatch:
+        converted = _with_regions(
+            job, converted, _search(job, user_model, pair, trial.mismatch, comparator), comparator
+        )
+    else:
+        converted = _repaired(job, converted, original, link, trial.failure, comparator)
+    finding = converted.finding or _finding(converted, trial.failure)
+    remarks = [*converted.notes, *_on_samples(converted, trial.failure, comparator)]
+    return replace(converted, finding=finding, notes=remarks, sessions=comparator.target.sessions)
+
+
+def unloadable(job: Job, said: str) -> Report:
+    """For a converted model whose nodes make no graph."""
+    model = model_file.parse(job.options.model)
+    found = validity.ask_checker(model)
+    finding = Finding(InvalidConversion(found or validity.naming_nodes(said, model), bool(found)), error=math.inf)
+    remarks = ["No fixed model was written: its nodes make no graph."] if job.options.fix else []
+    return Report([finding], str(job.plan.reference), str(job.plan.required_target), len(model.graph.node), remarks)
+
+
+def first_trial(converted: Case, truth: Outcome, on_target: Comparator) -> tuple[Comparator, Trial]:
+    """Judge the converted model on the reference, unless it does better on the target, where it is meant to run."""
+    assert on_target.reference
+    comparator = replace(on_target, target=on_target.reference, repeat=1)
+    trial = comparator.against(converted, truth)
+    side = on_target.target.side
+    if trial.failure and side.gives_outputs and (not trial.mismatch or not side.facts.builds):
+        other = on_target.against(converted, truth)
+        if other.passed or (not trial.mismatch and other.actual and not other.actual.fault):
+            comparator, trial = on_target, other
+    if trial.failure is None and not trial.passed:
+        raise UsageError("the reference ran out of memory or disk; free some, or use smaller inputs")
+    return comparator, trial
+
+
+def _search(job: Job, user_model: UserModel, pair: Pair, failure: Failure, comparator: Comparator) -> RankedRegions:
+    recorder = job.recorder(
+        comparator.timeout, None if comparator.target is comparator.reference else comparator.target
+    )
+    near = min(max(NEAR * tolerance.default_tolerance(pair.original, pair.converted), LEAST_NEAR), MOST_NEAR)
+    on_one = pair.for_matching(failure.run)
+    regions = Regions(pair, match.match_tensors(on_one, recorder.fetch, near))
+    if not tolerance.added_tolerance(pair.original, pair.converted):  # nearly all regions are exact
+        return RankedRegions(user_model, regions, blame.rank_by_local_error(regions), failure.run)
+    ranked = blame.rank_by_effect(regions, on_one.original, comparator.judging(feeds=[user_model.feeds[failure.run]]))
+    return RankedRegions(user_model, regions, ranked, failure.run)
+
+
+def _with_regions(job: Job, converted: Converted, search: RankedRegions, comparator: Comparator) -> Converted:
+    """Search on most samples. If the others fail, they join the search, and none are left to show that it holds."""
+    regions, pair = search.regions, search.regions.pair
+    given = Samples(pair.converted.feeds, converted.truth)
+    searched = blame.searched_samples(pair.converted, search.worst)
+    unseen = len(given.feeds) - len(searched)
+    is_quantized = tolerance.adds_quantization(pair.original, pair.converted)
+    wants_8_bits = bool(job.options.fix) and is_quantized
+    on_nearby = _on_nearby_samples(search, converted.truth, comparator) if is_quantized else None
+
+    trials = Restorations(regions, given.only(searched), comparator, on_nearby)
+    chosen, weights = blame.find_fewest_regions(trials, search.ranked, wants_8_bits)
+    if unseen and not (on_all := Restorations(regions, given, comparator, on_nearby)).works(chosen, in_8_bits=weights):
+        trials, unseen = on_all, 0
+        chosen, weights = blame.find_fewest_regions(
+            trials, list(dict.fromkeys([*chosen, *search.ranked])), wants_8_bits
+        )
+    assert converted.measured
+    cut_short = ["The search was cut short, so fewer regions may do."] if trials.was_cut_short and chosen else []
+    restored = _written(job, search.start, regions.restored(chosen, weights)) if chosen else None
+    return replace(
+        converted,
+        user_model=restored or converted.user_model,
+        measured=describing.describe_regions(converted.measured, chosen, trials),
+        notes=[*converted.notes, *cut_short],
+        search=search,
+        chosen=chosen,
+        in_8_bits=[pair.users_name(name) for name in weights],
+        unseen=unseen,
+    )
+
+
+def _on_nearby_samples(search: RankedRegions, truth: Outcome, comparator: Comparator) -> Restorations | None:
+    """They are not the user's, so they count only if restoring can make the model right on them."""
+    nearby = blame.nearby_samples(search.regions.pair, truth, search.worst, comparator)
+    trials = Restorations(search.regions, nearby, comparator) if nearby else None
+    return trials if trials and trials.works(search.ranked, blame.MARGIN) else None
+
+
+def _repaired(
+    job: Job, converted: Converted, original: ModelFile, link: pair.Link, failure: Failure, comparator: Comparator
+) -> Converted:
+    """Restore what keeps the model from running. It may then still be wrong."""
+    given = converted.given
+    pair = pair_of(original, given.file, link, given.feeds)
+    regions = blame.regions_by_name(pair, comparator.recorder)
+    trials = Restorations(regions, Samples(pair.converted.feeds, converted.truth), comparator)
+    chosen = trials.fewest(blame.rank_by_error_text(regions, failure.text), trials.runs)
+    if not chosen:
+        return replace(converted, measured=None if failure.stage != "run" else converted.measured, runs=False)
+    assert converted.measured
+    running = _written(job, given, regions.restored(chosen))
+    converted = replace(
+        converted, user_model=running, measured=describing.describe_regions(converted.measured, chosen, trials)
+    )
+    if still_wrong := trials.trial(chosen).mismatch:
+        pair = pair_of(original, running.file, link, given.feeds)
+        return _with_regions(job, converted, _search(job, running, pair, still_wrong, comparator), comparator)
+    return converted
+
+
+def without_regions(converted: Converted, failure: Failure) -> Converted:
+    """For a model that does not load, where nothing can be restored."""
+    return replace(converted, measured=None, finding=_finding(converted, failure), runs=False)
+
+
+def _finding(converted: Converted, failure: Failure) -> Finding:
+    measured = converted.measured
+    if failure.is_mismatch or failure.stage == "run":
+        assert measured
+        error = math.inf if measured.relative_error is None else measured.relative_error
+        return Finding(BadConversion(measured, failure.text), error=error)
+    model = converted.given.file.as_written
+    found = validity.ask_checker(model)
+    complaint = found or validity.naming_nodes(failure.text, model)
+    if restored := converted.restored_nodes:  # a complaint may also name all that follows from the fault
+        complaint = complaint._replace(nodes=[name for name in complaint.nodes if name in restored] or restored)
+    return Finding(InvalidConversion(complaint, by_checker=found is not None), error=math.inf)
+
+
+def _on_samples(converted: Converted, failure: Failure, comparator: Comparator) -> list[str]:
+    given, remarks = converted.given, []
+    if len(given.sample_names) > 1:
+        remarks.append(f"Of your {len(given.sample_names)} samples, the worst is {given.sample_names[failure.run]}.")
+    if converted.user_model is not given and (shapes := _lost_shapes(given, converted.user_model, comparator)):
+        remarks.append(f"The restored nodes have a fixed size: with them the model no longer takes {shapes}.")
+    return remarks
+
+
+def _lost_shapes(given: UserModel, restored: UserModel, comparator: Comparator) -> str:
+    """Of inputs that the model declares open and does take, but that its original does not."""
+    known = input_ports(given.file)
+    doubled = generate.with_double_batch(given.feeds[0], known)
+    for feed in [*doubled, *generate.reshaped(given.feeds[0], known)][:1]:
+        after, before = (user_model.file.case([feed]) for user_model in (restored, given))
+        if (
+            comparator.target.run(after, comparator.timeout).fault
+            and not comparator.target.run(before, comparator.timeout).fault
+        ):
+            return wording.some([f"{name}{list(array.shape)}" for name, array in feed.items()], 3)
+    return ""
+
+
+def _written(job: Job, user_model: UserModel, case: Case) -> UserModel:
+    path = Path(mkdtemp(dir=job.pool.folder), user_model.file.path.name)
+    save.write_model(case.model, case.folder, path)
+    return user_model.with_model(path)

@@ -1,0 +1,153 @@
+"""The one check behind every claim about the user's model: run it with some edits, and judge it against the truth."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+from ..conversion import pair, tolerance
+from ..conversion.pytorch import TorchTruth
+from ..cure.change import Change
+from ..errors import SideCannotStart
+from ..job import Job
+from ..model import load as model_file
+from ..model.case import Case, Feed
+from ..model.load import ModelFile
+from ..options import TorchModel
+from ..oracle.comparator import Comparator
+from ..oracle.failure import Status, Trial
+from ..oracle.prepare import UserModel, reference_timeout
+from ..runtime import profiles
+from ..runtime.pytorch import Module
+from ..runtime.runner import Outcome, Runner
+from ..values import slots
+
+CHECKS_WITH_OUTPUTS = 3  # the older ones keep only their results, since outputs can be large
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The user's model and samples, their target, the truth, and the limit that they have set."""
+
+    case: Case
+    comparator: Comparator  # its target, tolerance and metric count; its reference does not
+    truth: Outcome | None  # None where there is no reference, so that only an error, a crash or a hang can fail
+    has_original: bool = False  # the truth is that of an --original, and not the reference's run of this model
+    _checks: dict[Change, Trial] = field(default_factory=dict)
+
+    def check(self, change: Change) -> Trial:
+        """Return how the user's own outputs do with this change. Each change is run once.
+
+        A change that pins nodes is refused: a model that is given recorded values says nothing about the user's.
+        """
+        assert not change.pinned
+        if change not in self._checks:
+            try:
+                comparator, case = change.applied(replace(self.comparator, excuses=None), self.case)
+                self._keep(change, comparator.against(case, self.truth))
+            except SideCannotStart:  # this release lacks an option
+                self._keep(change, Trial(Status.UNKNOWN))
+        return self._checks[change]
+
+    def outcome(self, change: Change) -> Outcome | None:
+        """Return the target's outputs with this change, or None if it cannot tell."""
+        if self.check(change).actual is None and self.check(change).status is not Status.UNKNOWN:
+            del self._checks[change]
+        return self.check(change).actual
+
+    def judge(self, actual: Outcome) -> Trial:
+        """Judge a run that was made elsewhere, as of the user's own file or of the fixed one."""
+        return replace(self.comparator, excuses=None).judge(self.case, self.truth, actual)
+
+    def start_from(self, actual: Outcome) -> "Experiment":
+        """Take the run of the user's own file as the check of no change at all."""
+        self._keep(Change(), self.judge(actual))
+        return self
+
+    def _keep(self, change: Change, trial: Trial) -> None:
+        self._checks[change] = trial
+        for older in list(self._checks)[1:-CHECKS_WITH_OUTPUTS]:
+            self._checks[older] = replace(self._checks[older], actual=None)
+
+
+class AgainstOriginal(NamedTuple):
+    """The outputs of an --original, and the run whose limit and metric judge a conversion of it."""
+
+    outputs: Outcome
+    comparator: Comparator
+
+    def experiment(self, case: Case, on_target: Comparator, user_model: UserModel) -> Experiment:
+        """Return the experiment for a case of this subject, which is the converted model or a restored one."""
+        metric = replace(self.comparator.metric, users_name=user_model.names.restore)
+        tolerance = max(self.comparator.tolerance, on_target.tolerance)  # another target may round more
+        return Experiment(case, replace(on_target, tolerance=tolerance, metric=metric), self.outputs, has_original=True)
+
+
+# The truth: what the user's outputs should be. It is the reference, an original ONNX model, or a PyTorch module.
+#
+# `compare` and a reduction both get an original's outputs, and the limit that goes with them, from here.
+
+
+class Truth(Protocol):
+    @property
+    def notes(self) -> Sequence[str]:
+        """What the user should know about the way in which it was run."""
+
+    def run(self, feeds: Sequence[Feed], timeout: float | None) -> Outcome:
+        """Return the outputs for these samples, in the model's order. A state goes on from the last call."""
+
+
+class OpenModel:
+    """A model in one session for all samples. After a failure in a run, the next sample gets a new session."""
+
+    def __init__(self, runner: Runner, model: ModelFile, link: pair.Link | None = None) -> None:
+        """With a link, the model is an original, which takes and gives what its conversion does."""
+        self.runner, self.model, self.link = runner, model, link
+        self.notes = link.notes if link else ()
+        self._session: Outcome | None = None
+        self._built_for: object = None
+
+    def run(self, feeds: Sequence[Feed], timeout: float | None) -> Outcome:
+        side, link = self.runner.side, self.link
+        feeds = [link.feed(feed) for feed in feeds] if link else feeds
+        needs_these_shapes = side.engine.builds_for_feeds and not profiles.is_given(side) and not self.model.state
+        shapes = [[array.shape for array in feed.values()] for feed in feeds] if needs_these_shapes else None
+        if self._session is None or shapes != self._built_for:
+            self._session = self.runner.open(self.model.as_written_case(feeds), timeout, self.model.loadable_path)
+            self._built_for = shapes
+        if self._session.fault:
+            return self._session
+        outcome = self.runner.resume(self._session, feeds, timeout)
+        if outcome.fault:
+            self._session = None
+        return replace(outcome, runs=list(map(link.in_converted_order, outcome.runs))) if link else outcome
+
+
+def truth_for(job: Job, user_model: UserModel, comparator: Comparator) -> tuple[Truth, Comparator]:
+    """Return the truth that the user has named, and the run that judges their model by it."""
+    assert comparator.reference
+    original = job.options.original
+    if original is None:
+        return OpenModel(comparator.reference, user_model.file), comparator
+    if isinstance(original, TorchModel):
+        return module_as_truth(job, original, user_model, comparator)
+    return model_as_truth(model_file.load(original), user_model, comparator)
+
+
+def model_as_truth(original: ModelFile, user_model: UserModel, comparator: Comparator) -> tuple[OpenModel, Comparator]:
+    assert comparator.reference
+    link = pair.link_ports(original, user_model, comparator)
+    truth = OpenModel(
+        comparator.reference, replace(original, state=link.state_of_original(user_model.file.state)), link
+    )
+    return truth, tolerance.for_conversion(comparator, Case(original.neutral, ()), user_model.case)
+
+
+def module_as_truth(
+    job: Job, source: TorchModel, user_model: UserModel, comparator: Comparator
+) -> tuple[TorchTruth, Comparator]:
+    assert comparator.reference
+    has_several = len(user_model.case.outputs) > 1  # they are then paired by their values
+    first = slots.only_runs(user_model.case, [0])
+    sample = comparator.reference.run(first, reference_timeout(comparator.timeout)).runs if has_several else []
+    truth = TorchTruth(Module(source, job.pool), user_model.file, sample[0] if sample else ())
+    return truth, tolerance.for_conversion(comparator, tolerance.PLAIN, user_model.case)

@@ -1,0 +1,103 @@
+"""Measure what one bug does to the user's outputs when nothing else is wrong.
+
+On the target, a later bug can hide an earlier one, and any change shuffles the rounding behind it. So the error that
+the target makes in these nodes is put into the reference's run of the whole model, where all other nodes are right.
+The control is the same run with only rounding put in.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from onnx import helper
+
+from ..model import cut, graph, tensors
+from ..model.case import Case
+from ..model.cut import Style, Value
+from ..oracle.comparator import Comparator
+from ..oracle.failure import Trial
+from ..rounding import noise
+from .whole_model import WholeModel
+
+LEAST_LEAD = 2  # over the control; outputs that move no further than with rounding have shown nothing
+
+
+class Weight(NamedTuple):
+    error: float  # in the user's outputs, relative to their scale
+    spoils: bool  # whether it alone takes them beyond what is normal, or makes them miss the user's metric
+
+
+class _Errors(NamedTuple):
+    added: Mapping[str, Value]  # to these computed values
+    replaced: Mapping[str, Value]  # where a difference has no size
+
+
+def weigh(whole: WholeModel, nodes: Sequence[int], on_nodes: Comparator) -> Weight | None:
+    """Return the effect of these nodes of the user's unchanged model, or None if no run can tell.
+
+    `on_nodes` is the run on which they fail.
+    """
+    subgraph = cut.keep(whole.case, nodes, on_nodes.fetch, Style())
+    trial = on_nodes.trial(subgraph)
+    errors = _errors(subgraph, trial, on_nodes.recorder.types(subgraph))
+    spoiled = _on_reference(whole, errors) if errors else None
+    if errors is None or spoiled is None:
+        return None
+    error = spoiled.relative_error or 0.0
+    if spoiled.passed and error <= whole.comparator.tolerance.share:
+        return Weight(error, spoils=False)
+    if errors.replaced or math.isinf(error) or not errors.added:
+        return Weight(error, spoils=True)
+    control = _on_reference(whole, _as_rounding(errors, subgraph, trial))
+    return Weight(error, spoils=control is None or error > LEAST_LEAD * (control.relative_error or 0))
+
+
+def _errors(subgraph: Case, trial: Trial, types: Mapping[str, int]) -> _Errors | None:
+    if not trial.mismatch or not trial.expected or not trial.actual or not types.keys() >= set(subgraph.outputs):
+        return None
+    added, replaced = {}, {}
+    for position, name in enumerate(subgraph.outputs):
+        wanted, got = ([run[position] for run in side.runs] for side in (trial.expected, trial.actual))
+        pairs = list(zip(wanted, got))
+        if all(np.array_equal(*pair) for pair in pairs):
+            continue
+        has_size = tensors.is_float(types[name]) and all(right.shape == given.shape for right, given in pairs)
+        with np.errstate(all="ignore"):
+            if has_size and all(np.isfinite(given - right)[right != given].all() for right, given in pairs):
+                added[name] = Value(types[name], [np.where(right == given, 0, given - right) for right, given in pairs])
+            else:
+                replaced[name] = Value(types[name], got)
+    return _Errors(added, replaced)
+
+
+def _as_rounding(errors: _Errors, subgraph: Case, trial: Trial) -> _Errors:
+    """Return errors in the same values that are only as large as their types' rounding."""
+    assert trial.expected
+    random, added = np.random.default_rng(0), {}
+    for name, error in errors.added.items():
+        right = [np.nan_to_num(run[subgraph.outputs.index(name)], posinf=0, neginf=0) for run in trial.expected.runs]
+        step = noise.NOISE.get(error.element_type, 0) / 2
+        arrays = [np.asarray(one * random.uniform(-step, step, one.shape)).astype(one.dtype) for one in right]
+        added[name] = Value(error.element_type, arrays)
+    return _Errors(added, {})
+
+
+def _on_reference(whole: WholeModel, errors: _Errors) -> Trial | None:
+    """Run the whole model on the reference with these errors in it, and judge that as the target's run is judged."""
+    case, comparator = whole.case, replace(whole.comparator, excuses=None)
+    assert comparator.reference
+    model, nodes = graph.copy_of(case.model), []
+    for node in model.graph.node:
+        changed = [name for name in node.output if name in errors.added or name in errors.replaced]
+        node.output[:] = [f"{name}_right" if name in changed else name for name in node.output]
+        nodes.append(node)
+        for name in changed:
+            operator, operands = ("Add", [f"{name}_right"]) if name in errors.added else ("Identity", [])
+            nodes.append(helper.make_node(operator, [*operands, f"{name}_error"], [name], f"{name}_spoiled"))
+    graph.assign(model.graph.node, nodes)
+    given = {f"{name}_error": value for name, value in {**errors.added, **errors.replaced}.items()}
+    spoiled = cut.with_operands(case, model, given)
+    outcome = comparator.reference.run(replace(spoiled, lineage=object()), comparator.timeout)
+    return None if outcome.fault else comparator.judge(case, whole.trial.expected, outcome)

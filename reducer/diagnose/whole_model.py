@@ -1,0 +1,332 @@
+"""The user's whole model on a target: first their own file, as their program would run it, then with changes."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+
+from ..control import duration
+from ..cure.change import Change
+from ..errors import SideCannotStart, UsageError, last_words
+from ..job import Job
+from ..model import cut, generate, inputs
+from ..model.case import Case, Feed
+from ..model.load import ModelFile
+from ..oracle import prepare
+from ..oracle.comparator import Comparator
+from ..oracle.failure import Status, Trial
+from ..oracle.metric import Metric
+from ..oracle.prepare import UserModel
+from ..rounding import number_types
+from ..rounding.step_functions import is_random
+from ..runtime import side_settings
+from ..runtime.runner import Fault, Outcome, Runner
+from ..runtime.sides import Side
+from .experiment import AgainstOriginal, Experiment
+
+SLOW_SECONDS = 20
+SMALL_BUILDS, FEW_NODES, LEAST_BUILD_SECONDS = 40, 4, 2
+
+
+class OnlyTheTargetRuns(UsageError):
+    """So there is nothing to compare it with."""
+
+
+@dataclass(frozen=True)
+class WholeModel:
+    user_model: UserModel
+    case: Case  # with all the user's samples, and any of ours that the failure needs
+    side: Side  # the target with all the user's settings; the run's has those that suit any model
+    comparator: Comparator
+    trial: Trial  # against the reference, with no difference excused
+    experiment: Experiment  # says whether the user's outputs are right
+    reference_fault: Fault | None = None  # why there is no reference, if one was asked for
+    unvaried: "WholeModel | None" = (
+        None  # the user's own samples, which pass, if the failing feed is a variation of ours
+    )
+    seconds: float | None = None  # of one run
+    is_random: bool = True  # False once the reference has given the same outputs twice
+
+    change: Change = field(default_factory=Change)  # all that has been done to the user's model and side
+
+    @property
+    def is_right(self) -> bool:
+        """Whether the user's own outputs pass against the truth. A model with pinned nodes is not theirs."""
+        return not self.change.pinned and self.experiment.check(self.change).passed
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no further cause needs to be looked for."""
+        return self.is_right if self.comparator.metric.is_users else self.trial.passed
+
+    @property
+    def checked_error(self) -> float:
+        """The error against the truth."""
+        return self.experiment.check(self.change).relative_error or 0.0
+
+    @property
+    def relative_error(self) -> float:
+        """How far the sides are apart on the case's feeds."""
+        if self.trial.failure:
+            return self.trial.failure.relative_error if self.trial.failure.is_mismatch else math.inf
+        return max((max(errors.values(), default=0) for errors in self.errors()), default=0)
+
+    def errors(self) -> list[dict[str, float]]:
+        """For each feed, the error of each output."""
+        if self.trial.expected is None or self.trial.actual is None or not self.side.gives_outputs:
+            return []
+        count, outputs = len(self.case.feeds), self.case.outputs
+        errors: list[dict[str, float]] = [{} for _ in self.trial.actual.runs[:count]]
+        for one in self.comparator.compare(outputs, self.trial.expected.runs[:count], self.trial.actual.runs):
+            errors[one.run][one.output] = one.difference.share
+        return errors
+
+    def by_arithmetic(self) -> "WholeModel":
+        """The same runs, judged by what the types allow. The metric says whether to look, and not what is found."""
+        return self._under(self.comparator.metric.selecting_only()) if self.comparator.metric.decides else self
+
+    def judged_like(self, other: "WholeModel") -> "WholeModel":
+        """Return the same runs under another's metric. That undoes `by_arithmetic`, unless nodes are pinned."""
+        return (
+            self._under(other.comparator.metric) if other.comparator.metric.decides and not self.change.pinned else self
+        )
+
+    def _under(self, metric: Metric) -> "WholeModel":
+        if self.trial.actual is None:
+            return self
+        comparator = replace(self.comparator, metric=metric)
+        trial = replace(comparator, excuses=None).judge(self.case, self.trial.expected, self.trial.actual)
+        return replace(self, comparator=comparator, trial=_without_placement(trial))
+
+    def after(self, change: Change) -> "WholeModel | None":
+        """Return the same model with this change of settings or these nodes pinned, or None if no run can tell."""
+        case = cut.without(self.case, change.pinned, self.comparator.fetch) if change.pinned else self.case
+        if case is None:
+            return None
+        comparator = self.comparator.on(change.on_side(self.comparator.target.side))
+        if change.pinned:
+            comparator = replace(comparator, metric=self._metric_without(change.pinned, case))
+        changed = replace(
+            self, case=case, side=change.on_side(self.side), comparator=comparator, change=self.change + change
+        )
+        return changed._tried(None if change.pinned else self.trial.expected)
+
+    def _metric_without(self, pinned: Collection[str], rest: Case) -> Metric:
+        """Choose the outputs that count in the rest of a model whose nodes are pinned.
+
+        What those nodes read has become an output. It counts, and without a mask, if they lead to one that counted.
+        """
+        metric, case = self.comparator.metric, self.case
+        behind = case.ancestors(name for name in case.outputs if metric.users_name(name) not in metric.ignored)
+        read = {name for index in behind if case.nodes[index].name in pinned for name in case.reads[index]}
+        counting = {metric.users_name(name) for name in read}
+        new = {metric.users_name(name) for name in rest.outputs if name not in case.outputs}
+        masks = {name: mask for name, mask in metric.masks.items() if name not in counting}
+        return replace(metric.selecting_only(), ignored=(metric.ignored | new) - counting, masks=masks)
+
+    def in_float32(self) -> "WholeModel | None":
+        """With both sides told not to round float32 tensors to a coarser type. None if they do not anyway."""
+        comparator, change = self.comparator, self.change_to_float32()
+        reference = comparator.reference
+        if reference and reference.lowered:
+            reference = reference.on(side_settings.in_float32(reference.side))
+        if comparator.has_users_tolerance or (reference is comparator.reference and not change):
+            return None
+        exact = replace(comparator.on(change.on_side(comparator.target.side)), reference=reference)
+        exact = replace(exact, tolerance=number_types.tolerance_by_types(self.case, exact.lowered))
+        changed = replace(self, side=change.on_side(self.side), comparator=exact, change=self.change + change)
+        return changed._tried(self.trial.expected if reference is comparator.reference else None)
+
+    def change_to_float32(self) -> Change:
+        """In a model of 16 bits, TF32 adds nothing that matters."""
+        side = self.comparator.target.side
+        exact = side_settings.in_float32(side) if self.comparator.target.lowered else side
+        added = [setting for setting in exact.settings() if setting not in side.settings()]
+        if (
+            side.tf32_off
+            and number_types.uses_tf32(self.comparator, self.case)
+            and not number_types.has_half_types(self.case)
+        ):
+            added.append(side.tf32_off)
+        if (
+            self.comparator.target.lowered
+            and side.facts.exact_operands
+            and number_types.may_quantize_operands(self.case)
+        ):
+            added.append(side.facts.exact_operands)
+        return Change(added=tuple(added))
+
+    def in_fresh_processes(self) -> "WholeModel":
+        target = replace(self.comparator.target, fresh_process=True)
+        on_users_side = replace(self.experiment.comparator, target=target.on(self.experiment.comparator.target.side))
+        return replace(
+            self,
+            comparator=replace(self.comparator, target=target),
+            experiment=replace(self.experiment, comparator=on_users_side),
+        )
+
+    def _tried(self, expected: Outcome | None) -> "WholeModel | None":
+        """Run this model. Unless nodes are pinned, the target's run is that of the experiment's check."""
+        strict = replace(self.comparator, excuses=None)
+        try:
+            if self.change.pinned:
+                trial = strict.against(self.case, expected) if expected else strict.trial(self.case)
+            else:
+                if expected is None and strict.reference:
+                    expected = strict.outcome(strict.reference, self.case)
+                actual = None if expected and expected.fault else self.experiment.outcome(self.change)
+                trial = strict.judge(self.case, expected, actual) if actual else Trial(Status.UNKNOWN)
+        except SideCannotStart:  # this release lacks an option
+            return None
+        return None if trial.status is Status.UNKNOWN else replace(self, trial=trial)
+
+
+def run_users_model(job: Job, user_model: UserModel, side: Side, original: AgainstOriginal | None = None) -> WholeModel:
+    """Run the user's file on the reference and on this target. Without an `original`, the reference is the truth."""
+    prepare.refuse_other_shapes(user_model.feeds, side)
+    comparator, given_timeout = job.run_on(user_model, side), job.options.timeout
+    expected = (
+        comparator.reference.run(user_model.case, prepare.reference_timeout(given_timeout))
+        if comparator.reference
+        else None
+    )
+    reference_fault = expected.fault if expected else None
+    if comparator.reference and reference_fault:
+        prepare.refuse_if_not_a_failure(reference_fault, comparator.reference, given_timeout, user_model.names)
+        comparator, expected = replace(comparator, reference=None), None
+    timeout = given_timeout or prepare.target_timeout(side, expected)
+    comparator = replace(
+        comparator, timeout=timeout, recorder=job.recorder(timeout, None if comparator.reference else comparator.target)
+    )
+
+    target = comparator.target.on(side)
+    for _ in range(comparator.repeat):
+        actual = run_as_written(target, user_model.file, user_model.feeds, timeout)
+        if actual.fault:
+            prepare.refuse_if_not_a_failure(actual.fault, target, given_timeout, user_model.names)
+            prepare.refuse_if_unloadable(actual.fault, side, user_model.names)
+        trial = _without_placement(replace(comparator, excuses=None).judge(user_model.case, expected, actual))
+        if trial.failure:
+            break
+    whole = WholeModel(
+        user_model,
+        user_model.case,
+        side,
+        comparator,
+        trial,
+        Experiment(user_model.case, comparator, expected),
+        reference_fault,
+    )
+    if trial.mismatch and any(map(is_random, user_model.case.nodes)):
+        whole = replace(whole, is_random=_varies(whole))
+    if job.options.fix and not actual.fault:
+        whole = replace(whole, seconds=seconds_of_a_run(target, actual, user_model, timeout))
+    if side.gives_outputs and not trial.failure:
+        if expected is None:
+            raise OnlyTheTargetRuns(_nothing_to_compare(reference_fault, user_model))
+        prepare.prove_placement(side, actual)
+        # Our own feeds would not follow from the last one's state, and are no part of the user's task.
+        if not (user_model.case.state or comparator.metric.decides or comparator.metric.masks):
+            whole = _with_more_runs(whole)
+    target.release()
+    if actual.seconds > SLOW_SECONDS and side.facts.builds and not (whole.trial.passed and side.build_only):
+        job.control.tell(_forecast(actual.seconds, whole, bool(job.options.fix)))
+
+    def with_experiment(one: WholeModel) -> WholeModel:
+        experiment = (
+            original.experiment(one.case, comparator, user_model)
+            if original
+            else Experiment(one.case, comparator, one.trial.expected)
+        )
+        return replace(one, experiment=experiment.start_from(one.trial.actual or actual))
+
+    return replace(with_experiment(whole), unvaried=whole.unvaried and with_experiment(whole.unvaried))
+
+
+def _forecast(first: float, whole: WholeModel, fixes: bool) -> str:
+    """A build's time is taken to grow with its nodes."""
+    if whole.trial.passed:
+        return f"the first build took {duration(first)}. The model seems right, and one more like it will tell."
+    large = (2 if whole.trial.mismatch else 3) + fixes
+    small = max(first * FEW_NODES / max(whole.case.node_count, FEW_NODES), LEAST_BUILD_SECONDS)
+    return (
+        f"the first build took {duration(first)}. One bug takes about {large} more like it, and some {SMALL_BUILDS} of "
+        f"a few nodes: likely {duration(large * first + SMALL_BUILDS * small)} from now. Ctrl-C or --time-limit "
+        "delivers the best so far."
+    )
+
+
+def _varies(whole: WholeModel) -> bool:
+    """Noise that is multiplied by zero, as a speech model's can be, has no part in the result."""
+    comparator, expected = whole.comparator, whole.trial.expected
+    assert comparator.reference and expected
+    again = comparator.reference.resume(Outcome(), whole.case.feeds, comparator.timeout)
+    return bool(again.fault or whole.case.state or number_types.largest_error(expected.runs, again.runs))
+
+
+def run_as_written(runner: Runner, file: ModelFile, feeds: list[Feed], timeout: float | None) -> Outcome:
+    return runner.run(file.as_written_case(feeds), timeout, file.loadable_path)
+
+
+def seconds_of_a_run(runner: Runner, session: Outcome, user_model: UserModel, timeout: float | None) -> float:
+    """A session's first run says little about its speed, so a model with one sample runs that again."""
+    if len(user_model.feeds) > 1:
+        return session.last_run_seconds
+    return runner.resume(session, user_model.feeds, timeout).last_run_seconds
+
+
+def refuse_if_file_is_at_fault(whole: WholeModel) -> None:
+    """For an error at load that the same graph has not shown under neutral names."""
+    file, reference, failure = whole.user_model.file, whole.comparator.reference, whole.trial.failure
+    if failure is None or failure.kind != "error" or failure.stage == "run" or reference is None:
+        return
+    case, said = file.as_written_case(whole.user_model.feeds), last_words(failure.text)
+    if not reference.open(case, whole.comparator.timeout, file.loadable_path).fault:
+        return
+    if reference.open(case, whole.comparator.timeout, None).fault:
+        raise UsageError(f"no side loads {file.path} ({said}); export it again, or tell its converter's authors")
+    raise UsageError(f"the runtime cannot open the path {file.path} ({said}); copy the model to a plainer one")
+
+
+def _without_placement(trial: Trial) -> Trial:
+    """It has the user's names for the nodes, and the search has others."""
+    return replace(trial, failure=replace(trial.failure, on_provider=None)) if trial.failure else trial
+
+
+def _nothing_to_compare(fault: Fault | None, user_model: UserModel) -> str:
+    if fault is None:
+        return "the target runs the model, and there is no reference to compare it with; name one with --reference"
+    said = user_model.names.quote(fault.text)
+    return (
+        f"the target runs the model, but the reference does not ({said}); choose another --reference, or swap the two"
+    )
+
+
+def _with_more_runs(passed: WholeModel) -> WholeModel:
+    """Go on in the target's session: the last feed again, then with other values and shapes."""
+    comparator, expected, actual = passed.comparator, passed.trial.expected, passed.trial.actual
+    file, feeds = passed.user_model.file, passed.user_model.feeds
+    assert comparator.reference and expected and actual
+    more, runs = [feeds[-1]], [*expected.runs, expected.runs[-1]]
+    for variation in _variations(feeds[-1], file, passed.side, comparator.reference):
+        outcome = comparator.reference.resume(Outcome(), file.case([variation]).feeds, comparator.timeout)
+        if not outcome.fault:  # else the model does not take it, or was too large to keep a session on each side
+            more.append(variation)
+            runs += outcome.runs
+    actual = comparator.target.on(passed.side).resume(actual, more, comparator.timeout)
+    longer = replace(file.case([*feeds, *more]), runtime_schemas=passed.case.runtime_schemas)
+    trial = _without_placement(comparator.judge(longer, replace(expected, runs=runs), actual))
+    if trial.failure is None:
+        return replace(passed, trial=trial)
+    shortened = comparator.up_to_failure(longer, trial.failure)
+    is_varied = len(shortened.feeds) > len(feeds) + 1
+    return replace(passed, case=shortened, trial=trial, unvaried=passed if is_varied else None)
+
+
+def _variations(feed: Feed, file: ModelFile, target: Side, reference: Runner) -> Iterator[Feed]:
+    """So many that each thread has other values. A side that builds for its shapes is asked for no others."""
+    keeps_shapes = any(side.replays_graph or side.facts.builds for side in (target, reference.side))
+    whole_numbers = {name: array for name, array in feed.items() if array.dtype.kind == "i" and array.ndim == 1}
+    for places in range(1, max(target.threads, 2)):
+        yield generate.moved(feed, places) | (whole_numbers if keeps_shapes else {})  # these may be shapes
+    if not keeps_shapes:
+        yield from generate.reshaped(feed, inputs.ports(file.as_written.graph.input))

@@ -1,0 +1,337 @@
+"""Ask ONNX's own reference implementation which side is right."""
+
+import itertools
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
+
+from ..cure.change import Change
+from ..cure.rewrites import REWRITES, CannotRewrite, by_definition
+from ..model import cut, edits, graph, tensors
+from ..model.case import Case
+from ..model.cut import Value
+from ..model.graph import key_of, onnx_versions
+from ..oracle.comparator import Comparator
+from ..oracle.failure import Failure, Status, Trial
+from ..oracle.validity import Specification
+from ..runtime.providers import ONNX_REFERENCE
+from ..runtime.runner import Outcome, Runner
+from ..search.passes.shrink import SMALL
+from ..standalone.compare import Tolerance, difference
+from ..values import sizes, slots
+from ..values.sizes import couplings
+from .findings import Opinion, Twin
+
+MOST_REWRITTEN = 4  # of a repro's nodes
+TEXTS = {
+    "reference": "onnx.reference agrees with the reference.",
+    "target": "onnx.reference agrees with the target, so it is the reference that is wrong.",
+    "both": "onnx.reference is within the tolerance of both results.",
+    "neither": "onnx.reference agrees with neither result.",
+}
+
+SHOWN_TYPES = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING)
+
+MAX_TWINS = 12
+WORDS_TO_TRY = 3
+
+MOST_TRIED = 8
+
+
+def third_opinion(
+    comparator: Comparator, case: Case, trial: Trial, specification: Specification, own: Case | None = None
+) -> Opinion:
+    """`own` is the same case with the user's values and sizes. Shrinking can wake a bug of the evaluator's."""
+    try:
+        onnx.checker.check_model(case.model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        text = "ONNX's strict type and shape check refuses the repro, so it may be outside the specification."
+        return Opinion("invalid", text)
+    if any(runner and runner.side.engine is ONNX_REFERENCE for runner in (comparator.reference, comparator.target)):
+        return Opinion("unknown", "")  # no engine is evidence for itself
+    found = _opinion(case, trial, comparator.tolerance, specification)
+    if found.agrees_with != "target":
+        return found
+    trials = [(case, trial)]
+    if own is not None:
+        trials.append((own, comparator.trial(own)))
+        if _opinion(*trials[-1], comparator.tolerance, specification).agrees_with in ("reference", "neither"):
+            return Opinion("unknown", "onnx.reference gives no clear answer, since it changes sides with the sizes.")
+    if any(_contradicts_itself(*pair, comparator, specification) for pair in trials):
+        text = "onnx.reference has the target's fault too: it gives the reference's results once a node is rewritten."
+        return Opinion("unknown", text)
+    return found
+
+
+def _contradicts_itself(case: Case, trial: Trial, comparator: Comparator, specification: Specification) -> bool:
+    """Return whether the evaluator sides with the reference once a node is rewritten. It may share the target's bug."""
+    # ONNX's definitions are left out, since some lose digits that the operators keep.
+    exact = [name for name, rewrite in REWRITES.items() if rewrite is not by_definition]
+    for name, node in product(exact, case.nodes[:MOST_REWRITTEN]):
+        try:
+            _, rewritten = Change(rewritten=((key_of(node), name),)).applied(comparator, case)
+        except CannotRewrite:
+            continue
+        if _opinion(rewritten, trial, comparator.tolerance, specification).agrees_with == "reference":
+            return True
+    return False
+
+
+def by_original(right_side: str, evaluators: Opinion) -> Opinion:
+    """Return the opinion of the user's original, which ONNX's evaluator never outvotes."""
+    if evaluators.agrees_with in (right_side, "invalid"):
+        return evaluators
+    text = f"The model that this one was made from gives the {right_side}'s results."
+    if evaluators.agrees_with in ("reference", "target"):
+        text += " onnx.reference has the other side's fault too."
+    return Opinion(right_side, text, is_originals=True)
+
+
+def _opinion(case: Case, trial: Trial, tolerance: Tolerance, specification: Specification) -> Opinion:
+    evaluated = specification.evaluate(case, known_to_end=trial.expected is not None)
+    if evaluated is None:
+        return Opinion("unknown", "onnx.reference was not asked, since it might take too long.")
+    if evaluated.fault:
+        return Opinion("unknown", "onnx.reference cannot run the repro.")
+    agreeing = [role for role, outcome in trial.outcomes.items() if _agree(outcome, evaluated, tolerance)]
+    if len(agreeing) == 2:
+        return Opinion("both", TEXTS["both"])
+    if agreeing:
+        return Opinion(agreeing[0], TEXTS[agreeing[0]])
+    return Opinion("neither", TEXTS["neither"] if trial.expected else "onnx.reference runs the repro without an error.")
+
+
+def _agree(side: Outcome, evaluated: Outcome, tolerance: Tolerance) -> bool:
+    if side.fault:
+        return False
+    for side_run, evaluated_run in zip(side.runs, evaluated.runs):
+        if any(difference(ours, theirs, tolerance).kind for ours, theirs in zip(side_run, evaluated_run)):
+            return False
+    return True
+
+
+# The graph that ONNX Runtime's optimizers make of the repro.
+
+
+def optimized_graph(case: Case, runner: Runner, timeout: float | None) -> list[str]:
+    """A line for each node. Empty if the runtime does not get as far as saving it."""
+    path = Path(tempfile.mkdtemp(dir=runner.pool.folder), "optimized.onnx")
+    if replace(runner, optimized_path=path).open(case, timeout, None).fault or not path.exists():
+        return []
+    nodes = onnx.load(path, load_external_data=False).graph.node
+    known = {"", *case.producers, *(name for names in case.reads for name in names)}
+    # The names that optimizers make up would be the user's too, if they had saved an optimized model.
+    made_up = dict.fromkeys(name for node in nodes for name in (*node.input, *node.output) if name not in known)
+    renamed = {name: f"a{number}" for number, name in enumerate(made_up)}
+    return [_line(node, renamed) for node in nodes]
+
+
+def _line(node: NodeProto, renamed: dict[str, str]) -> str:
+    inputs, outputs = (", ".join(renamed.get(name, name) for name in names) for names in (node.input, node.output))
+    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    shown = sorted((one for one in node.attribute if one.type in SHOWN_TYPES), key=lambda one: one.name)
+    attributes = f" <{', '.join(f'{one.name} = {_value(one)}' for one in shown)}>" if shown else ""
+    return f"{outputs} = {operator}{attributes} ({inputs})"
+
+
+def _value(attribute: AttributeProto) -> str:
+    if attribute.type == AttributeProto.STRING:
+        return f'"{attribute.s.decode(errors="replace")}"'
+    return (
+        f"{attribute.f:.5g}" if attribute.type == AttributeProto.FLOAT else str(helper.get_attribute_value(attribute))
+    )
+
+
+# The repro's nearest passing twins: the same case with one change, derived from the operators' schemas.
+
+
+class Variant(NamedTuple):
+    change: str  # in words
+    case: Case
+
+
+def find_twins(
+    case: Case, failure: Failure, comparator: Comparator, specification: Specification, sessions: int
+) -> list[Twin]:
+    kinds = (_sizes(case, comparator, specification), _runs(case), _attributes(case), _operands(case), _types(case))
+    found: list[Twin] = []
+    for variant in _taking_turns(kinds):
+        trial = comparator.trial(variant.case)
+        if trial.status is not Status.UNKNOWN and _ran_on(comparator.target.side.provider, trial):
+            found.append(Twin(variant.change, trial.passed))
+        if len(found) >= sessions or len([twin for twin in found if twin.passes]) >= MAX_TWINS:
+            break
+    if len(case.feeds) == 1 and failure.is_mismatch and _passes_on_second_run(case, comparator):
+        found.append(Twin("on a session's second run", True))
+    return found
+
+
+def _taking_turns(kinds: Iterable[Iterator[Variant]]) -> Iterator[Variant]:
+    """So that each kind of change gets some of the sessions."""
+    for one_of_each in itertools.zip_longest(*kinds):
+        yield from (variant for variant in one_of_each if variant)
+
+
+def _ran_on(provider: str, trial: Trial) -> bool:
+    """A twin that the provider leaves to the CPU says nothing about the provider."""
+    return trial.actual is not None and (not trial.actual.providers or provider in trial.actual.providers)
+
+
+def _passes_on_second_run(case: Case, comparator: Comparator) -> bool:
+    trial = comparator.trial(replace(case, feeds=case.feeds * 2))
+    if not (trial.failure and trial.expected and trial.actual) or trial.actual.fault:
+        return False
+    second = comparator.compare(case.outputs, trial.expected.runs[1:], trial.actual.runs[1:])
+    return not any(one.difference.kind for one in second)
+
+
+def _sizes(case: Case, comparator: Comparator, specification: Specification) -> Iterator[Variant]:
+    """Where a size had to stay large, one less shows the boundary."""
+    everything = list(sizes.sizes(case))
+    large = [size for size in everything if size.place == "dimension" and size.value > SMALL]
+    first_of_each_value = {size.value: size for size in reversed(large)}
+    for pivot in first_of_each_value.values():
+        for coupling in couplings(pivot, everything):
+            smaller = sizes.resize(case, coupling(pivot.value - 1))
+            if comparator.empty_outputs(smaller) is not None and not specification.shapes_clash(smaller):
+                where = f"axis {pivot.position} of {pivot.key}"
+                yield Variant(f"with size {pivot.value - 1} in place of {pivot.value} ({where})", smaller)
+                break
+
+
+def _runs(case: Case) -> Iterator[Variant]:
+    if len(case.feeds) > 1:
+        yield Variant("with the last inputs alone in a new session", slots.only_runs(case, [len(case.feeds) - 1]))
+
+
+def _attributes(case: Case) -> Iterator[Variant]:
+    """Attributes that the repro sets come first: the search has found them to matter."""
+    for is_set in (True, False):
+        for index, node in enumerate(case.nodes):
+            for name, value in other_values(case, node):
+                if (graph.attribute(node, name) is not None) == is_set:
+                    yield with_attribute(case, index, name, value)
+
+
+def with_attribute(case: Case, index: int, name: str, value: str | int | None) -> Variant:
+    """None takes the attribute away."""
+    model = graph.copy_of(case.model)
+    node = model.graph.node[index]
+    is_only_one = [other.op_type for other in case.nodes].count(node.op_type) == 1
+    where = node.op_type if is_only_one else f"{node.op_type} {node.name}"
+    graph.retain(node.attribute, [attribute.name != name for attribute in node.attribute])
+    if value is None:
+        return Variant(f"without {name} on {where}", case.edited(model))
+    node.attribute.append(helper.make_attribute(name, value))
+    return Variant(f"with {name}={value} on {where}", case.edited(model))
+
+
+def other_values(case: Case, node: NodeProto) -> Iterator[tuple[str, str | int | None]]:
+    opset = case.opsets.get(node.domain, 1)
+    schema = next((v for v in onnx_versions(node.domain, node.op_type) if v.since_version <= opset), None)
+    if schema is None:
+        yield from ((attribute.name, None) for attribute in node.attribute)
+        return
+    for name, described in sorted(schema.attributes.items()):
+        given = graph.attribute(node, name)
+        current = given or described.default_value
+        if current.type == AttributeProto.STRING:
+            words = _alternatives(schema, name, current.s.decode(errors="replace"))
+            yield from ((name, word) for word in words[:WORDS_TO_TRY])
+        elif current.type == AttributeProto.INT and current.i in (0, 1) and "type" not in name and name != "to":
+            yield name, 1 - current.i
+        elif given and not described.required:
+            yield name, None
+
+
+def _alternatives(schema: defs.OpSchema, name: str, current: str) -> list[str]:
+    """Schemas list an attribute's choices in prose only, quoted or in capitals.
+
+    That prose also quotes the other attributes and operands. The reference refuses only a guess that it reads.
+    """
+    quoted = re.findall(r"""["'`](\w+)["'`]|\b([A-Z]{3,}(?:_[A-Z]+)*)\b""", schema.attributes[name].description)
+    own_default = schema.attributes[name].default_value.s.decode()
+    defaults = {other.default_value.s.decode() for other in schema.attributes.values()} - {own_default}
+    no_choices = {current, *defaults, *schema.attributes, *(operand.name for operand in schema.inputs)}
+    return [word for word in dict.fromkeys(map("".join, quoted)) if word not in no_choices]
+
+
+def _operands(case: Case) -> Iterator[Variant]:
+    """Each input as a constant, and each constant as an input."""
+    top_level = {tensor.name for tensor in case.model.graph.initializer} | set(case.feeds[0])
+    for slot in slots.slots(case):
+        if slot.key not in top_level or not slot.uses:
+            continue
+        model = graph.copy_of(case.model)
+        graph.retain(model.graph.input, [value.name != slot.key for value in model.graph.input])
+        graph.retain(model.graph.initializer, [tensor.name != slot.key for tensor in model.graph.initializer])
+        if not model.graph.input:
+            continue  # the runtime would fold it all
+        operand = f"{slot.uses[0].node.op_type}'s {slot.uses[0].operand} ({slot.key})"
+        if slot.place != "input":
+            in_each_run = Value(slot.element_type, [slot.arrays[0] for _ in case.feeds])
+            yield Variant(f"with {operand} as an input", cut.with_operands(case, model, {slot.key: in_each_run}))
+        elif (fed := Value(slot.element_type, slot.arrays)).steady:
+            constant = cut.with_operands(case, model, {slot.key: fed}, constants=[slot.key])
+            yield Variant(f"with {operand} as a constant", constant)
+
+
+def _types(case: Case) -> Iterator[Variant]:
+    used = edits.element_types(case)
+    if half := used.intersection(tensors.HALF_TYPES):
+        yield Variant("in float32", edits.retype(case, half, TensorProto.FLOAT))
+    elif TensorProto.FLOAT in used and TensorProto.DOUBLE not in used:
+        yield Variant("in float64", edits.retype(case, [TensorProto.FLOAT], TensorProto.DOUBLE))
+    elif TensorProto.DOUBLE in used and TensorProto.FLOAT not in used:
+        yield Variant("in float32", edits.retype(case, [TensorProto.DOUBLE], TensorProto.FLOAT))
+
+
+# Tell two bugs in one operator apart, by the attributes that spare them.
+
+
+class Sparing(NamedTuple):
+    """A value of an attribute with which some failing nodes pass. None stands for leaving the attribute out."""
+
+    operator: str
+    attribute: str
+    value: str | int | None
+
+    def is_set_in(self, node: NodeProto) -> bool:
+        if node.op_type != self.operator:
+            return False
+        given = graph.attribute(node, self.attribute)
+        if given is None and self.value is not None:
+            defaults = (schema.attributes.get(self.attribute) for schema in onnx_versions(node.domain, node.op_type))
+            given = next((described.default_value for described in defaults if described), None)
+        value = helper.get_attribute_value(given) if given is not None and given.type else None
+        return (value.decode(errors="replace") if isinstance(value, bytes) else value) == self.value
+
+
+def what_spares(comparator: Comparator, case: Case) -> list[Sparing]:
+    """Return the changes of one attribute with which a failing case passes. Those that it sets are tried first."""
+    changes = [(node, *change) for node in case.nodes for change in other_values(case, node)]
+    changes.sort(key=lambda change: graph.attribute(change[0], change[1]) is None)
+    tried = (Sparing(node.op_type, name, value) for node, name, value in itertools.islice(changes, MOST_TRIED))
+    return [sparing for sparing in tried if spares(comparator, case, sparing)]
+
+
+def spares(comparator: Comparator, case: Case, sparing: Sparing) -> bool:
+    """Return whether the case passes with this value of the attribute."""
+    for index, node in enumerate(case.nodes):
+        if node.op_type == sparing.operator:
+            case = with_attribute(case, index, sparing.attribute, sparing.value).case
+    return comparator.trial(case).passed
+
+
+def is_spared_alike(first: Sequence[Sparing], comparator: Comparator, second: Case) -> bool:
+    """Return whether something that spares a first bug spares this second case too, or nothing spares either."""
+    return (
+        any(spares(comparator, second, sparing) for sparing in first) if first else not what_spares(comparator, second)
+    )

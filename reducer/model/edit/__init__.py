@@ -1,1 +1,0 @@
-"""Cut and rewrite cases."""

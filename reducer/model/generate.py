@@ -1,0 +1,146 @@
+"""Make up inputs: guesses at what a model accepts, and variations on a feed that it has accepted."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+from onnx import TensorProto
+
+from ..errors import UsageError
+from . import edits, tensors
+from .inputs import Port, Ports, Sample, find_port, parse_shape
+
+# For open dimensions. Networks that halve an image several times need multiples of 32, and some need large ones.
+OPEN_SIZES = (32, 64, 224, 256, 1, 3, 512, 640, 4096, 16000)
+MAX_ELEMENTS = 1 << 26
+
+
+def parse_shapes(specs: Iterable[str], known: Ports) -> dict[str, list[int]]:
+    shapes = {}
+    for spec in specs:
+        name, equals, text = spec.rpartition("=")
+        if not equals:
+            raise UsageError(f"--shape '{spec}' names no input; write it as NAME=1x3x224x224")
+        port, shape = find_port(name, known), parse_shape(text)
+        if -1 in shape or not port.accepts(shape):
+            raise UsageError(f"{port}, so it cannot have shape {shape}")
+        edits.refuse_if_huge(port.name, port.element_type, shape)
+        shapes[port.name] = shape
+    return shapes
+
+
+def guesses(
+    wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]], seed: int, names_last: bool = False
+) -> Iterator[Sample]:
+    """Feeds for these inputs, the likeliest first. With `names_last`, names bear on a shape only where they must."""
+    symbols = {
+        dim: size for port in wanted if port.name in shapes for dim, size in zip(port.dims or (), shapes[port.name])
+    }
+    has_batch = any(len(port.dims or ()) > 1 for port in wanted)
+    tried: list[object] = []
+    for size, hinted in itertools.product(OPEN_SIZES, (False, True) if names_last else (True,)):
+        chosen = {
+            port.name: tuple(shapes.get(port.name) or _shape(port, size, symbols, hinted, has_batch)) for port in wanted
+        }
+        if chosen in tried or (tried and sum(np.prod(shape) for shape in chosen.values()) > MAX_ELEMENTS):
+            continue
+        tried.append(chosen)
+        length = _likely_length(wanted, chosen)
+        for ceiling in (100, 2, 1):
+            random = np.random.default_rng([seed, 7])
+            yield {port.name: _values(port, chosen[port.name], length, ceiling, random) for port in wanted}
+
+
+def _likely_length(wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> int:
+    """An input that is a length describes the longest open dimension of the data, or else its longest one."""
+    sizes, open_sizes = [1], []
+    for port in wanted:
+        for dim, size in zip(port.dims or (), shapes[port.name]):
+            sizes.append(size)
+            if size > 1 and not isinstance(dim, int):
+                open_sizes.append(size)
+    return max(open_sizes or sizes)
+
+
+def _shape(port: Port, size: int, symbols: Mapping[int | str | None, int], hinted: bool, has_batch: bool) -> list[int]:
+    dims = [None, None] if port.dims is None else port.dims
+    starts_with_batch = len(dims) > 1 or (has_batch and tensors.is_integer(port.element_type))  # a length for each row
+    shape = []
+    for axis, dim in enumerate(dims):
+        label = str(dim).lower() if hinted else ""
+        if isinstance(dim, int):
+            shape.append(dim)
+        elif dim and dim in symbols:
+            shape.append(symbols[dim])
+        elif re.fullmatch(r"past\w*", label):
+            shape.append(0)  # an empty cache, so that the total length is that of the tokens
+        elif "batch" in label or (axis == 0 and starts_with_batch):
+            shape.append(1)
+        else:
+            shape.append(3 if "channel" in label else size)
+    return shape
+
+
+def _values(port: Port, shape: tuple[int, ...], length: int, ceiling: int, random: np.random.Generator) -> np.ndarray:
+    name, floats = port.name.lower(), tensors.is_float(port.element_type)
+    values: np.ndarray
+    if port.element_type == TensorProto.STRING:
+        values = np.char.add("s", random.integers(0, 4, shape).astype(str))
+    elif "mask" in name or (port.element_type == TensorProto.BOOL and "cache" not in name):
+        values = np.ones(shape)
+    elif floats:  # a handful of floats is more often a setting than a signal
+        values = random.uniform(0.5, 1, shape) if np.prod(shape) <= 4 or ceiling == 1 else random.normal(size=shape)
+    elif ceiling == 1:
+        values = np.ones(shape)
+    elif re.search(r"len|size", name):
+        values = np.full(shape, length)
+    elif "position" in name and shape:
+        values = np.broadcast_to(np.arange(shape[-1]), shape)
+    elif re.search(r"type|segment|cache", name) or np.prod(shape) == 1:
+        values = np.zeros(shape)
+    else:
+        values = random.integers(0, min(ceiling, tensors.limits(port.element_type).most), shape)
+    return tensors.convert(np.asarray(values), port.element_type)
+
+
+def moved(feed: Mapping[str, np.ndarray], places: int) -> Sample:
+    """A feed like this one, with its values in other places."""
+    return {name: np.roll(array, places) if _is_signal(name, array) else array for name, array in feed.items()}
+
+
+def nearby(feed: Mapping[str, np.ndarray], count: int) -> list[Sample]:
+    """Feeds whose floats are a little larger or smaller than these, in the same range. None if there are none."""
+    random = np.random.default_rng(0)
+    signals = {name: array for name, array in feed.items() if array.dtype.kind == "f" and _is_signal(name, array)}
+
+    def stirred(array: np.ndarray) -> np.ndarray:
+        return np.clip(array * random.uniform(0.7, 1.3, array.shape), array.min(), array.max()).astype(array.dtype)
+
+    return [{**feed, **{name: stirred(signals[name]) for name in signals}} for _ in range(count if signals else 0)]
+
+
+def _is_signal(name: str, array: np.ndarray) -> bool:
+    return array.size > 4 and "mask" not in name.lower()
+
+
+def reshaped(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
+    """Feeds like this one: with a doubled batch, and with halved open sizes."""
+    open_axes = {name: [i for i, d in enumerate(known[name].dims or ()) if not isinstance(d, int)] for name in feed}
+    if any(0 in axes for axes in open_axes.values()):
+        yield {name: np.concatenate([a, a]) if 0 in open_axes[name] else a for name, a in feed.items()}
+    later_axes = {name: set(axes) - {0} for name, axes in open_axes.items()}
+    if any(later_axes.values()):
+        yield {name: _halved(array, later_axes[name]) for name, array in feed.items()}
+
+
+def with_double_batch(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
+    """Nothing if no input has an open first size."""
+    is_open = {name: bool(dims := known[name].dims) and not isinstance(dims and dims[0], int) for name in feed}
+    if any(is_open.values()):
+        yield {name: np.concatenate([array, array]) if is_open[name] else array for name, array in feed.items()}
+
+
+def _halved(array: np.ndarray, axes: Collection[int]) -> np.ndarray:
+    ends = [(size + 1) // 2 if axis in axes else size for axis, size in enumerate(array.shape)]
+    return np.array(array[tuple(map(slice, ends))])

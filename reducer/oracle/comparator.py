@@ -1,0 +1,240 @@
+"""The owner of a run: its two sides, the limit between right and wrong, the budget, and all that has been run.
+
+Finding a bug, naming rounding, blaming a conversion and curing a model are one act: change something, and ask for a
+trial. Whether a difference is rounding is for `rounding/` to say.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import OutOfTime, SideCannotStart
+from ..model import cut
+from ..model.case import Case
+from ..model.cut import Value
+from ..runtime import side_settings
+from ..runtime.runner import LARGE_MODEL_BYTES, Fault, Outcome, Runner, Runs
+from ..runtime.sides import Side
+from ..standalone.compare import Difference, Tolerance, difference
+from .failure import MISMATCHES, Failure, Status, Trial
+from .metric import Metric, Ruling, Score
+from .recording import Recorder
+from .validity import infers_strictly
+
+SMALL_NODES = 32
+LARGE_OUTPUT_BYTES = 64 << 20
+REMEMBERED_BYTES, REMEMBERED_OUTCOMES = 8 << 20, 16  # of one outcome, and how many of the latest
+
+
+class Comparison(NamedTuple):
+    run: int
+    output: str
+    expected: np.ndarray
+    actual: np.ndarray
+    difference: Difference
+
+
+@dataclass(frozen=True)
+class Comparator:
+    """A variant, such as `run.on(side)`, shares the recording, the outcomes and the count of sessions."""
+
+    reference: Runner | None
+    target: Runner
+    recorder: Recorder
+    tolerance: Tolerance
+    timeout: float | None
+    repeat: int = 1
+    # Part of the limit: whether this output of this case may be off in this way, although it is beyond the tolerance.
+    excuses: Callable[[Case, str, Difference], bool] | None = None
+    float32_tolerance: Tolerance | None = None  # for the parts of a model in 16 bits that compute in float32
+    metric: Metric = field(default_factory=Metric)  # for the whole model; a run for its parts has the empty one
+    should_stop: Callable[[], bool] = lambda: False
+    session_limit: float = math.inf  # for `passes`
+    shortages: list[Fault] = field(default_factory=list)  # runs lost for want of memory or disk
+    _outcomes: dict[Hashable, Outcome] = field(default_factory=dict)
+
+    @property
+    def has_users_tolerance(self) -> bool:
+        """With --atol or --rtol, that difference is what gets reduced, rounding or not."""
+        return not self.tolerance.share
+
+    @property
+    def lowered(self) -> str:
+        """The coarser type in which a side computes float32 tensors, if any."""
+        return side_settings.coarsest_type([self.target.lowered, self.reference.lowered if self.reference else ""])
+
+    @property
+    def is_spent(self) -> bool:
+        return self.target.cost >= self.session_limit or self.should_stop()
+
+    def on(self, side: Side) -> "Comparator":
+        return replace(self, target=self.target.on(side))
+
+    def judging(self, **changes: Any) -> "Comparator":
+        """With these fields of its metric changed."""
+        return replace(self, metric=replace(self.metric, **changes))
+
+    def within(self, sessions: int) -> "Comparator":
+        return replace(self, session_limit=self.target.cost + sessions)
+
+    def fetch(self, case: Case, names: Iterable[str]) -> dict[str, Value]:
+        return self.recorder.fetch(case, names)
+
+    def trial(self, case: Case) -> Trial:
+        """A small case goes to the reference first, which spares the target the invalid ones."""
+        expected = actual = None
+        is_worth_a_thread = len(case.nodes) > SMALL_NODES and case.external_bytes <= LARGE_MODEL_BYTES
+        # A program's model is declared from recorded values, for which the reference's worker has to be free.
+        if self.reference and is_worth_a_thread and not (self.target.side.check or self.reference.side.check):
+            pending = self.target.pool.beside.submit(self.outcome, self.reference, case)
+            try:
+                actual = self.outcome(self.target, case)
+            except OutOfTime:
+                wait([pending])  # the report still needs that worker, and would get the answer to this run
+                raise
+            expected = pending.result()
+        elif self.reference:
+            expected = self.outcome(self.reference, case)
+        if expected and expected.fault:
+            return Trial(Status.UNKNOWN, expected=expected, remark="the reference refuses it")
+        return self.against(case, expected, actual)
+
+    def against(self, case: Case, expected: Outcome | None, first: Outcome | None = None) -> Trial:
+        """Run the target until it fails, at most `repeat` times. `first` is a run that was already made."""
+        trial = self.judge(case, expected, first or self.outcome(self.target, case))
+        for _ in range(self.repeat - 1):
+            if trial.failure:
+                break
+            later = self.judge(case, expected, self._new_outcome(self.target, case))
+            if not later.passed:
+                trial = later
+        return trial
+
+    def passes(self, case: Case, expected: Outcome | None = None) -> bool:
+        """For a cure. Past the budget nothing new does, so a search keeps the last one that ran."""
+        if self.is_spent and self._key(self.target, case) not in self._outcomes:
+            return False
+        try:
+            return (self.against(case, expected) if expected else self.trial(case)).passed
+        except SideCannotStart:  # this release lacks an option
+            return False
+
+    def outcome(self, runner: Runner, case: Case) -> Outcome:
+        """A case is not run twice on a side, unless the failure comes and goes."""
+        if runner.fresh_process or (self.repeat > 1 and runner is self.target) or len(case.nodes) > SMALL_NODES:
+            return self._new_outcome(runner, case)
+        key = self._key(runner, case)
+        outcome = self._outcomes.pop(key, None) or self._new_outcome(runner, case)
+        if _size(outcome) <= REMEMBERED_BYTES:
+            self._outcomes[key] = outcome
+            for oldest in list(self._outcomes)[:-REMEMBERED_OUTCOMES]:
+                del self._outcomes[oldest]
+        return outcome
+
+    def _key(self, runner: Runner, case: Case) -> Hashable:
+        return runner.role, repr(runner.side), repr(runner.profile), case.fingerprint
+
+    def _new_outcome(self, runner: Runner, case: Case) -> Outcome:
+        """A session keeps several times its outputs' memory, which comparing them is about to need."""
+        if runner.side.check:  # the user's program may be stricter about declarations than ONNX Runtime is
+            case = cut.declare_edges(case, self.fetch)
+        outcome = runner.run(case, self.timeout)
+        if _size(outcome) > LARGE_OUTPUT_BYTES:
+            runner.release()
+        return outcome
+
+    def judge(self, case: Case, expected: Outcome | None, actual: Outcome) -> Trial:
+        """Wrong outputs count even where a later run has run out of memory."""
+        fault, on_provider = actual.fault, actual.nodes_on(self.target.side.provider)
+        if fault and not fault.tells_nothing:
+            failure = Failure(
+                fault.kind, len(actual.runs), fault.stage, fault.text, on_provider=on_provider, printed=fault.printed
+            )
+            return Trial(Status.FAILED, failure, expected, actual)
+        if fault and fault.out_of_resources:
+            self.shortages.append(fault)
+        compared = list(self.compare(case.outputs, expected.runs if expected else [], actual.runs))
+        relative_error = max((one.difference.share for one in compared), default=None)
+        if self.metric.decides and expected and compared and not fault:
+            return replace(self._by_metric(case, expected, actual, compared), relative_error=relative_error)
+        if not self.metric.decides and (wrong := self.wrong(case, compared)):
+            return Trial(
+                Status.FAILED, _as_failure(wrong[0], on_provider), expected, actual, relative_error=relative_error
+            )
+        if fault:
+            remark = "out of memory or disk" if fault.out_of_resources else "the target cannot tell"
+            return Trial(Status.UNKNOWN, None, expected, actual, remark)
+        return Trial(Status.PASSED, None, expected, actual, relative_error=relative_error)
+
+    def _by_metric(self, case: Case, expected: Outcome, actual: Outcome, compared: Sequence[Comparison]) -> Trial:
+        metric, scores = self.metric, self.scores(case, expected, actual)
+        total = sum(scores, Score())
+        ruling = metric.ruling(total, self.tolerance)
+        if ruling is Ruling.RIGHT:
+            return Trial(Status.PASSED, None, expected, actual)
+        of_samples = [metric.ruling(score, self.tolerance) for score in scores]
+        of_outputs = {name: metric.on_output(name, figures, self.tolerance) for name, figures in total.figures.items()}
+
+        def blame(one: Comparison) -> tuple[int, Ruling, float]:
+            return of_outputs.get(metric.users_name(one.output), -1), of_samples[one.run], one.difference.share
+
+        failure = _as_failure(max(compared, key=blame), None)
+        failure = replace(failure, kind=failure.kind or "values")
+        return Trial(Status.FAILED, failure, expected, actual, is_open=ruling is Ruling.OPEN)
+
+    def scores(self, case: Case, expected: Outcome, actual: Outcome) -> list[Score]:
+        """Of each sample."""
+        samples = enumerate(zip(expected.runs, actual.runs, self.metric.feeds))
+        return [self.metric.score(case.outputs, run, wanted, got, self.tolerance) for run, (wanted, got, _) in samples]
+
+    def compare(self, outputs: Sequence[str], expected: Runs, actual: Runs) -> Iterator[Comparison]:
+        for run, (expected_run, actual_run) in enumerate(zip(expected, actual)):
+            for name, right, given in zip(outputs, expected_run, actual_run):
+                wanted, got = self.metric.seen(name, run, right, given)
+                yield Comparison(run, name, wanted, got, difference(wanted, got, self.tolerance))
+
+    def wrong(self, case: Case, compared: Iterable[Comparison]) -> list[Comparison]:
+        """Those beyond the limit, the gravest first."""
+        beyond = [one for one in compared if one.difference.kind]
+        counted = [one for one in beyond if not (self.excuses and self.excuses(case, one.output, one.difference))]
+        return sorted(counted, key=_severity, reverse=True)
+
+    def up_to_failure(self, case: Case, failure: Failure) -> Case:
+        """Later feeds cannot have caused it, unless threads ran them at the same time."""
+        if self.target.side.threads > 1 or failure.run + 1 >= len(case.feeds):
+            return case
+        return replace(case, feeds=case.feeds[: failure.run + 1], lineage=object())
+
+    def empty_outputs(self, case: Case) -> int | None:
+        """How many of the case's outputs have no elements; None if it is invalid. The target is not asked."""
+        if self.reference:
+            outcome = self.outcome(replace(self.reference, single_thread=True), case)
+            return None if outcome.fault else sum(not array.size for run in outcome.runs for array in run)
+        return 0 if infers_strictly(case) else None
+
+
+def _size(outcome: Outcome) -> int:
+    return sum(array.nbytes for run in outcome.runs for array in run)
+
+
+def _severity(wrong: Comparison) -> tuple[int, float, int]:
+    """The kind of difference weighs most, then its size. Of equal ones the earliest is taken."""
+    return MISMATCHES.index(wrong.difference.kind), wrong.difference.share, -wrong.run
+
+
+def _as_failure(wrong: Comparison, on_provider: frozenset[str] | None) -> Failure:
+    found = wrong.difference
+    return Failure(
+        found.kind,
+        wrong.run,
+        stage="run",
+        output=wrong.output,
+        relative_error=found.share,
+        gap=found.gap,
+        finite_reference=wrong.expected.dtype.kind != "f" or bool(np.isfinite(wrong.expected).all()),
+        on_provider=on_provider,
+    )

@@ -1,0 +1,226 @@
+"""Load the user's model, and settle what to feed it: their samples, or generated ones that it accepts."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import SideCannotStart, UsageError
+from ..model import generate, graph, inputs, state, tensors
+from ..model import load as model_file
+from ..model.case import Case, Feed
+from ..model.graph import operator_key
+from ..model.inputs import NamedSample
+from ..model.load import ModelFile
+from ..model.names import Names
+from ..options import Options
+from ..runtime import side_settings
+from ..runtime.defaults import Plan
+from ..runtime.pool import Pool
+from ..runtime.runner import LARGE_MODEL_BYTES, Fault, Outcome, Runner
+from ..runtime.runners import runner_for
+from ..runtime.sides import Side
+from .metric import Metric, parse_metric
+
+TRIES_FOR_FINITE = 3
+
+HANG_AFTER_WITHOUT_REFERENCE = 600
+
+
+@dataclass(frozen=True)
+class UserModel:
+    """The user's model with its inputs. All of it is private."""
+
+    file: ModelFile
+    feeds: list[Feed]  # by the user's names
+    generated: list[str]  # the inputs that we made up
+    sample_names: list[str]
+    case: Case  # the same under neutral names
+    metric: Metric  # for that case
+
+    @property
+    def names(self) -> Names:
+        return self.file.names
+
+    def with_model(self, path: Path) -> "UserModel":
+        """Another model with the same inputs and outputs."""
+        file = replace(model_file.load(path), state=self.file.state)
+        case = replace(file.case(self.feeds), runtime_schemas=self.case.runtime_schemas)
+        return replace(self, file=file, case=case, metric=replace(self.metric, users_name=file.names.restore))
+
+
+def load_user_model(options: Options, plan: Plan, pool: Pool) -> UserModel:
+    file = load_model_file(options, pool)
+    samples = list(inputs.named_samples(options.inputs, input_ports(file)))
+    if file.state and len(samples) < 2:
+        raise UsageError("--state acts from the second sample on; give at least two with --inputs")
+    user_model = with_samples(file, samples, options, plan, pool)
+    return _with_recorded_state(user_model, runner_for(plan.recording[-1], "reference", pool), options.timeout)
+
+
+def load_model_file(options: Options, pool: Pool) -> ModelFile:
+    file = model_file.load(options.model)
+    if not file.loads_from_path or Case(file.neutral, ()).external_bytes > LARGE_MODEL_BYTES:
+        # The target has started on a file that it cannot, or must not yet, hold.
+        pool.stop_workers(only_role="target")
+    return replace(file, state=state.parse(options.state, file.as_written.graph))
+
+
+def with_samples(
+    file: ModelFile, samples: Sequence[NamedSample], options: Options, plan: Plan, pool: Pool
+) -> UserModel:
+    recorders = [runner_for(side, "reference", pool) for side in plan.recording]
+    with_outputs = [side for side in plan.targets[:1] if side.gives_outputs]
+    targets = [runner_for(side_settings.for_any_model(side), "target", pool) for side in with_outputs]
+    feeds, generated = _feeds(file, samples, options, [*recorders, *targets])
+    case = file.case(feeds)
+    if unknown := {operator_key(node) for node in graph.all_nodes(case.model) if not case.schema(node)}:
+        case = replace(case, runtime_schemas=recorders[-1].schemas(unknown))
+    fed = {name: port for name, port in input_ports(file).items() if name in feeds[0]}
+    metric = parse_metric(options, inputs.ports(file.as_written.graph.output), fed)
+    metric = replace(metric, feeds=feeds, users_name=file.names.restore)
+    return UserModel(file, feeds, generated, [sample.name for sample in samples], case, metric)
+
+
+def _with_recorded_state(user_model: UserModel, runner: Runner, timeout: float | None) -> UserModel:
+    """Put the reference's states into the feeds, so that a cut through the loop leaves every value as it was."""
+    file = user_model.file
+    if not file.state:
+        return user_model
+    positions, feeds = file.as_written_case([]).state_positions, list(user_model.feeds)
+    runs = runner.run(user_model.case, reference_timeout(timeout)).runs
+    for run, outputs in enumerate(runs[: len(feeds) - 1], 1):
+        feeds[run] = {**feeds[run], **{name: outputs[position] for name, position in positions.items()}}
+    case = replace(file.case(feeds), runtime_schemas=user_model.case.runtime_schemas)
+    return replace(user_model, feeds=feeds, case=case, metric=replace(user_model.metric, feeds=feeds))
+
+
+def input_ports(file: ModelFile) -> dict[str, inputs.Port]:
+    main = file.as_written.graph
+    known = inputs.ports((v for v in main.input if v.name in file.inputs), {t.name for t in main.initializer})
+    for port in known.values():
+        if port.required and not port.element_type:
+            raise UsageError(f"the input '{port.name}' is not a plain tensor; export the model with tensor inputs")
+    return known
+
+
+def _feeds(
+    file: ModelFile, named: Sequence[inputs.NamedSample], options: Options, runners: Sequence[Runner]
+) -> tuple[list[Feed], list[str]]:
+    """The feeds by the user's names, and the inputs in them that we made up."""
+    needed = {name: port for name, port in input_ports(file).items() if port.required}
+    named = _with_defaults(named, file)
+    samples = [sample.arrays for sample in named]
+    shapes = generate.parse_shapes(options.shapes, needed)
+    missing = [port for name, port in needed.items() if not samples or name not in samples[0]]
+    if samples and (unsized := [port for port in missing if port.name not in shapes]):
+        raise UsageError(f"the inputs lack '{unsized[0].name}'; add it to --inputs, or have it generated with --shape")
+    for sample in named:
+        if not sample.arrays.keys() <= samples[0].keys():
+            raise UsageError(f"{sample.name} has an input that the first sample lacks; give the same names in each")
+    if not missing:
+        return list(samples or [{}]), []
+    feeds = _accepted(file, samples or [{}], missing, shapes, runners, options)
+    return feeds, [port.name for port in missing]
+
+
+def _with_defaults(samples: Sequence[NamedSample], file: ModelFile) -> list[NamedSample]:
+    """An input that some samples override gets its default in the others, so that all have the same names."""
+    given = {name for sample in samples for name in sample.arrays}
+    overridden = [tensor for tensor in file.as_written.graph.initializer if tensor.name in given]
+    defaults = {tensor.name: tensors.to_array(tensor, file.folder) for tensor in overridden}
+    return [
+        sample._replace(arrays=sample.arrays | {name: defaults[name] for name in defaults.keys() - sample.arrays})
+        for sample in samples
+    ]
+
+
+def _accepted(
+    file: ModelFile,
+    samples: Sequence[Feed],
+    missing: Sequence[inputs.Port],
+    shapes: Mapping[str, Sequence[int]],
+    runners: Sequence[Runner],
+    options: Options,
+) -> list[Feed]:
+    """The first guess that runs, and if possible gives finite outputs."""
+    complaint = None
+    for runner in runners:
+        ran: list[list[Feed]] = []
+        for guess in generate.guesses(missing, shapes, options.seed, options.shares_shapes):
+            feeds: list[Feed] = [{**sample, **guess} for sample in samples]
+            outcome = runner.run(file.case(feeds[:1]), reference_timeout(options.timeout))
+            if outcome.fault and outcome.fault.out_of_resources and not (ran or complaint):
+                refuse_if_not_a_failure(outcome.fault, runner, options.timeout, file.names)
+            if outcome.fault and outcome.fault.stage != "run":
+                break
+            if outcome.fault and outcome.fault.kind == "error":
+                complaint = complaint or outcome.fault.text
+                continue
+            if all(np.isfinite(array).all() for run in outcome.runs for array in run if array.dtype.kind == "f"):
+                return feeds
+            ran.append(feeds)
+            if len(ran) == TRIES_FOR_FINITE:
+                break
+        if ran:
+            return ran[0]
+        if complaint:
+            said = file.names.quote(complaint)
+            raise UsageError(f"the model accepts none of the generated inputs ({said}); give --inputs or --shape")
+    guess = next(generate.guesses(missing, shapes, options.seed))  # no side loads the model, so any feed will do
+    return [{**sample, **guess} for sample in samples]
+
+
+# Trouble that is no failure of the model, and how long a side may take before it counts as one.
+
+
+def reference_timeout(given: float | None) -> float:
+    """For the reference's first run, which has nothing to be scaled from and may be far slower than the target's."""
+    return 10 * (given or HANG_AFTER_WITHOUT_REFERENCE)
+
+
+def target_timeout(side: Side, expected: Outcome | None) -> float:
+    patience = side.facts.patience
+    if expected is None:
+        return max(patience.seconds, HANG_AFTER_WITHOUT_REFERENCE)
+    return patience.seconds + patience.times_reference * expected.seconds
+
+
+def refuse_if_not_a_failure(fault: Fault, runner: Runner, timeout: float | None, names: Names) -> None:
+    if fault.out_of_resources:
+        raise UsageError(
+            f"the {runner.role} ran out of memory or disk, or was killed ({names.quote(fault.text)}); "
+            "free some, or use smaller inputs"
+        )
+    if fault.kind == "unknown" and runner.side.engine.has_sessions:
+        raise UsageError(f"'{runner.side}' cannot be tried on this model: {fault.text}")
+    if fault.kind == "unknown":
+        raise UsageError("the --check command exits 125 on the model, or fails without matching --match; check both")
+    if fault.stage != "run" or fault.kind == "check":
+        runner.prove_alive(timeout)
+
+
+def refuse_if_unloadable(fault: Fault, side: Side, names: Names) -> None:
+    for pattern, fix in side.engine.unloadable.items():
+        if re.search(pattern, fault.text, re.IGNORECASE):
+            raise UsageError(f"{side.engine.label} cannot load the model ({names.quote(fault.text)}); {fix}")
+
+
+def prove_placement(side: Side, actual: Outcome) -> None:
+    if actual.providers and side.provider not in actual.providers:
+        raise SideCannotStart(
+            f"the target '{side}' took none of the model's nodes, which ran on {', '.join(actual.providers)}; "
+            "choose another --target"
+        )
+
+
+def refuse_other_shapes(feeds: list[Feed], side: Side) -> None:
+    if side.replays_graph and any(
+        array.shape != feeds[0].get(name, array).shape for feed in feeds for name, array in feed.items()
+    ):
+        raise UsageError(
+            f"with {side.facts.graph_switch}, each run replays the first, but your samples differ in shape; "
+            "give samples of one shape, or leave that option out"
+        )
