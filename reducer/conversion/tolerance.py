@@ -7,6 +7,7 @@ from typing import Literal
 
 from onnx import ModelProto, TensorProto
 
+from .. import thresholds
 from ..model import edits, graph
 from ..model.case import Case
 from ..oracle.comparator import Comparator
@@ -16,7 +17,6 @@ from ..standalone.compare import Tolerance
 QUANTIZED = re.compile(r"Quantiz|quantizeLinear|QLinear|Integer|^Q[A-Z]|NBits|Bnb4")
 QUANTIZES_A_VALUE = re.compile(r"^(Dynamic)?Quantize")
 PLAIN = Case(ModelProto(), ())  # stands for an original in float32 that is no ONNX model
-EIGHT_BIT_TOLERANCE, FOUR_BIT_TOLERANCE = 0.15, 0.5  # see docs/conversions.md
 
 
 def for_conversion(comparator: Comparator, original: Case, converted: Case) -> Comparator:
@@ -41,7 +41,11 @@ def default_tolerance(original: Case, converted: Case) -> float:
 def added_tolerance(original: Case, converted: Case) -> float:
     """The error that the conversion's coarser types may cause; zero if it has brought none."""
     if adds_quantization(original, converted):
-        return FOUR_BIT_TOLERANCE if _four_bit_weights(converted) > _four_bit_weights(original) else EIGHT_BIT_TOLERANCE
+        return (
+            thresholds.FOUR_BIT_CONVERSION_TOLERANCE
+            if _four_bit_weights(converted) > _four_bit_weights(original)
+            else thresholds.EIGHT_BIT_CONVERSION_TOLERANCE
+        )
     is_narrower = has_half_types(converted) and not has_half_types(original)
     if is_narrower or (has_half_types(converted) and _wide_weights(converted) < 0.9 * _wide_weights(original)):
         return max(TOLERANCE_BY_TYPE.get(found, 0) for found in edits.element_types(converted))

@@ -14,6 +14,7 @@ from ..oracle.failure import Failure
 from ..oracle.validity import Complaint
 from ..result import Verdict
 from ..rounding.step_functions import is_random
+from ..search.state import FailingCase
 from ..standalone.processes import command_line
 from .whole_model import WholeModel
 
@@ -45,7 +46,7 @@ def on_nodes(conclusion: Conclusion, whole: WholeModel, progress: Progress, comp
         fault_ways=[locate.way(model, index) for index in blamed],
         neighbourhood=locate.diagram_among_neighbours(model, blamed, names.restore),
         notes=notes,
-        bug=Bug(small, progress.failure or failure, comparator, progress.best),
+        bug=Bug(FailingCase(small, progress.failure or failure), comparator, simplest=progress.best),
         sessions=comparator.target.sessions,
     )
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
+from .. import thresholds
 from ..explain import observed
 from ..explain.conclusions import Conclusion, Observed
 from ..explain.observed import Changes
@@ -19,8 +20,6 @@ from ..oracle.prepare import input_ports
 from ..oracle.validity import Specification
 from ..runtime.runner import Outcome
 from .whole_model import WholeModel
-
-LEAST_LABELS = 32  # fewer whole numbers can agree by chance
 
 
 def explained(conclusion: Conclusion, whole: WholeModel, saved: Sequence[Sample], job: Job) -> Conclusion:
@@ -53,7 +52,10 @@ def _input_change(whole: WholeModel, saved: Sequence[Sample], job: Job) -> tuple
     """The fewest changes that give all that was saved. If different ones do, none is named."""
     reference, user_model, timeout = whole.comparator.reference, whole.user_model, whole.comparator.timeout
     arrays = [array for sample in saved for array in sample.values()]
-    is_telling = sum(array.size * (LEAST_LABELS if array.dtype.kind == "f" else 1) for array in arrays) >= LEAST_LABELS
+    is_telling = (
+        sum(array.size * (thresholds.LEAST_TELLING_LABELS if array.dtype.kind == "f" else 1) for array in arrays)
+        >= thresholds.LEAST_TELLING_LABELS
+    )
     if reference is None or not user_model.sample_names or not is_telling:
         return None
     file, feeds = user_model.file, user_model.feeds[: len(saved)]

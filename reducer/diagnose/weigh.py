@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import helper
 
+from .. import thresholds
 from ..model import cut, graph, tensors
 from ..model.case import Case
 from ..model.cut import Style, Value
@@ -20,8 +21,6 @@ from ..oracle.comparator import Comparator
 from ..oracle.failure import Trial
 from ..rounding import noise
 from .whole_model import WholeModel
-
-LEAST_LEAD = 2  # over the control; outputs that move no further than with rounding have shown nothing
 
 
 class Weight(NamedTuple):
@@ -51,7 +50,9 @@ def weigh(whole: WholeModel, nodes: Sequence[int], on_nodes: Comparator) -> Weig
     if errors.replaced or math.isinf(error) or not errors.added:
         return Weight(error, spoils=True)
     control = _on_reference(whole, _as_rounding(errors, subgraph, trial))
-    return Weight(error, spoils=control is None or error > LEAST_LEAD * (control.relative_error or 0))
+    return Weight(
+        error, spoils=control is None or error > thresholds.LEAST_LEAD_OVER_ROUNDING * (control.relative_error or 0)
+    )
 
 
 def _errors(subgraph: Case, trial: Trial, types: Mapping[str, int]) -> _Errors | None:

@@ -183,63 +183,73 @@ class WholeModel:
 def run_users_model(job: Job, user_model: UserModel, side: Side, original: AgainstOriginal | None = None) -> WholeModel:
     """Run the user's file on the reference and on this target. Without an `original`, the reference is the truth."""
     prepare.refuse_other_shapes(user_model.feeds, side)
-    comparator, given_timeout = job.run_on(user_model, side), job.options.timeout
-    expected = (
-        comparator.reference.run(user_model.case, prepare.reference_timeout(given_timeout))
-        if comparator.reference
-        else None
-    )
-    reference_fault = expected.fault if expected else None
-    if comparator.reference and reference_fault:
-        prepare.refuse_if_not_a_failure(reference_fault, comparator.reference, given_timeout, user_model.names)
-        comparator, expected = replace(comparator, reference=None), None
-    timeout = given_timeout or prepare.target_timeout(side, expected)
-    comparator = replace(
-        comparator, timeout=timeout, recorder=job.recorder(timeout, None if comparator.reference else comparator.target)
-    )
-
+    comparator, expected, reference_fault = _run_reference(job, user_model, side)
     target = comparator.target.on(side)
-    for _ in range(comparator.repeat):
-        actual = run_as_written(target, user_model.file, user_model.feeds, timeout)
-        if actual.fault:
-            prepare.refuse_if_not_a_failure(actual.fault, target, given_timeout, user_model.names)
-            prepare.refuse_if_unloadable(actual.fault, side, user_model.names)
-        trial = _without_placement(replace(comparator, excuses=None).judge(user_model.case, expected, actual))
-        if trial.failure:
-            break
-    whole = WholeModel(
-        user_model,
-        user_model.case,
-        side,
-        comparator,
-        trial,
-        Experiment(user_model.case, comparator, expected),
-        reference_fault,
-    )
+    actual, trial = _run_target(job, user_model, comparator, target, expected)
+    experiment = Experiment(user_model.case, comparator, expected)
+    whole = WholeModel(user_model, user_model.case, side, comparator, trial, experiment, reference_fault)
     if trial.mismatch and any(map(is_random, user_model.case.nodes)):
         whole = replace(whole, is_random=_varies(whole))
     if job.options.fix and not actual.fault:
-        whole = replace(whole, seconds=seconds_of_a_run(target, actual, user_model, timeout))
+        whole = replace(whole, seconds=seconds_of_a_run(target, actual, user_model, comparator.timeout))
     if side.gives_outputs and not trial.failure:
-        if expected is None:
-            raise OnlyTheTargetRuns(_nothing_to_compare(reference_fault, user_model))
-        prepare.prove_placement(side, actual)
-        # Our own feeds would not follow from the last one's state, and are no part of the user's task.
-        if not (user_model.case.state or comparator.metric.decides or comparator.metric.masks):
-            whole = _with_more_runs(whole)
+        whole = _question_a_pass(whole, actual)
     target.release()
     if actual.seconds > SLOW_SECONDS and side.facts.builds and not (whole.trial.passed and side.build_only):
         job.control.tell(_forecast(actual.seconds, whole, bool(job.options.fix)))
+    unvaried = _start_experiment(whole.unvaried, original, actual) if whole.unvaried else None
+    return replace(_start_experiment(whole, original, actual), unvaried=unvaried)
 
-    def with_experiment(one: WholeModel) -> WholeModel:
-        experiment = (
-            original.experiment(one.case, comparator, user_model)
-            if original
-            else Experiment(one.case, comparator, one.trial.expected)
-        )
-        return replace(one, experiment=experiment.start_from(one.trial.actual or actual))
 
-    return replace(with_experiment(whole), unvaried=whole.unvaried and with_experiment(whole.unvaried))
+def _run_reference(job: Job, user_model: UserModel, side: Side) -> tuple[Comparator, Outcome | None, Fault | None]:
+    """Return the comparator for this target, the reference's outputs, and the reference's fault if it has one.
+
+    A reference that cannot run the model is dropped. The target's timeout follows from the reference's time.
+    """
+    comparator, given_timeout = job.run_on(user_model, side), job.options.timeout
+    expected, fault = None, None
+    if reference := comparator.reference:
+        expected = reference.run(user_model.case, prepare.reference_timeout(given_timeout))
+        if fault := expected.fault:
+            prepare.refuse_if_not_a_failure(fault, reference, given_timeout, user_model.names)
+            comparator, expected = replace(comparator, reference=None), None
+    timeout = given_timeout or prepare.target_timeout(side, expected)
+    recorder = job.recorder(timeout, None if comparator.reference else comparator.target)
+    return replace(comparator, timeout=timeout, recorder=recorder), expected, fault
+
+
+def _run_target(
+    job: Job, user_model: UserModel, comparator: Comparator, target: Runner, expected: Outcome | None
+) -> tuple[Outcome, Trial]:
+    """Run the user's file on the target until it fails, at most --repeat times. No difference is excused."""
+    for _ in range(comparator.repeat):
+        actual = run_as_written(target, user_model.file, user_model.feeds, comparator.timeout)
+        if actual.fault:
+            prepare.refuse_if_not_a_failure(actual.fault, target, job.options.timeout, user_model.names)
+            prepare.refuse_if_unloadable(actual.fault, target.side, user_model.names)
+        trial = _without_placement(replace(comparator, excuses=None).judge(user_model.case, expected, actual))
+        if trial.failure:
+            break
+    return actual, trial
+
+
+def _question_a_pass(passed: WholeModel, actual: Outcome) -> WholeModel:
+    """Make sure that a pass means something: there was a reference, the target took nodes, and later runs pass too."""
+    if passed.experiment.truth is None:
+        raise OnlyTheTargetRuns(_nothing_to_compare(passed.reference_fault, passed.user_model))
+    prepare.prove_placement(passed.side, actual)
+    metric = passed.comparator.metric
+    # Our own feeds would not follow from the last one's state, and are no part of the user's task.
+    return passed if passed.case.state or metric.decides or metric.masks else _with_more_runs(passed)
+
+
+def _start_experiment(whole: WholeModel, original: AgainstOriginal | None, actual: Outcome) -> WholeModel:
+    """Give the model the experiment for its final feeds, with the run of the user's file as the first check."""
+    if original:
+        experiment = original.experiment(whole.case, whole.comparator, whole.user_model)
+    else:
+        experiment = Experiment(whole.case, whole.comparator, whole.trial.expected)
+    return replace(whole, experiment=experiment.start_from(whole.trial.actual or actual))
 
 
 def _forecast(first: float, whole: WholeModel, fixes: bool) -> str:

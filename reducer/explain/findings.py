@@ -162,23 +162,25 @@ class Fix:
     weights_in_8_bits: int = 0  # of those that restored nodes have brought along
 
 
-class Culprit(NamedTuple):
-    """Nodes that fail on their own, with the user's values."""
+class Bug(NamedTuple):
+    """A bug is some nodes that fail on their own, with the user's values, by more than rounding explains."""
 
     failing: FailingCase
-    comparator: Comparator
-    profile: Sequence[Point] = ()
-    suspected: Sequence[frozenset[str]] = ()  # the nodes' names, for each stretch of the model that was seen to be off
+    comparator: Comparator  # the nodes fail on its sides
+    profile: Sequence[Point] = ()  # the error along the user's model
+    suspected: Sequence[frozenset[str]] = ()  # the names of the nodes in each subgraph that was seen to be off
+    simplest: Case | None = None  # the smallest case that the search has reached with synthetic values
+
+    @property
+    def case(self) -> Case:
+        return self.failing.case
+
+    @property
+    def failure(self) -> Failure:
+        return self.failing.failure
 
 
-@dataclass(frozen=True)
-class Bug:
-    """Nodes that are wrong on their own."""
-
-    case: Case  # with the user's values
-    failure: Failure
-    comparator: Comparator  # on which it fails
-    simplest: Case  # as far as the search has got with other values
+Culprit = Bug
 
 
 @dataclass(frozen=True)

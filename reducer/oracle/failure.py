@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from ..runtime.runner import Outcome
 from ..standalone.compare import gist
+from ..thresholds import LARGE_ERRORS
 
 MISMATCHES = ("values", "nonfinite", "shape")  # the later, the more telling
-LARGE_ERRORS = (0.02, 0.01)
 SMALLEST_TELLING_GAP = 1e-5
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import thresholds
 from ..errors import UsageError
 from ..model.case import Feed
 from ..model.inputs import Ports, find_port
@@ -23,12 +24,6 @@ from .figures import Figures, measure
 
 Function = Callable[[Feed, Feed, Feed], bool]  # of the expected outputs, the actual ones and the inputs
 AT_MOST, AT_LEAST = {"max": "largest", "kl": "kl"}, {"cosine": "cosine", "top1": "top1"}  # each kind's figure
-
-# For a lossy conversion without a metric. docs/conversions.md has the rule.
-ALL_LABELS = 0.98
-TIES = ((0.85, 0.05), (0.0, 0.005))  # so many agreeing labels do, if the centred error is no more than that
-CHANGED_ERROR = 0.25
-FEW_ROWS, MOVED_KL = 32, 0.1  # so few labels can agree by chance
 
 KINDS = [*AT_MOST, *AT_LEAST]
 
@@ -181,16 +176,20 @@ class Measures:
 def _by_default(figures: Figures) -> Ruling:
     """We do not know whether an output holds scores or values, so it is right or wrong only where it is so as both."""
     if not figures.is_float:
-        return Ruling.RIGHT if figures.top1 >= ALL_LABELS else Ruling.WRONG
+        return Ruling.RIGHT if figures.top1 >= thresholds.AGREEING_LABELS else Ruling.WRONG
     if not figures.may_be_scores or math.isinf(figures.relative_error):
         return Ruling.WRONG if figures.is_beyond else Ruling.RIGHT
-    only_ties_flip = any(figures.top1 >= labels and figures.centred_error <= error for labels, error in TIES)
-    if figures.top1 >= ALL_LABELS or only_ties_flip:
+    only_ties_flip = any(
+        figures.top1 >= labels and figures.centred_error <= error for labels, error in thresholds.TIED_LABELS
+    )
+    if figures.top1 >= thresholds.AGREEING_LABELS or only_ties_flip:
         if not figures.is_beyond:
             return Ruling.RIGHT
-        has_moved_far = figures.kl > MOVED_KL or figures.centred_error > CHANGED_ERROR
-        return Ruling.WRONG if figures.rows < FEW_ROWS and has_moved_far else Ruling.OPEN
-    return Ruling.WRONG if figures.is_beyond or figures.centred_error > CHANGED_ERROR else Ruling.OPEN
+        has_moved_far = figures.kl > thresholds.CHANGED_KL or figures.centred_error > thresholds.CHANGED_CENTRED_ERROR
+        return Ruling.WRONG if figures.rows < thresholds.LEAST_TELLING_LABELS and has_moved_far else Ruling.OPEN
+    return (
+        Ruling.WRONG if figures.is_beyond or figures.centred_error > thresholds.CHANGED_CENTRED_ERROR else Ruling.OPEN
+    )
 
 
 # Make a metric of --metric, --outputs and --mask, or say in one line what is wrong with them.

@@ -7,16 +7,14 @@ from dataclasses import dataclass, replace
 
 from onnx import NodeProto
 
+from .. import thresholds
 from ..model import cut
 from ..model.case import Case
 from ..model.cut import PINNED
 from ..oracle.comparator import Comparator
 from ..oracle.failure import Trial
 from . import noise, number_types, step_functions
-from .number_types import FLOAT32_ROUNDING, in_low_precision, largest_error
-
-BEYOND_FLIPS = 0.15  # of a float output's scale; flipped quantizers move a healthy model by a few percent
-LEAST_FALL = 4  # so many times smaller a difference must get, for what was taken away to be called its cause
+from .number_types import in_low_precision, largest_error
 
 
 class Cause(enum.Enum):
@@ -98,9 +96,9 @@ def of_small_difference(comparator: Comparator, case: Case, trial: Trial) -> Rou
         largest_error(expected, actual),
         largest_error(actual[-1:], trial.actual.runs[count : count + 1]),
     )
-    if jitter and jitter >= relative_error / LEAST_FALL:
+    if jitter and jitter >= relative_error / thresholds.LEAST_FALL:
         return Rounding(Cause.JITTER, left=jitter)
-    if relative_error <= FLOAT32_ROUNDING or not number_types.computes_in_half(case):
+    if relative_error <= thresholds.FLOAT32_ROUNDING or not number_types.computes_in_half(case):
         return None
     precise = comparator.recorder.run(number_types.widened(case)).runs
     errors = (largest_error(precise, expected), largest_error(precise, actual))
@@ -110,32 +108,74 @@ def of_small_difference(comparator: Comparator, case: Case, trial: Trial) -> Rou
 def of_large_difference(
     comparator: Comparator, case: Case, trial: Trial, in_subgraphs: Sequence[Rounding], flipped: Sequence[str]
 ) -> Rounding | None:
-    """Beyond the tolerance, in a model whose stretches are all right. None if no rounding explains that.
+    """Name the rounding behind a difference beyond the tolerance, in a model whose subgraphs are all right.
 
-    `in_parts` and `flipped` are what its stretches have shown.
+    `in_subgraphs` is the rounding that those subgraphs have shown, and `flipped` names the step functions whose results
+    differed there. None means that no rounding explains the difference.
     """
     assert trial.failure and trial.expected and trial.actual
-    relative_error, behind = trial.failure.relative_error, sorted(case.ancestors([trial.failure.output]))
-    steps = [case.nodes[index] for index in behind if step_functions.holds_step(case.nodes[index])]
-    if steps:
-        named = [*flipped, *(name for found in in_subgraphs if found.cause is Cause.FLIP for name in found.nodes)]
-        flip = Rounding(Cause.FLIP, (named[0] if named else steps[-1].name,))
-        # Any other step, such as an order of boxes, can move a model by any amount.
+    behind = [case.nodes[index] for index in sorted(case.ancestors([trial.failure.output]))]
+    if steps := [node for node in behind if step_functions.holds_step(node)]:
+        flip = Rounding(Cause.FLIP, (_likeliest_flip(steps, in_subgraphs, flipped),))
         quantizes = any(map(step_functions.quantizes, steps))
-        is_in_reach = not (quantizes and BEYOND_FLIPS < relative_error < math.inf)
-        if comparator.judge(case, trial.expected, trial.actual).passed or (
-            quantizes and flipped and relative_error <= BEYOND_FLIPS
-        ):
+        if _looks_like_flip(comparator, case, trial, has_flipped_quantizer=quantizes and bool(flipped)):
             return flip
+        # With the inputs of all step functions pinned, rounding can flip none of them.
         steadied = step_functions.steadied(case, comparator.fetch)
         left = comparator.trial(steadied) if steadied is not case else trial
-        if left.passed or (left.mismatch and left.mismatch.relative_error < min(relative_error, 1) / LEAST_FALL):
-            return flip if is_in_reach or noise.moves_as_far(comparator, case, trial) else None
+        if _has_fallen(trial.failure.relative_error, left):
+            return flip if _can_flips_reach(comparator, case, trial, quantizes) else None
         if left.mismatch:
             case, trial = steadied, left
-    if found := in_nodes(comparator, case, trial):
-        telling = [one for one in in_subgraphs if one.cause is not Cause.OVERFLOW]
-        return telling[0] if telling else replace(found, nodes=() if found.cause is Cause.AMPLIFIED else found.nodes)
+    return _find_built_up(comparator, case, trial, in_subgraphs)
+
+
+def _likeliest_flip(steps: Sequence[NodeProto], in_subgraphs: Sequence[Rounding], flipped: Sequence[str]) -> str:
+    """Return the name of the first step function that was seen to flip, or else of the last one."""
+    seen = [*flipped, *(name for rounding in in_subgraphs if rounding.cause is Cause.FLIP for name in rounding.nodes)]
+    return seen[0] if seen else steps[-1].name
+
+
+def _looks_like_flip(comparator: Comparator, case: Case, trial: Trial, has_flipped_quantizer: bool) -> bool:
+    """Return whether the runs so far are enough to call the difference a flip.
+
+    They are if the output is a step function's own result and is off in few places, or if a quantizer was seen to flip
+    and the error is small.
+    """
+    assert trial.failure and trial.actual
+    if comparator.judge(case, trial.expected, trial.actual).passed:
+        return True
+    return has_flipped_quantizer and trial.failure.relative_error <= thresholds.MOST_ERROR_FROM_FLIPS
+
+
+def _has_fallen(error_before: float, after: Trial) -> bool:
+    """Return whether a trial passes, or has only a small fraction of the earlier error left."""
+    if after.mismatch is None:
+        return after.passed
+    return after.mismatch.relative_error < min(error_before, 1) / thresholds.LEAST_FALL
+
+
+def _can_flips_reach(comparator: Comparator, case: Case, trial: Trial, quantizes: bool) -> bool:
+    """Return whether flips can make an error of this size.
+
+    A quantizer's flips are small, so a large error must be shown with noise. Any other step, such as an order of boxes,
+    can move a model by any amount.
+    """
+    assert trial.failure
+    is_large = thresholds.MOST_ERROR_FROM_FLIPS < trial.failure.relative_error < math.inf
+    return not (quantizes and is_large) or noise.moves_as_far(comparator, case, trial)
+
+
+def _find_built_up(
+    comparator: Comparator, case: Case, trial: Trial, in_subgraphs: Sequence[Rounding]
+) -> Rounding | None:
+    """Name the rounding that builds up over the whole model, or return None if neither noise nor float32 shows it."""
+    if rounding := in_nodes(comparator, case, trial):
+        located = [other for other in in_subgraphs if other.cause is not Cause.OVERFLOW]
+        if located:
+            return located[0]
+        # The last node of a whole model is no likelier to amplify the rounding than any other.
+        return replace(rounding, nodes=()) if rounding.cause is Cause.AMPLIFIED else rounding
     if in_low_precision(comparator, case) and number_types.passes_in_float32(comparator, case):
         return Rounding(Cause.HALF_PRECISION)
     return None

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
+from .. import thresholds
 from ..model import edits, graph
 from ..model.case import Case
 from ..oracle.comparator import SMALL_NODES, Comparator
@@ -24,27 +25,28 @@ from ..values.slots import Slot
 from . import step_functions
 from .number_types import coarsest, is_held_in_float16, widened
 
-MARGIN = 5  # how many times the noise's own reach still counts as rounding
 DRAWS, DRAWS_IF_LARGE = 24, 4
 LARGE_OUTPUT = 1 << 16
 # Relative noise. Inputs get the small one even in float16: both sides have the same inputs, and 1e-3 hides real bugs.
 NOISE: dict[int, float] = {
-    TensorProto.FLOAT: 1e-6,
-    TensorProto.DOUBLE: 1e-6,
-    TensorProto.FLOAT16: 1e-3,
-    TensorProto.BFLOAT16: 8e-3,
+    TensorProto.FLOAT: thresholds.FLOAT32_NOISE,
+    TensorProto.DOUBLE: thresholds.FLOAT32_NOISE,
+    TensorProto.FLOAT16: thresholds.FLOAT16_NOISE,
+    TensorProto.BFLOAT16: thresholds.BFLOAT16_NOISE,
 }
-INT8_NOISE = 1e-2
 INT8_STEPS = 127  # from zero to the largest element
 FLOAT16_STEP = 2.0**-24  # between its smallest numbers
-NOISE_IF_LOWERED = {"": 0, FLOAT16: NOISE[TensorProto.FLOAT16], BFLOAT16: NOISE[TensorProto.BFLOAT16], INT8: INT8_NOISE}
+NOISE_IF_LOWERED = {
+    "": 0,
+    FLOAT16: NOISE[TensorProto.FLOAT16],
+    BFLOAT16: NOISE[TensorProto.BFLOAT16],
+    INT8: thresholds.INT8_NOISE,
+}
 EXACT = {
     *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Gather"),
     *("Expand", "Tile", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "Min", "Max", "MaxPool", "ConstantOfShape"),
     *step_functions.ROUNDING,
 }
-# A sum of n terms that is kept in its own type is off by about the root of n, times this share of that type's noise.
-PER_ROOT_OF_TERMS = 0.15
 
 
 def moves_as_far(comparator: Comparator, case: Case, trial: Trial, in_8_bits: Collection[str] = ()) -> bool:
@@ -77,7 +79,7 @@ def moves_as_far(comparator: Comparator, case: Case, trial: Trial, in_8_bits: Co
     wrong = difference(wanted, got, comparator.tolerance).wrong
     errors = np.sort(_gaps(wanted[wrong], got[wrong]) if has_sizes else np.ones(wrong.sum()))
     reach = np.sort(_reach(np.stack(moved), has_sizes), axis=None)[-errors.size :]
-    if (errors > MARGIN * reach).any() or _is_scaled(wanted, got, moved, comparator.tolerance.share):
+    if (errors > thresholds.NOISE_MARGIN * reach).any() or _is_scaled(wanted, got, moved, comparator.tolerance.share):
         return False
     # If the results move without any noise too, it was a race or unwritten memory on the CPU that moved them.
     calm = results(0, len(moved) if is_small else 2)
@@ -91,7 +93,7 @@ def _is_scaled(wanted: np.ndarray, got: np.ndarray, moved: list[np.ndarray], nor
     direction = wanted.astype(float).ravel()
     with np.errstate(all="ignore"):
         own, *others = (np.sum(direction * one.ravel()) / np.sum(direction**2) for one in (got, *moved))
-    return bool(abs(own - 1) > normal + MARGIN * np.ptp(others))
+    return bool(abs(own - 1) > normal + thresholds.NOISE_MARGIN * np.ptp(others))
 
 
 def _gaps(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:
@@ -158,7 +160,9 @@ def _relative_noise(comparator: Comparator, case: Case) -> dict[str, float]:
         node = case.nodes[index]
         # A size of 3.0 that became 2.999999 would keep the model from running.
         if types.get(name) in NOISE and node.op_type not in EXACT and name not in case.from_shapes:
-            noise[name] = of_type(types[name]) * (1 + PER_ROOT_OF_TERMS * math.sqrt(_terms(node, shapes)))
+            noise[name] = of_type(types[name]) * (
+                1 + thresholds.NOISE_PER_ROOT_OF_TERMS * math.sqrt(_terms(node, shapes))
+            )
     for slot in stored.values():
         if slot.place != "input" or slot.element_type not in NOISE or slot.looks_like_size:
             continue
@@ -171,7 +175,7 @@ def _relative_noise(comparator: Comparator, case: Case) -> dict[str, float]:
             noise[name] = of_type(types[output])
     for node in case.nodes:
         if step_functions.may_quantize_operand(case, node) and node.input[0] in case.varying:
-            noise[node.input[0]] = INT8_NOISE
+            noise[node.input[0]] = thresholds.INT8_NOISE
     return noise
 
 

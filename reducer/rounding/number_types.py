@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto, helper
 
+from .. import thresholds
 from ..model import edits, graph, tensors
 from ..model.case import Case
 from ..oracle.comparator import Comparator
@@ -16,10 +17,17 @@ from ..standalone.compare import Tolerance, difference
 from ..values import slots
 from . import step_functions
 
-FLOAT32_ROUNDING = 1e-5  # below this share of an output's scale there is nothing to explain
-# As a share of an output's largest value. Healthy networks stay well below these; see docs/verdicts.md.
-TOLERANCE_BY_TYPE: dict[int, float] = {TensorProto.FLOAT: 1e-3, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
-TOLERANCE_IF_LOWERED = {"": 0, FLOAT16: 1e-2, BFLOAT16: 5e-2, INT8: 1e-1}
+TOLERANCE_BY_TYPE: dict[int, float] = {
+    TensorProto.FLOAT: thresholds.FLOAT32_TOLERANCE,
+    TensorProto.FLOAT16: thresholds.FLOAT16_TOLERANCE,
+    TensorProto.BFLOAT16: thresholds.BFLOAT16_TOLERANCE,
+}
+TOLERANCE_IF_LOWERED = {
+    "": 0,
+    FLOAT16: thresholds.FLOAT16_TOLERANCE,
+    BFLOAT16: thresholds.BFLOAT16_TOLERANCE,
+    INT8: thresholds.INT8_TOLERANCE,
+}
 FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
 
 

@@ -6,6 +6,7 @@ import re
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
+from .. import thresholds
 from ..model import cut, graph, tensors
 from ..model.case import Case
 from ..model.cut import Edge, Fetch, Style
@@ -19,7 +20,6 @@ QUANTIZING = re.compile(r"(Dynamic)?QuantizeLinear|QLinear\w+|QGemm")
 # These quantize their input and go on from there, so their step lies inside.
 HIDDEN_STEPS = {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "TreeEnsembleRegressor", "TreeEnsembleClassifier"}
 RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
-FEW_ELEMENTS = 0.02
 
 
 def orders(node: NodeProto) -> bool:
@@ -118,10 +118,10 @@ def is_flip(case: Case, output: str, found: Difference) -> bool:
             return False
         # What other quantized nodes have made lies on a grid, so most of its values can sit on a tie at once.
         may_sit_on_ties = computed or node.op_type.startswith("QLinear")
-        return found.gap <= 1 and (may_sit_on_ties or found.wrong.mean() <= FEW_ELEMENTS)
+        return found.gap <= 1 and (may_sit_on_ties or found.wrong.mean() <= thresholds.MOST_FLIPPED_FRACTION)
     one_step = found.gap <= 1 or orders(node) or node.op_type in COMPARING
     visible = is_step(node) and node.op_type not in HIDDEN_STEPS
-    return visible and computed and one_step and found.wrong.mean() <= FEW_ELEMENTS
+    return visible and computed and one_step and found.wrong.mean() <= thresholds.MOST_FLIPPED_FRACTION
 
 
 def selects(node: NodeProto) -> bool:

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from onnx import ValueInfoProto
 
+from .. import thresholds
 from ..model import cut, graph, tensors
 from ..model.case import Case
 from ..model.cut import Edge, Style
@@ -22,18 +23,15 @@ from ..runtime.runner import Outcome
 from ..standalone.compare import Difference, Tolerance, difference
 from ..values import slots
 from . import step_functions
-from .number_types import FLOAT32_ROUNDING
 
 SUBGRAPHS = 48
 LEAST_NODES = 12  # with two offsets, any run of six nodes lies whole in one stretch
 SMALL_MODEL = 200  # nodes; in a larger one, only those of stretches with an unusual error are tried alone
-COARSE_TOLERANCE = 1e-2  # a tolerance for 16 bits or fewer
 BUILDS_UP = 100  # so many times the error of the worst stretch, that of a whole model may be
 SESSION_BYTES = 384 << 20  # of recorded values
 MOST_SESSIONS = 4  # for one way of cutting; a model with larger values is searched as a whole
 SUSPECTS_ACROSS_QUANTIZERS = 3
 MOST_BODIES = 8
-FEW_STEPS, FEW_STEPS_TOLERANCE = 2, 0.02  # of an 8-bit quantizer, in its codes and as a share of its range
 SUSPECTS, SUSPECTS_ALIKE = 16, 2  # in one session, and with the same operators
 
 
@@ -53,32 +51,40 @@ class SubgraphTest:
         self.were_too_many = False  # whether some that are off were left unexamined
 
     def suspects(self, case: Case, outputs: Sequence[str], relative_error: float, is_thorough: bool) -> Iterator[Case]:
-        """The stretches behind these outputs that are off, the worst first. Each session waits until it is needed.
+        """Yield the subgraphs behind these outputs that are off, the worst first. No session runs before it is needed.
 
-        `share` is the error of the whole. One session can do where that is small and the stretches account for it.
+        `relative_error` is that of the whole model. Unless the test `is_thorough`, as it is for a model that fails, one
+        way of cutting is enough where its subgraphs account for that error.
         """
         if is_thorough:
             yield from self._bodies(case, outputs)
-        all_outputs, (first, second) = outputs, self._overlapping(case, outputs)
+        first, second = self._overlapping(case, outputs)
         yield from self._off(case, outputs, first)
-        errors, is_small = dict(self.errors), len(case.nodes) <= SMALL_MODEL
+        errors = dict(self.errors)
         is_accounted_for = relative_error < BUILDS_UP * max(errors.values(), default=0)
         if second != first and (is_thorough or not is_accounted_for):
             yield from self._off(case, outputs, second)
-        every = self._edges(case, outputs, 1)
-        if not is_small and math.isfinite(relative_error):  # the faintest error can flip a label
-            least = (
-                FLOAT32_ROUNDING
-                if self._comparator.tolerance.share < COARSE_TOLERANCE
-                else self._comparator.tolerance.share / 5
-            )
-            unusual = sorted((end for end, error in errors.items() if least < error < math.inf), key=errors.__getitem__)
-            inside = {index for end in unusual[-SUSPECTS:] for index in _subgraph_behind(case, end, first)}
-            every, outputs = {edge for edge in every if edge.reader in inside}, unusual[-SUSPECTS:]
-        if every not in (first, second) and outputs and (is_thorough or not self._comparator.target.side.facts.builds):
-            yield from self._off(case, outputs, every, is_partial=not is_small and math.isfinite(relative_error))
-        if is_thorough and self._comparator.excuses and any(node.op_type == "QuantizeLinear" for node in case.nodes):
-            yield from self._across_quantizers(case, all_outputs)
+
+        single_nodes, ends = self._edges(case, outputs, 1), outputs
+        # The faintest error can flip a label, so after a flip all nodes are tried alone, even in a large model.
+        is_partial = len(case.nodes) > SMALL_MODEL and math.isfinite(relative_error)
+        if is_partial:
+            ends = self._unusual_ends(errors)
+            inside = {index for end in ends for index in _subgraph_behind(case, end, first)}
+            single_nodes = {edge for edge in single_nodes if edge.reader in inside}
+        is_affordable = is_thorough or not self._comparator.target.side.facts.builds
+        if single_nodes not in (first, second) and ends and is_affordable:
+            yield from self._off(case, ends, single_nodes, is_partial)
+        has_quantizers = any(node.op_type == "QuantizeLinear" for node in case.nodes)
+        if is_thorough and self._comparator.excuses and has_quantizers:
+            yield from self._across_quantizers(case, outputs)
+
+    def _unusual_ends(self, errors: Mapping[str, float]) -> list[str]:
+        """Return the results of the few subgraphs whose errors are largest, and more than their types' rounding."""
+        tolerance = self._comparator.tolerance.share
+        least = thresholds.FLOAT32_ROUNDING if tolerance < thresholds.FLOAT16_TOLERANCE else tolerance / 5
+        unusual = [end for end, error in errors.items() if least < error < math.inf]
+        return sorted(unusual, key=errors.__getitem__)[-SUSPECTS:]
 
     def _bodies(self, case: Case, outputs: Sequence[str]) -> Iterator[Case]:
         """Yield each If, Loop and Scan alone, to be tried in a session of its own.
@@ -100,7 +106,7 @@ class SubgraphTest:
         """
         steps = replace(
             self._comparator,
-            tolerance=Tolerance(share=FEW_STEPS_TOLERANCE),
+            tolerance=Tolerance(share=thresholds.TOLERANCE_ACROSS_QUANTIZERS),
             float32_tolerance=None,
             excuses=_is_few_steps,
         )
@@ -269,7 +275,7 @@ def _computes_in_half(case: Case, nodes: Sequence[int], types: Mapping[str, int]
 
 def _is_few_steps(case: Case, output: str, found: Difference) -> bool:
     """Return whether whole numbers differ by no more than a few flipped quantizers would make them."""
-    return found.kind == "values" and math.isinf(found.share) and found.gap <= FEW_STEPS
+    return found.kind == "values" and math.isinf(found.share) and found.gap <= thresholds.MOST_QUANTIZER_STEPS
 
 
 def _with_outputs(case: Case, names: Sequence[str]) -> Case:
