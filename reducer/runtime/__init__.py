@@ -1,1 +1,1 @@
-"""Sides, the processes that run them, and ONNX Runtime releases."""
+"""This package describes sides, runs them in worker processes, and installs the releases that they ask for."""

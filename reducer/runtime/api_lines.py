@@ -1,4 +1,7 @@
-"""Python that opens a `model` on a side, in the engine's own interface, for a script that a maintainer reads."""
+"""Write the code and the commands that open a model on a side, in the engine's own interface.
+
+A maintainer reads these lines in repro.md, and the user pastes them into a program, so they use nothing of ortreduce.
+"""
 
 import json
 import re
@@ -16,35 +19,40 @@ from .providers import NATIVE_OPENVINO, NATIVE_TENSORRT, NO_TF32_ANYWHERE, ONNX_
 from .releases import version_key
 from .sides import Side
 
-FIRST_TO_PRELOAD = (1, 21)
+FIRST_TO_PRELOAD = (1, 21)  # the first release of ONNX Runtime that has preload_dlls()
 
 UNPACK = "[a.tofile(n + '.bin') for n, a in numpy.load('repro.npz').items() if '/' not in n]"
-WEB_MODULES = {"": "", "jsep": "/all", "native": "/webgpu"}  # by build
-# trtexec's flags, each with the provider's option and Polygraphy's.
+WEB_MODULES = {"": "", "jsep": "/all", "native": "/webgpu"}  # the suffix of the npm module, for each value of build=
+# Each flag of trtexec, with the matching option of the TensorRT provider and that of Polygraphy.
 PRECISION_FLAGS = {f"--{kind}": (f"trt_{kind}_enable", kind) for kind in ("fp16", "bf16")}
 NUMBER_FLAGS = {
     "--builderOptimizationLevel": ("trt_builder_optimization_level", "builder_optimization_level"),
     "--maxAuxStreams": ("trt_auxiliary_streams", "max_aux_streams"),
 }
-# The options that the line has a flag for, or that leave the engine as it is. With any other there is no line.
+# Options that have a trtexec flag or do not change the built engine. With any other option, no command is written.
 KNOWN_OPTION = re.compile(
     r"(trt_)?((fp|bf)16(_enable)?|builder_optimization_level|auxiliary_streams|sparsity_enable|max_workspace_size"
     r"|(profile_)?(min|opt|max)_shapes|dla_(enable|core)|detailed_build_log|timing_cache_enable|cuda_graph_enable)"
     r"|max_aux_streams|sparse_weights|strongly_typed|tf32|device_id|cuda\..*"
 )
-FIRST_WITH_LEVELS, FIRST_STRONGLY_TYPED, FIRST_ALWAYS_TYPED = (8, 6), (10,), (11,)
-MOST_SIZES = 8  # in an input whose values may be a shape
+# These three are versions of TensorRT.
+FIRST_WITH_LEVELS = (8, 6)
+FIRST_STRONGLY_TYPED = (10,)
+FIRST_ALWAYS_TYPED = (11,)
+MOST_SIZES = 8  # an integer input with at most this many values may be a shape
 
 
 class Opening(NamedTuple):
+    """An Opening holds the lines of Python that open the variable `model` on a side, and the call that runs it."""
+
     imports: list[str]
     lines: list[str]
     call: str  # an expression for the outputs, with {} in the place of the feed; empty if the model is only built
-    variables: Mapping[str, str] = {}  # to set before the imports
+    variables: Mapping[str, str] = {}  # environment variables to set before the imports
 
 
 def opening(side: Side, release: str, case: Case, machine: Machine) -> Opening | None:
-    """None where a few lines cannot feed the model as the side does."""
+    """Return the Python that opens a model on the side, or None if a few lines cannot feed it as the side does."""
     if side.engine is providers.NATIVE_TENSORRT:
         return _tensorrt(side, case, is_rtx="TensorRT-RTX" in machine.libraries)
     if side.engine is providers.NATIVE_OPENVINO:
@@ -82,13 +90,14 @@ def opening_a_file(side: Side, path: str) -> list[str]:
 
 
 def provider_list(side: Side) -> str:
-    """The argument `providers` of a session, for a provider that is built into ONNX Runtime."""
+    """Return the text of a session's argument `providers`, for a provider that is built into ONNX Runtime."""
     listed = [(one.facts.full_name, one.own_options) for one in (side, side.behind()) if one]
     chosen = [f'("{name}", {options!r})' if options else f'"{name}"' for name, options in listed]
     return f"[{', '.join(chosen)}]"
 
 
 def _session(side: Side, model: str) -> list[str]:
+    """Return the lines that create `session` in ONNX Runtime. `model` is an expression for its first argument."""
     lines = [
         "options = ort.SessionOptions()",
         f"options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_{LEVELS[side.opt]}",
@@ -118,7 +127,10 @@ def _session(side: Side, model: str) -> list[str]:
 
 
 def _binding(side: Side, case: Case) -> list[str]:
-    """The buffers stay from run to run, as a CUDA graph needs them to."""
+    """Return the lines that define `run(feed)` with I/O binding.
+
+    The buffers stay from run to run, as a CUDA graph needs them to.
+    """
     device = f'"cuda", {side.option("device_id") or 0}' if side.facts.on_nvidia else '"cpu", 0'
     first = "feeds[0]" if len(case.feeds) > 1 else "feed"
     buffer = f"ort.OrtValue.ortvalue_from_numpy(array.copy(), {device})"
@@ -143,7 +155,7 @@ def _evaluator() -> Opening:
 
 
 def _openvino(side: Side) -> Opening | None:
-    if side.threads > 1:  # each would need a request of its own
+    if side.threads > 1:  # each thread would need an inference request of its own
         return None
     properties = dict(side.options)
     device = properties.pop("device", "CPU").upper()
@@ -155,7 +167,7 @@ def _openvino(side: Side) -> Opening | None:
 
 
 def _tensorrt(side: Side, case: Case, is_rtx: bool) -> Opening:
-    """The engine is built, and never run."""
+    """Return the lines that build a TensorRT engine with Polygraphy. They never run it."""
     ranged = profiles.applied(side, profiles.Profile(), case)
     least, usual, most = (named_shapes(ranged.option(key)) for key in side.facts.profile_keys)
     settings = "".join(f"{key}={value}, " for key, value in sorted(config_arguments(dict(side.options)).items()))
@@ -169,13 +181,13 @@ def _tensorrt(side: Side, case: Case, is_rtx: bool) -> Opening:
     return Opening(["from polygraphy.backend import trt"], lines, "", {RTX_VARIABLE: "1"} if is_rtx else {})
 
 
-# How an engine's own tool runs a repro, and how a program opens a model on that engine.
-
-
 def native_command(side: Side, case: Case, machine: Machine) -> str | None:
-    """None unless it builds the same engine on that machine's version."""
-    is_rtx, named = "TensorRT-RTX" in machine.libraries, machine.libraries.get("TensorRT", "")
-    version = FIRST_ALWAYS_TYPED if is_rtx else version_key(named)
+    """Return the command that runs the repro with TensorRT's own tool, trtexec or tensorrt_rtx.
+
+    Return None unless the command builds the same engine as the side does, on that machine's version.
+    """
+    is_rtx = "TensorRT-RTX" in machine.libraries
+    version = FIRST_ALWAYS_TYPED if is_rtx else version_key(machine.libraries.get("TensorRT", ""))
     if (side.provider != TENSORRT and side.engine is not NATIVE_TENSORRT) or version < FIRST_WITH_LEVELS:
         return None
     flags = _builder_flags(side, version)
@@ -192,7 +204,7 @@ def native_command(side: Side, case: Case, machine: Machine) -> str | None:
 
 
 def opening_lines(side: Side, path: str) -> list[str] | None:
-    """Code that opens the model; None for ONNX Runtime in Python."""
+    """Return the code that opens a model file on the side, or None for ONNX Runtime in Python."""
     options = {key: value for key, value in side.options.items() if key != "device"}
     if side.engine is NATIVE_OPENVINO:
         device = side.option("device").upper() or "CPU"
@@ -211,6 +223,7 @@ def opening_lines(side: Side, path: str) -> list[str] | None:
 
 
 def _shape_flags(side: Side, case: Case) -> list[str]:
+    """Return trtexec's flags for the shape profile and for the shapes that are fed."""
     declared = {value.name: tensors.declared_dims(value) or [] for value in case.model.graph.input}
     is_open = any(not isinstance(dim, int) for name in case.feeds[0] for dim in declared[name])
     with_ranges = profiles.applied(side, profiles.Profile(), case) if is_open else side
@@ -223,6 +236,7 @@ def _shape_flags(side: Side, case: Case) -> list[str]:
 
 
 def _builder_flags(side: Side, version: tuple[int, ...]) -> list[str] | None:
+    """Return trtexec's flags for the side's options, or None if an option has no flag in this version."""
     variables = [name.removeprefix(side.facts.variable_prefix).lower() for name in side.provider_variables()]
     options = variables if side.reads_variables else [key for key, value in side.options.items() if value != "False"]
     flags = [flag for flag, keys in PRECISION_FLAGS.items() if any(map(side.is_on, keys))]

@@ -30,7 +30,8 @@ from .owner import Owner, family, handling_signals, kill_family, send_to_family
 POLL_SECONDS = 0.05
 SECONDS_TO_END = 3  # for a program to clean up after SIGTERM, before it is killed
 
-# Python runs this as it starts. It loads our package under a name of its own, and then any module that it has hidden.
+# Python runs this as it starts. It loads our package under a name of its own, and then any module of this name
+# that it hides.
 SITECUSTOMIZE = """
 import importlib, importlib.util, os, sys
 spec = importlib.util.spec_from_file_location("_ortreduce_standalone", {package!a})
@@ -43,10 +44,12 @@ import sitecustomize
 
 
 class Captured(NamedTuple):
+    """A Captured describes one saved session: the command that reduces it, and what was left out."""
+
     command: str
-    kept: int  # runs
-    dropped: int
-    missed: list[str]  # where the command differs from what the program did
+    kept: int  # the number of runs whose feeds were saved
+    dropped: int  # the number of runs beyond max_runs
+    missed: list[str]  # the ways in which the command differs from what the program did
 
 
 @contextlib.contextmanager
@@ -58,7 +61,7 @@ def capture(folder: str | os.PathLike[str] = "private-capture", max_runs: int = 
     """
     import onnxruntime
 
-    root = _empty_folder(folder)
+    root = _make_empty_folder(folder)
     hooks = Capture(onnxruntime, root, max_runs)
     commands: list[str] = []
     hooks.start()
@@ -72,12 +75,16 @@ def capture(folder: str | os.PathLike[str] = "private-capture", max_runs: int = 
 
 
 def run_program(words: Sequence[str], folder: str | os.PathLike[str], max_runs: int, quiet: bool) -> int:
-    """Capture a program and the Python processes that it starts. `quiet` keeps it off standard output."""
-    root = _empty_folder(folder)
+    """Run a program, capture it and the Python processes that it starts, and return its exit status.
+
+    With `quiet`, the program's standard output goes to standard error.
+    """
+    root = _make_empty_folder(folder)
     with private_folder(Path(tempfile.gettempdir()), WORK_PREFIX) as site, contextlib.closing(Owner()) as owner:
         text = SITECUSTOMIZE.format(package=standalone.__file__, root=str(root), max_runs=max_runs, prefix=sys.prefix)
         (site / "sitecustomize.py").write_text(text)
-        path, mark = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])), owner.new_mark()
+        path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+        mark = owner.new_mark()
         signals: list[int] = []
         with handling_signals(lambda number, _: signals.append(number)):
             try:
@@ -91,7 +98,7 @@ def run_program(words: Sequence[str], folder: str | os.PathLike[str], max_runs: 
             except OSError as error:
                 raise UsageError(f"cannot start '{words[0]}' ({error.strerror}); no shell reads the command") from None
             _wait_for(program, mark, signals)
-        if not signals:  # a server that it has left running on purpose is not ours to end
+        if not signals:  # a server that the program has left running on purpose is not ours to end
             owner.disown()
     _complete_models(root)
     return program.returncode
@@ -116,23 +123,27 @@ def _wait_for(program: subprocess.Popen[bytes], mark: Mapping[str, str], signals
 
 
 def sessions_in(root: Path) -> list[Captured]:
+    """Return the sessions that are saved in a capture's folder, in the order in which they were made."""
     found = []
     for path in sorted(root.glob(f"session*/{COMMAND_FILE}"), key=lambda path: (len(path.parent.name), path)):
         counted = path.with_name(DROPPED_FILE)
-        dropped = int(counted.read_text() or 1) if counted.exists() else 0  # a crash may have left it empty
+        dropped = int(counted.read_text() or 1) if counted.exists() else 0  # a crash may have left the file empty
         kept = len(list(path.parent.glob("run*.npz")))
         found.append(Captured(path.read_text("utf-8").strip(), kept, dropped, _missed_in(path.parent)))
     return found
 
 
 def uncaptured_in(root: Path) -> list[str]:
-    """What was missed of sessions that have no command."""
+    """Return the notes on what was missed, for the sessions that have no command."""
     folders = [root, *(folder for folder in sorted(root.glob("session*")) if not (folder / COMMAND_FILE).exists())]
     return list(dict.fromkeys(line for folder in folders for line in _missed_in(folder)))
 
 
 def report(sessions: Sequence[Captured], uncaptured: Sequence[str], keep_more: str) -> str:
-    """`keep_more` is how the user asks for `{}` runs."""
+    """Return the text that lists each session's command, with comments on what was missed.
+
+    `keep_more` is the option with which the user asks for more runs. It has `{}` in the place of their number.
+    """
     lines = [f"# {line}" for line in uncaptured]
     for command, kept, dropped, missed in sessions:
         lines += [command, *(f"# {line}" for line in missed)]
@@ -149,17 +160,20 @@ def _missed_in(folder: Path) -> list[str]:
 
 
 def _complete_models(root: Path) -> None:
-    """Put the weights that the program added into the copies. That takes onnx, which its interpreter may lack."""
+    """Put the weights that the program added into the copies of its models.
+
+    This is done afterwards since it takes onnx, which the program's interpreter may lack.
+    """
     for noted in root.glob(f"session*/{MODEL_PATH_FILE}"):
         model, weights = Path(noted.read_text("utf-8")), noted.with_name(WEIGHTS_FILE)
         if not model.is_file():
             note_missed(noted.parent, "The model was too large to copy, and the program has removed it.")
-        elif weights.exists() and (trouble := _with_weights(model, weights, root)):
+        elif weights.exists() and (trouble := _insert_weights(model, weights, root)):
             note_missed(noted.parent, f"The model lacks the weights in {weights}, which the program added: {trouble}.")
 
 
-def _with_weights(path: Path, weights: Path, root: Path) -> str:
-    """Or else why not."""
+def _insert_weights(path: Path, weights: Path, root: Path) -> str:
+    """Write the added weights into the model's file. Return "" on success, or else the reason for the failure."""
     import numpy as np
     import onnx
     from google.protobuf.message import Error
@@ -179,8 +193,8 @@ def _with_weights(path: Path, weights: Path, root: Path) -> str:
     return ""
 
 
-def _empty_folder(folder: str | os.PathLike[str]) -> Path:
-    """For the user alone, even if it was there before."""
+def _make_empty_folder(folder: str | os.PathLike[str]) -> Path:
+    """Make an empty folder that only the user can read, even if it existed before, and return its path."""
     root = Path(folder).resolve()
     try:
         root.mkdir(0o700, parents=True, exist_ok=True)

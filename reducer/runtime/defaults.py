@@ -1,4 +1,4 @@
-"""The sides that a command runs, with the defaults filled in."""
+"""Choose the sides that a command runs, and fill in the defaults."""
 
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +11,8 @@ from .sides import Check, Side
 
 @dataclass(frozen=True)
 class Plan:
+    """A Plan holds the reference and the targets of one command."""
+
     reference: Side | None
     targets: list[Side]  # tried in turn until one fails
     optional: list[Side] = field(default_factory=list)  # the targets that are skipped if they do not load
@@ -22,12 +24,12 @@ class Plan:
 
     @property
     def required_target(self) -> Side:
-        """The first that must start."""
+        """This is the first target that is not optional, so it must start."""
         return next(side for side in self.targets if side not in self.optional)
 
     @property
     def recording(self) -> list[Side]:
-        """The sides that record the values at cuts: the CPU, and then the reference for what the CPU cannot run.
+        """These sides record the values at cuts: the CPU, and then the reference for what the CPU cannot run.
 
         A reference on the CPU does both jobs, which saves a process.
         """
@@ -39,6 +41,7 @@ class Plan:
 
 
 def plan(options: Options) -> Plan:
+    """Return the sides for these options. Raise UsageError if the options do not go together."""
     if options.check is not None:
         chosen = Plan(None, [Check(options.check, options.match).side])
     elif options.target is not None:
@@ -54,11 +57,12 @@ def plan(options: Options) -> Plan:
 
 
 def plan_without_search(options: Options) -> Plan:
-    """For a command that runs a target only if one is named."""
+    """Return the sides for a command that runs a target only if the user names one."""
     return plan(options) if options.target else Plan(_reference(options.reference, []), [])
 
 
 def _whatever_this_machine_has() -> Plan:
+    """Return a plan with the default targets, which depend on the GPU and the installed plugins."""
     plugins = [Side(name).inheriting() for name in installed_plugins()]
     if machine.nvidia_gpu():
         optional = [Side("tensorrt").inheriting(), *plugins]
@@ -69,6 +73,7 @@ def _whatever_this_machine_has() -> Plan:
 
 
 def _reference(text: str | None, targets: list[Side]) -> Side | None:
+    """Return the side that --reference names, or the default one. Return None if the user wants no reference."""
     if text is None:
         return _with_custom_operators(sides.parse(providers.DEFAULT_REFERENCE), targets)
     if text.strip().lower() == NO_REFERENCE:
@@ -80,6 +85,6 @@ def _reference(text: str | None, targets: list[Side]) -> Side | None:
 
 
 def _with_custom_operators(side: Side, others: list[Side]) -> Side:
-    """Without them it could not run the model at all."""
+    """Return the side with the operator libraries of the others, without which it could not run the model."""
     libraries = dict.fromkeys(library for other in others for library in other.ops)
     return side.with_settings(("ops", library) for library in libraries)

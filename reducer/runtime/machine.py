@@ -1,4 +1,4 @@
-"""Facts about this machine."""
+"""Describe this machine's system, GPU and libraries for an issue form."""
 
 import contextlib
 import platform
@@ -11,12 +11,12 @@ from .providers import Provider
 
 
 class Machine(NamedTuple):
-    """What an issue form asks for. Nothing here names the machine or its user."""
+    """A Machine holds the facts that an issue form asks for. Nothing here names the machine or its user."""
 
     system: str
     os: str
     cpu: str
-    libraries: dict[str, str]  # each one's version; also the "driver" and the "GPU"
+    libraries: dict[str, str]  # the version of each library, and also the entries "driver" and "GPU"
 
 
 class Gpu(NamedTuple):
@@ -25,20 +25,23 @@ class Gpu(NamedTuple):
 
 
 def describe(provider: Provider, about: Mapping[str, Any], loaded: Mapping[str, str]) -> Machine:
-    """`about` is what the engine says of itself, and `loaded` of its libraries."""
+    """Return the facts about this machine that matter for a provider.
+
+    `about` is what the engine says of itself, and `loaded` has the versions of the libraries that it has loaded.
+    """
     os = f"{platform.system()} {platform.release()}"
     with contextlib.suppress(OSError):  # a kernel's release may carry its builder's name
         os = platform.freedesktop_os_release()["PRETTY_NAME"]
     libraries = {"CUDA": about.get("cuda", "") if provider.on_nvidia else "", **loaded}
-    libraries |= {label: _installed(packages) for label, packages in provider.libraries.items()}
+    libraries |= {label: _installed_version(packages) for label, packages in provider.libraries.items()}
     if provider.on_nvidia and (gpu := nvidia_gpu()):
         libraries |= {"driver": gpu.driver, "GPU": gpu.name}
     known = {label: version for label, version in libraries.items() if version}
     return Machine(platform.system(), os, platform.machine(), known)
 
 
-def _installed(packages: tuple[str, ...]) -> str:
-    """The version of the first of these that is installed."""
+def _installed_version(packages: tuple[str, ...]) -> str:
+    """Return the version of the first of these packages that is installed, or "" if none is."""
     from importlib import metadata  # slow to import, and this module is on the way to starting the workers
 
     for package in packages:
@@ -49,7 +52,7 @@ def _installed(packages: tuple[str, ...]) -> str:
 
 @cache
 def nvidia_gpu() -> Gpu | None:
-    """The first one."""
+    """Return the first NVIDIA GPU that nvidia-smi lists, or None."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout

@@ -4,6 +4,9 @@ A process group is not enough: a browser, `timeout` and a daemon each leave thei
 a mark in its environment, which its descendants inherit. On Linux the mark is also stamped into a resource limit, for
 the programs that clear their environment. This file also runs as a script, the guardian, which kills
 the marked processes if the command itself is killed.
+
+A family is a process that we started, with all its descendants. This module also handles the signals that ask a command
+to end, and keeps its processes from writing core files.
 """
 
 import contextlib
@@ -20,18 +23,19 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import psutil
 
-FAMILIES = 1 << 24  # a mark's number is its command's number times this, plus its family's
-RLIMIT_LOCKS = 10  # as in standalone/lifetime.py, which the guardian cannot import
-MOST_ROUNDS, SECONDS_BETWEEN_ROUNDS = 100, 0.01  # a process can start another while it is being killed
+FAMILIES = 1 << 24  # a mark's number is: the command's number * FAMILIES + the family's number
+RLIMIT_LOCKS = 10  # as in standalone/processes.py, which the guardian cannot import
+MOST_ROUNDS = 100  # killing is repeated, since a process can start another while it is being killed
+SECONDS_BETWEEN_ROUNDS = 0.01
 
 SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # each system has some of them
 
-# Too small for any file. Unlike 0, it also keeps Linux from piping the memory to a crash reporter.
+# This size is too small for any core file. Unlike 0, it also keeps Linux from piping the memory to a crash reporter.
 NO_CORE_BYTES = 1
 
 
 class Owner:
-    """The owner of one command's processes."""
+    """An Owner marks the processes that one command starts, and kills those that are left at its end."""
 
     def __init__(self) -> None:
         # The name is unique, and not just the value, since the user's program may run ortreduce too.
@@ -47,7 +51,7 @@ class Owner:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # a signal to our whole group must leave it alive
+            start_new_session=True,  # a signal to our whole group must leave the guardian alive
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         return {self._variable: str(next(self._families))}
@@ -112,12 +116,9 @@ if __name__ == "__main__":
     os._exit(0)
 
 
-# Handle the signals that ask a command to end.
-
-
 @contextlib.contextmanager
 def handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Call the handler for each such signal that arrives during the block."""
+    """Call the handler for each signal that asks the command to end and arrives during the block."""
     before = {number: signal.signal(number, handler) for number in _signals_to_heed()}
     try:
         yield
@@ -127,19 +128,23 @@ def handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
 
 
 def _signals_to_heed() -> list[int]:
-    """Return those that this thread may handle. One that is ignored, as under nohup, stays so; Ctrl-C never is."""
+    """Return the signals that this thread may handle.
+
+    A signal that is ignored, as under nohup, stays ignored. Ctrl-C is always handled.
+    """
     if threading.current_thread() is not threading.main_thread():
         return []
     numbers = [getattr(signal, name) for name in SIGNALS if hasattr(signal, name)]
     return [number for number in numbers if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN]
 
 
-# A core file is a process's memory, with the user's model in it, in their folder and under no private name.
-
-
 @contextlib.contextmanager
 def without_core_files() -> Iterator[None]:
-    """For this process and those that it starts meanwhile. Windows writes none unless an administrator asks for it."""
+    """Turn off core files for this process, and for the processes that it starts during the block.
+
+    A core file is a process's memory, with the user's model in it. It would lie in their folder, under a name that does
+    not mark it as private. Windows writes none unless an administrator asks for it.
+    """
     if sys.platform == "win32":
         yield
         return

@@ -1,4 +1,4 @@
-"""The private work folder of one command, and its worker processes."""
+"""Keep the private work folder and the worker processes of one command, and count and time its sessions."""
 
 import contextlib
 import tempfile
@@ -18,12 +18,16 @@ from .sides import Side
 
 ERRORS_ONLY = 3  # a log level
 
-# Quick sessions may go on for some seconds, which is mostly enough to deliver a repro.
-QUICK_SECONDS, OVERTIME_IF_QUICK = 0.5, 5
+QUICK_SECONDS = 0.5  # a session is quick if it takes less time than this
+# Quick sessions may go on for this many seconds past the time limit, which is mostly enough to deliver a repro.
+OVERTIME_IF_QUICK = 5
 
 
 class Launch(NamedTuple):
-    """Sides that agree in this share a process. So the reference and the target never do."""
+    """A Launch says how a worker is started. Sides with the same Launch share a process.
+
+    The role is a part of it, so the reference and the target never share one.
+    """
 
     role: str
     python: str
@@ -33,8 +37,10 @@ class Launch(NamedTuple):
 
 
 class Pool:
+    """A Pool starts one command's workers and scripts on demand, and removes them and its work folder at the end."""
+
     def __init__(self, has_timeout: bool = False) -> None:
-        self.has_timeout = has_timeout  # of the user's, which holds even for a process that is computing
+        self.has_timeout = has_timeout  # the user gave --timeout, which holds even for a process that is computing
         self.meter = Meter()
         self._cleanup = contextlib.ExitStack()
         try:
@@ -67,6 +73,7 @@ class Pool:
                 script.close()
 
     def stop_workers(self, keep_role: str = "", only_role: str = "") -> None:
+        """Stop all workers, or all but those of `keep_role`, or only those of `only_role`."""
         doomed = []
         for held in (self._current, self._spare):
             for launch in list(held):
@@ -78,13 +85,17 @@ class Pool:
             process.close()
 
     def process(self, role: str, side: Side) -> Process:
+        """Return the worker for this role and side, and start it if there is none."""
         launch = self._launch(role, side)
         if launch not in self._current:
             self._current[launch] = self._start(launch, side)
         return self._current[launch]
 
     def replace(self, role: str, side: Side) -> None:
-        """Drop a side's process. What failed once will fail again, so a spare starts up behind the next one."""
+        """Replace a side's worker with a new one.
+
+        What failed once will fail again, so a spare worker starts too, to be ready for the next replacement.
+        """
         launch = self._launch(role, side)
         if launch in self._current:
             dropped = self._current.pop(launch)
@@ -99,32 +110,35 @@ class Pool:
         self._waiting.append((interpreter, self._scripts[-1]))
 
     def script(self, interpreter: Interpreter) -> Script:
-        """A process that has run nothing yet."""
+        """Return a process of this interpreter that has run nothing yet."""
         if all(waiting != interpreter for waiting, _ in self._waiting):
             self.prepare(interpreter)
         position = [waiting for waiting, _ in self._waiting].index(interpreter)
         return self._waiting.pop(position)[1]
 
     def new_log(self, role: str, side: Side) -> str:
-        """What the side's worker, and one that it has replaced, have printed since the last call."""
+        """Return what the side's worker, and one that it has replaced, have printed since the last call."""
         return self._last_words.pop(role, "") + self.process(role, side).new_log()
 
     def load_request(self, side: Side, path: Path | None, log_level: int = ERRORS_ONLY) -> dict[str, Any]:
+        """Return the request that makes a worker open a session. Without `path`, the model's bytes go with it."""
         session = self.caches.applied(side).with_settings([*_kept_device(side), *private_options(side)]).for_session()
         session["folder"] = str(self.folder)
         session["config"] = {**side.engine.worker_config, **session["config"]}
         return {"do": "load", "side": session, "path": path and str(path), "log_level": log_level}
 
     def start_request(self, side: Side) -> dict[str, Any]:
+        """Return the request that makes a worker start its engine, such as a browser, without a model."""
         return {**self.load_request(side, None), "do": "start"}
 
     def load_early(self, role: str, side: Side, path: Path) -> None:
-        """Have the worker start now, on the user's file or on its browser; `claim_early` finds the reply waiting."""
+        """Have the worker load the user's file, or start its browser, now. The reply is read after `claim_early`."""
         process = self.process(role, side)
         self._early[process] = self.start_request(side) if side.provider == WEB else self.load_request(side, path)
         process.send(self._early[process])
 
     def claim_early(self, process: Process) -> dict[str, Any] | None:
+        """Return and forget the early request whose reply is still unread, or None if there is none."""
         return self._early.pop(process, None)
 
     def _launch(self, role: str, side: Side) -> Launch:
@@ -146,25 +160,27 @@ class Pool:
 
 
 def private_options(side: Side) -> list[Setting]:
-    """What the engine needs, although it is no setting that the user or a report would show."""
+    """Return the options that the engine needs, but that neither the user nor a report would show as settings."""
     if side.check:
         return [("check", side.check.command), *([("match", side.check.match)] if side.check.match else [])]
     return [("package", str(releases.web_package(side)))] if side.provider == WEB else []
 
 
 def _kept_device(side: Side) -> tuple[Setting, ...]:
-    """Not with options of the user's: some belong to the device, and would stay with it."""
+    """Return the setting that keeps the device open between sessions, if the side can use it.
+
+    It is not used with options of the user's: some belong to the device, and would stay with it.
+    """
     keep, is_plain = side.facts.keep_device, set(side.options.items()) <= set(side.facts.switches)
     return (keep,) if keep and is_plain else ()
 
 
-# Count and time the sessions of one command, and end them once its time is up.
-
-
 class Meter:
+    """A Meter counts and times the sessions of one command, and refuses new ones once its time is up."""
+
     def __init__(self) -> None:
         self.target_sessions = 0
-        self.builds = 0  # of engines; a session can have several, or none
+        self.builds = 0  # the number of engines built; a session can build several, or none
         self.busy_since: float | None = None  # the start of the session that the target is in
         self.last_seconds = 0.0  # of the target's last session
         self._longest = 0.0
@@ -172,21 +188,25 @@ class Meter:
         self._seconds_late: Callable[[], float] = lambda: 0.0
 
     def enforce(self, seconds_late: Callable[[], float]) -> None:
-        """From now on, heed the time that has passed since the limit."""
+        """Enforce the time limit from now on. `seconds_late` returns the time that has passed since the limit."""
         self._seconds_late = seconds_late
 
     def relax(self) -> None:
-        """For the few sessions that a report needs in any case."""
+        """Stop enforcing the time limit, for the few sessions that a report needs in any case."""
         self._seconds_late, self._overtime = lambda: 0.0, 0.0
 
     def refuse_if_late(self) -> None:
-        """A session that starts within one session's time of the limit ends within two."""
+        """Raise OutOfTime if sessions have run for too long past the time limit.
+
+        A session that starts within one session's time of the limit ends within two.
+        """
         allowed = max(self._longest, OVERTIME_IF_QUICK if self.last_seconds < QUICK_SECONDS else 0)
         if self._overtime > allowed:
             raise OutOfTime
 
     @contextlib.contextmanager
     def session(self, is_target: bool, builds: int) -> Iterator[None]:
+        """Count and time the block as one session, or raise OutOfTime if it is too late to start one."""
         self.refuse_if_late()
         started = time.monotonic()
         self.busy_since = started if is_target else self.busy_since

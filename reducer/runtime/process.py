@@ -1,4 +1,7 @@
-"""One worker process. This module imports nothing heavy, so workers start while the reducer is still importing."""
+"""Start and watch child processes: the workers, and the interpreters that run the scripts which we wrote.
+
+This module imports nothing heavy, so workers start while the reducer is still importing.
+"""
 
 import contextlib
 import json
@@ -26,7 +29,8 @@ BOOTSTRAP = (
 )
 SECONDS_TO_START = 120
 WATCH_SECONDS = 0.1
-IDLE_SECONDS, BUSY_FRACTION = 10, 0.03  # of one core; a driver's own threads use less
+IDLE_SECONDS = 10  # a worker that is late, and computes nothing for this long, has hung
+BUSY_FRACTION = 0.03  # a busy worker uses more than this fraction of one core; a driver's own threads use less
 LOG_TAIL_BYTES = 1 << 20
 
 TEMPORARY_FOLDER_VARIABLES = ("TMPDIR", "TEMP", "TMP")
@@ -47,7 +51,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 class Ended(Exception):
-    """The worker is gone. `status` is None if we stopped it for taking too long."""
+    """This is raised when the worker is gone. `status` is None if we stopped it for taking too long."""
 
     def __init__(self, status: int | None) -> None:
         self.status = status
@@ -59,6 +63,8 @@ class _Wait(NamedTuple):
 
 
 class Process:
+    """A Process is one worker, with the pipes for its requests and replies, its log and a watchdog."""
+
     def __init__(self, python: str, engine: Engine, env: Mapping[str, str], folder: Path, owner: Owner) -> None:
         self.python = python or sys.executable
         self._engine = engine
@@ -87,7 +93,7 @@ class Process:
 
     @property
     def about(self) -> dict[str, Any]:
-        """The versions and providers in this interpreter. Waits for the worker to start."""
+        """This holds the versions and providers in the worker's interpreter. It waits for the worker to start."""
         if not self._about:
             try:
                 with self._watched(SECONDS_TO_START):
@@ -106,20 +112,26 @@ class Process:
             wire.send(self._requests, request, arrays)
 
     def reply(self, timeout: float | None, may_compile: bool = False) -> tuple[dict[str, Any], list[Any]]:
-        """With `may_compile`, the time is only up once the worker has also stopped computing."""
+        """Wait for the worker's next reply, and return its fields and arrays. Raise Ended if the worker is gone.
+
+        With `may_compile`, the time is only up once the worker has also stopped computing.
+        """
         assert self.about  # the greeting comes before any reply
         with self._watched(timeout, may_compile):
             return wire.receive(self._replies)
 
     def new_log(self) -> str:
-        """What the worker has printed since the last call. It writes at our position, so we leave that at the end."""
+        """Return what the worker has printed since the last call.
+
+        The worker writes at our position in the file, so we leave that position at the end.
+        """
         end = self._log.seek(0, os.SEEK_END)
         self._log.seek(max(self._log_read, end - LOG_TAIL_BYTES))
         self._log_read = end
         return printed_text(self._log.read())
 
     def kill(self) -> None:
-        if self._engine.starts_processes:  # a search for them takes time, which a series of crashes would feel
+        if self._engine.starts_processes:  # searching for descendants is slow, which adds up over many crashes
             kill_family(self._mark)
         self._child.kill()
 
@@ -133,7 +145,10 @@ class Process:
 
     @contextlib.contextmanager
     def _watched(self, timeout: float | None, may_compile: bool = False) -> Iterator[None]:
-        """Pipes have no portable timeout, so a watchdog kills the worker, which ends the read."""
+        """Set a deadline for the reads in the block, and raise Ended if the worker ends.
+
+        Pipes have no portable timeout, so a watchdog kills the worker, which ends the read.
+        """
         self._wait = _Wait(time.monotonic() + timeout if timeout else math.inf, may_compile)
         try:
             yield
@@ -144,7 +159,10 @@ class Process:
             self._wait = _Wait(math.inf, False)
 
     def _watch(self) -> None:
-        """One thread for the worker's life, since a search waits for thousands of replies."""
+        """Kill the worker when it misses a deadline.
+
+        One thread does this for the worker's whole life, since a search waits for thousands of replies.
+        """
         while not self._closed.wait(WATCH_SECONDS):
             wait = self._wait
             if time.monotonic() > wait.deadline and not (wait.may_compile and self._goes_on(wait)):
@@ -152,7 +170,7 @@ class Process:
                 self.kill()
 
     def _goes_on(self, wait: _Wait) -> bool:
-        """Whether the worker answers, or computes in one of the next few seconds."""
+        """Return whether the worker answers, or computes in one of the next few seconds."""
         for _ in range(IDLE_SECONDS):
             before = _seconds_computed(self._child.pid)
             if self._closed.wait(1) or self._wait is not wait:
@@ -163,7 +181,10 @@ class Process:
 
 
 def _seconds_computed(pid: int) -> float:
-    """With its children: a compiler may be one, and on Windows so is a virtual environment's real interpreter."""
+    """Return the CPU time that a process and its children have used.
+
+    A compiler may be a child, and on Windows so is a virtual environment's real interpreter.
+    """
     import psutil
 
     try:
@@ -173,15 +194,12 @@ def _seconds_computed(pid: int) -> float:
         return 0
 
 
-# Run a script that we wrote, in a new interpreter that can start before the script exists.
-#
-# Starting one and importing its engine takes longer than a repro's run does, and a core is idle during a search.
-
-
 class Interpreter(NamedTuple):
+    """An Interpreter says how to start Python for a script: which one, with which variables and imports."""
+
     python: str
     environment: tuple[tuple[str, str], ...]
-    imports: tuple[str, ...] = ()  # what the script will need
+    imports: tuple[str, ...] = ()  # the modules that the script will need
     last_path: str = ""  # a folder of packages that hides none of the interpreter's own
 
     @staticmethod
@@ -193,7 +211,11 @@ class Interpreter(NamedTuple):
 
 
 class Script:
-    """A process that waits to be told its script."""
+    """A Script is a new interpreter that waits to be told which of our scripts to run.
+
+    It can start before the script exists. Starting Python and importing an engine takes longer than a repro's run does,
+    and a core is idle during a search.
+    """
 
     def __init__(self, interpreter: Interpreter, folder: Path, mark: Mapping[str, str]) -> None:
         self._log = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -210,8 +232,9 @@ class Script:
         stamp(dict(mark), self.child.pid)
 
     def run(self, path: Path, arguments: Sequence[str] = (), folder: Path = Path()) -> "Script":
+        """Tell the process to run the script at `path` in `folder`, and return without waiting."""
         assert self.child.stdin
-        with contextlib.suppress(OSError), self.child.stdin as orders:  # its status tells the rest
+        with contextlib.suppress(OSError), self.child.stdin as orders:  # if it has ended, its exit status says why
             orders.write(json.dumps([str(folder), str(path), *arguments]).encode() + b"\n")
         return self
 

@@ -1,4 +1,4 @@
-"""Shape profiles, which tell TensorRT the range of each open size, carried over to cases with other inputs.
+"""Carry the user's shape profile, which tells TensorRT the range of each open size, over to cases with other inputs.
 
 A profile names inputs, and a cut has new ones. So ranges go by what was fed. If `ids` was fed as 3x17 within 1x1 to
 8x512, then an edge that is fed as 3x17x64, with two open sizes, gets 1x1x64 to 8x512x64. An open size that is neither 3
@@ -20,10 +20,12 @@ from .sides import Side
 
 Shape = tuple[int, ...]
 ENTRY = re.compile(r"\s*'?(.+?)'?\s*:\s*(-?\d{1,18}(?:[xX]-?\d{1,18})*)\s*")
-MOST_SIZES = 8  # in an input whose values are a shape
+MOST_SIZES = 8  # an integer input with at most this many values may be a shape
 
 
 class Range(NamedTuple):
+    """A Range holds the smallest, the usual and the largest shape of one input."""
+
     least: Shape
     usual: Shape
     most: Shape
@@ -35,7 +37,7 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """An empty one gives each input just the shapes that it is fed."""
+    """A Profile holds the user's ranges, by what was fed. An empty one gives each input just the shapes it is fed."""
 
     by_shape: Mapping[Shape, Range] = field(default_factory=dict)
     by_values: Mapping[Shape, Range] = field(default_factory=dict)  # for inputs whose values are a shape
@@ -43,11 +45,15 @@ class Profile:
 
 
 def is_given(side: Side) -> bool:
+    """Return whether the side's options hold a shape profile."""
     return any(map(side.option, side.facts.profile_keys))
 
 
 def builds_for(side: Side, case: Case) -> int:
-    """Without a profile, each shape outside the range of the earlier ones makes the provider build again."""
+    """Return how many engines the side builds to run this case.
+
+    Without a profile, each shape outside the range of the earlier ones makes the provider build again.
+    """
     if not side.facts.builds or is_given(side) or side.engine.builds_for_feeds or side.build_only:
         return int(side.facts.builds)
     fed = [tuple(size for array in feed.values() for size in array.shape) for feed in case.feeds]
@@ -59,7 +65,7 @@ def builds_for(side: Side, case: Case) -> int:
 
 
 def read(side: Side, case: Case, names: Names) -> Profile | None:
-    """The side's profile for the user's whole model. Raises UsageError if their samples do not fit it."""
+    """Return the side's profile for the user's whole model, or None. Raise UsageError if a sample does not fit."""
     if not is_given(side):
         return None
     values = {names.restore(name): name for name in (*case.producers, *case.feeds[0])}
@@ -87,6 +93,7 @@ def read(side: Side, case: Case, names: Names) -> Profile | None:
 
 
 def parse(side: Side) -> dict[str, Range]:
+    """Return the range of each input that the side's options name."""
     least, usual, most = (_entries(key, side.option(key)) for key in side.facts.profile_keys)
     if not least.keys() == usual.keys() == most.keys():
         raise UsageError(f"{', '.join(side.facts.profile_keys)} must all be given, and name the same inputs")
@@ -94,12 +101,14 @@ def parse(side: Side) -> dict[str, Range]:
     for name in least:
         if len({len(shape) for shape in (*least[name], *usual[name], *most[name])}) > 1:
             raise UsageError(f"the shape profile gives '{name}' shapes of different ranks; correct it")
-        ranges[name] = _around([*least[name], *most[name]], usual[name][0])  # a name comes once for each profile
+        ranges[name] = _around(
+            [*least[name], *most[name]], usual[name][0]
+        )  # a name repeats if there are several profiles
     return ranges
 
 
 def applied(side: Side, profile: Profile, case: Case) -> Side:
-    """The side with a profile for this case, unless it has its own."""
+    """Return the side with a profile for this case, unless it has its own."""
     if is_given(side):
         return side
     ranges = {name: given for name, given in profile.computed.items() if name in case.producers}
@@ -116,6 +125,7 @@ def applied(side: Side, profile: Profile, case: Case) -> Side:
 
 
 def _range_for(fed: Sequence[Shape], declared: tensors.Dims, profile: Profile) -> Range:
+    """Return the range for an input that is fed these shapes. Each open size gets the user's range for it."""
     known = profile.by_shape.get(fed[0])
     least, usual, most = list(fed[0]), list(fed[0]), list(fed[0])
     for axis, (size, dim) in enumerate(zip(fed[0], declared)):
@@ -129,6 +139,7 @@ def _range_for(fed: Sequence[Shape], declared: tensors.Dims, profile: Profile) -
 
 
 def _range_of_size(size: int, profile: Profile) -> tuple[int, int, int]:
+    """Return the smallest, usual and largest value of the first ranged axis that was fed with this size."""
     for shape, (least, usual, most) in profile.by_shape.items():
         for axis in range(len(shape)):
             if shape[axis] == size and least[axis] < most[axis]:
@@ -137,10 +148,12 @@ def _range_of_size(size: int, profile: Profile) -> tuple[int, int, int]:
 
 
 def _around(shapes: Sequence[Shape], usual: Shape) -> Range:
+    """Return the smallest range that holds all these shapes."""
     return Range(tuple(map(min, zip(*shapes))), usual, tuple(map(max, zip(*shapes))))
 
 
 def _entries(key: str, text: str) -> dict[str, list[Shape]]:
+    """Parse a text such as `ids:1x8,mask:1x8` into the shapes of each name."""
     found: dict[str, list[Shape]] = {}
     for part in filter(str.strip, text.split(",")):
         entry = ENTRY.fullmatch(part)
@@ -156,6 +169,7 @@ def _open_inputs(case: Case) -> dict[str, tensors.Dims]:
 
 
 def _as_shape(array: np.ndarray) -> Shape:
+    """Return the array's values as a shape, or () if they cannot be one."""
     return tuple(array.ravel().tolist()) if array.dtype.kind == "i" and array.size <= MOST_SIZES else ()
 
 

@@ -1,4 +1,7 @@
-"""All that differs from one engine or provider to the next. The layers above ask these records, and know no names."""
+"""This module holds all that differs from one engine or provider to the next.
+
+The layers above read these records, so they need not know any engine or provider by name.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,19 +12,21 @@ Setting = tuple[str, str]  # KEY and VALUE, in the grammar of sides
 
 @dataclass(frozen=True)
 class Engine:
+    """An Engine describes a library or program that runs models, such as ONNX Runtime or OpenVINO."""
+
     label: str
     module: str  # in standalone/engines
     session_class: str
     packages: tuple[str, ...]  # what its interpreter needs besides numpy
-    imports: tuple[str, ...] = ()  # modules that a script may as well find imported
+    imports: tuple[str, ...] = ()  # modules to import ahead of time, before a script runs
     repository: str = ""  # on GitHub, where its bugs are reported
     optimizes: bool = False  # it takes opt=, disable=, config. and ops=, and has releases for ort=
     records: bool = False  # it tells the types of computed values, so it can record them
-    has_sessions: bool = True  # else it is a program, which judges each model itself
+    has_sessions: bool = True  # False for the user's command, which judges each model itself
     builds_for_feeds: bool = False  # it must know the shapes of the feeds, and the outputs' types, to open a model
-    takes_one_file: bool = False  # so a candidate cannot refer to the weights in the user's
-    starts_processes: bool = False  # which must end with its worker
-    worker_config: Mapping[str, str] = field(default_factory=dict)  # for our workers, and not for repro.py
+    takes_one_file: bool = False  # if so, a candidate cannot refer to the user's weight files
+    starts_processes: bool = False  # if so, those processes must end with its worker
+    worker_config: Mapping[str, str] = field(default_factory=dict)  # config entries for our workers only
     unloadable: Mapping[str, str] = field(default_factory=dict)  # errors that are no failure, each with its fix
 
 
@@ -86,26 +91,26 @@ COMMAND = Engine("your command", "command", "", (), has_sessions=False)
 
 
 class Patience(NamedTuple):
-    """A run has hung after so many seconds, plus so many times the reference's."""
+    """A run counts as hung after `seconds`, plus `times_reference` times as long as the reference took."""
 
     seconds: float
     times_reference: float
 
 
 class Precision(NamedTuple):
-    """How a provider may compute float32 tensors in a coarser type."""
+    """A Precision describes how a provider may compute float32 tensors in a coarser type."""
 
     default: str = ""  # FLOAT16, BFLOAT16, INT8, ASK_ENGINE, or "" for float32
     switches: Mapping[str, str] = {}  # options that allow a type
     named_by: str = ""  # an option whose value is a type
     exact: tuple[Setting, ...] = ()  # each of these means float32
     by_device: tuple[tuple[str, str, str], ...] = ()  # an option, a pattern in its value, and the default there
-    # With these settings and the switches off, the model's own types bind. None where they never do.
+    # With these settings and the switches off, it computes in the model's own types. None if no settings do that.
     strongly_typed: tuple[Setting, ...] | None = None
 
 
 class Cache(NamedTuple):
-    """A folder that a provider reads and writes."""
+    """A Cache describes a folder that a provider reads and writes."""
 
     folder: str  # the option that names it
     switch: str = ""  # the option that turns it on; without one, naming the folder does
@@ -119,6 +124,8 @@ GPU_PATIENCE = Patience(60, 100)  # GPUs compile kernels at first use
 
 @dataclass(frozen=True)
 class Provider:
+    """A Provider describes what the first word of a side names: a provider of ONNX Runtime, or another engine."""
+
     label: str
     engine: Engine = ONNX_RUNTIME
     full_name: str = ""  # as ONNX Runtime spells it
@@ -127,27 +134,28 @@ class Provider:
     distribution: str = "onnxruntime"  # the package that has it
     plugin: str = ""  # the package that adds it, if any
     on_nvidia: bool = False
-    libraries: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # to report, each with its packages
+    libraries: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # those to report, with their packages
     start_advice: str = "check its options, libraries and drivers"
     patience: Patience = GPU_PATIENCE
-    maps_weights: bool = False  # those that compile a partition look for its weights beside the model's file
+    # Whether it can read weights from another folder. A provider that compiles a partition looks beside the model.
+    maps_weights: bool = False
     builds: bool = False  # each session builds for seconds or minutes
     survives_errors: bool = False  # after some device errors, every later call in the process fails too
     leaves_to_cpu: bool = True  # single nodes can be placed on the CPU instead
     behind: str = ""  # the provider that takes the nodes which it leaves
-    variable_prefix: str = ""  # of the environment variables that stand in for its options
-    odd_variables: Mapping[str, str] = field(default_factory=dict)  # by option, where they are not named alike
+    variable_prefix: str = ""  # the prefix of the environment variables that stand in for its options
+    odd_variables: Mapping[str, str] = field(default_factory=dict)  # for options whose variable is named otherwise
     precision: Precision = field(default_factory=Precision)
     tf32_off: Setting | None = None
     exact_operands: Setting | None = None  # keeps it from rounding to 8 bits what it multiplies by quantized weights
-    switches: tuple[Setting, ...] = ()  # worth trying as a workaround
+    switches: tuple[Setting, ...] = ()  # settings that are worth trying as a workaround
     profile_keys: tuple[str, ...] = ()  # the options for the least, the usual and the largest shapes
     for_one_model: str = ""  # a pattern for the settings that candidates must not get
-    dumps: str = ""  # a pattern for those that write the model somewhere, which no session of ours gets
+    dumps: str = ""  # a pattern for the settings that write the model somewhere; no session of ours gets them
     engine_cache: Cache | None = None
     timing_cache: Cache | None = None
     graph_switch: str = ""  # the option that replays a run's kernels
-    keep_device: Setting | None = None  # spares a worker's sessions the device's start
+    keep_device: Setting | None = None  # keeps the device open, so that later sessions need not start it
 
 
 GPU_PACKAGE = "onnxruntime-gpu"
@@ -199,8 +207,8 @@ PROVIDERS = {
         ),
         tf32_off=NO_TF32_ANYWHERE,
         profile_keys=("trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes"),
-        # The engine cache is keyed by names alone, so it would serve one candidate's engine to the next. A least size
-        # would send small candidates to CUDA.
+        # The engine cache is keyed by names alone, so it would serve one candidate's engine to the next. A minimum
+        # subgraph size would send small candidates to CUDA.
         for_one_model=r"(trt_|env\.ORT_TENSORRT_)(engine_(cache|decryption)_\w+|cache_(path|prefix)|weight_stripped_\w+"
         r"|onnx_model_folder_path|profile_\w+_shapes|min_subgraph_size)",
         dumps=r"(trt_|env\.ORT_TENSORRT_)(dump|ep_context)_\w+|env\.ORT_(DUMP_)?EP_CONTEXT_\w+",
@@ -288,7 +296,7 @@ PROVIDERS = {
             exact=(("INFERENCE_PRECISION_HINT", "f32"), ("EXECUTION_MODE_HINT", "ACCURACY")),
         ),
         exact_operands=("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0"),
-        for_one_model="CACHE_DIR",  # it would fill with parts of the private model
+        for_one_model="CACHE_DIR",  # it would fill with subgraphs of the private model
         engine_cache=Cache("CACHE_DIR"),
     ),
     SPECIFICATION: Provider(
@@ -322,5 +330,5 @@ DEFAULT_REFERENCE = f"{CPU},opt=none"
 
 
 def provider(name: str) -> Provider:
-    """Any other name is taken for a provider of ONNX Runtime that we know nothing about."""
+    """Return the record for a name. An unknown name is taken for a provider of ONNX Runtime with default facts."""
     return PROVIDERS.get(name) or Provider(name, precision=Precision(named_by="precision"))

@@ -1,4 +1,4 @@
-"""The user's PyTorch model: in a worker if it is a file, and in this process if the caller already holds it."""
+"""Run the user's PyTorch model: in a worker if it is a file, and in this process if the caller already holds it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +15,17 @@ ROLE = "PyTorch"
 
 
 class Module:
+    """A Module answers requests about the user's PyTorch model, wherever that model runs."""
+
     def __init__(self, source: TorchModel, pool: Pool) -> None:
         self.source, self._pool = source, pool
         self._here: Any = None
 
     def ask(self, request: dict[str, Any], arrays: Sequence[Any] = ()) -> tuple[dict[str, Any], list[Any]]:
-        """`standalone/engines/pytorch.py` has the requests. An error in the user's code is a UsageError."""
+        """Send a request to the model, and return the reply's fields and arrays.
+
+        `standalone/engines/pytorch.py` defines the requests. An error in the user's code becomes a UsageError.
+        """
         if self.source.path is None:
             return self._ask_here(request, list(arrays))
         process = self._pool.process(ROLE, _side(self.source))
@@ -53,7 +58,7 @@ class Module:
 
 
 def start(source: TorchModel, pool: Pool) -> None:
-    """Importing PyTorch takes seconds, so the worker begins before we need it."""
+    """Start the worker and have it load the model before we need it, since importing PyTorch takes seconds."""
     if source.path:
         pool.load_early(ROLE, _side(source), source.path)
 

@@ -1,4 +1,7 @@
-"""Folders that hold one ONNX Runtime release each. Only this module uses the network, through uv and npm."""
+"""Install releases of ONNX Runtime, each into a folder of its own.
+
+Only this module uses the network, through uv and npm.
+"""
 
 import contextlib
 import json
@@ -23,6 +26,7 @@ FOR_A_PAGE = re.compile(r"package/(package\.json|dist/[\w-][\w.-]*\.(?:min\.js|m
 
 
 def version_key(version: str) -> tuple[int, ...]:
+    """Return the first three numbers of a version, for sorting and comparing."""
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
@@ -32,7 +36,7 @@ def cache_folder() -> Path:
 
 
 def interpreter(side: Side) -> str:
-    """The Python that runs a side, or "" for our own. A release is installed on first use."""
+    """Return the Python that runs a side, or "" for our own. A release is installed on first use."""
     if not side.release or side.provider == providers.WEB:
         return side.python
     package = side.facts.distribution
@@ -46,7 +50,10 @@ def interpreter(side: Side) -> str:
 
 
 def available(distribution: str) -> list[str]:
-    """The releases with a wheel for this Python, the oldest first. uv names one version at a time."""
+    """Return the releases that have a wheel for this Python, the oldest first.
+
+    uv names one version at a time, so it is asked once for each.
+    """
     if distribution == WEB_PACKAGE:
         listed = json.loads(_npm(["view", WEB_PACKAGE, "versions", "--json"], f"list the releases of {WEB_PACKAGE}"))
         return sorted((version for version in listed if re.fullmatch(r"[\d.]+", version)), key=version_key)
@@ -63,7 +70,10 @@ def available(distribution: str) -> list[str]:
 
 
 def web_package(side: Side) -> Path:
-    """The folder of the side's release of onnxruntime-web. Without ort=, it is the one in the user's own project."""
+    """Return the folder of the side's release of onnxruntime-web.
+
+    Without ort=, it is the one in the user's own project.
+    """
     if side.release:
         folder = cache_folder() / f"{WEB_PACKAGE}-{side.release}"
         if not folder.exists():
@@ -83,15 +93,10 @@ def web_version(side: Side) -> str:
 
 
 def _unpack(folder: Path, requirement: str) -> None:
-    """Only the files that a page loads. No script of the package is run."""
+    """Fetch an npm package, and unpack only the files that a page loads. No script of the package is run."""
     with _drafting(folder) as draft:
-        packed = (
-            draft
-            / _npm(
-                ["pack", "--silent", "--ignore-scripts", "--pack-destination", str(draft), requirement],
-                f"fetch {requirement}",
-            ).split()[-1]
-        )
+        command = ["pack", "--silent", "--ignore-scripts", "--pack-destination", str(draft), requirement]
+        packed = draft / _npm(command, f"fetch {requirement}").split()[-1]
         (draft / "dist").mkdir()
         with tarfile.open(packed) as archive:
             for member in archive:
@@ -120,7 +125,7 @@ def _install(folder: Path, requirements: list[str]) -> None:
 
 @contextlib.contextmanager
 def _drafting(folder: Path) -> Iterator[Path]:
-    """Build beside the final place and then rename, so that a half-made release is never used."""
+    """Yield a folder beside the final one, and rename it afterwards, so that a half-made release is never used."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix="draft-"))
     try:
@@ -148,7 +153,7 @@ def _complaint(done: subprocess.CompletedProcess[str]) -> str:
 
 
 def libraries_lacking(side: Side) -> str:
-    """What the user has to do for a release whose package does not bring NVIDIA's libraries; else empty."""
+    """Return what the user has to do if the release's package does not bring NVIDIA's libraries, or else ""."""
     if side.facts.distribution != providers.GPU_PACKAGE or version_key(side.release) >= FIRST_WITH_LIBRARIES:
         return ""
     needed = "CUDA 12 and cuDNN 9" if version_key(side.release) >= FIRST_FOR_CUDA_12 else "CUDA 11.8 and cuDNN 8"

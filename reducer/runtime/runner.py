@@ -1,4 +1,7 @@
-"""What running a case gives."""
+"""Define Runner, the interface between a side and the layers above, and Outcome, the result of running a case.
+
+`runners.py` has the implementations.
+"""
 
 import re
 import sys
@@ -21,7 +24,7 @@ from .providers import WEB
 from .sides import Side
 
 Runs = Sequence[Sequence[np.ndarray]]  # for each run, its outputs
-# The machine's trouble, which says nothing about the model.
+# These messages show that the machine ran out of memory or disk space, which says nothing about the model.
 _OUT_OF_RESOURCES = re.compile(
     r"bad[_ ]alloc|MemoryError|out ?of ?(device )?memory|failed to allocate|unable to allocate|ALLOC_FAILED"
     r"|ALLOCATION_FAILED|is smaller than requested bytes|no space left|^(signal 9|SIGKILL|exit status 137)$",
@@ -33,6 +36,8 @@ LARGE_MODEL_BYTES = 256 << 20  # such a model is held by one session at a time
 
 @dataclass(frozen=True)
 class Fault:
+    """A Fault says how a session went wrong, and at which stage."""
+
     kind: str  # "error", "crash" or "hang"; "check" from the user's command; "unknown" if it cannot tell
     stage: str  # "load" or "run"; "build" for a compiler's error in either
     text: str
@@ -44,12 +49,14 @@ class Fault:
 
     @property
     def tells_nothing(self) -> bool:
-        """Whether the model may have been right all the same."""
+        """This is true if the model may have been right in spite of the fault."""
         return self.kind == "unknown" or self.out_of_resources
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """An Outcome holds what one session gave: the outputs of its runs, any fault, and where its nodes ran."""
+
     runs: list[list[np.ndarray]] = field(default_factory=list)  # the outputs of each run that ended well
     fault: Fault | None = None
     seconds: float = 0.0
@@ -58,65 +65,67 @@ class Outcome:
     node_counts: Mapping[str, int] = field(default_factory=dict)  # by provider; old releases count a partition as one
     log: str = ""
     last_run_seconds: float = 0.0
-    state: Mapping[str, int] = field(default_factory=dict)  # of the session's case, for runs that follow
+    state: Mapping[str, int] = field(default_factory=dict)  # the case's state_positions, for later runs
 
     @property
     def providers(self) -> list[str]:
-        """Those that ran nodes, where the engine tells."""
+        """These are the providers that ran nodes, if the engine tells."""
         return sorted(self.node_counts)
 
     def nodes_on(self, provider: str) -> frozenset[str] | None:
+        """Return the names of the nodes that ran on a provider, or None if the engine does not tell."""
         if self.placement is None:
             return None
         return frozenset(node for node, place in self.placement if place == provider)
 
 
-# The interface between a side and the layers above.
-
-
 @dataclass(frozen=True)
 class Runner(ABC):
-    """Runs cases on one side. `runners.runner_for` makes one."""
+    """A Runner runs cases on one side. `runners.runner_for` makes one."""
 
     side: Side
     role: str
     pool: Pool
     log_level: int = ERRORS_ONLY
-    fresh_process: bool = False  # for each session, since some failures depend on what a process did before
+    fresh_process: bool = False  # a new process for each session, since some failures depend on earlier ones
     single_thread: bool = False  # a thread pool takes longer to start than a tiny model does to run
     optimized_path: Path | None = None  # where the engine is to save the graph that it really runs
-    profile: Profile | None = None  # the user's shape profile, which the side itself has lost
+    profile: Profile | None = None  # the user's shape profile, which was taken out of the side's options
     _tally: Counter[str] = field(default_factory=Counter)  # shared with the runner's variants
 
     @property
     def sessions(self) -> int:
-        """How many this runner and its variants have made."""
+        """This is the number of sessions that this runner and its variants have made."""
         return self._tally["sessions"]
 
     @property
     def cost(self) -> int:
-        """Those sessions, or the builds that they took."""
+        """This counts the same sessions, but each one as often as it built an engine, and at least once."""
         return self._tally["cost"]
 
     @property
     def python(self) -> str:
-        """The interpreter that holds the side's engine."""
+        """This is the interpreter that holds the side's engine."""
         return sys.executable
 
     @property
     def lowered(self) -> str:
-        """The coarser type in which the side computes float32 tensors, if any."""
+        """This is the coarser type in which the side computes float32 tensors, or "" if there is none."""
         return side_settings.lowered_type(self.side, self.about)
 
     def on(self, side: Side) -> "Runner":
-        """A variant for another side of the same engine."""
+        """Return a variant of this runner for another side of the same engine."""
         return replace(self, side=side)
 
     def side_for(self, case: Case) -> Side:
+        """Return the side with the user's shape profile, if any, carried over to this case."""
         return profiles.applied(self.side, self.profile, case) if self.profile else self.side
 
     def is_in_doubt(self, outcome: Outcome) -> bool:
-        """Return whether a browser has ended. Something else may have done that, so it counts only the second time."""
+        """Return whether a browser has crashed.
+
+        Something other than the model may have ended it, so the crash counts only if it happens a second time.
+        """
         return self.side.provider == WEB and outcome.fault is not None and outcome.fault.kind == "crash"
 
     def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
@@ -133,32 +142,34 @@ class Runner(ABC):
     def prove_alive(self, timeout: float | None) -> None:
         """Raise SideCannotStart unless a trivial model runs."""
 
-    # The rest needs a session that stays open, which a command lacks.
+    # The methods below need a session that stays open, which a command lacks.
 
     def open(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
-        """A new session for the case, in which nothing has run yet."""
+        """Open a new session for the case, and run nothing yet."""
         return Outcome()
 
     def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
-        """Go on in the session that gave `before`."""
+        """Run more feeds in the session that gave `before`."""
         return before
 
     def release(self) -> None:  # noqa: B027
         """Close the session, to free its memory."""
 
     def about(self) -> dict[str, Any]:
-        """What the engine says of itself, such as its "version"."""
+        """Return what the engine says of itself, such as its "version"."""
         return {}
 
     def libraries(self) -> dict[str, str]:
-        """The versions of the libraries that the side has loaded."""
+        """Return the versions of the libraries that the side has loaded."""
         return {}
 
     def schemas(self, operators: Iterable[str]) -> dict[str, Schema]:
+        """Return the engine's own schemas for these operators."""
         return {}
 
 
 def trivial_case() -> Case:
+    """Return a case of one Add node, which any working side can run."""
     given, result = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2]) for name in ("x0", "y0"))
     graph = helper.make_graph([helper.make_node("Add", ["x0", "x0"], ["y0"], "n0")], "graph", [given], [result])
     model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])

@@ -1,4 +1,4 @@
-"""Run cases in a worker process, which holds the side's engine."""
+"""Implement Runner in two ways: with a worker process that holds the side's engine, and with the user's command."""
 
 import contextlib
 import os
@@ -40,6 +40,8 @@ NAMES_AN_OPTION = re.compile(r"\b(options?|property)\b", re.IGNORECASE)  # not "
 
 
 class Reply(NamedTuple):
+    """A Reply is a worker's answer to one request: a fault, or else fields and arrays."""
+
     fault: Fault | None
     fields: dict[str, Any]
     arrays: list[np.ndarray]
@@ -47,6 +49,8 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerRunner(Runner):
+    """A WorkerRunner runs cases in a worker process, which holds the side's engine."""
+
     def _run(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
         outcome = self._run_once(case, timeout, path)
         return self._run_once(case, timeout, path) if self.is_in_doubt(outcome) else outcome
@@ -82,7 +86,9 @@ class WorkerRunner(Runner):
 
     def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
         feeds, outcome = list(feeds), before
-        for together in [feeds] if feeds and self.side.threads > 1 else [[feed] for feed in feeds]:
+        is_concurrent = bool(feeds) and self.side.threads > 1
+        batches = [feeds] if is_concurrent else [[feed] for feed in feeds]
+        for together in batches:
             reply = self._feed(together, before.state, timeout)
             if reply.fault:
                 if reply.fault.kind == "error" and self._is_poisoned():
@@ -124,19 +130,23 @@ class WorkerRunner(Runner):
         return self.pool.process(self.role, self.side)
 
     def _provider_called(self, name: str) -> str:
+        """Return our name for a provider that the engine's log names."""
         return self.side.provider if name in self.side.facts.logged_as else name
 
     def _verbose_log(self) -> str:
-        """What the engine printed since the last call, if this runner asks for more than errors."""
+        """Return what the engine printed since the last call, if this runner asks for more than errors."""
         return self.pool.new_log(self.role, self.side) if self.log_level < ERRORS_ONLY else ""
 
     def _load(self, case: Case, timeout: float | None, path: Path | None) -> Reply:
+        """Have the worker open a session for the case, unless an early request has already opened the same one."""
         if self.side.provider == providers.WEB:
             self._start_browser()
-        engine, early, reply = self.side.engine, self.pool.claim_early(self._process), None
-        with contextlib.suppress(SideCannotStart):  # that may have been another side; this one is asked below
+        engine = self.side.engine
+        early = self.pool.claim_early(self._process)
+        reply = None
+        with contextlib.suppress(SideCannotStart):  # the early request may be for another side; this one follows
             reply = self._receive("load", timeout) if early else None
-        if lacking := self._lacking(case):
+        if lacking := self._lacking_type(case):
             return Reply(Fault("unknown", "load", f"it holds {lacking}, which this device lacks"), {}, [])
         if engine.takes_one_file and case.external_bytes <= save.MAX_INLINE_BYTES:
             case, path = _with_weights_inside(case), None
@@ -149,7 +159,7 @@ class WorkerRunner(Runner):
             if self._maps_weights():
                 side = side.with_settings([(WEIGHTS_FOLDER, str(case.folder))])
             else:
-                path = self._beside_weights(case)
+                path = self._write_beside_weights(case)
         self._verbose_log()  # drop what earlier sessions printed
         content = [] if path else [np.frombuffer(case.serialized, np.uint8)]
         request = self.pool.load_request(side, path, self.log_level)
@@ -172,8 +182,11 @@ class WorkerRunner(Runner):
         if fault := self._ask(request, [], PROBE_SECONDS).fault:
             raise self._cannot_start(fault.text)
 
-    def _lacking(self, case: Case) -> str:
-        """In a browser, a model of such a type may give zeros and no error."""
+    def _lacking_type(self, case: Case) -> str:
+        """Return "float16" if the case needs that type and the browser's device lacks it, or else "".
+
+        In a browser, such a model may give zeros and no error.
+        """
         if self.side.provider != providers.WEB or TensorProto.FLOAT16 not in edits.element_types(case):
             return ""
         reply = self._ask({**self.pool.load_request(self.side, None), "do": "lacks"}, [], None)
@@ -186,7 +199,8 @@ class WorkerRunner(Runner):
     def _maps_weights(self) -> bool:
         return self.side.facts.maps_weights and version_key(self.about()["version"]) >= FIRST_TO_MAP_WEIGHTS
 
-    def _beside_weights(self, case: Case) -> Path:
+    def _write_beside_weights(self, case: Case) -> Path:
+        """Write the case's model into the work folder, beside copies of its weight files, and return its path."""
         folder = self.pool.folder / f"{self.role}-{zlib.crc32(os.fsencode(case.folder))}"
         for location in case.weight_files:
             if not (folder / location).exists():
@@ -202,6 +216,7 @@ class WorkerRunner(Runner):
         return self._receive(request["do"], timeout)
 
     def _receive(self, stage: str, timeout: float | None) -> Reply:
+        """Wait for the worker's reply, and turn a hang, a crash or an error into a Fault."""
         # Without a profile TensorRT builds in a run. The CPU compiles nothing, so there an endless loop is a hang.
         may_compile = self.side.facts.builds or (stage == "load" and self.side.provider != providers.CPU)
         try:
@@ -225,15 +240,16 @@ class WorkerRunner(Runner):
         return Reply(None, fields, arrays)
 
     def _is_poisoned(self) -> bool:
-        """Whether an error has left the process unable to run anything."""
+        """Return whether an error may have left the process unable to run anything."""
         if self.side.facts.survives_errors:
             return False
         if self.side.facts.builds:
-            return True  # a new process costs less than the build that would tell
+            return True  # a new process costs less than the build that a probe would need
         probe = trivial_case()
         return bool(self._load(probe, PROBE_SECONDS, None).fault or self._feed(probe.feeds, {}, PROBE_SECONDS).fault)
 
     def _cannot_start(self, cause: str, advice: str = "") -> SideCannotStart:
+        """Return the error for a side that cannot start, with the advice that fits best."""
         name, facts = self.side.provider, self.side.facts
         installed = self.about().get("providers", [name])
         if advice:
@@ -257,18 +273,17 @@ def _with_weights_inside(case: Case) -> Case:
     return replace(case, model=save.standing_alone(case.model, case.folder, Path())) if case.weight_files else case
 
 
-# Run cases through the user's own program.
-
-
 @dataclass(frozen=True)
 class CommandRunner(Runner):
+    """A CommandRunner runs cases through the user's --check command, which judges each model itself."""
+
     @property
     def _check(self) -> Check:
         assert self.side.check
         return self.side.check
 
     def _run(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
-        """The program gets files of its own, never the user's."""
+        """Run the command on files that are written for it. It never gets the user's own files."""
         model, inputs = self.pool.folder / "candidate.onnx", self.pool.folder / "candidate.npz"
         save.write_model(case.model, case.folder, model)
         inputs.write_bytes(save.npz_bytes(case.feeds, compress=False))
@@ -302,8 +317,6 @@ class CommandRunner(Runner):
             )
 
 
-# Choose the runner that a side needs.
-
-
 def runner_for(side: Side, role: str, pool: Pool) -> Runner:
+    """Return the kind of runner that a side needs."""
     return WorkerRunner(side, role, pool) if side.engine.has_sessions else CommandRunner(side, role, pool)

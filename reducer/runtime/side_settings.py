@@ -1,4 +1,8 @@
-"""The type in which a side computes float32 tensors, where that is a coarser one."""
+"""Read and change the settings of a side that concern its precision, its caches and its dumps.
+
+A provider may compute float32 tensors in a coarser type. It may also read and write caches, and dump the model into
+files. Our sessions run on private copies of the user's caches, and candidates lose most of these settings.
+"""
 
 import re
 import shutil
@@ -15,11 +19,14 @@ FINE_TO_COARSE = ("", FLOAT16, BFLOAT16, INT8)
 SPELLINGS = {"f16": FLOAT16, "fp16": FLOAT16, "bf16": BFLOAT16, "i8": INT8, "f32": "", "fp32": ""}
 
 COMPILED_CONTEXT = r"config\.ep\.context_\w+"
-CALIBRATION_TABLE = "trt_int8_calibration_table_name"  # it is read from the engine cache's folder
+CALIBRATION_TABLE = "trt_int8_calibration_table_name"  # this file is read from the engine cache's folder
 
 
 def lowered_type(side: Side, about: Callable[[], Mapping[str, Any]]) -> str:
-    """Empty for float32. `about` asks the engine, which only some sides need."""
+    """Return the coarser type in which a side computes float32 tensors, or "" if it uses float32.
+
+    `about` asks the engine, which only some sides need.
+    """
     facts = side.facts.precision
     if (named := side.option(facts.named_by).lower()) in SPELLINGS:
         return SPELLINGS[named]
@@ -38,6 +45,7 @@ def coarsest_type(types: Iterable[str]) -> str:
 
 
 def in_float32(side: Side) -> Side:
+    """Return the side with the settings that make it compute in float32."""
     facts = side.facts.precision
     if facts.exact:
         return side.with_settings(facts.exact[:1])
@@ -47,7 +55,7 @@ def in_float32(side: Side) -> Side:
 
 
 def strongly_typed(side: Side) -> list[Setting]:
-    """The settings with which the model's own types bind, for a side that was told to choose 16 bits by itself."""
+    """Return the settings that make a side keep the model's own types, if it was told to choose 16 bits by itself."""
     facts = side.facts.precision
     chosen = coarsest_type(["", *(kind for key, kind in facts.switches.items() if side.is_on(key))])
     if facts.strongly_typed is None or chosen not in (FLOAT16, BFLOAT16):
@@ -56,16 +64,13 @@ def strongly_typed(side: Side) -> list[Setting]:
 
 
 def _switches_off(side: Side) -> list[Setting]:
-    """Each in the spelling that turned it on."""
+    """Return the settings that turn off the side's precision switches, each in the spelling that turned it on."""
     on = [key for key in side.facts.precision.switches if side.is_on(key)]
     return [side.spelled(key, "0" if side.options.get(key) == "1" else "False") for key in on]
 
 
-# A provider's caches and dumps. Sessions run on private copies of the user's, and candidates lose most of them.
-
-
 def for_any_model(side: Side) -> Side:
-    """The side without the settings that belong to one model. Its timings stay where they were."""
+    """Return the side without the settings that belong to one model. Its timing cache stays where it was."""
     timings, engines = side.facts.timing_cache, side.facts.engine_cache
     if (
         timings
@@ -79,11 +84,12 @@ def for_any_model(side: Side) -> Side:
 
 
 def is_for_one_model(side: Side, key: str) -> bool:
+    """Return whether a setting suits only the user's whole model, such as a shape profile, a cache or a dump."""
     return _is_dump(side, key) or bool(re.fullmatch(side.facts.for_one_model, key, re.IGNORECASE))
 
 
 def engine_cache_off(side: Side) -> Setting | None:
-    """The setting that would switch the side's engine cache off; None if it uses none."""
+    """Return the setting that would switch the side's engine cache off, or None if it uses none."""
     cache = side.facts.engine_cache
     if cache is None or not _is_on(side, cache):
         return None
@@ -91,7 +97,7 @@ def engine_cache_off(side: Side) -> Setting | None:
 
 
 class PrivateCaches:
-    """A build starts from what the user's caches hold, and whatever it writes goes into a copy."""
+    """This holds copies of the user's caches. A build starts from what they hold, and writes only into a copy."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -99,7 +105,10 @@ class PrivateCaches:
         self._lock = threading.Lock()
 
     def applied(self, side: Side) -> Side:
-        """Kernel timings are most of a build's time, so sides that have none of their own share ours."""
+        """Return the side without dumps, and with its caches redirected to copies.
+
+        Kernel timings are most of a build's time, so sides that have no timing cache of their own share ours.
+        """
         side = _without(side, [key for key, _ in side.settings() if _is_dump(side, key)])
         timings, shared = side.facts.timing_cache, []
         if timings and not _is_on(side, timings):
@@ -107,6 +116,7 @@ class PrivateCaches:
         return side.with_settings([*self.redirections(side), *(side.as_read(*pair) for pair in shared if pair[0])])
 
     def redirections(self, side: Side) -> list[Setting]:
+        """Return the settings that point the side's caches at private copies."""
         engines, timings, settings = side.facts.engine_cache, side.facts.timing_cache, []
         home = side.option(engines.folder) if engines else ""
         if engines and _is_on(side, engines):
@@ -118,6 +128,7 @@ class PrivateCaches:
         return settings
 
     def _copy(self, source: Path | None, files: str) -> Path:
+        """Return a private folder with copies of the matching files in `source`. It is made on first use."""
         key = source and source.resolve(), files
         with self._lock:
             if key not in self._copies:
@@ -137,8 +148,8 @@ def _is_dump(side: Side, key: str) -> bool:
 
 
 def _without(side: Side, keys: Sequence[str]) -> Side:
-    """Variables are unset, since a worker inherits them."""
+    """Return the side without these settings. Variables are unset explicitly, since a worker inherits them."""
     cleared = side.without(keys).with_settings((key, "") for key in keys if key.startswith("env."))
-    if cleared.reads_variables and not side.reads_variables:  # they were switched off, and must stay so
+    if cleared.reads_variables and not side.reads_variables:  # the variables were switched off, and must stay so
         return cleared.with_settings([("device_id", "0")])
     return cleared

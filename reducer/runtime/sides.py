@@ -35,15 +35,15 @@ TRUE = ("1", "true")
 
 
 class Check(NamedTuple):
-    """The user's own program, as --check and --match give it."""
+    """A Check is the user's own program, as --check and --match give it."""
 
     command: str
     match: str | None
 
     @property
     def side(self) -> "Side":
-        """Raises UsageError if it cannot be read."""
-        from ..standalone.engines.command import split_command  # with numpy, which the workers do not wait for
+        """This is the side that runs the program. It raises UsageError if the command or pattern is malformed."""
+        from ..standalone.engines.command import split_command  # late, so that workers need not wait for numpy
 
         try:
             split_command(self.command)
@@ -57,6 +57,8 @@ class Check(NamedTuple):
 
 @dataclass(frozen=True)
 class Side:
+    """A Side is an engine or provider with its settings. `parse` makes one from text, and `str` gives the text."""
+
     provider: str  # a key of providers.PROVIDERS, or else a name in lower case without "ExecutionProvider"
     opt: str = "all"
     python: str = ""
@@ -79,7 +81,7 @@ class Side:
 
     @property
     def is_on_cpu(self) -> bool:
-        """So ONNX Runtime has nowhere else to put a node."""
+        """This is true if the side runs on the CPU, so that ONNX Runtime has nowhere else to put a node."""
         return self.provider == providers.CPU or (self.provider == providers.WEB and self.option("backend") != "webgpu")
 
     @property
@@ -88,7 +90,7 @@ class Side:
 
     @property
     def gives_outputs(self) -> bool:
-        """Else it only says whether it has failed."""
+        """This is true if the side returns outputs. Otherwise it only says whether it has failed."""
         return self.engine.has_sessions and not self.build_only
 
     @property
@@ -97,11 +99,14 @@ class Side:
 
     @property
     def replays_graph(self) -> bool:
-        """Whether it records the first run's kernels and buffers, and replays them. The shapes must then stay."""
+        """This is true if the side records the first run's kernels and buffers, and replays them.
+
+        The shapes must then stay the same from run to run.
+        """
         return self.is_on(self.facts.graph_switch)
 
     def settings(self) -> list[Setting]:
-        """All that differs from the provider's defaults, as the grammar has it."""
+        """Return each setting that differs from the provider's defaults, as a KEY and a VALUE of the grammar."""
         single = [("opt", self.opt if self.opt != "all" else ""), ("python", self.python), ("ort", self.release)]
         return [
             *((key, value) for key, value in single if value),
@@ -122,7 +127,7 @@ class Side:
         return ",".join([self.provider, *(f"{key}={value}" for key, value in settings)])
 
     def for_session(self) -> dict[str, Any]:
-        """The side as an engine takes it, and as repro.py stores it."""
+        """Return the side as an engine takes it, and as repro.py stores it."""
         return {
             "provider": self.provider,
             "opt": self.opt,
@@ -146,11 +151,12 @@ class Side:
         return Side(self.provider, check=self.check).with_settings(kept)
 
     def inheriting(self) -> "Side":
-        """The same side, with the variables that it would inherit spelled out."""
+        """Return the same side, with the environment variables that it would inherit spelled out."""
         relevant = {name: value for name, value in runtime_variables().items() if self._heeds(name)}
         return replace(self, env={**relevant, **self.env})
 
     def _heeds(self, variable: str) -> bool:
+        """Return whether an environment variable can affect this side."""
         if variable.startswith("NVIDIA_"):
             return self.facts.on_nvidia
         owner = variable.split("_")[1].lower()  # as in ORT_WEBGPU_...
@@ -158,7 +164,7 @@ class Side:
         return self.engine is providers.ONNX_RUNTIME and not is_for_another
 
     def own_settings(self) -> "Side":
-        """The side as the user would type it: without the variables that it merely inherits."""
+        """Return the side as the user would type it: without the variables that it merely inherits."""
         return self.without(f"env.{name}" for name, value in runtime_variables().items() if self.env.get(name) == value)
 
     def unoptimized(self) -> "Side":
@@ -166,29 +172,32 @@ class Side:
 
     @property
     def own_options(self) -> dict[str, str]:
-        """Without those for the provider behind it, which are written as in cuda.prefer_nhwc=1."""
+        """These are the options without those for the provider behind this one, such as cuda.prefer_nhwc=1."""
         return {key: value for key, value in self.options.items() if not key.startswith(BEHIND)}
 
     @property
     def reads_variables(self) -> bool:
-        """Any option at all switches off the variables that stand in for options."""
+        """This is true if the provider takes its options from environment variables.
+
+        Any option at all switches those variables off.
+        """
         return bool(self.facts.variable_prefix) and not self.own_options
 
     def option(self, key: str) -> str:
-        """A provider option's value, or that of the variable which stands in for it. Empty if neither counts."""
+        """Return a provider option's value, or that of the variable which stands in for it, or "" if neither counts."""
         return self.env.get(self._variable_for(key), "") if self.reads_variables else self.options.get(key, "")
 
     def is_on(self, key: str) -> bool:
         return self.option(key).lower() in TRUE
 
     def as_read(self, key: str, value: str) -> Setting:
-        """A provider option in the form that leaves all other settings as they are."""
+        """Return a provider option as a variable if the side reads variables, so that those stay in force."""
         if not self.reads_variables:
             return key, value
         return f"env.{self._variable_for(key)}", {"True": "1", "False": "0"}.get(value, value)
 
     def spelled(self, key: str, value: str) -> Setting:
-        """For the user to read: as a variable only if they rely on variables."""
+        """Return a provider option for the user to read: as a variable only if they rely on variables."""
         has_variables = any(name.startswith(self.facts.variable_prefix) for name in self.env)
         return self.as_read(key, value) if has_variables else (key, value)
 
@@ -197,24 +206,24 @@ class Side:
 
     @property
     def tf32_off(self) -> Setting | None:
-        """The setting that would turn TF32 off; None where it is not in play."""
+        """This is the setting that would turn TF32 off, or None if the side has no TF32 or it is off already."""
         switch, settings = self.facts.tf32_off, self.settings()
         return None if switch in settings or providers.NO_TF32_ANYWHERE in settings else switch
 
     def provider_variables(self) -> list[str]:
-        """The environment variables that are set in place of provider options."""
+        """Return the names of the environment variables that are set in place of provider options."""
         prefix = self.facts.variable_prefix
         return [name for name, value in self.env.items() if prefix and name.startswith(prefix) and value]
 
     def behind(self) -> "Side | None":
-        """The provider that takes the nodes which this one leaves, as a side of its own."""
+        """Return the provider that takes the nodes which this one leaves, as a side of its own, or None."""
         if not self.facts.behind:
             return None
         return replace(self, provider=self.facts.behind, options=options_behind(self.options))
 
 
 def from_session(parts: Mapping[str, Any]) -> Side:
-    """The inverse of `Side.for_session`."""
+    """Return the side that `Side.for_session` has turned into these parts."""
     return Side(
         parts["provider"],
         parts["opt"],
@@ -223,17 +232,19 @@ def from_session(parts: Mapping[str, Any]) -> Side:
         options=parts["options"],
         disable=tuple(parts["disable"]),
         ops=tuple(parts["ops"]),
-        feeding=parts.get("feeding", {}),  # the first release wrote none
+        feeding=parts.get("feeding", {}),  # the first release of ortreduce wrote no such key
     )
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return the advice for a mistyped word: the closest choice, or else all choices."""
     choices = list(dict.fromkeys(choices))
     close = difflib.get_close_matches(word, choices, 1)
     return f"did you mean '{close[0]}'?" if close else f"use one of {', '.join(choices)}"
 
 
 def parse(text: str) -> Side:
+    """Return the side that a text such as `cuda,use_tf32=0` names. Raise UsageError if it is malformed."""
     # A comma inside a value, as in TensorRT's shape profiles, is not followed by a key.
     first, *parts = re.split(r",(?=\s*[\w.-]+\s*=)", text.strip().strip(","))
     provider = first.strip().lower().removesuffix("executionprovider")
@@ -253,7 +264,7 @@ def parse(text: str) -> Side:
 
 
 def _in_lower_case(key: str) -> str:
-    """Our own keys may be typed in any case. Variables, config entries and provider options keep theirs."""
+    """Return one of our own keys in lower case. Variables, config entries and provider options keep their case."""
     start, dot, name = key.partition(".")
     return start.lower() + dot + name if start.lower() in (*KEYS, *PREFIXES) else key
 
@@ -283,6 +294,7 @@ def _checked_choice(side: Side, key: str, value: str) -> str:
 
 
 def _checked_value(key: str, value: str) -> str:
+    """Return a setting's value in its standard spelling. Raise UsageError if the key does not take it."""
     if key == "opt":
         if value.lower() not in LEVELS:
             raise UsageError(f"there is no optimization level '{value}'; {suggest(value.lower(), LEVELS)}")
@@ -294,7 +306,7 @@ def _checked_value(key: str, value: str) -> str:
     if key in KEYS and not value:
         raise UsageError(f"{key}= needs a value")
     if TENSORRT_SWITCH.fullmatch(key) or (key.startswith("trt_") and value.lower() in ("true", "false")):
-        return {"1": "True", "0": "False"}.get(value, value.capitalize())  # it takes no other spelling
+        return {"1": "True", "0": "False"}.get(value, value.capitalize())  # the provider takes no other spelling
     return os.path.expanduser(value) if key in ("python", "ops", "browser") else value
 
 

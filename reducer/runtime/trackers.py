@@ -1,4 +1,4 @@
-"""Each engine's tracker: where to search it, and its issue form, which takes our description among its own fields."""
+"""Make the search link for each engine's issue tracker, and fill in the fields of its issue form."""
 
 import re
 from collections.abc import Sequence
@@ -11,10 +11,12 @@ from .sides import Side
 
 ARCHITECTURES = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64"}
 NO_ANSWER = "_No response_"
-OPERATORS_SEARCHED = 3  # an issue must hold every word
+OPERATORS_SEARCHED = 3  # only a few, since an issue must hold every word to be found
 
 
 class Answers(NamedTuple):
+    """An Answers holds what we have to say in an issue form."""
+
     description: str
     steps: str
     target: Side | None  # None for the user's own command
@@ -23,7 +25,10 @@ class Answers(NamedTuple):
 
 
 def search_link(side: Side | None, operators: Sequence[str]) -> str:
-    """For the user to open. Without a side, their own program has failed, which we take to run ONNX Runtime."""
+    """Return a link with which the user can search the engine's tracker for earlier reports.
+
+    Without a side, their own program has failed, which we take to run ONNX Runtime.
+    """
     words = ["is:issue", *operators[:OPERATORS_SEARCHED]]
     engine = side.engine if side else ONNX_RUNTIME
     if side and engine is ONNX_RUNTIME and side.provider != CPU:  # few reports about the CPU name it
@@ -41,6 +46,7 @@ def pytorch_search_link(calls: Sequence[str]) -> str:
 
 
 def fields(answers: Answers) -> dict[str, str]:
+    """Return the text of each field in the issue form of the target's engine, by the field's heading."""
     engine = answers.target.engine if answers.target else None
     if engine is NATIVE_TENSORRT:
         return _tensorrt(answers)

@@ -1,4 +1,8 @@
-"""Have the written repro.py run each side in a new process, and judge the results as it does."""
+"""Run the scripts that will be shared in new processes, to see that they show the failure.
+
+The written repro.py runs each side, and the results are judged as it judges them. The short script of repro.md runs in
+an empty folder, as it would for a maintainer who pasted it.
+"""
 
 import contextlib
 import json
@@ -25,31 +29,36 @@ from .sides import Check, from_session
 
 
 class Witness(NamedTuple):
-    """What the script's processes saw. A long-lived worker has held the user's weights, and a kernel that reads
-    stale memory could hand those back as its result. These processes never had them.
+    """A Witness holds what the script's processes saw.
+
+    A long-lived worker has held the user's weights, and a kernel that reads stale memory could hand those back as its
+    result. These processes never had them.
     """
 
     expected: Sequence[np.ndarray] = ()  # the outputs of all runs, one after the other
-    actual: Sequence[np.ndarray] = ()  # and so again for each session
+    actual: Sequence[np.ndarray] = ()  # the same for the target, repeated for each session
     error: str = ""
 
 
 class ScriptSide(NamedTuple):
+    """A ScriptSide holds what repro.py needs to run one side on this machine."""
+
     runner: Runner
-    withheld: Sequence[Setting]  # what repro.py must be told, since it may not hold it
+    withheld: Sequence[Setting]  # private settings, which repro.py must not hold and so gets as arguments
 
 
-Waiter = Callable[[], Witness | None]  # gives None without the failure
+Waiter = Callable[[], Witness | None]  # waits for the script, and gives None if it does not show the failure
 Judge = Callable[[dict[str, Any], list[np.ndarray], replay.Ending], bool]
 
 
 def interpreter_for(runner: Runner, environment: Mapping[str, str] = os.environ) -> Interpreter:
+    """Return how to start the Python in which repro.py runs the runner's side."""
     hidden = {"PYTHONPATH": ""} if runner.side.release else {}  # it could hold another release
     return Interpreter.of(runner.python, {**environment, **hidden}, ["numpy", *runner.side.engine.imports])
 
 
 def written(files: Mapping[str, bytes], pool: Pool) -> Path:
-    """The path of repro.py. `files` go by suffix."""
+    """Write a repro's files, given by suffix, into a new private folder, and return the path of repro.py."""
     folder = Path(tempfile.mkdtemp(dir=pool.folder))
     for suffix, content in files.items():
         (folder / f"repro{suffix}").write_bytes(content)
@@ -58,7 +67,10 @@ def written(files: Mapping[str, bytes], pool: Pool) -> Path:
 
 @contextlib.contextmanager
 def on_sides(script: Path, settings: dict[str, Any], sides: Mapping[str, ScriptSide], judge: Judge) -> Iterator[Waiter]:
-    """`settings` and `judge` are the script's own, and `sides` go by role."""
+    """Start repro.py on each side, and yield a function that waits for the results and judges them.
+
+    `settings` and `judge` are the script's own, and the keys of `sides` are roles.
+    """
     with contextlib.ExitStack() as processes:
 
         def start(role: str) -> Callable[[], replay.Ending]:
@@ -87,7 +99,10 @@ def on_sides(script: Path, settings: dict[str, Any], sides: Mapping[str, ScriptS
 
 @contextlib.contextmanager
 def with_command(script: Path, check: Check, pool: Pool) -> Iterator[Waiter]:
-    """The program's output is private, so none of it is taken."""
+    """Start repro.py with the user's command, and yield a function that waits for it.
+
+    The program's output is private, so the Witness holds none of it.
+    """
     words = [f"--check={check.command}", *([f"--match={check.match}"] if check.match else [])]
     with contextlib.closing(pool.script(Interpreter.of(sys.executable, os.environ, [])).run(script, words)) as started:
         yield lambda: Witness() if _has_reproduced(started) else None
@@ -99,7 +114,10 @@ def _has_reproduced(started: Script) -> bool:
 
 @contextlib.contextmanager
 def in_browser(script: Path, target: ScriptSide, expected: Sequence[np.ndarray]) -> Iterator[Waiter]:
-    """The script opens repro.html in a new browser, with our copy of the release in the place of the web's."""
+    """Start repro.py, which opens repro.html in a new browser, and yield a function that waits for it.
+
+    The page gets our copy of the release in the place of the one on the web.
+    """
     runner, shown = target.runner, script.with_name("shown.json")
     words = [f"--package={releases.web_package(runner.side)}", f"--save={shown}"]
     words += [f"--browser={runner.side.option('browser')}"] if runner.side.option("browser") else []
@@ -115,16 +133,19 @@ def in_browser(script: Path, target: ScriptSide, expected: Sequence[np.ndarray])
         yield witness
 
 
-# Run the short script of repro.md in an empty folder, as a maintainer who pasted it would.
-
-
 class SnippetEnding(NamedTuple):
+    """A SnippetEnding holds the exit status and the output of the short script in repro.md."""
+
     status: int
     printed: str
 
 
 def snippet_interpreter(runner: Runner) -> Interpreter:
-    """The script has to set what it needs, before it imports the engine. A side's interpreter may lack onnx."""
+    """Return how to start the Python that runs the short script.
+
+    The runtime's variables are unset, since the script has to set what it needs before it imports the engine. A side's
+    interpreter may lack onnx, so ours comes last on its path.
+    """
     side = runner.side
     unset = {*runtime_variables(), *(["PYTHONPATH"] if side.release else [])}
     environment = {name: value for name, value in os.environ.items() if name not in unset}
@@ -135,7 +156,7 @@ def snippet_interpreter(runner: Runner) -> Interpreter:
 
 @contextlib.contextmanager
 def run_snippet(text: str, runner: Runner, timeout: float) -> Iterator[Callable[[], SnippetEnding | None]]:
-    """Yields a function that waits for the script. It gives None if the script does not end."""
+    """Start the short script, and yield a function that waits for it and gives None if it does not end in time."""
     path = Path(tempfile.mkdtemp(dir=runner.pool.folder), "snippet.py")
     path.write_text(text, "utf-8")
     with contextlib.closing(runner.pool.script(snippet_interpreter(runner)).run(path, folder=path.parent)) as script:
