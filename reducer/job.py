@@ -1,4 +1,4 @@
-"""What the steps of one command work with."""
+"""Define Job, which holds what all steps of one command share, and Progress, which keeps a search's best case."""
 
 from dataclasses import dataclass, field, replace
 
@@ -23,14 +23,16 @@ from .runtime.sides import Side
 from .search.state import FailingCase, PassLog, data_left
 from .standalone.compare import Tolerance
 
-FIXED_ROLE = "fixed model's target"  # a process that has run nothing else
-SESSIONS_FOR_A_RACE = 2  # with more than one, a failure is treated as one that comes and goes
+FIXED_ROLE = "fixed model's target"  # a role of its own gives a process that has run nothing else
+SESSIONS_FOR_A_RACE = 2  # with more than one session, a failure is treated as one that comes and goes
 
 CHECKPOINT_SECONDS = 3
 
 
 @dataclass(frozen=True)
 class Job:
+    """A Job holds the options, sides, workers and output files of one command."""
+
     options: Options
     plan: Plan
     pool: Pool
@@ -43,7 +45,10 @@ class Job:
         return Job(options, plan, pool, control, OutputSet(options.out))
 
     def run_on(self, user_model: UserModel, target: Side) -> Comparator:
-        """Its sides have only those of the user's settings that suit any model."""
+        """Return the comparator of the reference and this target, with the tolerance for the user's model.
+
+        Its sides have only those of the user's settings that suit any model.
+        """
 
         def runner(side: Side, role: str) -> Runner:
             profile = profiles.read(side, user_model.case, user_model.names)
@@ -66,7 +71,7 @@ class Job:
         return replace(comparator, tolerance=tolerance, excuses=step_functions.is_flip)
 
     def recorder(self, timeout: float | None, also_on: Runner | None = None) -> Recorder:
-        """A new recording. A target has to record too where nothing else runs the model."""
+        """Return a new recorder. `also_on` is a target that has to record too, where nothing else runs the model."""
         sides = [side.with_settings([NO_PACKING]) for side in self.plan.recording]
         runners = [runner_for(side, "reference", self.pool) for side in sides]
         if also_on and also_on.side.engine.records:
@@ -74,11 +79,11 @@ class Job:
         return Recorder(runners, self.pool.folder, timeout)
 
 
-# What is worth keeping from a search, however it ends.
-
-
 class Progress:
-    """Shows the search's best case, and saves it now and then, spending at most a tenth of the time on that."""
+    """A Progress keeps what is worth keeping from a search, however the search ends.
+
+    It shows the best case, and saves it now and then, spending at most a tenth of the time on that.
+    """
 
     def __init__(self, job: Job, start: Case, names: Names, fetch: Fetch) -> None:
         self._control, self._outputs = job.control, job.outputs
@@ -99,34 +104,37 @@ class Progress:
 
     @property
     def with_own_values(self) -> Case:
-        """The smallest case from before any value was replaced."""
+        """This is the smallest case from before any of the user's values was replaced."""
         return self._with_own_values
 
     @property
     def stopped(self) -> bool:
-        """Whether a search was cut short."""
+        """This is true if a search was cut short."""
         return self._stopped
 
     def should_stop(self) -> bool:
-        """A search stops when this says so."""
+        """Return whether the search has to stop, and remember it if so."""
         if self._control.should_stop():
             self._stopped = True
         return self._stopped
 
     def begin(self) -> None:
-        """From here on there is work that Ctrl-C should not lose."""
+        """Note that the search has begun. From here on there is work that Ctrl-C should not lose."""
         self.has_begun = True
         self._control.wrap_up_on_interrupt()
         self._control.show("cut", self._best.node_count)
 
     def cutting(self, failing: FailingCase) -> None:
+        """Note a new best case that still has the user's values."""
         self._with_own_values, self.failure = failing.case, failing.failure
         self._note("cut", failing)
 
     def rewriting(self, failing: FailingCase) -> None:
+        """Note a new best case from the stage that replaces values and shrinks sizes."""
         self._note("synthesize" if data_left(failing.case) else "shrink", failing)
 
     def best_with_edges(self) -> Case:
+        """Return the best case, with the types and shapes of its inputs and outputs declared."""
         return cut.declare_edges(self._best, self._fetch)
 
     def _note(self, stage: str, failing: FailingCase) -> None:
@@ -145,5 +153,5 @@ class Progress:
             self._next_save = finished + max(CHECKPOINT_SECONDS, 10 * (finished - started))
 
     def _is_worth_saving(self, case: Case) -> bool:
-        """A copy of nearly the whole model would spare a later run nothing."""
+        """Return whether the case is small enough to save. Nearly the whole model would spare a later run nothing."""
         return len(case.nodes) <= max(len(self._start.nodes) * 0.9, SMALL_NODES)

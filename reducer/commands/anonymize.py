@@ -1,4 +1,4 @@
-"""The `anonymize` command: replace every value and name in a whole model, check it, audit it, and publish."""
+"""The `anonymize` command replaces every value and name in a whole model, then checks, audits and publishes it."""
 
 import contextlib
 import json
@@ -40,6 +40,7 @@ PLACES_NAMED = 6
 
 
 def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
+    """Write an anonymized copy of the user's model, or say why it cannot be shared."""
     outputs = OutputSet(options.out)
     outputs.check(CASE_SUFFIXES, [".json", ".html"], options.files_read)
     control.show("load")
@@ -92,6 +93,7 @@ def _anonymize(
 def _write_and_audit(
     rebuilt: Rebuilt, user_model: UserModel, auditor: Auditor, staged: Staging
 ) -> tuple[receipt.Disclosure, list[Item]]:
+    """Write the model and its inputs into the staging folder, audit them, and return their disclosure and receipt."""
     model_path, inputs_path = staged.shareable(".onnx"), staged.shareable(".npz")
     save.write_model(rebuilt.case.model, rebuilt.case.folder, model_path, staged.shareable(".onnx.data"))
     inputs_path.write_bytes(save.npz_bytes(rebuilt.case.feeds))
@@ -102,17 +104,18 @@ def _write_and_audit(
     return receipt.disclose(shared, items), items
 
 
-# The steps of `anonymize` that run a whole model.
-
-
 def without_dead_parts(case: Case, runner: Runner) -> Case:
-    """Inputs stay even if nothing reads them, since the user's program feeds them."""
+    """Return the case without the nodes and weights that no output needs.
+
+    Inputs stay even if nothing reads them, since the user's program feeds them.
+    """
     model = graph.copy_of(case.model)
     graph.prune(model, keep_inputs=case.feeds[0])
     return cut.declare_edges(case.edited(model), _recorder(runner).fetch)
 
 
 def run_original(case: Case, runner: Runner, names: Names) -> Outcome:
+    """Run and time the user's model. Raise UsageError if it does not run."""
     outcome = _timed_run(case, runner)
     if outcome.fault:
         said = names.quote(outcome.fault.text)
@@ -121,6 +124,7 @@ def run_original(case: Case, runner: Runner, names: Names) -> Outcome:
 
 
 def with_our_values(original: Case, before: Outcome, user_model: UserModel, runner: Runner, options: Options) -> Case:
+    """Return the model with synthetic values. Raise NotShareable if it needs real ones that are not allowed."""
     generated = [user_model.file.inputs[name] for name in user_model.generated]
     experiment = SizeProbe(original, _recorder(runner))
     run = partial(_run, runner=runner)
@@ -136,6 +140,7 @@ def with_our_values(original: Case, before: Outcome, user_model: UserModel, runn
 
 
 def compare_work(before: Outcome, public: Case, user_model: UserModel, runner: Runner) -> Work:
+    """Run the anonymized model, and compare its time and the shapes of its outputs with those of the user's model."""
     after = _timed_run(public, runner)
     if after.fault:
         raise NotShareable(f"the rebuilt model does not run ({last_words(after.fault.text)})")
@@ -149,7 +154,10 @@ def compare_work(before: Outcome, public: Case, user_model: UserModel, runner: R
 
 
 def failure_survives(original: Case, public: Case, comparator: Comparator, runner: Runner) -> bool | None:
-    """None if the original does not fail. What step functions and random operators make of rounding is no failure."""
+    """Return whether the anonymized model fails as the user's model does, or None if that does not fail.
+
+    What step functions and random operators make of rounding is no failure.
+    """
     comparator = number_types.for_nodes(comparator, original)
 
     def failure(case: Case) -> Failure | None:
@@ -179,14 +187,14 @@ def _run(case: Case, runner: Runner) -> Outcome:
 
 
 def _timed_run(case: Case, runner: Runner) -> Outcome:
-    """A session's first run is slow, so the first feed is run once more for the time."""
+    """Run the case and time it. A session's first run is slow, so the first feed is run once more for the time."""
     outcome = _run(replace(case, feeds=(*case.feeds, case.feeds[0])), runner)
     return replace(outcome, runs=outcome.runs[: len(case.feeds)])
 
 
 @contextlib.contextmanager
 def _loadable(case: Case, runner: Runner) -> Iterator[Case]:
-    """Large weights reach a worker as a file, as the original's did."""
+    """Yield the case with its large weights in a file, so that they reach a worker as the user's weights did."""
     with tempfile.TemporaryDirectory(dir=runner.pool.folder, ignore_cleanup_errors=True) as folder:
         model = graph.copy_of(case.model)
         save.move_weights_out(model, case.folder, Path(folder, "weights"))

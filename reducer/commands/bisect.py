@@ -1,4 +1,4 @@
-"""The `bisect` command: find the release of ONNX Runtime that brought a failure, and the one that fixed it."""
+"""The `bisect` command finds the release of ONNX Runtime that brought a failure, and the one that fixed it."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -27,7 +27,7 @@ from ..standalone.compare import Tolerance, alike
 
 
 class Reported(NamedTuple):
-    """The failure to look for, and a release that has it."""
+    """A Reported holds the failure to look for, and a release that has it."""
 
     category: str
     message: str
@@ -38,11 +38,12 @@ class Reported(NamedTuple):
 
 
 def command(options: Options, pool: Pool, control: Control) -> Result:
+    """Try a repro on many releases, and report the first that fails and the first that has the fix."""
     beside = options.model.with_suffix(".py")
     settings = script.read_settings(beside) if beside.exists() and options.target is None else {}
     if options.target is None and (not settings.get("target") or settings["target"]["provider"] == PROGRAM):
         raise UsageError(f"there is no {beside.name} with a target beside {options.model}; name one with --target")
-    options = _completed(options, settings, pool)
+    options = _with_stored_settings(options, settings, pool)
     plan = defaults.plan(options)
     side = plan.targets[0]
     if not side.engine.optimizes:
@@ -55,7 +56,7 @@ def command(options: Options, pool: Pool, control: Control) -> Result:
     if settings:
         comparator = replace(comparator, tolerance=Tolerance(**settings["tolerance"]), repeat=settings["sessions"])
     note = ""
-    if swapped := _if_reference_is_wrong(case, comparator, pool):
+    if swapped := _swap_if_reference_is_wrong(case, comparator, pool):
         note = f"The reference, {plan.reference}, is the wrong side by onnx.reference, so its releases were tried."
         comparator, side = swapped, swapped.target.side
         reported = Reported("mismatch", "", comparator.target.about()["version"])
@@ -80,8 +81,11 @@ def command(options: Options, pool: Pool, control: Control) -> Result:
     return result_of(verdict, summary.history(history, note), findings=asdict(history))
 
 
-def _if_reference_is_wrong(case: Case, comparator: Comparator, pool: Pool) -> Comparator | None:
-    """The run with its sides swapped. Against a wrong reference, each release that is right would seem to fail."""
+def _swap_if_reference_is_wrong(case: Case, comparator: Comparator, pool: Pool) -> Comparator | None:
+    """Return the comparator with its sides swapped if onnx.reference shows that the reference is wrong, or None.
+
+    Against a wrong reference, each release that is right would seem to fail.
+    """
     if comparator.reference is None or not comparator.reference.side.engine.optimizes:
         return None
     trial = comparator.trial(case)
@@ -97,7 +101,7 @@ def _if_reference_is_wrong(case: Case, comparator: Comparator, pool: Pool) -> Co
 
 
 def _fails(case: Case, comparator: Comparator, reported: Reported) -> bool | str:
-    """Or else why this release cannot tell."""
+    """Return whether this release has the reported failure, or a text that says why it cannot tell."""
     try:
         trial = comparator.trial(case)
     except SideCannotStart as reason:
@@ -113,8 +117,8 @@ def _fails(case: Case, comparator: Comparator, reported: Reported) -> bool | str
     return f"fails in another way: {last_words(trial.failure.text)}"
 
 
-def _completed(options: Options, settings: Mapping[str, Any], pool: Pool) -> Options:
-    """Take the sides from the repro's script, and the inputs from the file beside it."""
+def _with_stored_settings(options: Options, settings: Mapping[str, Any], pool: Pool) -> Options:
+    """Return the options with the sides from the repro's script, and the inputs from the file beside it."""
     inputs = options.model.with_suffix(".npz")
     if not options.inputs and inputs.exists():
         options = replace(options, inputs=[inputs])
@@ -122,18 +126,21 @@ def _completed(options: Options, settings: Mapping[str, Any], pool: Pool) -> Opt
         return options
     reference = options.reference or _stored_reference(settings, pool)
     outputs = graph.output_names(model_file.load(options.model).as_written.graph)
-    stored_state = settings.get("state", {})  # the first release wrote none
+    stored_state = settings.get("state", {})  # the first release of ortreduce wrote no such key
     state = [
         f"{outputs[position]}={name}" for name, position in stored_state.items() if position in range(len(outputs))
     ]
     target = _side(settings["target"])
-    if target.provider == WEB:  # no release of it is installed with us
+    if target.provider == WEB:  # no release of onnxruntime-web is installed with ortreduce
         target = replace(target, release=settings["target"]["seen_with"])
     return replace(options, reference=reference, target=str(target), state=state)
 
 
 def _stored_reference(settings: Mapping[str, Any], pool: Pool) -> str:
-    """With its release, if the repro compared two releases and that one is not the installed one."""
+    """Return the repro's reference, as a text for --reference.
+
+    It names its release if the repro compared two releases and that one is not the installed one.
+    """
     if not settings["reference"]:
         return NO_REFERENCE
     side, release = _side(settings["reference"]), settings["reference"]["seen_with"]
@@ -146,5 +153,8 @@ def _stored_reference(settings: Mapping[str, Any], pool: Pool) -> str:
 
 
 def _side(stored: Mapping[str, Any]) -> Side:
-    """Only settings that we would have written: a repro from a stranger must not name a library or a path."""
+    """Return a side that repro.py stores, with only the settings that we would have written.
+
+    A repro from a stranger must not name a library or a path.
+    """
     return public_side(sides.from_session(stored)).side

@@ -1,4 +1,4 @@
-"""The `capture` command: run a program, and print the command that reduces each of its sessions."""
+"""The `capture` command runs a program, and prints the command that reduces each of its sessions."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ NO_SESSION = (
 
 
 def run(program: Sequence[str], folder: str, max_runs: int, quiet: bool) -> Result:
+    """Capture a program into `folder`, and return the result that lists its sessions."""
     if not program:
         raise UsageError("name the program, as in: ortreduce capture -- python app.py")
     if max_runs < 1:

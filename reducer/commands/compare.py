@@ -1,4 +1,4 @@
-"""The `compare` command: run every sample on both sides, and search for nothing."""
+"""The `compare` command runs every sample on both sides and reports the differences. It searches for nothing."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -28,6 +28,7 @@ from ..standalone.processes import command_line
 
 
 def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
+    """Compare the reference with the first target that starts, on all samples."""
     if plan.reference is None:
         raise UsageError("compare needs a reference; name one with --reference, or leave that out")
     if not plan.targets[0].engine.has_sessions:
@@ -44,12 +45,17 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
         except SideCannotStart:
             if side not in plan.optional:
                 raise
-    ending = Verdict.WITHIN_BAR if all(sample.ok for sample in found.samples) else Verdict.BEYOND_BAR
-    ending = Verdict.CANNOT_TELL if found.is_open else ending
+    if found.is_open:
+        ending = Verdict.CANNOT_TELL
+    elif all(sample.ok for sample in found.samples):
+        ending = Verdict.WITHIN_BAR
+    else:
+        ending = Verdict.BEYOND_BAR
     return result_of(ending, compared.summary(found), findings=compared.as_json(found))
 
 
 def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, pool: Pool, control: Control) -> Compared:
+    """Run the samples on the reference and on one target, a few at a time, and judge each."""
     job = Job.of(options, plan, pool, control)
     comparator = replace(job.run_on(user_model, side), excuses=None)
     reference, comparator = truth_for(job, user_model, comparator)
@@ -67,7 +73,7 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
             actual = target.run(feeds, options.timeout or prepare.target_timeout(side, None))
         expected = pending.result()
         _refuse_if_not_comparable(batch[0].name, expected, actual, comparator.on(side), user_model)
-        results += _judged(batch, expected, actual, comparator, user_model)
+        results += _judge_batch(batch, expected, actual, comparator, user_model)
         if actual.fault and user_model.file.state:
             break  # the target's state is lost
     measures = Measures(comparator.metric, comparator.tolerance, sum((sample.score for sample in results), Score()))
@@ -78,7 +84,7 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
         str(side.own_settings()),
         measures,
         results,
-        _command(results, side, options, comparator.metric.decides),
+        _reduce_command(results, side, options, comparator.metric.decides),
         [
             *plan.notes,
             *reference.notes,
@@ -90,6 +96,7 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
 
 
 def _name_of_truth(job: Job) -> str:
+    """Return the name of what the target is compared with: the reference, with the original if there is one."""
     assert job.plan.reference
     original = job.options.original
     if isinstance(original, TorchModel):
@@ -98,6 +105,7 @@ def _name_of_truth(job: Job) -> str:
 
 
 def _samples(user_model: UserModel, options: Options) -> Iterator[NamedSample]:
+    """Yield the user's samples, each completed with the inputs that were generated."""
     generated = {name: user_model.feeds[0][name] for name in user_model.generated}
     if not options.inputs:
         yield NamedSample("generated inputs", dict(generated))
@@ -119,16 +127,17 @@ def _refuse_if_not_comparable(
     prepare.prove_placement(comparator.target.side, actual)
 
 
-def _judged(
+def _judge_batch(
     batch: Sequence[NamedSample], expected: Outcome, actual: Outcome, comparator: Comparator, user_model: UserModel
 ) -> Iterator[SampleResult]:
+    """Yield the result of each sample in a batch."""
     metric = replace(comparator.metric, feeds=[sample.arrays for sample in batch])
     outputs = graph.output_names(user_model.file.as_written.graph)
     for index, sample in enumerate(batch):
         if actual.fault:
             yield SampleResult(sample.name, False, {}, actual.fault, sample.is_whole_file)
             continue
-        if not actual.runs[index]:  # it was only built
+        if not actual.runs[index]:  # the model was only built
             yield SampleResult(sample.name, True, {}, None, sample.is_whole_file)
             continue
         score = metric.score(
@@ -141,7 +150,11 @@ def _judged(
 
 
 def _as_a_whole(results: list[SampleResult], ruling: Ruling) -> list[SampleResult]:
-    """Labels are counted over all samples, so no single one has failed while they pass together."""
+    """Return the results, changed to agree with the ruling on all samples together.
+
+    Labels are counted over all samples, so no single sample has failed while they pass together. If they do not pass,
+    the worst sample counts as failed.
+    """
     if ruling is Ruling.RIGHT:
         return [replace(sample, ok=sample.fault is None) for sample in results]
     worst = max(results, key=lambda sample: sample.severity)
@@ -149,7 +162,10 @@ def _as_a_whole(results: list[SampleResult], ruling: Ruling) -> list[SampleResul
 
 
 def _refuse_to_pass_unseen(results: Sequence[SampleResult], side: Side) -> None:
-    """A failure is one whatever else is open, but a pass needs numbers."""
+    """Raise UsageError if all samples pass, but some output was never compared.
+
+    A failure stands whatever else is unknown, but a pass needs numbers.
+    """
     if not all(sample.ok for sample in results):
         return
     if not side.gives_outputs:
@@ -164,8 +180,11 @@ def _refuse_to_pass_unseen(results: Sequence[SampleResult], side: Side) -> None:
             )
 
 
-def _command(results: Sequence[SampleResult], side: Side, options: Options, are_pooled: bool) -> str:
-    """A sample that depends on others, as through a state or a share of labels, needs them all."""
+def _reduce_command(results: Sequence[SampleResult], side: Side, options: Options, are_pooled: bool) -> str:
+    """Return the command that reduces the worst sample, or "" if that passes.
+
+    A sample that depends on others, as through a state or a fraction of all labels, needs them all.
+    """
     worst = max(results, key=lambda sample: sample.severity)
     if worst.ok:
         return ""

@@ -1,4 +1,4 @@
-"""The `reduce` command. docs/architecture.md says what each step does."""
+"""The `reduce` command finds the causes of a failure and publishes them. docs/architecture.md explains each step."""
 
 from dataclasses import replace
 
@@ -26,6 +26,7 @@ from ..runtime.sides import Side
 
 
 def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Result:
+    """Load the user's model, diagnose it, and publish the report with any repro and fixed model."""
     job = Job.of(options, plan, pool, control)
     _refuse_clashing_files(job)
     control.show("load")
@@ -41,6 +42,8 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
 
 
 class _Reduction:
+    """A _Reduction holds the state of one `reduce` command, from the loaded model to the published result."""
+
     def __init__(self, job: Job, user_model: UserModel) -> None:
         self.job, self.notes = job, [*job.plan.notes, *notes.on_skipped_files(job.options)]
         self.observed: list[Sample] = inputs.read_outputs(job.options.observed, user_model.file.as_written.graph)
@@ -57,7 +60,7 @@ class _Reduction:
         report = self._report(diagnosis)
         had_fix = job.options.fix is not None and fixed_file.is_earlier_fix(job.options.fix)
         if job.options.fix:
-            self._keep(report)  # the fixed model may be large, and the disk may not have room for it
+            self._publish_interim(report)  # the fixed model may be large, and the disk may not have room for it
             report = with_fix(job, report, diagnosis, self.converted)
         job.control.show("publish")
         if had_fix and report.fix:
@@ -71,8 +74,8 @@ class _Reduction:
         for side in self.job.plan.targets:
             if (healthy or self._has_broken_conversion) and self.job.control.should_stop():
                 self.notes.append(f"{side.provider} was not tried, since the time was up.")
-            elif whole := self._first_runs(side):
-                diagnosis = self._diagnosed(whole)
+            elif whole := self._run_whole_model(side):
+                diagnosis = self._diagnose_target(whole)
                 if not diagnosis.is_healthy:
                     return diagnosis
                 healthy.append(diagnosis)
@@ -83,13 +86,14 @@ class _Reduction:
         ]
         return reports[0][0] if reports else None
 
-    def _first_runs(self, side: Side) -> WholeModel | None:
+    def _run_whole_model(self, side: Side) -> WholeModel | None:
+        """Run the user's whole model on a target. Return None if this target is skipped."""
         job = self.job
         job.control.show("compare", self.user_model.case.node_count)
         if self.converted and not self.converted.runs:
             return None
         try:
-            return self._first_runs_with_a_reference(side)
+            return self._run_with_a_reference(side)
         except UsageError as error:
             if self._has_broken_conversion:
                 self.notes.append(f"The runtime was not tried: {error}.")
@@ -99,8 +103,11 @@ class _Reduction:
                 raise
             return None
 
-    def _first_runs_with_a_reference(self, side: Side) -> WholeModel:
-        """ONNX's evaluator takes the place of a default reference that cannot run the model."""
+    def _run_with_a_reference(self, side: Side) -> WholeModel:
+        """Run the user's whole model on both sides.
+
+        ONNX's evaluator takes the place of a default reference that cannot run the model.
+        """
         original = self.converted.against_original if self.converted else None
         try:
             return run_users_model(self.job, self.user_model, side, original)
@@ -116,14 +123,17 @@ class _Reduction:
             self.notes.append("ONNX Runtime's CPU cannot run the model, so the reference is onnx.reference.")
             return whole
 
-    def _diagnosed(self, whole: WholeModel) -> Diagnosis:
-        """What was found stays found, whatever goes wrong in a later round."""
+    def _diagnose_target(self, whole: WholeModel) -> Diagnosis:
+        """Search for causes, round by round, and return them.
+
+        What was found is kept, whatever goes wrong in a later round.
+        """
         diagnosis = Diagnosis(whole)
         try:
             for latest in diagnose(self.job, whole):
                 diagnosis.rounds.append(latest)
                 if latest.finding and latest.after and not latest.after.is_settled:
-                    self._keep(self._report(diagnosis))
+                    self._publish_interim(self._report(diagnosis))
         except UsageError as error:
             if not diagnosis.findings:
                 raise
@@ -131,10 +141,10 @@ class _Reduction:
         diagnosis.close(self.job.control.should_stop())
         if whole.unvaried and all(one.conclusion.verdict.exit_code == NOTHING_TO_REDUCE for one in diagnosis.findings):
             self.notes.append("Your inputs pass. On a variation of them, rounding made a larger difference.")
-            return self._diagnosed(whole.unvaried)  # rounding on inputs of our own is no answer about the user's
+            return self._diagnose_target(whole.unvaried)  # rounding on inputs of our own is no answer about the user's
         if not diagnosis.is_healthy:
             diagnosis.notes[:0] = notes.if_failing(whole, self.observed)
-        elif not self._has_broken_conversion:  # remarks on a healthy runtime would bury that cause
+        elif not self._has_broken_conversion:  # remarks on a healthy runtime would hide the broken conversion
             diagnosis.notes[:0] = notes.if_healthy(whole)
         self.job.log.summarize(whole.comparator.target.sessions)
         return diagnosis
@@ -145,7 +155,8 @@ class _Reduction:
         assert report
         return replace(report, notes=[*self.notes, *report.notes], given_flags=self.job.options.given_flags)
 
-    def _keep(self, report: Report) -> None:
+    def _publish_interim(self, report: Report) -> None:
+        """Publish an interim report if it has a repro, so that a later error cannot lose that repro."""
         if report.most_severe.repro:
             publish(report, self.job.outputs, self.user_model.names, is_final=False)
 
@@ -155,7 +166,10 @@ class _Reduction:
 
 
 def _with_note_on_earlier_fix(report: Report, options: Options) -> Report:
-    """An earlier fixed model stays where this run has none to put in its place, but must not pass for this run's."""
+    """Return the report with a note if the file of --fix is from an earlier run.
+
+    That file stays where this run has none to put in its place, but it must not pass for this run's.
+    """
     if report.fix or options.fix is None or not fixed_file.is_earlier_fix(options.fix):
         return report
     note = f"{options.fix} is from an earlier run, and was left as it was. This run has not checked it."

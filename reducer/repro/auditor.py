@@ -1,4 +1,4 @@
-"""Make out the receipt, hand the audit what it must look for, and stop on a hit."""
+"""Audit the files that are to be shared: list what they disclose, and refuse them if they hold anything private."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ HITS_NAMED = 3
 
 @dataclass(frozen=True)
 class Auditor:
-    """Knows what is private in one run of a command."""
+    """An Auditor knows what is private in one run of a command."""
 
     file: ModelFile
     sides: Sequence[Side]
@@ -37,9 +37,11 @@ class Auditor:
     work_folder: Path
 
     def public_message(self, message: str, repro: Case) -> str:
+        """Return what may be shared of an engine's message about a repro."""
         return public_message(message, own_to(repro), self._private_texts(), self.options.forbid)
 
     def secrets(self, feeds: Sequence[Feed], activations: Sequence[np.ndarray] = ()) -> Secrets:
+        """Return all that the audit must look for: the user's model, these values, and private texts."""
         file = self.file
         texts = [*self._private_texts(), file.path.name, file.path.stem]
         return Secrets(file.as_written, file.folder, feeds, activations, texts, self.options.forbid)
@@ -53,9 +55,10 @@ class Auditor:
         results: Sequence[np.ndarray] = (),
         message: str = "",
     ) -> list[Item]:
-        """The receipt, if the files hold nothing else.
+        """Return the receipt for these files. Raise NotShareable if they hold anything else of the user's.
 
-        `shared` is read from them. The repro's `results` and the engine's `message` may be printed.
+        `shared` is the case as it was read back from the files. They may print the repro's `results` and the engine's
+        `message`.
         """
         items = [*receipt.items(shared), *receipt.coincidences(shared, secrets.holds)]
         hits = []
@@ -69,7 +72,7 @@ class Auditor:
         return [replace(item, yours=users_name(item.where, rebuilt, self.file.names)) for item in items]
 
     def _private_texts(self) -> list[str]:
-        """Paths, commands and settings."""
+        """Return the paths, commands and settings that must not be shared."""
         model = self.file.path.resolve()
         texts = [str(path) for path in (self.work_folder, model, model.parent, self.file.folder)]
         for side in self.sides:
@@ -78,6 +81,7 @@ class Auditor:
         return [text for text in texts if text]
 
     def _public_texts(self, shared: Case) -> list[str]:
+        """Return the texts that the shared files may hold even if the user's model holds them too."""
         texts = [f"{key} {schema}" for key, schema in shared.runtime_schemas.items()]
         for side in self.sides:
             here = machine.describe(side.facts, {}, {})
@@ -97,13 +101,13 @@ def prepare_in_background(secrets: Secrets) -> None:
 
 
 def users_name(shared_name: str, rebuilt: Rebuilt, names: Names) -> str:
-    """For a name, or an OWNER.ATTRIBUTE, in the shared files."""
+    """Return the user's name for a name, or an OWNER.ATTRIBUTE, in the shared files."""
     sources = (rebuilt.sources.get(part, part).removeprefix("dimension ") for part in shared_name.split("."))
     return names.restore(".".join(sources))
 
 
 def users_place(slot: Slot, names: Names) -> str:
-    """A slot of the search, and the node that reads it."""
+    """Describe a slot, and the node that reads it, by the user's names."""
     if not slot.uses:
         return f"'{names.restore(slot.key)}'"
     use = slot.uses[0]
@@ -112,6 +116,7 @@ def users_place(slot: Slot, names: Names) -> str:
 
 
 def _allowed(items: Sequence[Item], results: Sequence[np.ndarray], public_texts: Sequence[str]) -> Allowed:
+    """Return the numbers and texts that the audit lets pass: those on the receipt, and those that are given."""
     numbers: dict[str, np.ndarray] = {}
     printed, texts = list(results), list(public_texts)
     for item in items:

@@ -32,7 +32,7 @@ from ..standalone.replay import Ending, is_plainly_wrong
 from ..standalone.settings import runtime_variables
 
 PAGE_ROLE = "page's reference"
-EXPECTED_FAILURES = 10  # repro.py tries a flaky failure often enough to expect so many
+EXPECTED_FAILURES = 10  # repro.py tries a flaky failure often enough to expect this many failures
 LEAST_SESSIONS_FOR_RATE = 20
 NOT_ONCE_REBUILT = (
     "the reduced case fails, but not once it is built anew from the fields that may be shared. If the failure comes "
@@ -41,15 +41,19 @@ NOT_ONCE_REBUILT = (
 
 
 class SideSetting(NamedTuple):
+    """A SideSetting is one setting of the reference or of the target."""
+
     role: str
     setting: Setting
 
 
 @dataclass(frozen=True)
 class Draft:
+    """A Draft is a rebuilt repro that fails in our workers, but is not yet explained, verified or audited."""
+
     rebuilt: Rebuilt
     repro: Repro
-    trial: Trial  # of the repro
+    trial: Trial  # the result of comparing the repro
     files: dict[str, bytes]  # by suffix
     sides: dict[str, ScriptSide]  # private: what repro.py needs to run here, by role
     expected: Sequence[np.ndarray] = ()  # what repro.html holds as the right outputs
@@ -58,43 +62,53 @@ class Draft:
 def draft_repro(
     failing: FailingCase, comparator: Comparator, clean: Callable[[str, Case], str], options: Options
 ) -> Draft:
-    """`clean` gives what may be shared of a message about a repro."""
+    """Rebuild a failing case from what may be shared, check that it still fails, and make its files.
+
+    `clean` returns what may be shared of a message about a repro.
+    """
     declared = cut.declare_edges(failing.case, comparator.fetch)
     rebuilt = builder.rebuild(declared, options.allow_real_values, options.allow_custom_ops)
     files = {".onnx": rebuilt.case.serialized, ".npz": save.npz_bytes(rebuilt.case.feeds)}
     case = receipt.read_back(rebuilt.case, files[".onnx"], files[".npz"])
     comparator = _without_needless_profile(comparator, case, failing.failure)
-    trial = _still_failing(comparator, case, failing.failure)
+    trial = _confirm_failure(comparator, case, failing.failure)
     needless = _needless_settings(comparator, case, failing.failure)
     runners = [] if failing.failure.kind == "check" else script_runners(comparator)
     setups = {runner.role: _setup(runner, needless, case) for runner in runners if not runner.side.check}
     repro = _describe(case, trial, comparator, setups, clean, options.timeout)
     sides = {one.role: ScriptSide(one, public_side(_without(one, needless)).withheld) for one in runners}
-    files[".py"], expected = script.script(repro).encode(), []
+    files[".py"] = script.script(repro).encode()
+    expected = []
     if repro.is_in_browser:
-        expected = _from_a_new_process(comparator, case)
+        expected = _run_reference_anew(comparator, case)
         files[".html"] = web_page.page(repro, expected).encode()
     return Draft(rebuilt, repro, trial, files, sides, expected)
 
 
-def _from_a_new_process(comparator: Comparator, case: Case) -> list[np.ndarray]:
-    """The reference's outputs. Its worker has held the user's weights, and a kernel may read stale memory."""
-    runs = (
-        replace(comparator.reference, role=PAGE_ROLE).run(case, comparator.timeout).runs if comparator.reference else []
-    )
+def _run_reference_anew(comparator: Comparator, case: Case) -> list[np.ndarray]:
+    """Return the reference's outputs, from a new process.
+
+    Its usual worker has held the user's weights, and a kernel may read stale memory.
+    """
+    runs = []
+    if comparator.reference:
+        runs = replace(comparator.reference, role=PAGE_ROLE).run(case, comparator.timeout).runs
     comparator.target.pool.stop_workers(only_role=PAGE_ROLE)
     return [array for outputs in runs for array in outputs]
 
 
 def script_runners(comparator: Comparator) -> list[Runner]:
-    """The sides that repro.py runs itself. A command is its own judge, so with one there are none."""
+    """Return the runners of the sides that repro.py runs itself. A command is its own judge, so it has none."""
     if not comparator.target.side.engine.has_sessions:
         return []
     return [comparator.reference, comparator.target] if comparator.reference else [comparator.target]
 
 
 def _without_needless_profile(comparator: Comparator, case: Case, failure: Failure) -> Comparator:
-    """The ranges of the user's shape profile are published only if the failure needs them."""
+    """Return the comparator without the user's shape profile, unless the failure needs its ranges.
+
+    Only then are those ranges published.
+    """
     narrow = replace(comparator, target=replace(comparator.target, profile=Profile()))
     if comparator.target.profile is None or narrow.target.side_for(case) == comparator.target.side_for(case):
         return comparator
@@ -102,7 +116,8 @@ def _without_needless_profile(comparator: Comparator, case: Case, failure: Failu
     return narrow if found and found.same_as(failure) else comparator
 
 
-def _still_failing(comparator: Comparator, case: Case, failure: Failure) -> Trial:
+def _confirm_failure(comparator: Comparator, case: Case, failure: Failure) -> Trial:
+    """Return a trial in which the rebuilt case has the same failure. Raise Lost if there is none."""
     for _ in range(1 if comparator.repeat == 1 else 3):
         trial = comparator.trial(case)
         if trial.failure and trial.failure.same_as(failure):
@@ -118,17 +133,20 @@ def _describe(
     clean: Callable[[str, Case], str],
     timeout: float | None,
 ) -> Repro:
+    """Return the Repro, which holds all that may be said of the case in public."""
     assert trial.failure and trial.actual
     failure, provider = trial.failure, comparator.target.side.facts
     rate, sessions = _failure_rate(comparator, case, trial), 1
     if rate:
         sessions = max(comparator.repeat, math.ceil(EXPECTED_FAILURES * rate.sessions / max(rate.failed, 1)))
     tolerance = _script_tolerance(comparator.tolerance, failure)
+    if failure.kind == "error":
+        public_failure = replace(failure, text=gist(clean(failure.text, case)))
+    else:
+        public_failure = replace(failure, printed="")
     return Repro(
         case,
-        replace(failure, text=gist(clean(failure.text, case)))
-        if failure.kind == "error"
-        else replace(failure, printed=""),
+        public_failure,
         trial.actual.providers,
         setups.get("reference"),
         setups.get("target"),
@@ -143,7 +161,10 @@ def _describe(
 
 
 def _is_plainly_wrong(trial: Trial, tolerance: Tolerance) -> bool:
-    """It is not so for text, or where the error is in values that are far smaller than their neighbours."""
+    """Return whether repro.py's simplest judge, `is_plainly_wrong`, sees this mismatch.
+
+    It does not for text, or where the error is in values that are far smaller than their neighbours.
+    """
     if trial.mismatch is None or trial.expected is None or trial.actual is None:
         return False
     expected, actual = ([array for run in one.runs for array in run] for one in (trial.expected, trial.actual))
@@ -153,6 +174,7 @@ def _is_plainly_wrong(trial: Trial, tolerance: Tolerance) -> bool:
 
 
 def _failure_rate(comparator: Comparator, case: Case, trial: Trial) -> Rate | None:
+    """Count how often a flaky case fails in many sessions. Return None if the comparator does not repeat."""
     if comparator.repeat == 1:
         return None
     sessions = max(LEAST_SESSIONS_FOR_RATE, 2 * comparator.repeat)
@@ -164,6 +186,7 @@ def _failure_rate(comparator: Comparator, case: Case, trial: Trial) -> Rate | No
 
 
 def _setup(runner: Runner, needless: Sequence[SideSetting], case: Case) -> PublicSetup:
+    """Return what may be shared of a side: its needed settings, its release, and placeholders for private settings."""
     needed = runner.on(_without(runner, needless))
     if runner.role == "reference" and runner.profile:
         needed = replace(needed, profile=Profile())
@@ -173,13 +196,16 @@ def _setup(runner: Runner, needless: Sequence[SideSetting], case: Case) -> Publi
 
 
 def _script_tolerance(tolerance: Tolerance, failure: Failure) -> Tolerance:
-    """Between rounding and the failure, so that a release with the fix passes even under TF32."""
+    """Return repro.py's tolerance.
+
+    It lies between rounding and the failure, so that a release with the fix passes even under TF32.
+    """
     halfway = min(*LARGE_ERRORS, float(f"{failure.relative_error / 2:.1g}"))
     return tolerance._replace(share=max(tolerance.share, halfway)) if tolerance.share else tolerance
 
 
 def _needless_settings(comparator: Comparator, case: Case, failure: Failure) -> list[SideSetting]:
-    """Of the settings that may be the user's own text, those without which the repro fails as well."""
+    """Return the settings that may be the user's own text, and without which the repro fails as well."""
     in_doubt = [
         SideSetting(runner.role, setting)
         for runner in script_runners(comparator)
@@ -214,7 +240,10 @@ def _without(runner: Runner, dropped: Sequence[SideSetting]) -> Side:
 
 
 def _with_none_inherited(runner: Runner, dropped: Sequence[SideSetting]) -> Runner:
-    """A variable that is merely left out would come back from the shell."""
+    """Return the runner without the dropped settings, and with their variables unset.
+
+    A variable that is merely left out would come back from the shell.
+    """
     keys = [key for role, (key, _) in dropped if role == runner.role]
     unset = [(key, "") for key in keys if key.removeprefix("env.") in runtime_variables()]
     return runner.on(_without(runner, dropped).with_settings(unset))

@@ -1,4 +1,8 @@
-"""From nodes that fail with the user's values to shared files: rewrite, rebuild, explain, verify and audit."""
+"""Turn nodes that fail with the user's values into shared files: rewrite, rebuild, explain, verify and audit.
+
+To verify a repro, repro.py and the short script of repro.md run in new processes. The results that are published come
+from those processes.
+"""
 
 import contextlib
 import re
@@ -57,22 +61,22 @@ NOT_BY_THE_SCRIPT = (
 
 
 class VerifiedRepro(NamedTuple):
-    """A repro that has failed in a new process and passed the audit."""
+    """A VerifiedRepro is a repro that has failed in a new process and passed the audit."""
 
     repro: Repro
     files: dict[str, bytes]  # by suffix
     receipt: list[Item]
     invalid: Complaint | None  # what ONNX's checker has against the user's model
-    comparator: Comparator  # on which the repro fails
-    sessions: int  # of the target, before the explanation
+    comparator: Comparator  # the one on which the repro fails
+    sessions: int  # the number of the target's sessions before the explanation
 
 
 class ReproRequest(NamedTuple):
-    """What the diagnosis knows about a bug, and a repro needs."""
+    """A ReproRequest holds what the diagnosis knows about a bug, as far as its repro needs it."""
 
     culprit: Culprit
     users_target: Runner  # the search may have had TF32 off, but the repro is for the user's own side
-    setting: Change | None  # cures the failing nodes
+    setting: Change | None  # a change of settings that cures the failing nodes
     cures_model: bool  # whether that setting alone makes the user's whole model right
     right_side: str  # "reference" or "target" if the user's --original sides with one, else ""
     is_last: bool  # whether no worker is needed afterwards
@@ -84,7 +88,7 @@ def make_repro(job: Job, user_model: UserModel, request: ReproRequest, progress:
     auditor = Auditor(user_model.file, job.plan.sides, options, job.pool.folder)
     secrets = auditor.secrets(user_model.feeds, private_values(culprit.failing.case, culprit.comparator.recorder))
     prepare_in_background(secrets)
-    rewritten, sessions = _rewritten(job, culprit, request.setting, progress)
+    rewritten, sessions = _rewrite(job, culprit, request.setting, progress)
     refuse_real_values(rewritten, user_model.names, progress.stopped, options.allow_real_values)
 
     job.control.show("rebuild", rewritten.case.node_count)
@@ -97,7 +101,7 @@ def make_repro(job: Job, user_model: UserModel, request: ReproRequest, progress:
         job.control.show("explain")
         with contextlib.suppress(OutOfTime):
             if not job.control.should_stop():
-                explanation = _explanation(
+                explanation = _explain(
                     draft,
                     culprit._replace(comparator=comparator),
                     request.setting,
@@ -123,7 +127,7 @@ def make_repro(job: Job, user_model: UserModel, request: ReproRequest, progress:
 
 
 def _find_invalidity(repro: Repro, file: ModelFile) -> Complaint | None:
-    """What ONNX's checker has against the user's model, if the failing nodes alone are refused too."""
+    """Return what ONNX's checker has against the user's model, if the failing nodes alone are refused too."""
     opinion = repro.explanation.opinion
     if opinion is None or opinion.agrees_with != "invalid":
         return None
@@ -131,8 +135,8 @@ def _find_invalidity(repro: Repro, file: ModelFile) -> Complaint | None:
     return None if found is None or found.is_about_unknown_operator else found
 
 
-def _rewritten(job: Job, culprit: Culprit, setting: Change | None, progress: Progress) -> tuple[FailingCase, int]:
-    """With the number of the target's sessions so far."""
+def _rewrite(job: Job, culprit: Culprit, setting: Change | None, progress: Progress) -> tuple[FailingCase, int]:
+    """Replace the culprit's values and shrink it. Return the result, and the number of target sessions so far."""
     comparator, start = culprit.comparator, culprit.failing
     oracle = require_valid(ignore_rounding(make_oracle(job, comparator), comparator), start.case, comparator, job.pool)
     failing, sessions = simplify(start, oracle, comparator.recorder, progress), comparator.target.sessions
@@ -146,16 +150,15 @@ def _rewritten(job: Job, culprit: Culprit, setting: Change | None, progress: Pro
     )
     if remedies.cure(comparator, failing.case):
         return failing, sessions
-    # It has slipped to another bug, which is rare.
-    return simplify(
-        start, require_same_bug(oracle, remedies, comparator), comparator.recorder, progress
-    ), comparator.target.sessions
+    # The search has slipped to another bug, which is rare. Search again, and accept only cases of the same bug.
+    failing = simplify(start, require_same_bug(oracle, remedies, comparator), comparator.recorder, progress)
+    return failing, comparator.target.sessions
 
 
-def _explanation(
+def _explain(
     draft: Draft, culprit: Culprit, setting: Change | None, specification: Specification, right_side: str
 ) -> Explanation:
-    """The experiments that maintainers would ask for."""
+    """Run the experiments that maintainers would ask for, and return their results."""
     repro = draft.repro
     comparator = replace(culprit.comparator, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
     side = comparator.target.side
@@ -163,7 +166,7 @@ def _explanation(
     if right_side and repro.failure.is_mismatch:
         third = evidence.by_original(right_side, third)
     target_is_right = repro.failure.is_mismatch and third.agrees_with == "target"
-    if len(culprit.failing.case.nodes) > SMALL_NODES and side.engine.has_sessions:  # too many to have tried with them
+    if len(culprit.failing.case.nodes) > SMALL_NODES and side.engine.has_sessions:  # too large for an earlier try
         setting = workarounds.find(comparator, repro.case)
     sessions = COSTLY_TWIN_SESSIONS.get(repro.failure.kind, TWIN_SESSIONS)
     if side.facts.builds:
@@ -185,6 +188,7 @@ def _explanation(
 
 
 def _feeding_needed(case: Case, comparator: Comparator) -> dict[str, bool]:
+    """Return, for threads= and io=binding, whether the failure needs that setting."""
     side, sides_without = comparator.target.side, {}
     if side.threads > 1:
         sides_without[f"threads={side.threads}"] = side.without(["threads"])
@@ -195,6 +199,7 @@ def _feeding_needed(case: Case, comparator: Comparator) -> dict[str, bool]:
 
 
 def _on_provider_behind(case: Case, comparator: Comparator) -> Behind | None:
+    """Try the case on the provider behind the target, as CUDA is behind TensorRT. Return None if that cannot tell."""
     side = comparator.target.side.behind()
     if side is None:
         return None
@@ -203,9 +208,6 @@ def _on_provider_behind(case: Case, comparator: Comparator) -> Behind | None:
     except SideCannotStart:
         return None
     return None if trial.status is Status.UNKNOWN else Behind(side.facts.label, fails=not trial.passed)
-
-
-# Run repro.py and the short script of repro.md in new processes. The results that are published come from there.
 
 
 def prepare_interpreters(comparator: Comparator) -> None:
@@ -222,7 +224,7 @@ def prepare_interpreters(comparator: Comparator) -> None:
 
 @contextlib.contextmanager
 def verify(draft: Draft, comparator: Comparator) -> Iterator[Callable[[], Witness]]:
-    """Start the script, and yield a function that waits for what it saw."""
+    """Start repro.py, and yield a function that waits for what it saw and raises Lost if it saw no failure."""
     pool, check = comparator.target.pool, comparator.target.side.check
     path, settings = witness.written(draft.files, pool), script.settings_of(draft.repro)
     if check and draft.repro.failure.kind == "check":
@@ -243,7 +245,7 @@ def verify(draft: Draft, comparator: Comparator) -> Iterator[Callable[[], Witnes
 
 
 def as_witnessed(repro: Repro, seen: Witness, clean: Callable[[str, Case], str]) -> Repro:
-    """Add the failing output of each side, or the error."""
+    """Return the repro with what repro.py saw: the failing output of each side, or the error."""
     failure, outputs = repro.failure, repro.case.outputs
     if seen.error:
         failure = replace(failure, text=clean(seen.error, repro.case))
@@ -258,9 +260,9 @@ def as_witnessed(repro: Repro, seen: Witness, clean: Callable[[str, Case], str])
 
 @contextlib.contextmanager
 def trying_snippets(draft: Repro, comparator: Comparator) -> Iterator[Callable[[Repro], str]]:
-    """Yields a function that gives the finished repro's script, or "" if it has none that shows the failure.
+    """Yield a function that gives the finished repro's short script, or "" if none shows the failure.
 
-    The draft's first script is nearly always the one, so it runs meanwhile.
+    The draft's first script is nearly always the right one, so it is started at once.
     """
     runners = {runner.role: runner for runner in script_runners(comparator)}
     with contextlib.ExitStack() as processes:
@@ -286,6 +288,7 @@ def trying_snippets(draft: Repro, comparator: Comparator) -> Iterator[Callable[[
 
 
 def _shows(failure: Failure, ending: SnippetEnding) -> bool:
+    """Return whether the short script ended in the way that this failure should make it end."""
     if failure.kind == "crash":
         return crash_name(ending.status) == failure.text
     if failure.kind == "hang":

@@ -1,4 +1,7 @@
-"""Connect a search to a run, and replace values and shrink until the policy lets all that is left be shared."""
+"""Replace a failing case's values and shrink it, until the policy lets all that is left be shared.
+
+The first functions build the oracle for this search from a comparator, and add rules to it.
+"""
 
 from dataclasses import replace
 
@@ -28,10 +31,11 @@ from ..values import lookups, policy, sizes, slots
 from .auditor import users_place
 
 PLACES_NAMED = 6
-HASTY_SESSIONS = 100  # for replacing values, once the user has asked to stop
+HASTY_SESSIONS = 100  # the most sessions to spend on replacing values after the user has asked to stop
 
 
 def make_oracle(job: Job, comparator: Comparator) -> Oracle:
+    """Return the oracle through which a search asks this comparator."""
     return Oracle(
         comparator.trial,
         comparator.fetch,
@@ -45,7 +49,10 @@ def make_oracle(job: Job, comparator: Comparator) -> Oracle:
 
 
 def ignore_rounding(oracle: Oracle, comparator: Comparator) -> Oracle:
-    """Values of our own could make a difference that is only rounding, and so not the user's failure."""
+    """Return an oracle for which a difference that is only rounding is no failure.
+
+    Synthetic values could make such a difference, and it would not be the user's failure.
+    """
 
     def test(case: Case) -> Trial:
         trial = oracle.test(case)
@@ -55,7 +62,10 @@ def ignore_rounding(oracle: Oracle, comparator: Comparator) -> Oracle:
 
 
 def require_valid(oracle: Oracle, start: Case, comparator: Comparator, pool: Pool) -> Oracle:
-    """For candidates with values of our own, which could break rules that `start` obeys, or need far more memory."""
+    """Return an oracle that refuses candidates which are invalid or too large.
+
+    Synthetic values could break rules that `start` obeys, or need far more memory.
+    """
     reference = comparator.reference.side if comparator.reference else None
     is_other_release = reference is not None and bool(reference.release or reference.python)
     newest = runner_for(sides.parse(DEFAULT_REFERENCE), "newest", pool) if is_other_release else None
@@ -79,7 +89,10 @@ def require_valid(oracle: Oracle, start: Case, comparator: Comparator, pool: Poo
 
 
 def require_same_bug(oracle: Oracle, remedies: Remedies, comparator: Comparator) -> Oracle:
-    """A candidate counts only if the remedies cure it, which costs more sessions for each that fails."""
+    """Return an oracle for which a candidate fails only if the remedies cure it.
+
+    That costs more sessions for each candidate that fails.
+    """
 
     def test(case: Case) -> Trial:
         trial = oracle.test(case)
@@ -89,7 +102,10 @@ def require_same_bug(oracle: Oracle, remedies: Remedies, comparator: Comparator)
 
 
 def simplify(start: FailingCase, oracle: Oracle, recorder: Recorder, progress: Progress) -> FailingCase:
-    """After a stop, only the replacing is still tried."""
+    """Return the smallest failing case that is found, with as few of the user's values as possible.
+
+    Once the search has been told to stop, only the replacing of values is still tried.
+    """
     synthetic: list[FailingCase] = []  # the smallest case so far whose data is all ours
 
     def on_attempt(failing: FailingCase) -> None:
@@ -110,20 +126,23 @@ def simplify(start: FailingCase, oracle: Oracle, recorder: Recorder, progress: P
     if steered.case.model is not failing.case.model:  # what the real values held up can now shrink
         search = Search(steered, oracle, progress.should_stop, on_attempt)
         search.run(table.REWRITE)
-        steered = _marked(search.failing, recorder)
+        steered = _mark_sizes(search.failing, recorder)
     failing = steered
     if _has_real_values(failing) and synthetic:
-        earlier = _marked(synthetic[0], recorder)
+        earlier = _mark_sizes(synthetic[0], recorder)
         if not _has_real_values(earlier):  # a node or two more is a small price
             failing = earlier
     if _has_real_values(failing):
-        failing = _marked(_fewest_real(failing, oracle, progress), recorder)
+        failing = _mark_sizes(_minimize_real_values(failing, oracle, progress), recorder)
     progress.rewriting(failing)
     return failing
 
 
 def private_values(small: Case, recorder: Recorder) -> list[np.ndarray]:
-    """All that was computed from the user's values. Take it before the rewriting, which records our own as well."""
+    """Return the case's feeds, and all that was computed from the user's values.
+
+    Call this before the rewriting, which records synthetic values as well.
+    """
     fed = [array for feed in small.feeds for array in feed.values()]
     return [*fed, *recorder.arrays()]
 
@@ -151,12 +170,13 @@ def _has_real_values(failing: FailingCase) -> bool:
     return bool(policy.with_real_values(failing.case) or sizes.fed_sizes(failing.case))
 
 
-def _marked(failing: FailingCase, recorder: Recorder) -> FailingCase:
+def _mark_sizes(failing: FailingCase, recorder: Recorder) -> FailingCase:
+    """Return the case with the integers that are used as sizes marked as such."""
     return failing._replace(case=with_sizes_marked(failing.case, SizeProbe(failing.case, recorder)))
 
 
 def _with_shapes_kept(failing: FailingCase, oracle: Oracle, recorder: Recorder) -> FailingCase:
-    """Sizes are marked as such, and other real values that steer a shape become the plainest that give it."""
+    """Mark the sizes, and replace other real values that steer a shape by the plainest that give that shape."""
     experiment = SizeProbe(failing.case, recorder)
     case = with_sizes_marked(failing.case, experiment)
     real = policy.with_real_values(case)
@@ -173,7 +193,10 @@ def _with_shapes_kept(failing: FailingCase, oracle: Oracle, recorder: Recorder) 
 
 
 def _replace_in_haste(failing: FailingCase, oracle: Oracle, recorder: Recorder) -> FailingCase:
-    """What gives a shape is settled first, since one such value among the data would spoil replacing it all at once."""
+    """Replace as many values as a few sessions allow, after the search was stopped.
+
+    Values that give a shape are settled first, since one of them among the data would spoil replacing it all at once.
+    """
     pruning = Search(failing, oracle)
     pruning.run_once(_drop_dead_nodes)
     last_session = oracle.sessions() + HASTY_SESSIONS
@@ -190,7 +213,8 @@ def _drop_dead_nodes(search: Search) -> None:
     search.attempt(search.best.edited(model))
 
 
-def _fewest_real(failing: FailingCase, oracle: Oracle, progress: Progress) -> FailingCase:
+def _minimize_real_values(failing: FailingCase, oracle: Oracle, progress: Progress) -> FailingCase:
+    """Replace as many of the remaining real values as the failure allows."""
     if progress.stopped:
         search = Search(failing, oracle)
         search.run_once(synthesize.replace_real)
