@@ -1,4 +1,4 @@
-"""What `anonymize` tells its user: in the terminal, on the private page, and as JSON."""
+"""Word the result of `anonymize` for the terminal, for the private page, and as JSON."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -16,11 +16,13 @@ SURVIVAL = {
     False: "was lost: the original fails on the target, but the anonymized model does not; reduce it instead",
     None: "none to keep: the original does not fail on the target",
 }
-# One run is timed, so a smaller difference may be noise.
-OTHER_SPEED_RATIO, OTHER_SPEED_SECONDS = 1.5, 0.002
+# A change of speed is reported only beyond this ratio plus these seconds. One run is timed, so less may be noise.
+OTHER_SPEED_RATIO = 1.5
+OTHER_SPEED_SECONDS = 0.002
 
 
 def summary(found: Anonymized, shareable: Sequence[Path], names: Path, page: Path, notes: Sequence[str]) -> str:
+    """Return the text for the terminal. `names` and `page` are the paths of the two private files."""
     rows = [
         *_rows(found),
         *(("Note", note) for note in notes),
@@ -31,6 +33,7 @@ def summary(found: Anonymized, shareable: Sequence[Path], names: Path, page: Pat
 
 
 def page(found: Anonymized) -> str:
+    """Return the private page, which holds the receipt."""
     parts = [layout.html_table(_rows(found)), receipt.section(found.disclosure, found.receipt)]
     return layout.html_document("The receipt for an anonymized model", parts)
 

@@ -1,4 +1,4 @@
-"""What `compare` tells its user, in the terminal and as JSON."""
+"""Word the result of `compare` for the terminal, and as JSON."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ OUTPUTS_NAMED = 3
 
 
 def summary(found: Compared) -> str:
+    """Return the text for the terminal: the answer, the worst samples, and the next step."""
     wrong = [sample for sample in found.samples if not sample.ok]
     total, measured = wording.count(len(found.samples), "sample"), found.measures
     result = f"The model fails: {len(wrong):,} of {total} failed." if wrong else f"The model passes: {total} passed."
@@ -26,13 +27,13 @@ def summary(found: Compared) -> str:
     rows += labelled("Measures", measures.describe_outputs(measured))
     worst_first = sorted(wrong or found.samples, key=lambda sample: sample.severity, reverse=True)
     for position, sample in enumerate(worst_first[: SAMPLES_NAMED if wrong else 1]):
-        rows.append(("" if position else "Worst", f"{sample.name}: {_described(sample)}"))
+        rows.append(("" if position else "Worst", f"{sample.name}: {_describe_sample(sample)}"))
     rows += [("Note", note) for note in found.notes]
     return f"{result}\n\n{lay_out_summary(rows, '', step)}"
 
 
 def as_json(found: Compared) -> dict[str, Any]:
-    """An error is null where it has no size, as for a wrong shape or a NaN."""
+    """Return the result as JSON. An error is null where it has no size, as for a wrong shape or a NaN."""
     samples = [
         {
             "name": sample.name,
@@ -53,7 +54,8 @@ def as_json(found: Compared) -> dict[str, Any]:
     }
 
 
-def _described(sample: SampleResult) -> str:
+def _describe_sample(sample: SampleResult) -> str:
+    """Describe how one sample fails, or which of its outputs differ most."""
     if sample.fault:
         return f"the target fails ({brief(sample.fault.text)})"
     worst_first = sorted(sample.errors, key=sample.errors.__getitem__, reverse=True)

@@ -1,4 +1,4 @@
-"""What the summary, the private page and JSON say of a conversion."""
+"""Word the findings about a conversion or an export for the summary, for the private page, and as JSON."""
 
 import math
 from collections.abc import Sequence
@@ -58,20 +58,24 @@ REASONS_OF_SEVERAL = {
 
 
 def size(found: Conversion) -> str:
+    """Describe the error against the original, and the tolerance. Return "" if no error was measured."""
     if found.relative_error is None or found.measures is None:
         return ""
-    limit = measures.describe_tolerance(found.measures.metric, found.measures.tolerance)
-    return f"Against the original, {wording.describe_error(found.relative_error)}. {limit}"
+    tolerance = measures.describe_tolerance(found.measures.metric, found.measures.tolerance)
+    return f"Against the original, {wording.describe_error(found.relative_error)}. {tolerance}"
 
 
 def rows(found: Conversion) -> list[tuple[str, str]]:
+    """Return the summary's rows: the error, the wrong modules, and the regions to restore."""
     listed = [
         ("Conversion", size(found)),
         *(("", line) for line in (measures.describe_outputs(found.measures) if found.measures else ())),
     ]
-    lines = _on_modules(found.modules[:REGIONS_NAMED])
+    lines = _describe_modules(found.modules[:REGIONS_NAMED])
     others = [module.name for module in found.modules[REGIONS_NAMED:]]
-    listed += labelled("Modules", [*lines, *([f"And also {wording.some(others, NODES_NAMED)}."] if others else [])])
+    if others:
+        lines.append(f"And also {wording.some(others, NODES_NAMED)}.")
+    listed += labelled("Modules", lines)
     if not found.regions:
         return listed
     listed.append(
@@ -85,18 +89,20 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
         nodes = wording.some(region.original, NODES_NAMED)
         if region.converted != region.original:
             nodes += f" (now {wording.some(region.converted[::-1], 1)})"
-        listed.append(("", f"  {nodes}" if region.error_left is None else f"  {nodes}: {_left(region)}"))
+        listed.append(("", f"  {nodes}" if region.error_left is None else f"  {nodes}: {_describe_error_left(region)}"))
     if len(shown) < len(found.regions):
-        listed.append(("", f"  {len(found.regions) - len(shown)} more: {_left(found.regions[-1])}"))
+        listed.append(("", f"  {len(found.regions) - len(shown)} more: {_describe_error_left(found.regions[-1])}"))
     if found.option:
         listed += fix.converter_rows(found.option, found.original_nodes)
     return listed
 
 
 def section(found: Conversion) -> list[str]:
-    """Of the private page."""
+    """Return the conversion's section of the private page, as pieces of HTML."""
     if found.modules:
-        wrong = [(_title(module), " ".join(_on_module(module)), ", ".join(module.nodes)) for module in found.modules]
+        wrong = [
+            (_title(module), " ".join(_describe_module(module)), ", ".join(module.nodes)) for module in found.modules
+        ]
         table = layout.html_table(wrong, ("Module", "What is wrong", "Its nodes"))
         return [f"<p>{escape(size(found))}</p>", "<h2>The modules whose export is wrong</h2>", table]
     if not found.regions and not found.errors:
@@ -105,7 +111,7 @@ def section(found: Conversion) -> list[str]:
         "the converted model against its original": found.errors,
         "the error that arises in each part, when it is fed the original's values": found.local_errors,
     }
-    cells = [(", ".join(one.converted), ", ".join(one.original), _left(one)) for one in found.regions]
+    cells = [(", ".join(one.converted), ", ".join(one.original), _describe_error_left(one)) for one in found.regions]
     parts = [
         f"<p>{escape(size(found))}</p>",
         f"<h2>Error along your model</h2>{layout.plot_errors(lines, found.region_ways, 'restored')}",
@@ -143,7 +149,8 @@ def as_json(found: Conversion) -> dict[str, Any]:
     }
 
 
-def _left(region: Region) -> str:
+def _describe_error_left(region: Region) -> str:
+    """Describe the error that is left once this region and those before it are restored."""
     return "not measured" if region.error_left is None else f"then {wording.describe_error(region.error_left)}"
 
 
@@ -151,20 +158,21 @@ def _title(module: WrongModule) -> str:
     return f"{module.name} ({module.kind})" if module.name else f"The forward() of {module.kind} itself"
 
 
-def _on_modules(modules: Sequence[WrongModule]) -> list[str]:
+def _describe_modules(modules: Sequence[WrongModule]) -> list[str]:
     """Describe the modules in groups. One mistake, such as training mode, is said once for all that it has broken."""
     lines = []
     reasons = dict.fromkeys(module.reason for module in modules)
-    # Those with no known reason come last, or they would seem to belong to the group below them.
+    # Modules with no known reason come last, or they would seem to belong to the group below them.
     for reason in sorted(reasons, key=lambda reason: reason is Reason.UNKNOWN):
         group = [module for module in modules if module.reason is reason]
-        lines += [line for module in group for line in _on_module(module, with_reason=len(group) == 1)]
+        lines += [line for module in group for line in _describe_module(module, with_reason=len(group) == 1)]
         if len(group) > 1 and reason is not Reason.UNKNOWN:
             lines.append(f"{'Both' if len(group) == 2 else f'All {len(group)}'}: {REASONS_OF_SEVERAL[reason]}")
     return lines
 
 
-def _on_module(module: WrongModule, with_reason: bool = True) -> list[str]:
+def _describe_module(module: WrongModule, with_reason: bool = True) -> list[str]:
+    """Describe one wrong module: its symptom, the reason, and the operators that it calls."""
     symptom = (
         wording.describe_error(module.relative_error)
         if math.isfinite(module.relative_error)

@@ -1,6 +1,9 @@
-"""The files of one --out. They appear whole or not at all, and never cost the user a file.
+"""Write the files of one --out, so that they appear whole or not at all, and never cost the user a file.
 
 A file is replaced or removed only if a run of ours wrote it under that name, and nobody has changed it since.
+
+A record of the files that a run has written lets a later run tell which of them nobody has changed. The record is the
+last line of the run's private page. It holds a digest for each file's name, the page's own included.
 """
 
 import contextlib
@@ -30,14 +33,16 @@ MOST_REPROS = 8
 TEXT_SUFFIXES = (".md", ".py", ".html")
 
 LAST_LINE = re.compile(rb"<!-- files, version 1: (\{[^\n]*\}) -->\n\Z")
-MARKER_REACH = 160  # the marker lies within so many bytes of a file's start, or is an archive's comment
+MARKER_REACH = 160  # the marker lies within this many bytes of a file's start, or is an archive's comment
 BLOCK_BYTES = 1 << 20
 
 
 @dataclass
 class OutputSet:
+    """An OutputSet names the shareable and private files of one --out, and puts them in place."""
+
     out: Path
-    _written: dict[Path, str] = field(default_factory=dict)  # by this run, each with its digest
+    _written: dict[Path, str] = field(default_factory=dict)  # the files that this run wrote, with their digests
     _replaced: list[Path] = field(default_factory=list)  # files of an earlier run
     _removed: list[Path] = field(default_factory=list)
     _set_aside: dict[Path, Path] = field(default_factory=dict)  # the user's changed files, and their new names
@@ -73,7 +78,7 @@ class OutputSet:
 
     @contextlib.contextmanager
     def staging(self) -> Iterator["Staging"]:
-        """A private folder beside the outputs, from where a rename is atomic."""
+        """Yield a Staging in a private folder beside the outputs, from where a rename is atomic."""
         with private_folder(self.out.parent, DRAFT_PREFIX) as folder:
             yield Staging(OutputSet(folder / self.out.name))
 
@@ -112,13 +117,14 @@ class OutputSet:
         return Written(tuple(places[d] for d in drafts.shareable), tuple(places[d] for d in drafts.private))
 
     def page_suffix(self, staged: "Staging") -> str:
-        """Return how the page beside these files ends. An earlier run's page stays while other files of that run do."""
+        """Return the suffix for this run's private page. An earlier run's page stays while its other files do."""
         drafts = staged.written()
         new = {*self._written, *(self.out.with_name(draft.name) for draft in drafts.private)}
         earlier = [path for path in self.all_paths() if path not in new and path.suffix != PAGE and has_marker(path)]
         return PAGE_BESIDE_EARLIER_FILES if earlier and not drafts.shareable else PAGE
 
     def checkpoint(self, case: Case, known: names.Names) -> None:
+        """Save a private case from which a later run can go on."""
         with self.staging() as staged:
             staged.write_private_case(case, known)
             self.publish(staged)
@@ -139,7 +145,7 @@ class OutputSet:
         return [*notes, *(f"Your {old} may hold changes, so it is now {new}." for old, new in self._set_aside.items())]
 
     def all_paths(self) -> list[Path]:
-        """All that a run with this --out may write or remove."""
+        """Return every path that a run with this --out may write or remove."""
         public, private = {*WEB_SUFFIXES, *CASE_SUFFIXES}, (*PRIVATE_SUFFIXES, ".json")
         later = [one.public(suffix) for one in self.later_bugs() for suffix in WEB_SUFFIXES]
         return [*map(self.public, public), *map(self.private, private), *later]
@@ -151,6 +157,7 @@ class OutputSet:
         return others if is_final else [path for path in others if path in self._written or path in same_repros]
 
     def _may_write_to(self, later: "OutputSet") -> bool:
+        """Return whether a further repro can take these names without replacing a file of the user's."""
         if any(later.private(suffix).exists() for suffix in PRIVATE_SUFFIXES):  # it is the --out of another run
             return False
         present = filter(os.path.lexists, map(later.public, WEB_SUFFIXES))
@@ -168,7 +175,7 @@ class OutputSet:
             return True
         if self.out.name in read_record(self.private(PAGE)):
             return False
-        # The page is gone, or is from a release without records. Only the texts, which people edit, are in doubt.
+        # The page is gone, or is from a release without records. Only text files, which people edit, are in doubt.
         return path.suffix not in TEXT_SUFFIXES or is_in_archive(path, self.public(".zip"))
 
     def _is_private(self, path: Path) -> bool:
@@ -181,7 +188,11 @@ class OutputSet:
 
 
 class Staging:
-    """Files on their way out. One is shareable because it was asked for as such, and others are never published."""
+    """A Staging holds files that wait to be published.
+
+    A file is shareable only if its path came from `shareable`. A file whose path came from neither that nor `private`
+    is never published.
+    """
 
     def __init__(self, drafts: OutputSet) -> None:
         self.folder = drafts.out.parent
@@ -190,16 +201,18 @@ class Staging:
         self._private: set[Path] = set()
 
     def shareable(self, suffix: str, of: OutputSet | None = None) -> Path:
+        """Return the path at which to write a shareable file. `of` gives the name of a further repro."""
         path = self.folder / (of or self._drafts).public(suffix).name
         self._shareable.add(path)
         return path
 
     def private(self, suffix: str) -> Path:
+        """Return the path at which to write a private file."""
         self._private.add(self._drafts.private(suffix))
         return self._drafts.private(suffix)
 
     def write_private_case(self, case: Case, known: names.Names) -> None:
-        """With the user's own names, so that a run which starts from it can name their nodes."""
+        """Write a case with the user's own names, so that a run which starts from it can name their nodes."""
         model = graph.copy_of(case.model)
         write_marks(model, case)
         restored = names.restore_tensor_names(model, known)
@@ -208,6 +221,7 @@ class Staging:
         self.private(".npz").write_bytes(save.npz_bytes(feeds, compress=False))
 
     def written(self) -> Written:
+        """Return the staged files that exist."""
         return Written(_existing(self._shareable), _existing(self._private))
 
 
@@ -228,12 +242,8 @@ def _free_name(path: Path) -> Path:
 
 
 def _is_foreign(path: Path) -> bool:
+    """Return whether something that ortreduce did not write is at this path."""
     return os.path.lexists(path) and not has_marker(path)
-
-
-# The record of the files that a run has written. It lets a later run tell which of them nobody has changed.
-#
-# It is the last line of the run's private page, and holds a digest for each file's name, the page's own included.
 
 
 def append_record(page: Path, digests: Mapping[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""What the summary, the private page and JSON say of a fixed model."""
+"""Word the findings about a fixed model for the summary, for the private page, and as JSON."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ NODES_NAMED = 8
 
 
 def rows(fix: Fix) -> list[tuple[str, str]]:
-    """For a table; a row without a label goes on from the one before."""
+    """Return the table rows that describe a fixed model. A row without a label continues the one before."""
     claim = f"is right on {fix.side}, checked in a new process on {fix.checked_on}"
     if not fix.is_right:
         claim = f"has its bugs cured on {fix.side}, but is still beyond the limit on {fix.checked_on}"
@@ -27,7 +27,7 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
         found.append(
             ("", f"{fix.weights_in_8_bits} of their weights are stored in 8 bits, with scales for each channel")
         )
-    found += [("Before", _measured(fix.before)), ("After", _measured(fix.after))]
+    found += [("Before", _describe_run(fix.before)), ("After", _describe_run(fix.after))]
     found += [("", line) for line in (measures.describe_outputs(fix.after.measures) if fix.after.measures else ())]
     if not fix.is_right:
         found.append(("", "What is left comes from rounding or from random numbers, and not from a bug."))
@@ -39,6 +39,7 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
 
 
 def converter_rows(option: str, nodes: Sequence[str]) -> list[tuple[str, str]]:
+    """Return the rows that tell the user which nodes to pass to their converter's option."""
     return labelled("Converter", [f"Untried: {option}={list(nodes)!r}", *after_converting(option, nodes)])
 
 
@@ -73,10 +74,12 @@ def as_json(fix: Fix) -> dict[str, Any]:
 
 
 def finite(relative_error: float | None) -> float | None:
+    """Return the number if it is finite, and else None, since JSON has no infinity or NaN."""
     return relative_error if relative_error is not None and math.isfinite(relative_error) else None
 
 
-def _measured(run: Measured) -> str:
+def _describe_run(run: Measured) -> str:
+    """Describe a model's error, time and size."""
     size = f"{run.size / 1e6:,.1f} MB" if run.size >= 1e6 else f"{run.size / 1e3:,.1f} kB"
     if run.seconds is None:
         return f"it does not run; {size}"

@@ -1,4 +1,7 @@
-"""The file of --fix. It is private, appears whole or not at all, and replaces nothing but an earlier one of ours."""
+"""Write the file of --fix.
+
+The file is private, appears whole or not at all, and replaces nothing but an earlier one of ours.
+"""
 
 import contextlib
 import os
@@ -16,6 +19,7 @@ MARKER_KEY = "fixed by"
 
 
 def data_path(path: Path) -> Path:
+    """Return the path of the file that holds a large model's weights."""
     return path.with_name(path.name + ".data")
 
 
@@ -37,15 +41,16 @@ def check(path: Path, others: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Path]:
-    """A path of the same name in a private folder, from where a rename is atomic."""
+    """Yield a path of the same name in a private folder, from where a rename is atomic."""
     with private_folder(path.parent, DRAFT_PREFIX) as folder:
         yield folder / path.name
 
 
 def write(model: ModelProto, folder: Path, draft: Path) -> None:
-    """The model keeps its producer, so our marker is an entry of its metadata.
+    """Write the fixed model to `draft`, with our marker. `folder` holds the model's weight files.
 
-    Protobuf merges two messages that follow each other, which lets the marker stand at the file's start.
+    The model keeps its producer, so the marker is an entry of its metadata. Protobuf merges two messages that follow
+    each other, which lets the marker stand at the file's start.
     """
     model = save.standing_alone(model, folder, data_path(draft))
     graph.retain(model.metadata_props, [entry.key != MARKER_KEY for entry in model.metadata_props])
@@ -53,6 +58,7 @@ def write(model: ModelProto, folder: Path, draft: Path) -> None:
 
 
 def publish(draft: Path, path: Path) -> tuple[Path, ...]:
+    """Move the draft, and its weights if it has a file for them, into place. Return the new paths."""
     _refuse_foreign(path)
     path.unlink(missing_ok=True)  # an earlier model must never meet the new data
     data_path(path).unlink(missing_ok=True)

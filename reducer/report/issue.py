@@ -1,4 +1,7 @@
-"""repro.md: a title, then the fields of the engine's issue form."""
+"""Write repro.md, which holds a title and then the fields of the engine's issue form.
+
+The last functions print a model in ONNX's text syntax, for people to read.
+"""
 
 import math
 import re
@@ -28,12 +31,13 @@ INVALID_MODEL = (
 )
 
 PRINTED_VALUES = 64
-PRINTED_CHARACTERS = 16_000  # an issue holds 65,536
-# ONNX's printer gives these as their bits, so that 3.0 in float16 reads 16896.
+PRINTED_CHARACTERS = 16_000  # an issue on GitHub holds 65,536 characters
+# ONNX's printer gives values of these types as their bits, so that 3.0 in float16 reads 16896.
 AS_BITS = re.compile(r"\b(b?float16|float[48]\w+|u?int4)(?:\[([\d,]*)\])? +(?:\w+ = +)?\{([-\d,]+)\}")
 
 
 def issue(repro: Repro) -> str:
+    """Return the text of repro.md."""
     wrong = repro.wrong_side
     side, release = (wrong.side, wrong.release) if wrong else (None, "")
     fields = trackers.fields(trackers.Answers(_description(repro), _steps(repro), side, release, repro.machine))
@@ -48,6 +52,7 @@ def issue(repro: Repro) -> str:
 
 
 def title(repro: Repro) -> str:
+    """Return the issue's title: the operators, the provider, and what goes wrong."""
     operators = wording.some(repro.operators, OPERATORS_IN_TITLE)
     what = wording.failure(repro.failure, with_size=False)
     if repro.wrong_side is None:
@@ -86,6 +91,7 @@ def _release(setup: PublicSetup) -> str:
 
 
 def _steps(repro: Repro) -> str:
+    """Return the steps to reproduce: the short script if there is one, the attachment, and the findings."""
     if repro.snippet:
         blocks = ["This script needs no attachment.", _fenced(repro.snippet, "python"), *_findings(repro)]
         blocks.append(_folded("The same as files", _with_attachment(repro)))
@@ -108,7 +114,7 @@ def _inputs(case: Case) -> list[str]:
     entries = []
     for run, feed in enumerate(case.feeds, start=1):
         in_run = f" in run {run}" if len(case.feeds) > 1 else ""
-        carried = case.state if run > 1 else {}  # the session never sees what the feed holds for these
+        carried = case.state if run > 1 else {}  # the session never sees what the feed holds for state inputs
         entries += [f"{name}{in_run}: {show(array)}" for name, array in feed.items() if name not in carried]
     return entries
 
@@ -130,6 +136,7 @@ def _findings(repro: Repro) -> list[str]:
 
 
 def _passing(repro: Repro) -> list[str]:
+    """Return a sentence for each change that makes the repro pass."""
     found, lines = repro.explanation, []
     if found.workaround and repro.target and _is_public(found.workaround, repro.target.side):
         change = wording.name_change(found.workaround, repro.target.side)
@@ -138,7 +145,10 @@ def _passing(repro: Repro) -> list[str]:
 
 
 def _is_public(change: Change, public: Side) -> bool:
-    """What it adds is ours or the engine's. What it takes away is the user's, and may have been withheld."""
+    """Return whether a change of settings may be named in public.
+
+    What it adds is ours or the engine's. What it takes away is the user's, and may have been withheld.
+    """
     taken_away = [*change.removed, *(key for key, value in change.added if not value)]
     return dict(public.settings()).keys() >= set(taken_away)
 
@@ -154,6 +164,7 @@ def _other_trials(repro: Repro) -> list[str]:
 
 
 def _with_attachment(repro: Repro) -> str:
+    """Return the instructions for running the attached repro.zip."""
     if repro.is_in_browser:
         return "Open `repro.html` from the attached `repro.zip`. It runs with no click, and shows `REPRODUCED`."
     packages = wording.needs(setup.side.engine for setup in repro.setups.values())
@@ -173,7 +184,7 @@ def _with_attachment(repro: Repro) -> str:
 
 
 def _is_one_engine(repro: Repro, target: PublicSetup) -> bool:
-    """Whether the engine gets the file as it is: all of it, with no optimizer at fault and no private setting."""
+    """Return whether the engine gets the whole file as it is, with no optimizer at fault and no private setting."""
     change = repro.explanation.workaround
     return len(repro.providers) <= 1 and not target.needs and not (change and change.spares_optimizers)
 
@@ -193,6 +204,7 @@ def _listing(heading: str, text: str) -> str:
 
 
 def _section(heading: str, body: str) -> str:
+    """Return a heading with its body, folded away if the body is long."""
     return _folded(heading, body) if len(body.splitlines()) > UNFOLDED_LINES else f"{heading}:\n\n{body}"
 
 
@@ -201,39 +213,41 @@ def _folded(heading: str, body: str) -> str:
 
 
 def _fenced(text: str, language: str = "") -> str:
+    """Return a Markdown code block whose fence is longer than any run of backticks in the text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-# A model in ONNX's text syntax, for people to read.
-
-
 def readable_model(model: ModelProto) -> str:
-    """Large weights are listed among the inputs, without their values."""
+    """Return the model in ONNX's text syntax. Large weights are listed among the inputs, without their values."""
     model = graph.copy_of(model)
     large = [tensor for tensor in model.graph.initializer if math.prod(tensor.dims) > PRINTED_VALUES]
     model.graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large)
     graph.retain(model.graph.initializer, [math.prod(t.dims) <= PRINTED_VALUES for t in model.graph.initializer])
-    text = AS_BITS.sub(_with_numbers, _printed(model))
+    text = AS_BITS.sub(_with_numbers, _to_text(model))
     return text if len(text) <= PRINTED_CHARACTERS else text[:PRINTED_CHARACTERS] + "\n..."
 
 
 def without_weights(model: ModelProto) -> str | None:
-    """For ONNX's parser. None if a tensor inside a node would show as its bits."""
+    """Return the model without its weights, as text for ONNX's parser.
+
+    Return None if a tensor inside a node would show as its bits.
+    """
     model = graph.copy_of(model)
     model.graph.ClearField("initializer")
-    text = _printed(model)
+    text = _to_text(model)
     return None if AS_BITS.search(text) else text
 
 
-def _printed(model: ModelProto) -> str:
-    """The model loses its producer's name. Its header takes one line."""
+def _to_text(model: ModelProto) -> str:
+    """Return the model as text, with its header on one line. This clears the given model's producer name."""
     model.ClearField("producer_name")
     header, _, rest = onnx.printer.to_text(model).partition("\n>\n")
     return f"<{' '.join(header.removeprefix('<').split())}>\n{rest}".strip()
 
 
 def _with_numbers(match: re.Match[str]) -> str:
+    """Return a tensor that AS_BITS has matched, with numbers in the place of its bits."""
     type_name, dims, bits = match.groups()
     tensor = TensorProto(
         data_type=TensorProto.DataType.Value(type_name.upper()),

@@ -1,4 +1,4 @@
-"""How a summary is laid out in a terminal."""
+"""Lay out reports: tables for the terminal, and the HTML frame, tables and SVG pictures of the private pages."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,8 @@ from html import escape
 from ..explain.locate import Box, Diagram, Point
 from ..model.save import MARKER
 
-Rows = list[tuple[str, str]]  # a row without a label goes on from the one before, and one without a text is left out
+# Each row has a label and a text. One without a label continues the row before, and one without a text is left out.
+Rows = list[tuple[str, str]]
 
 STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #5d6878; --line: #d9dee6; --card: #f5f7fa; --paper: #fff;
@@ -35,11 +36,13 @@ svg line.fault { stroke: var(--fault); stroke-width: 2; stroke-dasharray: 5 3 } 
 .graph .blamed rect { stroke: var(--fault); stroke-width: 2 } .graph .value rect { fill: var(--paper) }
 """
 
+# The sizes in the picture of a graph.
 WIDTH, WIDEST_BOX, GAP = 460, 300, 8
 BOX_HEIGHT, ROW_HEIGHT = 38, 62
 NARROWEST_BOX = 90
 CHARACTER_WIDTH = 7
 
+# The edges and the vertical axis of the plot of errors.
 LEFT, RIGHT, TOP, BOTTOM = 70, 940, 22, 172
 LOWEST, HIGHEST = -8, 2  # powers of ten
 LEVELS = {LOWEST: "≤ 1e-8", -6: "1e-6", -4: "1e-4", -2: "1%", 0: "100%"}
@@ -47,12 +50,13 @@ STYLES = ("first", "second")
 
 
 def lay_out_summary(rows: Rows, aside: str, next_step: str) -> str:
-    """The one thing to do next comes last, where the eye lands."""
+    """Return the rows as a table, then the aside, then the next step, which comes last, where the eye lands."""
     *lines, last = text_table([*rows, ("Next", next_step)]).splitlines()
     return "\n".join([*lines, "", aside, "", last] if aside else [*lines, last])
 
 
 def text_table(rows: Rows, indent: str = "") -> str:
+    """Return the rows as lines of text, with their labels in a column."""
     width = max(len(label) for label, _ in rows) + 2
     lines = (f"{indent}{label:{width}}{text}" for label, text in rows if text)
     return "\n".join(map(printable, lines))
@@ -64,14 +68,15 @@ def printable(line: str) -> str:
 
 
 def labelled(label: str, lines: Sequence[str]) -> Rows:
+    """Return one row for each line, with the label on the first row only."""
     return [("" if number else label, line) for number, line in enumerate(lines)]
 
 
-# The frame of our private pages. They are offline and have no script, and every text in them is escaped.
-
-
 def html_document(title: str, parts: Iterable[str]) -> str:
-    """`parts` are HTML already."""
+    """Return a whole private page around `parts`, which are HTML already.
+
+    Our private pages work offline and have no script, and every text in them is escaped.
+    """
     head = [
         f'<!doctype html>\n<!-- {MARKER} -->\n<html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -96,10 +101,8 @@ def _row(tag: str, cells: Sequence[str]) -> str:
     return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>\n" if cells else ""
 
 
-# A graph as an SVG picture. Values flow from the top down.
-
-
 def draw_graph(diagram: Diagram, description: str) -> str:
+    """Return a graph as an SVG picture, in which values flow from the top down."""
     rows = _rows(diagram)
     width = max(WIDTH, (NARROWEST_BOX + GAP) * max(map(len, rows)))
     corners: dict[int, tuple[float, int]] = {}  # the middle of each box's upper side
@@ -116,7 +119,10 @@ def draw_graph(diagram: Diagram, description: str) -> str:
 
 
 def _rows(diagram: Diagram) -> list[list[int]]:
-    """Each box lies below all that it reads. One that reads nothing lies just above its first reader."""
+    """Return the positions of the boxes in each row of the picture.
+
+    Each box lies below all that it reads. A box that reads nothing lies just above its first reader.
+    """
     depths = [0] * len(diagram.boxes)
     for source, reader in sorted(diagram.edges, key=lambda edge: edge[1]):
         depths[reader] = max(depths[reader], depths[source] + 1)
@@ -129,7 +135,7 @@ def _edge(source: tuple[float, int], reader: tuple[float, int], width: int) -> s
     (from_x, top), (to_x, to_y) = source, reader
     from_y = top + BOX_HEIGHT
     middle = (from_y + to_y) / 2
-    if to_y - top > ROW_HEIGHT:  # round the boxes in between
+    if to_y - top > ROW_HEIGHT:  # the edge bends around the boxes in between
         bends = f"{width},{from_y + 12} {width},{to_y - 12}"
     else:
         bends = f"{from_x},{middle} {to_x},{middle}"
@@ -147,11 +153,12 @@ def _box(box: Box, x: float, y: int, width: int) -> str:
     )
 
 
-# The error along a model, as an SVG picture.
-
-
 def plot_errors(lines: Mapping[str, Sequence[Point]], marked_ways: Sequence[float], mark: str) -> str:
-    """`lines` go by their captions. `mark` is written at the first of the marked places."""
+    """Return an SVG plot of the error along a model.
+
+    The keys of `lines` are their captions. Each of `marked_ways` is a place between the first node (0) and the last (1)
+    that gets a vertical line, and `mark` is written at the first of them.
+    """
     parts = []
     for power, label in LEVELS.items():
         level = _y(10.0**power)

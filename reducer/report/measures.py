@@ -1,4 +1,4 @@
-"""A metric and its figures, in words and as JSON."""
+"""Describe a metric, its figures and the tolerance, in words and as JSON."""
 
 import math
 from typing import Any
@@ -64,7 +64,10 @@ def _describe_output(metric: Metric, name: str, figures: Figures) -> str:
 
 
 def describe_tolerance(metric: Metric, tolerance: Tolerance) -> str:
-    own = [*map(str, metric.limits), *["your function"] * bool(metric.functions)]
+    """Return a sentence that says how large a difference may be: by the user's own options, or by default."""
+    own = [str(limit) for limit in metric.limits]
+    if metric.functions:
+        own.append("your function")
     if not tolerance.share:
         own.append(f"your --atol {tolerance.atol:g} and --rtol {tolerance.rtol:g}")
     if own:

@@ -1,4 +1,7 @@
-"""What our shared reports say whatever the model is. A user's name that is also such a word gives nothing away."""
+"""Collect the words that our shared files hold whatever the model is.
+
+A user's name that is also such a word gives nothing away.
+"""
 
 import ast
 from functools import cache
@@ -15,6 +18,7 @@ from . import issue, script, snippet, web_page, wording
 
 @cache
 def by_suffix() -> dict[str, str]:
+    """Return, for each kind of shared file, a text with all the words that our own code can put into it."""
     issue_writers = (issue, snippet, api_lines, trackers, wording, compare, machine)
     experiments = (evidence, evidence, workarounds)
     folder = Path(standalone.__file__).parent
@@ -27,7 +31,7 @@ def by_suffix() -> dict[str, str]:
 
 
 def _literals(module: ModuleType) -> str:
-    """The strings in a module's code. Its names, comments and doc strings are never printed."""
+    """Return the strings in a module's code. Its names, comments and docstrings are never printed."""
     nodes = list(ast.walk(ast.parse(Path(module.__file__ or "").read_bytes())))
     doc_strings = {node.value for node in nodes if isinstance(node, ast.Expr)}
     constants = (node.value for node in nodes if isinstance(node, ast.Constant) and node not in doc_strings)

@@ -1,4 +1,4 @@
-"""private-repro.html: one page on a run, for the user alone."""
+"""Write private-repro.html, the page that is for the user alone, and publish all the files of a reduction."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -20,6 +20,7 @@ GITHUB_LIMIT_BYTES = 25_000_000
 
 
 def private_page(report: Report) -> str:
+    """Return the HTML of the private page."""
     most_severe, parts = report.most_severe, []
     is_conversion = most_severe.conclusion.verdict is Verdict.CONVERSION
     if most_severe.failure:
@@ -51,6 +52,7 @@ def private_page(report: Report) -> str:
 
 
 def _cures(report: Report) -> list[str]:
+    """Return the section on the fixed model, or else on the workaround, if there is either."""
     if report.fix:
         return ["<h2>Your fixed model</h2>", layout.html_table(fix.rows(report.fix))]
     if found := report.workaround:
@@ -63,6 +65,7 @@ def _cures(report: Report) -> list[str]:
 
 
 def _finding(report: Report, found: Finding) -> list[str]:
+    """Return the sections on one cause."""
     if found.conclusion.verdict in OF_CONVERSIONS and report.conversion:
         return conversion.section(report.conversion)
     parts = []
@@ -75,6 +78,7 @@ def _finding(report: Report, found: Finding) -> list[str]:
 
 
 def _nodes(found: Finding, nodes_before: int) -> list[str]:
+    """Return the pictures and the table of a finding's nodes."""
     pictures = {}
     if found.neighbourhood.boxes:
         pictures["In your model, among their neighbours"] = found.neighbourhood
@@ -96,6 +100,7 @@ def _nodes(found: Finding, nodes_before: int) -> list[str]:
 
 
 def _experiments(report: Report, found: Finding, repro: Repro) -> list[str]:
+    """Return the sections on a repro: both results, the evidence, and the receipt."""
     explained, told = repro.explanation, repro.disclosure
     results = [
         (f"Reference: {report.reference}", _result(repro.expected, "No reference ran this model.")),
@@ -111,12 +116,9 @@ def _result(array: np.ndarray | None, otherwise: str) -> str:
 
 
 def _side_by_side(columns: Iterable[tuple[str, str]]) -> str:
-    """Each has a caption, and a content that is HTML already."""
+    """Return columns as HTML. Each has a caption, and a content that is HTML already."""
     cells = "".join(f"<div><h3>{escape(caption)}</h3>{content}</div>" for caption, content in columns)
     return f'<div class="pair">{cells}</div>'
-
-
-# Put a reduction's files in place, and make the command's result.
 
 
 def publish(report: Report, outputs: OutputSet, names: Names | None = None, is_final: bool = True) -> Result:
@@ -129,7 +131,7 @@ def publish(report: Report, outputs: OutputSet, names: Names | None = None, is_f
     if any(len(finding.files.get(".zip", b"")) > GITHUB_LIMIT_BYTES for finding in report.findings):
         notes.append("The zip is larger than the 25 MB that GitHub takes.")
     report, places = replace(report, notes=notes), [outputs, *outputs.later_bugs()]
-    # Those with a repro come first.
+    # The findings that have a repro come first, so they get the first places.
     files = [sorted(map(place.public, finding.files)) for finding, place in zip(report.findings, places)]
     written = _write(report, outputs, places, names or Names(), is_final)
     written = written._replace(shareable=tuple(path for paths in files for path in paths))
@@ -141,6 +143,7 @@ def publish(report: Report, outputs: OutputSet, names: Names | None = None, is_f
 
 
 def _write(report: Report, outputs: OutputSet, places: Sequence[OutputSet], names: Names, is_final: bool) -> Written:
+    """Stage the repros, any case that could not be shared and the private page, and move them into place."""
     if report.most_severe.conclusion.verdict is Verdict.CONVERSION and report.conversion is None:
         return NO_FILES
     unshared = next((finding.unshared for finding in report.findings if finding.unshared), None)

@@ -1,4 +1,4 @@
-"""The whole receipt, for a private page and for JSON."""
+"""Render the whole receipt, for a private page and as JSON."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -10,7 +10,7 @@ from ..privacy.receipt import Disclosure, Item
 from ..values import policy
 from . import layout, wording
 
-# In the order in which an owner should read them.
+# The reasons are in the order in which the model's owner should read them.
 REASONS = {
     policy.REAL: "Real values. No others would do, and --allow-real-values lets them stay.",
     policy.SIZE: "Sizes. With other numbers in their place, the model failed or a shape changed.",
@@ -24,6 +24,7 @@ HEADINGS = ("In the shared files", "In your model", "What", "Values")
 
 
 def section(told: Disclosure, items: Sequence[Item]) -> str:
+    """Return the HTML that says what the shared files disclose, and lists each item under its reason."""
     parts = [
         "<h2>What the shared files still tell</h2>",
         layout.html_table(wording.disclosure(told, in_full=True)),
@@ -37,7 +38,10 @@ def section(told: Disclosure, items: Sequence[Item]) -> str:
 
 
 def as_json(told: Disclosure, items: Sequence[Item]) -> dict[str, Any]:
-    """Values are texts, since JSON has no infinity, and its readers round large whole numbers."""
+    """Return the disclosure and the receipt as JSON.
+
+    Values are texts, since JSON has no infinity, and its readers round large whole numbers.
+    """
     listed = [
         {"where": item.where, "yours": item.yours, "what": item.what, "reason": item.reason, "values": item.texts}
         for item in items

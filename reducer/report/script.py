@@ -1,4 +1,8 @@
-"""repro.py: the repro's settings, and just those parts of the `standalone` package that it needs."""
+"""Write repro.py, and read the settings in one.
+
+The script holds the repro's settings, and copies of just those definitions of the `standalone` package that it needs,
+with all that they use.
+"""
 
 import ast
 import contextlib
@@ -24,7 +28,7 @@ from ..standalone.replay import Ending
 from . import wording
 
 SETTINGS_VERSION = 1
-PROCESSES_IF_FLAKY = 4  # a race can stay away from all sessions of one
+PROCESSES_IF_FLAKY = 4  # a race can stay away from all sessions of one process
 ROLES = ("reference", "target")
 PARTS, WIDTH = "replay", 120
 HEAD = f'''# {MARKER}
@@ -39,6 +43,7 @@ Place = tuple[str, str]  # a module, as in "engines.command", and a name in it
 
 
 def script(repro: Repro) -> str:
+    """Return the text of repro.py."""
     wanted, ending = _main(repro)
     imports, code = join_definitions(wanted)
     engines = [setup.side.engine for setup in repro.setups.values()]
@@ -49,13 +54,14 @@ def script(repro: Repro) -> str:
 
 
 def judge_of(repro: Repro) -> Callable[[dict[str, Any], list[Any], Ending], bool]:
+    """Return the function with which repro.py decides whether the failure is there."""
     if repro.failure.is_mismatch:
         return replay.is_plainly_wrong if repro.is_plainly_wrong else replay.is_wrong
     return replay.is_same_error if repro.failure.kind == "error" else replay.is_same_ending
 
 
 def _main(repro: Repro) -> tuple[list[Place], str]:
-    """What the script needs, and its last lines."""
+    """Return the definitions that the script needs, and its last lines."""
     if repro.failure.kind == "check":
         return [("engines.command", "replay_command")], "    sys.exit(replay_command(SETTINGS))"
     if repro.is_in_browser:
@@ -79,7 +85,10 @@ def _sides(repro: Repro) -> dict[str, Side]:
 
 
 def _plain_place(side: Side, repro: Repro) -> str:
-    """How the few lines of `run_plainly` reach the side's provider. Empty if they cannot run this repro on it."""
+    """Return the name of the function with which `run_plainly` reaches the side's provider.
+
+    Return "" if the few lines of `run_plainly` cannot run this repro on the side.
+    """
     main = repro.case.model.graph
     types = [value.type.tensor_type.elem_type for value in (*main.input, *main.output)]
     are_numbers = all(
@@ -93,21 +102,23 @@ def _plain_place(side: Side, repro: Repro) -> str:
 
 
 def _order(line: str) -> tuple[bool, bool, str]:
+    """Return the sort key of an import line."""
     return "numpy" in line, line.startswith("from"), line
 
 
 def _literal(settings: dict[str, Any]) -> str:
-    """Several entries to a line, where pprint would give each its own."""
+    """Return the settings as a Python literal, with several entries to a line where pprint would give each its own."""
     sides = {key: value for key, value in settings.items() if key in ROLES and value}
-    lines = ["{", *_packed({key: value for key, value in settings.items() if key not in sides}, "    ")]
+    lines = ["{", *_pack_entries({key: value for key, value in settings.items() if key not in sides}, "    ")]
     for role, side in sides.items():
-        first, *others = _packed(side, " " * len(f"    {role!r}: {{"))
+        first, *others = _pack_entries(side, " " * len(f"    {role!r}: {{"))
         lines += [f"    {role!r}: {{{first.lstrip()}", *others]
         lines[-1] = lines[-1].removesuffix(",") + "},"
     return "\n".join([*lines, "}"])
 
 
-def _packed(entries: dict[str, Any], indent: str) -> list[str]:
+def _pack_entries(entries: dict[str, Any], indent: str) -> list[str]:
+    """Return the entries of a dictionary, as many to a line as fit."""
     lines: list[str] = []
     for key, value in entries.items():
         entry = f"{key!r}: {pprint.pformat(value, width=WIDTH - 20, sort_dicts=False)},"
@@ -120,7 +131,7 @@ def _packed(entries: dict[str, Any], indent: str) -> list[str]:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The settings in a repro.py, which is parsed and never run."""
+    """Return the settings in a repro.py, which is parsed and never run."""
     with contextlib.suppress(SyntaxError, ValueError, KeyError, TypeError):
         for statement in ast.parse(path.read_bytes()).body:
             if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "SETTINGS":
@@ -132,11 +143,15 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def _is_plain(side: dict[str, Any] | None) -> bool:
-    """A repro may come from a stranger, and these words end up in a side."""
+    """Return whether a stored side's provider, level and release are single words.
+
+    A repro may come from a stranger, and these words end up in a side.
+    """
     return side is None or all(re.fullmatch(r"[\w.+-]+", side[key]) for key in ("provider", "opt", "seen_with"))
 
 
 def settings_of(repro: Repro) -> dict[str, Any]:
+    """Return the dictionary that repro.py holds as SETTINGS."""
     sides = {role: side.for_session() for role, side in _sides(repro).items()}
     for role, side in sides.items():
         side["seen_with"] = repro.setups[role].release if role in repro.setups else "0"
@@ -154,23 +169,24 @@ def settings_of(repro: Repro) -> dict[str, Any]:
     }
 
 
-# Copy definitions of the `standalone` package, and all that they use, into one file.
-
-
 class Definition(NamedTuple):
+    """A Definition is one top-level function, class or constant of the `standalone` package."""
+
     source: str  # with the comments above it
     uses: frozenset[str]
     is_constant: bool
 
 
 class SourceFile(NamedTuple):
+    """A SourceFile holds the names that one module of `standalone` defines and imports."""
+
     defined: dict[str, Definition]
-    borrowed: dict[str, Place]  # from its siblings
-    imports: dict[str, tuple[str, str]]  # of other packages: the package, and the name taken from it if any
+    borrowed: dict[str, Place]  # the names that it imports from other modules of `standalone`
+    imports: dict[str, tuple[str, str]]  # from other packages: the package, and the name taken from it if any
 
 
 def join_definitions(wanted: Iterable[Place]) -> tuple[list[str], str]:
-    """The lines of imports, and the code, in which each definition follows those that it uses."""
+    """Return the import lines and the code for the wanted definitions. Each definition follows those that it uses."""
     imports: set[tuple[str, str]] = set()
     found: dict[Definition, None] = {}
     seen: set[Place] = set()
@@ -179,7 +195,7 @@ def join_definitions(wanted: Iterable[Place]) -> tuple[list[str], str]:
         if (module, name) in seen:
             return
         seen.add((module, name))
-        defined, borrowed, foreign = _module(module)
+        defined, borrowed, foreign = _parse_module(module)
         if name in defined:
             for used in sorted(defined[name].uses):
                 add(module, used)
@@ -192,7 +208,7 @@ def join_definitions(wanted: Iterable[Place]) -> tuple[list[str], str]:
     for place in wanted:
         add(*place)
     # A constant that uses no definition can stand with the others at the top.
-    names = {name for module, name in seen if name in _module(module).defined}
+    names = {name for module, name in seen if name in _parse_module(module).defined}
     first = [one for one in found if one.is_constant and names.isdisjoint(one.uses)]
     blocks = ["\n".join(one.source for one in first), *(one.source for one in found if one not in first)]
     return list(_import_lines(imports)), "\n\n\n".join(filter(None, blocks))
@@ -205,7 +221,8 @@ def _import_lines(imports: set[tuple[str, str]]) -> Iterator[str]:
 
 
 @cache
-def _module(module: str) -> SourceFile:
+def _parse_module(module: str) -> SourceFile:
+    """Parse a module of `standalone`, such as "engines.command"."""
     text = Path(standalone.__file__).parent.joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8")
     lines, found, start = text.splitlines(), SourceFile({}, {}, {}), 0
     for statement in ast.parse(text).body:
@@ -221,15 +238,15 @@ def _module(module: str) -> SourceFile:
             names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
             uses = frozenset(node.id for node in names if isinstance(node.ctx, ast.Load))
             is_block = isinstance(statement, ast.FunctionDef | ast.ClassDef)
-            made = (
-                [getattr(statement, "name", "")]
-                if is_block
-                else [one.id for one in names if isinstance(one.ctx, ast.Store)]
-            )
+            if is_block:
+                made = [getattr(statement, "name", "")]
+            else:
+                made = [node.id for node in names if isinstance(node.ctx, ast.Store)]
             found.defined.update(dict.fromkeys(made, Definition(source, uses, not is_block)))
     return found
 
 
 def _sibling(module: str, statement: ast.ImportFrom) -> str:
+    """Return the module of `standalone` that a relative import names."""
     package = f"standalone.{module}".rpartition(".")[0]
     return resolve_name("." * statement.level + (statement.module or ""), package).removeprefix("standalone.")

@@ -1,4 +1,7 @@
-"""The short script in repro.md. It builds the repro, runs it and ends in a failed assertion, with no attachment."""
+"""Write the short script in repro.md.
+
+The script builds the repro, runs it and ends in a failed assertion. It needs no attachment.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,7 +24,10 @@ MOST_FEED_LINES = 3
 
 
 def snippets(repro: Repro) -> list[str]:
-    """Those that fit, the most convincing first. Only a run can show that one has the failure."""
+    """Return the scripts that are short enough, the most convincing first.
+
+    Only running a script can show that it has the failure.
+    """
     wrong, text = repro.wrong_side, issue.without_weights(repro.case.model)
     if wrong is None or wrong.needs or text is None:
         return []
@@ -42,7 +48,7 @@ def _without_needless_feeding(side: Side, repro: Repro) -> Side:
 
 
 def _script(repro: Repro, model: str, side: Side, opening: Opening, expected: list[str]) -> str:
-    """Empty if it does not fit."""
+    """Return one script, or "" if it has too many lines or values. `expected` has the lines of the right side."""
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in repro.case.model.graph.initializer}
     feeds = repro.case.feeds if expected or opening.call else ()
     if not _can_be_written([*weights.values(), *(array for feed in feeds for array in feed.values())]):
@@ -62,6 +68,7 @@ def _script(repro: Repro, model: str, side: Side, opening: Opening, expected: li
 
 
 def _can_be_written(arrays: list[np.ndarray]) -> bool:
+    """Return whether the arrays are small enough, and of types that numpy has, to be written as literals."""
     are_numpys_own = all(array.dtype.isbuiltin == 1 or array.dtype.kind == "U" for array in arrays)
     return are_numpys_own and sum(array.size for array in arrays) <= MOST_VALUES
 
@@ -89,9 +96,13 @@ def _feeds(feeds: Sequence[Feed]) -> list[str]:
 
 
 def _ways_to_expect(repro: Repro) -> Iterator[list[str]]:
-    """Run the right side in the same process. Where it cannot run there, or fails there too, give its numbers."""
+    """Yield the alternative lines that give the expected result.
+
+    The best way is to run the right side in the same process. Where it cannot run there, or fails there too, the script
+    gives its numbers.
+    """
     wrong, right = repro.wrong_side, repro.right_side
-    may_run_first = repro.failure.kind != "hang"  # nothing would end the script if that side hung there too
+    may_run_first = repro.failure.kind != "hang"  # nothing would end the script if the right side hung too
     if wrong and right and may_run_first and _can_share_process(right, wrong):
         opening = api_lines.opening(right.side, right.release, repro.case, repro.machine)
         if opening and opening.call:
@@ -103,7 +114,7 @@ def _ways_to_expect(repro: Repro) -> Iterator[list[str]]:
 
 
 def _can_share_process(right: PublicSetup, wrong: PublicSetup) -> bool:
-    """The process has the wrong side's engine, release and environment."""
+    """Return whether the right side can run in a process with the wrong side's engine, release and environment."""
     if right.side.engine is not wrong.side.engine or right.release != wrong.release:
         return False
     if right.needs or right.side.feeding or right.side.provider in installed_plugins():
@@ -114,7 +125,7 @@ def _can_share_process(right: PublicSetup, wrong: PublicSetup) -> bool:
 
 
 def _failing(repro: Repro, opening: Opening, threads: int) -> list[str]:
-    """The wrong side, and what makes the script end badly with it."""
+    """Return the lines that run the wrong side, and that make the script end badly when it fails."""
     lines = [*opening.lines, *_checked_runs(repro, opening.call, threads)] if opening.call else opening.lines
     if repro.failure.kind == "hang":
         lines = [f"faulthandler.dump_traceback_later({repro.timeout:g}, exit=True)  # it would never end", *lines]
@@ -129,6 +140,7 @@ def _failing(repro: Repro, opening: Opening, threads: int) -> list[str]:
 
 
 def _checked_runs(repro: Repro, call: str, threads: int) -> list[str]:
+    """Return the lines that run the wrong side's feeds and, for a mismatch, check the result."""
     assertion = [_assertion(repro)] if repro.failure.is_mismatch else []
     if threads == 1:
         return [*_running(repro, call, "actual"), *assertion]
@@ -145,7 +157,7 @@ def _checked_runs(repro: Repro, call: str, threads: int) -> list[str]:
 
 
 def _running(repro: Repro, call: str, result: str) -> list[str]:
-    """Feed the samples in order, and keep the failing output in the variable `result`."""
+    """Return the lines that feed the samples in order, and keep the failing output in the variable `result`."""
     case, run = repro.case, repro.failure.run
     if len(case.feeds) == 1:
         return [f"{result} = {call.format('feed')}{_output(repro)}"]
@@ -161,7 +173,7 @@ def _running(repro: Repro, call: str, result: str) -> list[str]:
 
 
 def _output(repro: Repro) -> str:
-    """The subscript that picks the wrong one."""
+    """Return the subscript that picks the wrong output, or "" if the failure is no mismatch."""
     return f"[{repro.case.outputs.index(repro.failure.output)}]" if repro.failure.is_mismatch else ""
 
 
@@ -175,18 +187,18 @@ def _assertion(repro: Repro) -> str:
         return "assert actual.shape == expected.shape, (actual.shape, expected.shape)"
     output = repro.case.model.graph.output[repro.case.outputs.index(failure.output)]
     if not tolerance.share:
-        limits = f"rtol={tolerance.rtol:g}, atol={tolerance.atol:g}"
+        tolerances = f"rtol={tolerance.rtol:g}, atol={tolerance.atol:g}"
     elif not tensors.is_float(output.type.tensor_type.elem_type):
         return "np.testing.assert_array_equal(actual, expected)"
     elif failure.finite_reference:
-        limits = f"atol={tolerance.share:g} * np.abs(expected).max()"
+        tolerances = f"atol={tolerance.share:g} * np.abs(expected).max()"
     else:
-        limits = f"rtol={tolerance.share:g}, atol={tolerance.share:g}"
-    return f"np.testing.assert_allclose(actual, expected, {limits})"
+        tolerances = f"rtol={tolerance.share:g}, atol={tolerance.share:g}"
+    return f"np.testing.assert_allclose(actual, expected, {tolerances})"
 
 
 def _literal(array: np.ndarray) -> str:
-    """With as many digits as give the same bits again."""
+    """Return an expression for the array, with as many digits as give the same bits again."""
     type_name = "object" if array.dtype.kind in "OU" else array.dtype.name
     if not array.size:
         return f'np.zeros({array.shape}, "{type_name}")'

@@ -1,4 +1,7 @@
-"""What the user reads in the terminal, and the same as JSON. Both are private."""
+"""Write the summary that the user reads in the terminal, and the same as JSON. Both are private.
+
+A summary ends with the one thing that the user should do next.
+"""
 
 import re
 import textwrap
@@ -17,7 +20,7 @@ from ..runtime import trackers
 from . import conversion, fix, measures, receipt, verdicts, wording
 from .layout import Rows, labelled, lay_out_summary, printable, text_table
 
-Files = Sequence[Sequence[Path]]  # the shareable ones of each finding
+Files = Sequence[Sequence[Path]]  # for each finding, its shareable files
 
 WHEN_ALL_IS_RIGHT = (
     "If your program still goes wrong, run `ortreduce capture -- python app.py`, which saves its real inputs and "
@@ -26,6 +29,7 @@ WHEN_ALL_IS_RIGHT = (
 
 
 def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
+    """Return the text that `reduce` prints. `private` has the paths of the private files that were written."""
     most_severe, repros = report.most_severe, [finding.repro for finding in report.findings if finding.repro]
     rows: Rows = [("Warning", line) for repro in repros for line in wording.warnings(repro.disclosure)]
     rows += _failure(report, most_severe, most_severe.failure) if most_severe.failure else _no_failure(report)
@@ -48,6 +52,7 @@ def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
 
 
 def disclosure(told: Disclosure, page: Path, subject: str = "the shared files") -> str:
+    """Return the paragraph that says what the shared files still tell about the user's model."""
     rows = [*wording.disclosure(told), ("receipt", f"{page} lists all of it, each with the reason that it stayed")]
     return f"What {subject} still tell about your model:\n" + text_table(rows, "  ")
 
@@ -78,13 +83,19 @@ def _causes(report: Report, files: Files) -> Rows:
     if len(report.causes) < 2:
         return []
     rows = [("Causes", f"There are {len(report.causes)}, the gravest first:")]
-    for number, (cause, paths) in enumerate(zip(report.causes, [*files, *[()] * len(report.causes)]), 1):
+    for number, (cause, paths) in enumerate(_causes_with_files(report, files), 1):
         where = f" Its repro is {paths[0].stem}.*." if paths else ""
         rows.append(("", f"  {number}. {verdicts.cause(cause, report)}{where}"))
     return rows
 
 
+def _causes_with_files(report: Report, files: Files) -> list[tuple[Finding, Sequence[Path]]]:
+    """Pair each cause with its shareable files. A cause beyond the end of `files` has none."""
+    return [(cause, files[index] if index < len(files) else ()) for index, cause in enumerate(report.causes)]
+
+
 def brief(message: str) -> str:
+    """Return an engine's message on one line, shortened and without ONNX Runtime's prefix."""
     return textwrap.shorten(re.sub(r"^\[ONNXRuntimeError\] : \d+ : ", "", message), 300, placeholder=" ...")
 
 
@@ -116,10 +127,11 @@ def _workaround(found: Workaround) -> Rows:
 
 
 def as_json(report: Report, files: Files) -> dict[str, Any]:
-    """But for `causes`, the keys describe the gravest."""
+    """Return the report as JSON. The keys that describe a cause, other than `causes`, are of the most severe one."""
     found, repro = report.most_severe, report.most_severe.repro
     explained = repro.explanation if repro else Explanation()
-    with_files = zip(report.causes, [*files, *[()] * len(report.causes)])
+    with_files = _causes_with_files(report, files)
+    changes = found.conclusion.changes if isinstance(found.conclusion, Observed) else ()
     return {
         "answer": verdicts.answer(report),
         "passes": report.passes,
@@ -143,20 +155,18 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
         "disclosure": receipt.as_json(repro.disclosure, found.receipt) if repro else None,
         "fix": fix.as_json(report.fix) if report.fix else None,
         "conversion": conversion.as_json(report.conversion) if report.conversion else None,
-        "input_change": [change.kind for change in found.conclusion.changes]
-        if isinstance(found.conclusion, Observed)
-        else [],
+        "input_change": [change.kind for change in changes],
         "measures": measures.as_json(report.measures),
         "notes": list(report.notes),
         "target_sessions": report.target_sessions,
     }
 
 
-def _cause_as_json(cause: Finding, relative_error: float | None, files: Sequence[Path]) -> dict[str, Any]:
+def _cause_as_json(cause: Finding, portion: float | None, files: Sequence[Path]) -> dict[str, Any]:
     return {
         "verdict": cause.conclusion.verdict.key,
         "nodes": cause.node_names,
-        "share": relative_error,
+        "share": portion,
         "error": fix.finite(cause.error),
         "files": list(map(str, files)),
         "explanation": verdicts.in_words(cause).text,
@@ -185,6 +195,7 @@ def _workaround_as_json(found: Workaround) -> dict[str, Any]:
 
 
 def history(found: History, note: str) -> str:
+    """Return the text that `bisect` prints."""
     if found.first_bad is None:
         first = "no release that was tried fails"
     elif found.last_good:
@@ -207,10 +218,8 @@ def history(found: History, note: str) -> str:
     return lay_out_summary([("Note", note), ("First failing", first), ("Latest", latest), *skipped], "", step)
 
 
-# The one thing that the user should do next.
-
-
 def next_step(report: Report, files: Sequence[Sequence[Path]]) -> str:
+    """Return the one thing that the user should do next."""
     if report.most_severe.repro is None:
         return without_repro(report)
     step = _with_repro(report.most_severe.repro, {path.suffix: path for path in files[0]})
@@ -219,6 +228,7 @@ def next_step(report: Report, files: Sequence[Sequence[Path]]) -> str:
 
 
 def without_repro(report: Report) -> str:
+    """Return the next step for a report whose most severe finding has no repro."""
     if report.fix:
         return f"Use {report.fix.files[0]} in the place of your model, with the lines under 'Load it'."
     return verdicts.in_words(report.most_severe).cure(report.given_flags) or _if_no_advice(report)
@@ -231,6 +241,7 @@ def _if_no_advice(report: Report) -> str:
 
 
 def _with_repro(repro: Repro, files: dict[str, Path]) -> str:
+    """Return the next step for a repro. The keys of `files` are suffixes."""
     if repro.fixed_in:
         return f"There is nothing to report, since {repro.fixed_in} is right. Use that release."
     if repro.model_is_invalid:

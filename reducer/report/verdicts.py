@@ -27,8 +27,10 @@ TOLERANCE_FLAGS = ("--atol", "--rtol")
 
 
 class Advice(NamedTuple):
+    """An Advice is a step that the user could take next."""
+
     text: str
-    flags: Collection[str] = ()  # it is left out if the user has given one of these
+    flags: Collection[str] = ()  # the advice is left out if the user has given one of these
 
 
 FIX = Advice("--fix FIXED.onnx looks for a model that works.", ["--fix"])
@@ -36,6 +38,8 @@ OWN_TOLERANCE = Advice("--rtol reduces the difference itself.", TOLERANCE_FLAGS)
 
 
 class Words(NamedTuple):
+    """A Words holds a conclusion as text: the answer, the evidence for it, and advice."""
+
     answer: str  # one sentence
     evidence: str = ""
     advice: tuple[Advice, ...] = ()
@@ -50,6 +54,7 @@ class Words(NamedTuple):
 
 
 def in_words(finding: Finding) -> Words:
+    """Return the answer, the evidence and the advice for a finding."""
     return _words(finding.conclusion, finding)
 
 
@@ -61,19 +66,18 @@ def answer(report: Report) -> str:
         is_right = f"The {'export' if converted.kind == 'export' else 'conversion'} is right."
         line = f"{is_right} {line}" if report.passes and not report.most_severe.bug else f"{line} {is_right}"
     more = len(report.causes) - 1
-    return f"{line} There {'is 1 more cause' if more == 1 else f'are {more} more causes'}." if more > 0 else line
+    if more <= 0:
+        return line
+    return f"{line} There is 1 more cause." if more == 1 else f"{line} There are {more} more causes."
 
 
 def cause(found: Finding, report: Report) -> str:
     """Return one line of the list of causes."""
-    relative_error = report.portion_of(found)
-    # A crash or a NaN has no size, so beside one the shares are of what is left without it.
-    all_have_a_size = all(report.portion_of(one) is not None for one in report.causes)
-    size = (
-        ""
-        if relative_error is None
-        else f"{percent(relative_error)} of {'the error' if all_have_a_size else 'the remaining error'}. "
-    )
+    portion = report.portion_of(found)
+    # A crash or a NaN has no size. If one is among the causes, the portions are of the error that is left without it.
+    all_have_a_size = all(report.portion_of(other) is not None for other in report.causes)
+    whole = "the error" if all_have_a_size else "the remaining error"
+    size = "" if portion is None else f"{percent(portion)} of {whole}. "
     if found.nodes and found.failure:
         nodes = wording.some([f"{node.name} ({node.operator})" for node in found.nodes], OPERATORS_NAMED)
         what = "A bug" if found.repro else in_words(found).text.removesuffix(".")
@@ -84,12 +88,16 @@ def cause(found: Finding, report: Report) -> str:
 
 
 def with_needed_run(failure: Failure, found: Finding) -> Failure:
-    """Forget in which run a failure came if its repro fails in the first. That was then only the worst sample."""
+    """Return the failure without its run's number if its repro fails in the first run.
+
+    The number then only said which sample was the worst.
+    """
     return replace(failure, run=0) if found.repro and not found.repro.failure.run else failure
 
 
 @singledispatch
 def _words(conclusion: Conclusion, finding: Finding) -> Words:
+    """Word a conclusion. Each class of conclusion has its own function, registered below."""
     raise NotImplementedError(type(conclusion).__name__)
 
 
@@ -188,10 +196,13 @@ def _rounded(found: kinds.Rounded, finding: Finding) -> Words:
 
 def _in_the_whole(found: kinds.Rounded) -> Words:
     """Word a kind of rounding that no single node causes."""
-    cause, size, left = found.rounding.cause, _size(found.relative_error, found.tolerance), percent(found.rounding.left)
+    cause = found.rounding.cause
+    size = _size(found.relative_error, found.tolerance)
+    left = percent(found.rounding.left)
     if cause is Cause.TF32:
         assert found.side.tf32_off
-        (part, name), value = split_key(found.side.tf32_off[0]), found.side.tf32_off[1]
+        key, value = found.side.tf32_off
+        part, name = split_key(key)
         step = (
             f"Set {name}={value} in the environment." if part == "env" else f"Set the provider option {name}={value}."
         )
@@ -222,16 +233,12 @@ def _at_a_node(found: kinds.Rounded) -> Words:
     """Word a kind of rounding that arises at the nodes which it names."""
     cause, node, size = found.rounding.cause, _named(found.at[0]), _measured(found.relative_error)
     if cause is Cause.OVERFLOW:
-        answer, evidence = (
-            "fp16 overflow, not a bug in the runtime.",
-            f"In a float32 run, {node} gives values past 65504.",
-        )
+        answer = "fp16 overflow, not a bug in the runtime."
+        evidence = f"In a float32 run, {node} gives values past 65504."
         step = f"Keep these nodes in float32: {', '.join(found.nodes[:NODES_NAMED])}."
     elif cause is Cause.QUANTIZED:
-        answer, evidence = (
-            f"Quantization noise at {node}, not a bug.",
-            f"{size}; rounding its operand to 8 bits does as much.",
-        )
+        answer = f"Quantization noise at {node}, not a bug."
+        evidence = f"{size}; rounding its operand to 8 bits does as much."
         setting = found.side.facts.exact_operands
         step = f"Run it with {wording.name_setting(setting)}." if setting else "Keep that node's weights in float."
     elif cause is Cause.FLIP:
@@ -283,9 +290,8 @@ def _unexplained(found: kinds.Unexplained, finding: Finding) -> Words:
 @_words.register
 def _bad_conversion(found: kinds.BadConversion, finding: Finding) -> Words:
     measured = found.found
-    culprit = {"quantization": "Quantization", "float16": "The conversion to 16 bits"}.get(
-        measured.kind, "The conversion"
-    )
+    culprits = {"quantization": "Quantization", "float16": "The conversion to 16 bits"}
+    culprit = culprits.get(measured.kind, "The conversion")
     answer = f"{culprit} broke this model: {_symptom(measured, found.error_text)}."
     if not measured.regions:
         return Words(answer, "No parts of the original were found that make it right.")
@@ -333,7 +339,10 @@ def _invalid_conversion(found: kinds.InvalidConversion, finding: Finding) -> Wor
 
 @_words.register
 def _errors_add_up(found: kinds.ErrorsAddUp, finding: Finding) -> Words:
-    evidence = f"On the target, against the original, {describe_error(found.relative_error)}. Against the reference, {describe_error(found.of_target)}."
+    evidence = (
+        f"On the target, against the original, {describe_error(found.relative_error)}. "
+        f"Against the reference, {describe_error(found.of_target)}."
+    )
     return Words("The conversion and the target are each within the limit, but not together.", evidence, (FIX,))
 
 
@@ -354,10 +363,8 @@ def _observed(found: kinds.Observed, finding: Finding) -> Words:
         return sides._replace(evidence=f"{sides.evidence} Your program's outputs match {match.in_words}.".strip())
     between = f"Between the two sides: {sides.text}"
     if found.changes:
-        names, done = (
-            " and ".join(f"'{name}'" for name in found.inputs),
-            ", and ".join(one.in_words for one in found.changes),
-        )
+        names = " and ".join(f"'{name}'" for name in found.inputs)
+        done = ", and ".join(change.in_words for change in found.changes)
         evidence = (
             "With that change to your inputs, the reference gives the outputs that you observed, "
             f"and without it {describe_error(match.relative_error)}."
@@ -381,18 +388,20 @@ def _observed(found: kinds.Observed, finding: Finding) -> Words:
 
 
 def _symptom(found: Conversion, error_text: str) -> str:
+    """Describe how a converted model is wrong: it fails to run, misses a metric, or has this error."""
     if found.relative_error is None:
         return f"it fails to run ({last_words(error_text)})"
     return (found.measures and measures.describe_missed_limit(found.measures)) or describe_error(found.relative_error)
 
 
 def _measured(relative_error: float) -> str:
-    return _sentence(describe_error(relative_error) if relative_error else "the outputs are identical").removesuffix(
-        "."
-    )
+    """Return a sentence that gives the relative error, without its full stop."""
+    text = describe_error(relative_error) if relative_error else "the outputs are identical"
+    return _sentence(text).removesuffix(".")
 
 
 def _size(relative_error: float, tolerance: Tolerance) -> str:
+    """Return a sentence that gives the relative error, and the tolerance if the error is within it."""
     if not relative_error or relative_error > (tolerance.share or relative_error):
         return f"{_measured(relative_error)}."
     if tolerance.share:
@@ -401,6 +410,7 @@ def _size(relative_error: float, tolerance: Tolerance) -> str:
 
 
 def _with_doubt(words: Words, in_doubt: bool) -> Words:
+    """Return the words with a warning added if some subgraphs could not be tried alone."""
     if not in_doubt:
         return words
     doubt = "Not every part of the model could be tried alone, so a bug could hide there."

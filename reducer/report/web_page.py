@@ -1,4 +1,4 @@
-"""repro.html: one page that runs the repro in the maintainer's browser, with no click."""
+"""Write repro.html, one page that runs the repro in the maintainer's browser with no click."""
 
 import json
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ RELEASE_ON_THE_WEB = "https://cdn.jsdelivr.net/npm/onnxruntime-web@{}/dist/"
 
 
 def page(repro: Repro, expected: Sequence[np.ndarray]) -> str:
-    """`expected` has the right outputs of all runs, one after the other."""
+    """Return the text of repro.html. `expected` has the right outputs of all runs, one after the other."""
     assert repro.target
     case, side, folder = repro.case, repro.target.side, RELEASE_ON_THE_WEB.format(repro.target.release)
     failure = {
@@ -45,7 +45,9 @@ def page(repro: Repro, expected: Sequence[np.ndarray]) -> str:
         failure=_json(failure),
         model=case.serialized.hex(),
         feeds=_listed([{name: _tensor(array) for name, array in feed.items()} for feed in case.feeds]),
-        expected=_listed([{**_tensor(array), "limit": _limit(array, repro.tolerance)} for array in expected]),
+        expected=_listed(
+            [{**_tensor(array), "limit": _allowed_difference(array, repro.tolerance)} for array in expected]
+        ),
     )
 
 
@@ -55,13 +57,13 @@ def _tensor(array: np.ndarray) -> dict[str, Any]:
     return {**web.for_page(array), "data": f"hex:{array.tobytes().hex()}"}
 
 
-def _limit(array: np.ndarray, tolerance: Tolerance) -> float | dict[str, Any]:
-    """One number, or a tensor of them."""
+def _allowed_difference(array: np.ndarray, tolerance: Tolerance) -> float | dict[str, Any]:
+    """Return how far each value of an expected output may be off: one number for all, or a tensor of numbers."""
     if array.dtype.kind not in "fiu" or not array.size or (array.dtype.kind != "f" and tolerance.share):
         return 0
     sizes = np.abs(np.nan_to_num(array.astype(float), posinf=0, neginf=0))
-    limits = np.asarray(tolerance.share * scales(sizes) + tolerance.atol + tolerance.rtol * sizes)
-    return float(f"{limits.max():.2g}") if limits.min() == limits.max() else _tensor(limits)
+    allowed = np.asarray(tolerance.share * scales(sizes) + tolerance.atol + tolerance.rtol * sizes)
+    return float(f"{allowed.max():.2g}") if allowed.min() == allowed.max() else _tensor(allowed)
 
 
 def _listed(entries: Sequence[Any]) -> str:
@@ -69,4 +71,4 @@ def _listed(entries: Sequence[Any]) -> str:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value).replace("<", "\\u003c")  # or a text could end the script
+    return json.dumps(value).replace("<", "\\u003c")  # otherwise a "</script>" in a text would end the script

@@ -1,4 +1,8 @@
-"""Sentences that the summary, the issue text and the page share."""
+"""Make the phrases that the summary, the issue text and the private page have in common.
+
+The `name_` functions describe a side in the words of its engine's own documentation, since a maintainer does not know
+our grammar.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,10 +23,11 @@ ITEM_WIDTH = 60
 WITHOUT = {"io": "call run() in place of run_with_iobinding()", "threads": "call the session from one thread at a time"}
 
 
-BEYOND_PERCENT = 10  # a relative error from which on its exact size says nothing
+BEYOND_PERCENT = 10  # a relative error of this size or more is not printed exactly
 
 
 def percent(relative_error: float) -> str:
+    """Return a fraction as a percentage with two significant digits."""
     return np.format_float_positional(100 * relative_error, precision=2, fractional=False, trim="-") + "%"
 
 
@@ -36,29 +41,31 @@ def describe_error(relative_error: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 node" and "2 nodes"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def some(items: Sequence[str], most: int = ITEMS_IN_A_ROW) -> str:
+    """List the first few items, and say how many more there are."""
     named = ", ".join(items[:most])
     return f"{named}, and {len(items) - most} more" if len(items) > most else named
 
 
 def needs(engines: Iterable[Engine]) -> str:
-    """The packages that repro.py imports."""
+    """List the packages that repro.py imports for these engines."""
     packages = ["numpy", *(package for engine in engines for package in engine.packages)]
     return list_settings(dict.fromkeys(packages))
 
 
 def size(found: Failure) -> str:
-    """Empty where a failure has none."""
+    """Describe a failure's relative error, or return "" if it has none."""
     return (
         describe_error(found.relative_error) if found.kind == "values" and math.isfinite(found.relative_error) else ""
     )
 
 
 def failure(found: Failure, with_size: bool = True) -> str:
-    """What the target does, to follow its name."""
+    """Return what the failing side does, as a phrase that follows its name, such as "gives a wrong shape"."""
     in_later_run = f" in run {found.run + 1} of a session" if found.run else ""
     before_runs = {"load": " while the session is created", "build": " while the engine is built"}
     when = before_runs.get(found.stage) or in_later_run or " while running"
@@ -75,7 +82,7 @@ def failure(found: Failure, with_size: bool = True) -> str:
 
 
 def workaround_lines(found: Workaround) -> list[str]:
-    """Python to paste, for a session made with the user's own SessionOptions `options`."""
+    """Return Python that applies a workaround, for a session made with the user's own SessionOptions `options`."""
     if native := opening_lines(found.side, "model.onnx"):
         return native
     lines = [f"# {WITHOUT.get(key) or f'leave out the setting {key}'}" for key in found.change.removed]
@@ -87,7 +94,7 @@ def workaround_lines(found: Workaround) -> list[str]:
 
 
 def setting_lines(settings: Iterable[Setting]) -> list[str]:
-    """For all but the optimizers to disable, which are an argument of the session."""
+    """Return Python that applies these settings, except disable=, which is an argument of the session."""
     lines = []
     for key, value in settings:
         part, name = split_key(key)
@@ -106,26 +113,33 @@ def setting_lines(settings: Iterable[Setting]) -> list[str]:
 
 
 def workaround(change: Change) -> str:
+    """Describe a change of settings in our own grammar, for the user."""
     added = [f"{key}={value}" if value else f"unsetting {key.removeprefix('env.')}" for key, value in change.added]
     return ", ".join([*added, *(f"leaving out {key}" for key in change.removed)])
 
 
 def what_it_cures(found: Workaround) -> str:
+    """Say whether a workaround cures the user's full model or only the repro."""
     if found.cures_model is None:
         return "cures the repro"
     return "cures your full model" if found.cures_model else "cures the repro, but not your full model"
 
 
 def error_left(found: Workaround) -> str:
-    """It is a figure of the user's model, so it is for the private reports alone."""
+    """Return a sentence on the error that is left with a workaround, or "".
+
+    It is a figure of the user's model, so it is for the private reports alone.
+    """
     return "" if found.error_left is None else f"With it, {describe_error(found.error_left)}."
 
 
 def evidence(found: Explanation) -> list[str]:
+    """Return the sentences on the third opinion, if there is one, and on the circumstances of a failure."""
     return [found.opinion.text, *circumstances(found)] if found.opinion and found.opinion.text else circumstances(found)
 
 
 def circumstances(found: Explanation) -> list[str]:
+    """Return sentences on how often a repro fails, on the provider behind the target, and on the feeding it needs."""
     lines = []
     if found.rate:
         lines.append(f"It fails in {found.rate.failed} of {found.rate.sessions} sessions.")
@@ -141,10 +155,12 @@ def circumstances(found: Explanation) -> list[str]:
 
 
 def real_values(user_model: str, number: int) -> str:
+    """Return the warning that a shared file holds some of the user's values."""
     return f"This {user_model} holds {count(number, 'real value')} from the original, as --allow-real-values permits."
 
 
 def warnings(told: Disclosure) -> list[str]:
+    """Return the warnings for a repro that holds real values or many nodes."""
     lines = []
     if told.real_values:
         lines.append(real_values("repro", told.real_values))
@@ -154,6 +170,7 @@ def warnings(told: Disclosure) -> list[str]:
 
 
 def disclosure(told: Disclosure, in_full: bool = False) -> list[tuple[str, str]]:
+    """Return a row for each kind of fact that the shared files disclose. Without `in_full`, long lists are cut."""
     topics = {
         "operators": told.operators,
         "custom operators": told.custom_operators,
@@ -171,9 +188,6 @@ def disclosure(told: Disclosure, in_full: bool = False) -> list[tuple[str, str]]
     return [*rows, ("real values", str(told.real_values))]
 
 
-# A side in the words of its engine's own documentation. A maintainer does not know our grammar.
-
-
 def name_level(side: Side) -> str:
     return f"ORT_{LEVELS[side.opt]}"
 
@@ -185,14 +199,14 @@ def name_provider(side: Side) -> str:
 
 
 def name_side(side: Side) -> str:
-    """Such as "`CUDAExecutionProvider`, `ORT_ENABLE_ALL` and the option `use_tf32=0`"."""
+    """Describe a side, as in "`CUDAExecutionProvider`, `ORT_ENABLE_ALL` and the option `use_tf32=0`"."""
     terms = [f"`{name_provider(side)}`", f"`{name_level(side)}`"] if side.engine.optimizes else []
     terms += [name_setting(setting) for setting in side.settings() if setting[0] not in ("opt", "backend")]
     return list_settings(terms) if terms else "its default settings"
 
 
 def name_change(change: Change, side: Side) -> str:
-    """To follow "It passes"."""
+    """Describe a change of settings, as a phrase that follows "It passes"."""
     before = dict(side.settings())
     added = [f"with {name_setting(setting)}" for setting in change.added]
     return list_settings([*added, *(f"without {name_setting((key, before.get(key, '')))}" for key in change.removed)])
@@ -215,5 +229,6 @@ def name_setting(setting: Setting) -> str:
 
 
 def list_settings(items: Iterable[str]) -> str:
+    """Join one or more items, as in "a, b and c"."""
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last
