@@ -1,4 +1,4 @@
-"""The inputs of a repro: one .npz file with a feed for each run of a session."""
+"""Store the inputs of a repro in one .npz file, with a feed for each run of a session."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Element types that numpy lacks. They travel as float32 or int8, and are converted at the session's edge."""
+"""Handle the element types that numpy lacks. They travel as float32 or int8, and are converted at the session."""
 
 from __future__ import annotations
 

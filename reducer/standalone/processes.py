@@ -1,8 +1,6 @@
-"""Say how a process ended, read what it printed, and print that again.
+"""Deal with other processes: say how one ended, read and repeat what it printed, and leave none behind.
 
-Commands for a user to paste.
-
-Leave no process behind.
+`command_line` quotes a command for the user to paste.
 """
 
 from __future__ import annotations

@@ -1,10 +1,10 @@
-"""Run each side in a process of its own, and compare. Every line of this file is one that a maintainer has to read.
+"""Replay a repro: run each side in a process of its own, and compare the results.
 
-What a repro.py is made of besides `replay`: a way to run each side, and a way to judge. It gets only those it needs.
+Every line of this file is one that a maintainer has to read. Besides `replay`, a repro.py holds a way to run each side
+and a way to judge, and it gets only those that it needs. A way to run takes the side, the model's path, the feeds, and
+a function to call once its engine is imported.
 
-A way to run takes the side, the model's path, the feeds, and a function to call once its engine is imported.
-
-Open the page beside this script in a new browser, and print what it shows.
+For a repro in the browser, `replay_page` opens the page beside the script in a new browser, and prints what it shows.
 """
 
 from __future__ import annotations

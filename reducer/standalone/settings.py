@@ -1,7 +1,4 @@
-"""What the KEY in a side's KEY=VALUE means.
-
-Find ONNX Runtime's plugin providers without importing it.
-"""
+"""Define what the KEY in a side's KEY=VALUE means, and find ONNX Runtime's plugin providers without importing it."""
 
 from __future__ import annotations
 

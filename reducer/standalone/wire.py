@@ -1,4 +1,7 @@
-"""Messages between the reducer and a worker: one line of JSON, then the bytes of its arrays. Nothing is pickled."""
+"""Send messages between the reducer and a worker.
+
+A message is one line of JSON, followed by the bytes of its arrays. Nothing is pickled.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ def send(stream: IO[bytes], message: dict[str, Any], arrays: Sequence[Any] = ())
 
 
 def receive(stream: Any) -> tuple[dict[str, Any], list[Any]]:
+    """Read one message, and return its fields and arrays. Raise EOFError if the other end is gone."""
     import numpy as np  # late, so that the reducer can send its first message before it has imported numpy
 
     line = stream.readline()

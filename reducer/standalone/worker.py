@@ -1,6 +1,7 @@
-"""The worker: holds one session at a time, and answers the reducer's requests.
+"""A worker holds one session at a time, and answers the reducer's requests.
 
-Feed a session in the way that a side asks for: not at all, one feed after the other, or from several threads.
+`Feeder` feeds the session in the way that a side asks for: not at all, one feed after the other, or from several
+threads.
 """
 
 from __future__ import annotations
@@ -29,11 +30,14 @@ ROUNDS, SECONDS_FOR_ROUNDS = 32, 2
 
 
 class Worker:
+    """A Worker carries out the reducer's requests with one engine."""
+
     def __init__(self, engine: type[Session]) -> None:
         self.engine = engine
         self.feeder: Any = None
 
     def answer(self, request: dict[str, Any], arrays: list[Any]) -> tuple[dict[str, Any], list[Any]]:
+        """Carry out a request, and return the reply's fields and arrays. An error becomes a reply too."""
         try:
             return self._do(request, arrays)
         except CannotStart as error:
@@ -48,6 +52,7 @@ class Worker:
             return {"error": str(error) or type(error).__name__, "in_build": isinstance(error, BuildError)}, []
 
     def _do(self, request: dict[str, Any], arrays: list[Any]) -> tuple[dict[str, Any], list[Any]]:
+        """Carry out the request that the field "do" names. The last case, "load", opens a new session."""
         if request["do"] == "run":
             given = iter(arrays)
             runs = self.feeder.run(
@@ -77,7 +82,10 @@ class Worker:
 
 
 def listen(stream: Any, requests: queue.Queue[Any]) -> None:
-    """Read in a thread of its own, to notice the reducer's death even in the middle of a run."""
+    """Put each request into the queue, and end the process when the stream ends.
+
+    This runs in a thread of its own, to notice the reducer's death even in the middle of a run.
+    """
     try:
         while True:
             requests.put(wire.receive(stream))
@@ -86,6 +94,7 @@ def listen(stream: Any, requests: queue.Queue[Any]) -> None:
 
 
 def serve(module: str, session_class: str) -> None:
+    """Be a worker: import the engine, greet the reducer, and answer its requests until it goes away."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     die_with_parent()
     # Move off the standard streams. ONNX Runtime prints notices on the output, and on Windows a library

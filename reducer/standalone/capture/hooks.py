@@ -1,6 +1,6 @@
-"""Watch the methods of ONNX Runtime's classes, which also reaches programs that have imported those by name.
+"""Watch a program's calls to ONNX Runtime, without any way of changing what those calls do.
 
-Look on while a program calls a method, without any way of changing what the call does.
+The methods of the runtime's classes are replaced, which also reaches programs that have imported the classes by name.
 """
 
 from __future__ import annotations
@@ -18,21 +18,22 @@ from ..packed_types import from_ort_value
 from .record import note_missed
 from .session import ProgramSession, Told, providers_in
 
-# How the runtime turns a feed down before any node has run.
+# These are the messages with which the runtime refuses a feed before any node has run.
 REFUSED_FEED = re.compile(
     r"invalid dimensions for input|Invalid rank for input|Unexpected input data type|Invalid (Feed )?Input Name"
     r"|Required inputs|Missing Input|Model requires \d+ inputs",
     re.IGNORECASE,
 )
-Readers = Dict[str, Callable[[Any], np.ndarray]]  # of each bound input's present value, given the session
+Readers = Dict[str, Callable[[Any], np.ndarray]]  # for each bound input, reads its value, given the session
 
 Value = TypeVar("Value")
-# It has the method's parameters. It runs up to its `yield` before the call, and there gets the call's error, if any.
+# A watcher is a generator with the parameters of the method that it watches. It runs up to its `yield` before the call.
+# After the call, the `yield` gives the call's error or None, so `if not (yield):` means "if the call succeeded".
 Watcher = Generator[None, Optional[Exception], None]
 
 
 class Capture:
-    """Each `on_` method is a watcher of the method with its parameters."""
+    """A Capture records a program's sessions. Each `on_` method is a watcher of one of the runtime's methods."""
 
     def __init__(self, ort: Any, root: Path, max_runs: int, python: str = "") -> None:
         self.ort, self.root, self.max_runs, self.python = ort, root, max_runs, python
@@ -42,6 +43,7 @@ class Capture:
         self.replaced: list[tuple[type, str, Any]] = []
 
     def start(self) -> None:
+        """Replace the runtime's methods with watched ones."""
         watchers: dict[type, dict[str, Callable[..., Watcher]]] = {
             self.ort.SessionOptions: {
                 "add_session_config_entry": self.on_config_entry,
@@ -74,6 +76,7 @@ class Capture:
                 setattr(owner, name, watched(getattr(owner, name), methods[name], self.note_trouble))
 
     def stop(self) -> None:
+        """Put the runtime's own methods back."""
         for owner, name, real in self.replaced:
             setattr(owner, name, real)
 
@@ -144,7 +147,7 @@ class Capture:
         return self.on_run(session, output_names, input_dict_ort_values)
 
     def on_run_with_binding(self, session: Any, iobinding: Any, run_options: Any = None) -> Watcher:
-        """The buffers are read now, since a program may have refilled them since it bound them."""
+        """Watch a run with I/O binding. The buffers are read now, since the program may refill them after binding."""
         readers = self.bound.get(iobinding) or {}
         return self.running(session, lambda: {name: read(session) for name, read in readers.items()}, True)
 
@@ -158,7 +161,7 @@ class Capture:
 
     def on_bind_address(self, binding: Any, name: str, *place: Any, **more: Any) -> Watcher:
         def read(session: Any) -> np.ndarray:
-            """The runtime copies from any device for us, if the address is bound as an output."""
+            """Read the buffer. The runtime copies from any device for us, if the address is bound as an output."""
             probe = session.io_binding()
             probe.bind_output(session.get_outputs()[0].name, *place, **more)
             return np.array(probe.copy_outputs_to_cpu()[0])
@@ -178,7 +181,8 @@ class Capture:
     def running(
         self, session: Any, read_feed: Callable[[], Mapping[str, np.ndarray]], through_binding: bool = False
     ) -> Watcher:
-        seen = self.sessions.get(session)  # None for one that was made before the capture began
+        """Watch one run: save its feed before the call, and forget that feed if the runtime refuses it."""
+        seen = self.sessions.get(session)  # None for a session that was made before the capture began
         if seen is None or seen.record.model is None:
             return
         if others := [value.name for value in session.get_inputs() if not value.type.startswith("tensor(")]:
@@ -197,7 +201,10 @@ class Capture:
 
 
 def watched(real: Any, watcher: Callable[..., Watcher], on_trouble: Callable[[Any, Exception], None]) -> Any:
-    """`on_trouble` gets the method's owner and the watcher's own error, which never reaches the program."""
+    """Return a method that calls `real`, and runs the watcher around that call.
+
+    `on_trouble` gets the method's owner and any error of the watcher's own, which never reaches the program.
+    """
 
     def safely(owner: Any, step: Callable[[], Any]) -> Any:
         try:
@@ -229,7 +236,10 @@ def watched(real: Any, watcher: Callable[..., Watcher], on_trouble: Callable[[An
 
 
 class ByObject(Generic[Value]):
-    """Something for each of the program's objects, while it lives. A subclass may have no hash, or a shared one."""
+    """A ByObject holds a value for each of the program's objects, for as long as that object lives.
+
+    It goes by identity, since a subclass may have no hash, or a shared one.
+    """
 
     def __init__(self) -> None:
         self.values: dict[int, Value] = {}

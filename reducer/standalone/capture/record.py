@@ -1,7 +1,4 @@
-"""The folder of one captured session: its model, its feeds, and the command that reduces it.
-
-Keep a session's model, since the program may delete or replace its file.
-"""
+"""Write the folder of one captured session: its model, its feeds, and the command that reduces it."""
 
 from __future__ import annotations
 
@@ -24,13 +21,14 @@ from ..processes import command_line
 COMMAND_FILE, DROPPED_FILE, MISSED_FILE = "command.txt", "dropped.txt", "missed.txt"
 MODEL_FOLDER, WEIGHTS_FILE, MODEL_PATH_FILE = "model", "added-weights.npz", "model.txt"
 
-LARGE_BYTES = 1 << 30  # such a model stays where it is, unless that is a temporary folder
-# A tensor's entry with the key "location", and its value's length. The program's interpreter may have no onnx.
+LARGE_BYTES = 1 << 30  # a larger model stays where it is, unless that is a temporary folder
+# This matches a tensor's entry "location" and the length of its value in the model's bytes.
+# The model is not parsed, since the program's interpreter may have no onnx.
 LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 
 
 class Record:
-    """All is on disk before the runtime is called, so that it survives a crash."""
+    """A Record writes one session's folder. All is on disk before the runtime is called, so it survives a crash."""
 
     def __init__(self, root: Path, max_runs: int) -> None:
         self.folder, self.max_runs = new_folder(root), max_runs
@@ -43,12 +41,16 @@ class Record:
         self.lock = threading.Lock()
 
     def describe(self, model: Path, side: str) -> None:
+        """Set the session's model and side, and write its command."""
         self.model, self.side = model, side
         (self.folder / MODEL_PATH_FILE).write_text(str(model), "utf-8")
         self.write_command()
 
     def begin_run(self, read_feed: Callable[[], Mapping[str, np.ndarray]], through_binding: bool) -> Path | None:
-        """The feed's file, if it is kept. `end_run` has to follow, even after an error."""
+        """Note that a run begins, and save its feed. Return the feed's file, or None if enough are kept already.
+
+        `end_run` has to follow, even after an error.
+        """
         with self.lock:
             before, path = dict(self.feeding), None
             self.running += 1
@@ -85,13 +87,14 @@ class Record:
 
 
 def save(arrays: Mapping[str, np.ndarray], path: Path) -> Path:
-    """Whole or not at all."""
+    """Write arrays into a file that appears whole or not at all, and return its path."""
     draft = path.with_suffix(".part")
     save_arrays(arrays, draft)
     return draft.replace(path)
 
 
 def note_missed(folder: Path, what: str) -> None:
+    """Add a line to the folder's list of what the capture has missed, unless that line is there already."""
     path, line = folder / MISSED_FILE, " ".join(what.split())
     if not path.exists() or line not in path.read_text("utf-8").splitlines():
         with path.open("a", encoding="utf-8") as file:
@@ -99,7 +102,7 @@ def note_missed(folder: Path, what: str) -> None:
 
 
 def new_folder(root: Path) -> Path:
-    """Several processes of one program may ask at once."""
+    """Make the next free folder sessionN. Several processes of one program may ask at once."""
     folders = (root / f"session{number}" for number in itertools.count())
     while True:
         folder = next(folders)
@@ -111,7 +114,11 @@ def new_folder(root: Path) -> Path:
 
 
 def keep(model: Any, weights_folder: str, in_memory: Mapping[str, bytes], folder: Path) -> Path:
-    """The path to run it from. `in_memory` has the weight files that the program has handed over as buffers."""
+    """Copy a session's model and weights into `folder`, and return the path to run it from.
+
+    The copy is needed since the program may delete or replace its file. `in_memory` has the weight files that the
+    program has handed over as buffers.
+    """
     if isinstance(model, bytes):
         name, home, locations = "model.onnx", Path(weights_folder), weight_files(model)
     else:
@@ -138,7 +145,7 @@ def keep(model: Any, weights_folder: str, in_memory: Mapping[str, bytes], folder
 
 
 def weight_files(content: Any) -> set[str]:
-    """Only those within the model's folder, as the runtime demands."""
+    """Return the weight files that a model's bytes name, but only those within its folder, as the runtime demands."""
     found = set()
     for match in LOCATION.finditer(content):
         length = sum((byte & 0x7F) << (7 * position) for position, byte in enumerate(match[1]))

@@ -1,4 +1,4 @@
-"""One session of the program: what it was told, and the side that it really runs on."""
+"""Follow one session of the program: the options that it was given, and the side that it really runs on."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ..settings import BEHIND, LEVELS, runtime_variables, short_name
 from . import record
 from .record import MODEL_FOLDER, WEIGHTS_FILE, Record, note_missed, save
 
-# Entries cannot be listed. These are looked up, for options that were made before the capture began.
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+# Config entries cannot be listed. These keys are looked up, for options that were made before the capture began.
 COMMON_CONFIG_KEYS = (
     *("session.disable_prepacking", "session.set_denormal_as_zero", "session.disable_quant_qdq"),
     *("session.qdqisint8allowed", "session.x64quantprecision", "session.qdq_matmulnbits_accuracy_level"),
@@ -23,11 +23,11 @@ COMMON_CONFIG_KEYS = (
 ADDRESS_OPTIONS = ("user_compute_stream", "has_user_compute_stream", "gpu_external_")  # meaningless in another process
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 
-Providers = Dict[str, Dict[str, str]]  # the options of each, in their order
+Providers = Dict[str, Dict[str, str]]  # each provider's options, in the session's order of providers
 
 
 class Told:
-    """What a program has told one SessionOptions."""
+    """A Told holds what a program has set on one SessionOptions."""
 
     def __init__(self) -> None:
         self.config_keys = list(COMMON_CONFIG_KEYS)
@@ -39,6 +39,8 @@ class Told:
 
 
 class ProgramSession:
+    """A ProgramSession turns one session's options and providers into a side, and keeps its Record up to date."""
+
     def __init__(self, root: Path, max_runs: int, wished: Providers) -> None:
         self.root, self.wished = root, wished
         self.record = Record(root, max_runs)
@@ -46,7 +48,10 @@ class ProgramSession:
         self.running_on: list[str] = []
 
     def describe(self, model: Any, options: Any, told: Told, more: Sequence[str]) -> None:
-        """Before it is created, which may crash. `more` are settings that its options do not hold."""
+        """Save the session's model and settings before the session is created, which may crash.
+
+        `more` has the settings that its options do not hold.
+        """
         config = {}
         for key in told.config_keys:
             with contextlib.suppress(RuntimeError):  # not set
@@ -69,13 +74,16 @@ class ProgramSession:
         save(weights, self.record.folder / WEIGHTS_FILE)
 
     def follow(self, session: Any) -> None:
-        """The runtime moves a session to other providers when one does not load, or raises an error."""
+        """Update the record to the providers that the session now runs on.
+
+        The runtime moves a session to other providers when one does not load, or raises an error.
+        """
         names = list(session.get_providers())
         if names == self.running_on or self.record.model is None:
             return
         self.running_on, used = names, {name: self.wished.get(name, {}) for name in names}
         first_wish, model = next(iter(self.wished), names[0]), self.record.model
-        if first_wish != names[0]:  # after an error, it has also dropped every option
+        if first_wish != names[0]:  # after an error, the runtime has also dropped every option
             told = session.get_provider_options()
             used = {name: {key: told.get(name, {}).get(key, used[name][key]) for key in used[name]} for name in names}
         if self.record.feeds and self.side_for(used) != self.record.side:
@@ -88,6 +96,7 @@ class ProgramSession:
         self.miss_other_providers(used)
 
     def side_for(self, providers: Providers) -> str:
+        """Return the text of the side for these providers."""
         first = next(iter(providers))
         options = {} if first == CPU else dict(providers[first])
         if first == TENSORRT:
@@ -95,7 +104,10 @@ class ProgramSession:
         return ",".join([short_name(first), *self.settings, *(f"{key}={value}" for key, value in options.items())])
 
     def miss_other_providers(self, used: Providers) -> None:
-        """A side is one provider and the CPU, with CUDA in between for TensorRT."""
+        """Note the providers and options that the side cannot express.
+
+        A side is one provider and the CPU, with CUDA in between for TensorRT.
+        """
         first = next(iter(used))
         in_side = {first, CUDA} if first == TENSORRT else {first}
         for name, options in used.items():
@@ -108,11 +120,15 @@ class ProgramSession:
             self.miss("The command gives CUDA the nodes that TensorRT leaves, and the program gave them to the CPU.")
 
     def miss(self, what: str) -> None:
+        """Note a way in which the command differs from what the program did."""
         note_missed(self.record.folder, what)
 
 
 def providers_in(providers: Any, provider_options: Any) -> Providers:
-    """From the arguments of InferenceSession, where a provider is a name, or a name with its options."""
+    """Return each provider's options from the arguments of InferenceSession.
+
+    There a provider is a name, or a name with its options.
+    """
     found: Providers = {}
     for position, entry in enumerate(providers or ()):
         separate = provider_options[position] if provider_options else {}

@@ -9,7 +9,10 @@ from typing import Any
 
 
 class WaitForRuntime:
-    """A finder that finds nothing itself. Importing the runtime ourselves would precede the program's own set-up."""
+    """This import finder finds nothing itself, but starts the capture once the program has imported the runtime.
+
+    If we imported the runtime ourselves, that would come before the program's own set-up.
+    """
 
     def __init__(self, root: str, max_runs: int, our_prefix: str) -> None:
         self.root, self.max_runs = Path(root), max_runs
@@ -41,6 +44,7 @@ class WaitForRuntime:
 
 
 def install(root: str, max_runs: int, our_prefix: str) -> None:
+    """Start the capture now if ONNX Runtime is imported already, and else as soon as it is."""
     waiting = WaitForRuntime(root, max_runs, our_prefix)
     if "onnxruntime" in sys.modules:
         waiting.capture(sys.modules["onnxruntime"])

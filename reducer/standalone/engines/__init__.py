@@ -1,1 +1,1 @@
-"""What runs a model. `session.py` has the interface, and `onnx_reference.py` is the example to copy."""
+"""Each engine runs models. `session.py` has their interface, and `onnx_reference.py` is the example to copy."""

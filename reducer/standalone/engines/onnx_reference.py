@@ -1,4 +1,4 @@
-"""ONNX's own evaluator, which is written in Python and shares no kernel with any runtime."""
+"""Run a model with ONNX's own evaluator, which is written in Python and shares no kernel with any runtime."""
 
 from __future__ import annotations
 

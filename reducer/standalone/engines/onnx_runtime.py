@@ -1,6 +1,6 @@
-"""ONNX Runtime, on one of its providers.
+"""Run a model with ONNX Runtime, on one of its providers.
 
-ONNX Runtime's I/O binding, with inputs and outputs on the device, in buffers that stay from run to run.
+With I/O binding, the inputs and outputs are on the device, in buffers that stay from run to run.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""OpenVINO without ONNX Runtime."""
+"""Run a model with OpenVINO itself, without ONNX Runtime."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""What ONNX Runtime's TensorRT provider needs around it: its libraries, and an ear on standard error.
+"""Support ONNX Runtime's TensorRT provider: load its libraries, and watch standard error for its build errors.
 
-Pick the cause out of what TensorRT has logged. The exceptions above it only say that there is no engine.
+The cause of such an error is picked out of TensorRT's log, since the exceptions only say that there is no engine.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The user's own program, which runs a model on one sample and writes its outputs into a folder."""
+"""Run a model with the user's own program, which takes one sample and writes its outputs into a folder."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""The user's PyTorch model, as the truth for its export. It is their own code, and is run as such.
+"""Run the user's PyTorch model, as the truth for its export. It is their own code, and is run as such.
 
-Record each call of a PyTorch model's modules in one run, and repeat single calls in other ways.
+`CallRecorder` records each call of the model's modules in one run, and repeats single calls in other ways.
 """
 
 from __future__ import annotations
@@ -24,12 +24,14 @@ import numpy as np
 from .session import Feed, Session
 
 MOST_BYTES = 4 << 30  # later tensors are not kept, so a fault there is blamed on a module further out
-MOST_DEPTH = 6
+MOST_DEPTH = 6  # how deep to look for tensors in nested results
 
 
 class PyTorch(Session):
+    """A PyTorch holds the user's module, and answers requests about it."""
+
     def __init__(self, model: Any, side: dict[str, Any], log_level: int = 3) -> None:
-        """`model` is a module, or the path of an archive, or of a file with the function that the side names."""
+        """Load the model: a module, or the path of an archive or of a file with the function that the side names."""
         self.torch: Any = importlib.import_module("torch")
         self.program: Any = None
         if isinstance(model, str):
@@ -47,6 +49,7 @@ class PyTorch(Session):
         return {"version": importlib.import_module("torch").__version__}
 
     def ask(self, request: dict[str, Any], arrays: list[np.ndarray]) -> tuple[dict[str, Any], list[np.ndarray]]:
+        """Answer a request. Its field "for" asks for all "calls", for the "reasons" of one, or else for the outputs."""
         was_training = self.program is None and any(module.training for module in self.module.modules())
         with self.for_inference():
             if request["for"] == "reasons":
@@ -62,7 +65,10 @@ class PyTorch(Session):
 
     @contextlib.contextmanager
     def for_inference(self) -> Iterator[None]:
-        """The module may be the caller's own, so it gets its modes back."""
+        """Turn off training mode and gradients in the block.
+
+        The module may be the caller's own, so it gets its modes back afterwards.
+        """
         modes = {module: module.training for module in self.module.modules()}
         for module in modes:
             module.training = False
@@ -74,12 +80,12 @@ class PyTorch(Session):
                 module.training = mode
 
     def own_tensor(self) -> Any:
-        """One that has the module's device and its float type."""
+        """Return a tensor that has the module's device and its float type."""
         floats = (one for one in self.module.parameters() if one.is_floating_point())
         return next(floats, self.torch.zeros(()))
 
     def call(self, feed: Feed) -> Any:
-        """By keyword if the export has kept the arguments' names, and else in order."""
+        """Call the module with a feed: by keyword if the export has kept the arguments' names, and else in order."""
         own, given = self.own_tensor(), {}
         for name, array in feed.items():
             tensor = self.torch.from_numpy(array.copy()).to(own.device)
@@ -90,16 +96,16 @@ class PyTorch(Session):
         parameters = inspect.signature(self.module.forward).parameters
         named = [name for name, one in parameters.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-        if (
-            given.keys() <= set(named)
-            or (takes_any and not given.keys().isdisjoint(named))
-            or (takes_any and not named)
-        ):
+        fits_keywords = takes_any and (not named or not given.keys().isdisjoint(named))
+        if given.keys() <= set(named) or fits_keywords:
             return self.module(**given)
         return self.module(*given.values())
 
     def as_exported(self, given: dict[str, Any]) -> tuple[Any, Any]:
-        """An archive knows how its arguments were nested, and the values of those that were no tensors."""
+        """Return the arguments and keywords for a module from an archive.
+
+        An archive knows how its arguments were nested, and the values of those that were no tensors.
+        """
         specs = [spec.arg for spec in self.program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
         names = [spec.name for spec in specs if not hasattr(spec, "value")]
         if len(names) != len(given):
@@ -110,7 +116,10 @@ class PyTorch(Session):
 
 
 def _call_in_file(path: str, name: str) -> Any:
-    """The file may import its neighbours, as it could if Python ran it."""
+    """Run a Python file, and return the result of its function `name`.
+
+    The file may import its neighbours, as it could if Python ran it.
+    """
     sys.path.insert(0, str(Path(path).resolve().parent))
     sys.argv = [path]
     defined = runpy.run_path(path)
@@ -120,12 +129,14 @@ def _call_in_file(path: str, name: str) -> Any:
 
 
 class CallRecorder:
+    """A CallRecorder records each call of a model's modules, with the tensors that go in and come out."""
+
     def __init__(self, torch: Any, model: Any) -> None:
         self.torch, self.model = torch, model
-        # Each has a "name", a "class", its "parent" call, and its "inputs" and "outputs" as positions in `tensors`.
+        # A call has a "name", a "class", its "parent" call, and its "inputs" and "outputs" as positions in `tensors`.
         self.calls: list[dict[str, Any]] = []
         self.tensors: list[Any] = []
-        self.arguments: list[tuple[Any, Any, Any]] = []  # of each call, with its module
+        self.arguments: list[tuple[Any, Any, Any]] = []  # each call's module, arguments and keywords
         self.known: dict[tuple[int, int], tuple[Any, int]] = {}
         self.stack: list[int] = []
         self.bytes_kept = 0
@@ -160,7 +171,11 @@ class CallRecorder:
         return [position for position in found if position is not None]
 
     def position_of(self, tensor: Any) -> int | None:
-        """A copy is kept, since a later module may work in place. One that does so through .data bumps no version."""
+        """Return a tensor's position in `tensors`, and add a copy if it is new. Return None if too much is kept.
+
+        A copy is kept, since a later module may work in place. The values are compared too, since a change through
+        .data does not raise a tensor's version.
+        """
         reference, position = self.known.get((id(tensor), tensor._version), (lambda: None, 0))
         if reference() is tensor and self.torch.equal(self.tensors[position], tensor):
             return position
@@ -175,7 +190,7 @@ class CallRecorder:
         return [as_numpy(self.torch, tensor) for tensor in self.tensors]
 
     def reasons(self, call: int, export_to: str, flags: dict[str, Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
-        """One call's operators, its outputs in training mode, and whether it has been exported anew to that path.
+        """Return one call's operators, whether it could be exported to `export_to`, and its outputs in training mode.
 
         Any of these may fail in the user's code, which only means that we know less.
         """
@@ -195,11 +210,15 @@ class CallRecorder:
         return told, in_training
 
     def repeat(self, call: int, module: Any) -> Any:
+        """Call `module` with copies of a recorded call's arguments."""
         copies = self.torch.utils._pytree.tree_map_only(self.torch.Tensor, self.torch.clone, self.arguments[call][1:])
         return module(*copies[0], **copies[1])
 
     def export(self, call: int, path: str, flags: dict[str, Any]) -> None:
-        """With this call's tensors as the example. They become the inputs `given0` and so on, by their positions."""
+        """Export one call's module, with that call's tensors as the example.
+
+        The tensors become the inputs `given0` and so on, by their positions.
+        """
         torch, (module, *given) = self.torch, self.arguments[call]
         pytree, positions = torch.utils._pytree, list(dict.fromkeys(self.calls[call]["inputs"]))
         order = {id(self.tensors[position]): number for number, position in enumerate(positions)}
@@ -217,7 +236,7 @@ class CallRecorder:
 
 
 def operator_log(torch: Any, found: list[str]) -> Any:
-    """A context that lists the operators that compute, each with its arguments."""
+    """Return a context that appends to `found` each operator that computes, with its arguments."""
 
     def described(value: Any) -> str:
         return f"Tensor{list(value.shape)}" if torch.is_tensor(value) else repr(value)
@@ -234,12 +253,15 @@ def operator_log(torch: Any, found: list[str]) -> Any:
 
 
 def class_of(module: Any) -> str:
-    """An archive's modules are all of one class, but remember the real one."""
+    """Return the name of a module's class. An archive's modules are all of one class, but remember the real one."""
     return str(getattr(module, "_ty", None) or type(module).__name__).rpartition(".")[2]
 
 
 def tensors_in(torch: Any, value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """In the order in which an exporter flattens them, each with the last key on the way to it."""
+    """Yield the tensors in a nested value, each with the last key on the way to it.
+
+    They come in the order in which an exporter flattens them.
+    """
     if torch.is_tensor(value):
         yield name, value
         return

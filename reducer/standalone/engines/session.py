@@ -1,4 +1,4 @@
-"""What an engine has to offer: open a model, and run a feed."""
+"""Define what every engine has to offer: opening a model, and running a feed."""
 
 from __future__ import annotations
 

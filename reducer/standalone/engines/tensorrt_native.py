@@ -1,4 +1,4 @@
-"""TensorRT or TensorRT-RTX without ONNX Runtime, through Polygraphy, which knows their versions."""
+"""Run a model with TensorRT or TensorRT-RTX, not through ONNX Runtime but Polygraphy, which knows their versions."""
 
 from __future__ import annotations
 

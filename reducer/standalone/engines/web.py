@@ -1,4 +1,7 @@
-"""onnxruntime-web in a real browser. One page serves all sessions, since only its first takes seconds."""
+"""Run a model with onnxruntime-web in a real browser.
+
+One page serves all sessions, since only its first session takes seconds.
+"""
 
 from __future__ import annotations
 
