@@ -1,1 +1,1 @@
-"""The parts of scripts/benchmark."""
+"""This package holds the parts of scripts/benchmark."""

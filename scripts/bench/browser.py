@@ -1,4 +1,4 @@
-"""Real bugs of onnxruntime-web in a network of some 600 nodes."""
+"""Measure real bugs of onnxruntime-web in a network of some 600 nodes."""
 
 import dataclasses
 import json
@@ -9,7 +9,7 @@ from corpus import bugs, network
 from reducer.runtime import releases, sides
 
 from . import measure
-from .rows import PLANTED, row, save
+from .measure import PLANTED, row, save
 
 ON_WASM = dataclasses.replace(PLANTED, target="web,backend=wasm,ort=1.30.0")
 RUN_ONCE = """

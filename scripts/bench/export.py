@@ -1,4 +1,4 @@
-"""A transformer of 12 layers, one of whose modules the exporter gets wrong."""
+"""Measure the diagnosis of a transformer of 12 layers, one of whose modules the exporter gets wrong."""
 
 import sys
 import warnings
@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from . import measure
-from .rows import row
+from .measure import row
 
 WRONG = "inner.encoder.layer.7.intermediate.intermediate_act_fn"
 RUN_ONCE = """
@@ -20,6 +20,8 @@ with torch.no_grad():
 
 
 class Smooth(torch.nn.Module):
+    """This is the module that the exporter gets wrong."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.avg_pool2d(x[None], (1, 3), 1, (0, 1), divisor_override=1)[0]
 

@@ -1,4 +1,7 @@
-"""Time the floor, ortreduce and Polygraphy on a model in a folder."""
+"""Save a model into a folder, time the floor, ortreduce and Polygraphy on it, and print the figures.
+
+The floor is the time that it takes to run the model once on each side, each in a new process.
+"""
 
 import contextlib
 import json
@@ -13,6 +16,7 @@ import numpy as np
 import onnx
 import psutil
 
+from corpus import bugs
 from corpus.bugs import Bug
 
 from . import run_side
@@ -20,10 +24,13 @@ from . import run_side
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 RUN_SIDE = [sys.executable, run_side.__file__]
 POLYGRAPHY_SECONDS = 600
+PLANTED = bugs.load("transposed_times_vector")  # the bug that most parts hide in their models
 
 
 @dataclass(frozen=True)
 class Reduction:
+    """A Reduction holds what one tool's reduction cost, and how many nodes it left."""
+
     seconds: float
     nodes: int | None  # None if it did not finish
     sessions: int = 0
@@ -31,13 +38,27 @@ class Reduction:
 
 
 class Ran(NamedTuple):
+    """A Ran holds the time, the findings and the peak memory of one ortreduce command."""
+
     seconds: float
     found: dict[str, Any]  # the JSON
     private_bytes: int
 
 
+def row(name: str, value: str, goal: str = "") -> None:
+    """Print one figure beside its goal."""
+    print(f"{name:60}{value:46}{goal and 'goal: ' + goal}", flush=True)
+
+
+def save(folder: Path, model: onnx.ModelProto, feed: dict[str, np.ndarray], external: bool = False) -> None:
+    """Write model.onnx and inputs.npz. With `external`, the weights go into weights.bin."""
+    (folder / "weights.bin").unlink(missing_ok=True)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=external, location="weights.bin")
+    np.savez(folder / "inputs.npz", **feed)
+
+
 def seconds_of(*commands: list[str], tries: int = 2, folder: Path | None = None) -> float:
-    """The best of some tries, since the first also fills the file cache."""
+    """Return the time that the commands take together. It is the best of some tries, as the first fills the cache."""
     times = []
     for _ in range(tries):
         started = time.perf_counter()
@@ -48,12 +69,13 @@ def seconds_of(*commands: list[str], tries: int = 2, folder: Path | None = None)
 
 
 def floor(folder: Path, reference: str, target: str) -> float:
+    """Return the time that it takes to run the model once on each side."""
     runs = ([*RUN_SIDE, "once", "model.onnx", "inputs.npz", side] for side in (reference, target))
     return seconds_of(*runs, folder=folder)
 
 
 def run(folder: Path, flags: list[str], watch_memory: bool = False) -> Ran:
-    """ortreduce on model.onnx."""
+    """Run ortreduce on model.onnx with these flags."""
     command = [sys.executable, "-m", "reducer", "model.onnx", *flags, "--json"]
     started, peak = time.perf_counter(), 0
     with (folder / "findings.json").open("wb") as findings:
@@ -68,6 +90,7 @@ def run(folder: Path, flags: list[str], watch_memory: bool = False) -> Ran:
 
 
 def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False, fix: bool = False) -> Reduction:
+    """Reduce the model with ortreduce. Exit if it misses the bug's known minimum, or a fix that was asked for."""
     flags = ["--inputs", "inputs.npz", "--target", bug.target, *(["--fix", "fixed.onnx"] if fix else [])]
     seconds, found, peak = run(folder, flags, watch_memory)
     if found["exit_code"] or found["nodes_after"] != len(bug.repro):
@@ -78,8 +101,9 @@ def ortreduce(folder: Path, bug: Bug, watch_memory: bool = False, fix: bool = Fa
 
 
 def polygraphy(folder: Path, bug: Bug) -> Reduction:
-    """At its best: fixed shapes, true values at every cut, a check that knows the failure, bisect and then linear.
+    """Reduce the model with Polygraphy at its best.
 
+    It gets fixed shapes, true values at every cut and a check that knows the failure, and runs bisect and then linear.
     Recording those values is not counted in its time.
     """
     model, feed = onnx.load(folder / "model.onnx"), dict(np.load(folder / "inputs.npz"))

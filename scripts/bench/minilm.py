@@ -1,4 +1,4 @@
-"""A trained MiniLM, and what ONNX Runtime's static quantizer makes of it."""
+"""Download a trained MiniLM, and quantize it with ONNX Runtime's static quantizer."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ BATCHES = [
 
 
 def write(folder: Path) -> None:
-    """original.onnx, model.onnx, and padded batches in samples/."""
+    """Write original.onnx, the quantized model.onnx, and padded batches in samples/."""
     shutil.copy(hf_hub_download(REPOSITORY, "onnx/model.onnx"), folder / "original.onnx")
     vocabulary = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())["model"]["vocab"]
     feeds = [_feed(batch, vocabulary) for batch in BATCHES]

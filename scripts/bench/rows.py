@@ -1,37 +1,26 @@
-"""The benchmark's parts. Each builds its models, measures, and prints its figures beside the goal."""
+"""Each part of the benchmark builds its models, measures, and prints its figures beside the goal."""
 
 import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from corpus import bugs, network
 
 from . import measure
-
-PLANTED = bugs.load("transposed_times_vector")
-
-
-def row(name: str, value: str, goal: str = "") -> None:
-    print(f"{name:60}{value:46}{goal and 'goal: ' + goal}", flush=True)
+from .measure import PLANTED, row, save
 
 
 def spread(values: list[float], worst: Callable[[list[float]], float] = max) -> str:
+    """Describe the median, the worst and the geometric mean of some figures."""
     mean = statistics.geometric_mean(values)
     return f"median {statistics.median(values):.1f}, worst {worst(values):.1f}, geometric mean {mean:.1f}"
 
 
-def save(folder: Path, model: onnx.ModelProto, feed: dict[str, np.ndarray], external: bool = False) -> None:
-    (folder / "weights.bin").unlink(missing_ok=True)
-    onnx.save(model, folder / "model.onnx", save_as_external_data=external, location="weights.bin")
-    np.savez(folder / "inputs.npz", **feed)
-
-
 def corpus(folder: Path, provider: str, with_polygraphy: bool) -> None:
-    """Each bug of the installed release, in a network of some 600 nodes and 70 MB, on 64 rows."""
+    """Measure each bug of the installed release, in a network of some 600 nodes and 70 MB, on 64 rows."""
     multiples, multiples_with_fix, speedups, sessions = [], [], [], []
     for bug in map(bugs.load, bugs.names()):
         if bug.provider != provider or "ort=" in bugs.target_with_bug(bug):
@@ -57,12 +46,11 @@ def corpus(folder: Path, provider: str, with_polygraphy: bool) -> None:
 
 
 def large(folder: Path) -> None:
+    """Measure the time and memory for a model with gigabytes of weights."""
     save(folder, *network.hide([PLANTED.model], blocks=40, width=4096), external=True)
     size = (folder / "weights.bin").stat().st_size
-    floor, ours = (
-        measure.floor(folder, PLANTED.reference, PLANTED.target),
-        measure.ortreduce(folder, PLANTED, watch_memory=True),
-    )
+    floor = measure.floor(folder, PLANTED.reference, PLANTED.target)
+    ours = measure.ortreduce(folder, PLANTED, watch_memory=True)
     row(
         f"a {size / 1e9:.1f} GB model: times the floor",
         f"{ours.seconds / floor:.1f} ({ours.seconds:.1f} s)",
@@ -74,6 +62,7 @@ def large(folder: Path) -> None:
 
 
 def deep(folder: Path) -> None:
+    """Measure how the time grows from 2,000 nodes to 20,000."""
     seconds = []
     for blocks in (400, 4000):
         save(folder, *network.hide([PLANTED.model], blocks=blocks, width=16))
@@ -83,18 +72,18 @@ def deep(folder: Path) -> None:
 
 
 def activations(folder: Path) -> None:
+    """Measure the time and memory for a model with very large intermediate values."""
     rows, width, blocks = 1 << 20, 32, 60
     save(folder, *network.hide([PLANTED.model], blocks=blocks, width=width, rows=rows))
-    floor, ours = (
-        measure.floor(folder, PLANTED.reference, PLANTED.target),
-        measure.ortreduce(folder, PLANTED, watch_memory=True),
-    )
+    floor = measure.floor(folder, PLANTED.reference, PLANTED.target)
+    ours = measure.ortreduce(folder, PLANTED, watch_memory=True)
     value = f"{ours.seconds / floor:.1f}x floor ({ours.seconds:.0f} s), {ours.private_bytes / 1e9:.1f} GB private"
     row(f"{5 * blocks * rows * width * 4 / 1e9:.0f} GB of intermediate values", value)
 
 
 def decoder(folder: Path) -> None:
-    from . import smollm  # only this part needs a download
+    """Measure a real language model into which a bug is spliced."""
+    from . import smollm  # this part needs a download
 
     save(folder, *smollm.with_part(PLANTED.model))
     floor, ours = measure.floor(folder, PLANTED.reference, PLANTED.target), measure.ortreduce(folder, PLANTED)
@@ -102,6 +91,7 @@ def decoder(folder: Path) -> None:
 
 
 def conversion(folder: Path) -> None:
+    """Measure the diagnosis and the fix of a statically quantized MiniLM."""
     from . import minilm  # this part needs a download too
 
     minilm.write(folder)

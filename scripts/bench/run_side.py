@@ -29,6 +29,7 @@ def differs(wanted: np.ndarray, got: np.ndarray) -> bool:
 
 
 def still_fails(model: str, values: str, reference: str, target: str, kind: str) -> bool:
+    """Return whether the model still has a failure of this kind, "error" or "mismatch"."""
     results = []
     for side in (reference, target):
         try:

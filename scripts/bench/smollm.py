@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct (Hugging Face, Apache 2.0) as an ONNX graph with a key-value cache, and a part spliced in."""
+"""Build SmolLM2-135M-Instruct (Hugging Face, Apache 2.0) in ONNX, with a key-value cache and a subgraph spliced in."""
 
 import json
 from pathlib import Path
@@ -18,21 +18,22 @@ PROMPT, ANSWER = ["The", "Ġcapital", "Ġof", "ĠFrance", "Ġis"], "ĠParis"
 
 
 def read_weights() -> dict[str, np.ndarray]:
+    """Download the model's weights, and return them in float32 by their short names."""
     data = Path(hf_hub_download(REPOSITORY, "model.safetensors")).read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     entries = {name: entry for name, entry in json.loads(data[8:start]).items() if "shape" in entry}
     values = np.frombuffer(data, ml_dtypes.bfloat16, offset=start)
-    return {
-        name.removeprefix("model.").removesuffix(".weight"): values[
-            e["data_offsets"][0] // 2 : e["data_offsets"][1] // 2
-        ]
-        .reshape(e["shape"])
-        .astype(np.float32)
-        for name, e in entries.items()
-    }
+    weights = {}
+    for name, entry in entries.items():
+        first_byte, end_byte = entry["data_offsets"]
+        array = values[first_byte // 2 : end_byte // 2].reshape(entry["shape"])
+        weights[name.removeprefix("model.").removesuffix(".weight")] = array.astype(np.float32)
+    return weights
 
 
 class Decoder(Builder):
+    """A Decoder builds the nodes of the model's layers."""
+
     def __init__(self, weights: dict[str, np.ndarray]) -> None:
         super().__init__()
         self.stored = weights
@@ -81,7 +82,7 @@ class Decoder(Builder):
 
 
 def build(weights: dict[str, np.ndarray], part: onnx.ModelProto | None) -> onnx.ModelProto:
-    """It takes one token at a time, so it needs no mask."""
+    """Return the model, with `part` spliced into its middle. It takes one token at a time, so it needs no mask."""
     decoder = Decoder(weights)
     x = decoder.op("Gather", weights["embed_tokens"], "tokens")
     for index in range(LAYERS):
@@ -103,7 +104,10 @@ def build(weights: dict[str, np.ndarray], part: onnx.ModelProto | None) -> onnx.
 
 
 def with_part(part: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    """The model, and the real feed for the last token of a prompt that the sound model completes correctly."""
+    """Return the model with `part` in it, and the real feed for a prompt's last token.
+
+    The model without `part` must complete that prompt correctly.
+    """
     weights = read_weights()
     vocabulary = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())["model"]["vocab"]
     session = onnxruntime.InferenceSession(build(weights, None).SerializeToString(), providers=["CPUExecutionProvider"])

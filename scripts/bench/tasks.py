@@ -19,16 +19,18 @@ from onnxruntime import quantization
 import reducer
 
 from . import measure
-from .rows import row
+from .measure import row
 
 TOKENS = 24
 
 
 class Task(NamedTuple):
+    """A Task names a trained model, the metric that it must meet, and the amount of its inputs."""
+
     repository: str
     kind: Any
     flags: dict[str, str]
-    batches: tuple[int, int]  # given, and held out
+    batches: tuple[int, int]  # how many are given to ortreduce, and how many are held out
     rows: int  # in a batch
 
 
@@ -85,6 +87,7 @@ def measure_all(folder: Path) -> None:
 
 
 def _held_out(home: Path, model: Path, task: Task) -> str:
+    """Describe how a model does on the inputs that were held out."""
     sides = {"original": home / "original.onnx", "inputs": home / "held_out", "target": "cpu"}
     result = reducer.compare(model, **sides, **task.flags)
     kind = task.flags["metric"].partition(":")[0]
@@ -93,6 +96,7 @@ def _held_out(home: Path, model: Path, task: Task) -> str:
 
 
 def _write(task: Task, home: Path) -> None:
+    """Write the task's inputs, its original.onnx and the quantized model.onnx."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(task.repository)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     sentences = iter(_sentences())
@@ -117,10 +121,8 @@ def _write(task: Task, home: Path) -> None:
 
 
 def _sentences() -> list[str]:
-    """Runs of words that do not overlap, in a random order."""
-    words, random = (
-        re.findall(r"[A-Za-z]+[,.]?", " ".join(topics[name] for name in sorted(topics))),
-        np.random.default_rng(0),
-    )
+    """Return sequences of words that do not overlap, in a random order."""
+    words = re.findall(r"[A-Za-z]+[,.]?", " ".join(topics[name] for name in sorted(topics)))
+    random = np.random.default_rng(0)
     found = sorted({" ".join(words[start : start + random.integers(10, 20)]) for start in range(0, len(words), 20)})
     return [found[position] for position in random.permutation(len(found))]

@@ -1,4 +1,4 @@
-"""The cases that have been slowest, or have needed the most memory."""
+"""Measure the cases that have been slowest, or have needed the most memory."""
 
 import sys
 import warnings
@@ -10,7 +10,7 @@ import onnx
 from corpus import network
 
 from . import measure
-from .rows import row, save
+from .measure import row, save
 
 HEADER = '<ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]>\n'
 IMAGE = """g (float[6480,3840] image) => (float[3840] y) {
@@ -44,7 +44,7 @@ def on_cpu(folder: Path) -> None:
 
 
 def on_cuda(folder: Path) -> None:
-    """Healthy networks with random weights, which amplify rounding. This needs PyTorch and torchvision."""
+    """Measure healthy networks with random weights, which amplify rounding. This needs PyTorch and torchvision."""
     from onnxruntime.transformers import float16
 
     _export("raft_small", folder, [(1, 3, 128, 128)] * 2)
@@ -71,6 +71,7 @@ def _against_floor(name: str, folder: Path, target: str, goal: str, inputs: bool
 
 
 def _export(name: str, folder: Path, shapes: list[tuple[int, ...]], **settings: object) -> None:
+    """Export a torchvision model with random weights as model.onnx, with random inputs of these shapes."""
     import torch
     import torchvision
 
