@@ -23,7 +23,8 @@ def summary(found: Compared) -> str:
     if found.is_open:
         result, step = f"It cannot tell: on {total}, the measures disagree.", measures.suggest_metric(measured)
     compared = f"{found.target} (the target) against {found.reference} (the reference)"
-    rows: Rows = [("Compared", compared), ("Limit", measures.describe_tolerance(measured.metric, measured.tolerance))]
+    label = measures.name_of_bound(measured.metric).capitalize()
+    rows: Rows = [("Compared", compared), (label, measures.describe_tolerance(measured.metric, measured.tolerance))]
     rows += labelled("Measures", measures.describe_outputs(measured))
     worst_first = sorted(wrong or found.samples, key=lambda sample: sample.severity, reverse=True)
     for position, sample in enumerate(worst_first[: SAMPLES_NAMED if wrong else 1]):

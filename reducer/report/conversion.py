@@ -81,7 +81,7 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
     listed.append(
         (
             "Restore",
-            f"With {wording.count(len(found.regions), 'part')} of the original, it is right. The gravest first:",
+            f"With {wording.count(len(found.regions), 'region')} of the original, it is right. The most severe first:",
         )
     )
     shown = found.regions if len(found.regions) <= REGIONS_NAMED else found.regions[: REGIONS_NAMED - 1]
@@ -109,13 +109,13 @@ def section(found: Conversion) -> list[str]:
         return [f"<p>{escape(size(found))}</p>"]
     lines = {
         "the converted model against its original": found.errors,
-        "the error that arises in each part, when it is fed the original's values": found.local_errors,
+        "the error that arises in each region, when it is fed the original's values": found.local_errors,
     }
     cells = [(", ".join(one.converted), ", ".join(one.original), _describe_error_left(one)) for one in found.regions]
     parts = [
         f"<p>{escape(size(found))}</p>",
         f"<h2>Error along your model</h2>{layout.plot_errors(lines, found.region_ways, 'restored')}",
-        "<h2>The parts that make it right</h2>",
+        "<h2>The regions that make it right</h2>",
         layout.html_table(cells, ("In the converted model", "In the original", "With it and those above")),
     ]
     if found.option and found.regions:

@@ -17,7 +17,7 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
     """Return the table rows that describe a fixed model. A row without a label continues the one before."""
     claim = f"is right on {fix.side}, checked in a new process on {fix.checked_on}"
     if not fix.is_right:
-        claim = f"has its bugs cured on {fix.side}, but is still beyond the limit on {fix.checked_on}"
+        claim = f"has its bugs cured on {fix.side}, but is still beyond the tolerance on {fix.checked_on}"
     if fix.side.build_only:
         claim = f"builds on {fix.side}; its outputs were checked on the reference only"
     found = [("Fixed", f"{fix.files[0]} (private) {claim}")]

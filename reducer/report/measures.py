@@ -63,6 +63,11 @@ def _describe_output(metric: Metric, name: str, figures: Figures) -> str:
     return ", ".join([f"max {figures.largest:.2g}", *fitting])
 
 
+def name_of_bound(metric: Metric) -> str:
+    """Return the word for what a model has to meet: a "limit" of the user's --metric, or else a "tolerance"."""
+    return "limit" if metric.limits or metric.functions else "tolerance"
+
+
 def describe_tolerance(metric: Metric, tolerance: Tolerance) -> str:
     """Return a sentence that says how large a difference may be: by the user's own options, or by default."""
     own = [str(limit) for limit in metric.limits]
@@ -71,6 +76,6 @@ def describe_tolerance(metric: Metric, tolerance: Tolerance) -> str:
     if not tolerance.share:
         own.append(f"your --atol {tolerance.atol:g} and --rtol {tolerance.rtol:g}")
     if own:
-        return f"The limit is {', '.join(own)}."
+        return f"The {name_of_bound(metric)} is {', '.join(own)}."
     labels = ", if the labels hold" if metric.is_lossy else ""
-    return f"A relative error of up to {percent(tolerance.share)} is normal here{labels}."
+    return f"The tolerance is {percent(tolerance.share)}{labels}."

@@ -70,7 +70,7 @@ def _finding(report: Report, found: Finding) -> list[str]:
         return conversion.section(report.conversion)
     parts = []
     if found.profile:
-        caption = "the error that arises in each part, when it is fed the reference's values"
+        caption = "the error that arises in each subgraph, when it is fed the reference's values"
         drawn = layout.plot_errors({caption: found.profile}, found.fault_ways[-1:], "the nodes below")
         parts += ["<h2>Error along your model</h2>", drawn]
     parts += _nodes(found, report.nodes_before)

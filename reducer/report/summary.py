@@ -82,7 +82,7 @@ def _failure(report: Report, found: Finding, failure: Failure) -> Rows:
 def _causes(report: Report, files: Files) -> Rows:
     if len(report.causes) < 2:
         return []
-    rows = [("Causes", f"There are {len(report.causes)}, the gravest first:")]
+    rows = [("Causes", f"There are {len(report.causes)}, the most severe first:")]
     for number, (cause, paths) in enumerate(_causes_with_files(report, files), 1):
         where = f" Its repro is {paths[0].stem}.*." if paths else ""
         rows.append(("", f"  {number}. {verdicts.cause(cause, report)}{where}"))

@@ -144,7 +144,7 @@ def _unshared(found: kinds.Unshared, finding: Finding) -> Words:
 def _stopped(found: kinds.Stopped, finding: Finding) -> Words:
     again = _resume(found.resume) or (Advice("Run it again, and give it more time."),)
     if found.passes:
-        return Words("The difference is within the limit.", "It was stopped before its cause was found.", again)
+        return Words("The difference is within the tolerance.", "It was stopped before its cause was found.", again)
     evidence = "It was stopped before it could tell rounding from a bug, so no node is blamed."
     if found.is_random:
         evidence += " The model draws random numbers, which alone can make two runs differ."
@@ -162,7 +162,8 @@ def _ends_well(found: kinds.EndsWell, finding: Finding) -> Words:
 @_words.register
 def _agreement(found: kinds.Agreement, finding: Finding) -> Words:
     closer = Advice(
-        "If you need the outputs to be closer than that, set your own limit with --atol and --rtol.", TOLERANCE_FLAGS
+        "If you need the outputs to be closer than that, set your own tolerance with --atol and --rtol.",
+        TOLERANCE_FLAGS,
     )
     words = Words(
         "The target agrees with the reference.",
@@ -218,7 +219,9 @@ def _in_the_whole(found: kinds.Rounded) -> Words:
         if found.rounding.against_float32:
             reference, target = map(percent, found.rounding.against_float32)
             size += f" Against a float32 run the reference is off by {reference} and the target by {target}."
-        more_digits = Advice("Where you need more digits, set your own limit with --atol or --rtol.", TOLERANCE_FLAGS)
+        more_digits = Advice(
+            "Where you need more digits, set your own tolerance with --atol or --rtol.", TOLERANCE_FLAGS
+        )
         fix = Advice("--fix then finds nodes to keep in float32.", ["--fix"])
         return Words("fp16 rounding, not a bug.", size, (more_digits, fix))
     shown = "noise of the size of rounding moves the reference as far"
@@ -226,7 +229,7 @@ def _in_the_whole(found: kinds.Rounded) -> Words:
         shown = "the target is right in float32, once the operators that draw, compare or round get the same values"
     rounding = "Low-precision rounding" if cause is Cause.HALF_PRECISION else "Rounding"
     answer = f"{rounding} that builds up over many nodes, not a bug."
-    return Words(answer, f"{size} No part of the model was found wrong on its own, and {shown}.", (FIX,))
+    return Words(answer, f"{size} No subgraph was found wrong on its own, and {shown}.", (FIX,))
 
 
 def _at_a_node(found: kinds.Rounded) -> Words:
@@ -256,10 +259,10 @@ def _at_a_node(found: kinds.Rounded) -> Words:
 @_words.register
 def _just_beyond_tolerance(found: kinds.JustBeyondTolerance, finding: Finding) -> Words:
     evidence = (
-        f"{_measured(found.relative_error)}, and up to {percent(found.tolerance.share)} is normal here. "
+        f"{_measured(found.relative_error)}, and the tolerance is {percent(found.tolerance.share)}. "
         f"With the nodes that are slightly wrong made right, it is still {percent(found.without_them)}."
     )
-    return Words("Small errors add up to just beyond the limit, and most of that is rounding.", evidence, (FIX,))
+    return Words("Small errors add up to just beyond the tolerance, and most of that is rounding.", evidence, (FIX,))
 
 
 @_words.register
@@ -280,10 +283,10 @@ def _stale_cache(found: kinds.StaleCache, finding: Finding) -> Words:
 
 @_words.register
 def _unexplained(found: kinds.Unexplained, finding: Finding) -> Words:
-    tried = "No rounding that was tried explains that, and no part of the model fails on its own."
+    tried = "No rounding that was tried explains that, and no subgraph fails on its own."
     evidence = f"{_measured(found.relative_error)}. {tried}"
     return Words(
-        "The outputs differ by more than is normal, and the cause was not found.", evidence, (OWN_TOLERANCE, FIX)
+        "The outputs differ by more than the tolerance, and the cause was not found.", evidence, (OWN_TOLERANCE, FIX)
     )
 
 
@@ -294,7 +297,7 @@ def _bad_conversion(found: kinds.BadConversion, finding: Finding) -> Words:
     culprit = culprits.get(measured.kind, "The conversion")
     answer = f"{culprit} broke this model: {_symptom(measured, found.error_text)}."
     if not measured.regions:
-        return Words(answer, "No parts of the original were found that make it right.")
+        return Words(answer, "No regions of the original were found that make it right.")
     step = (
         f"Convert again with {measured.option} as above."
         if measured.option
@@ -343,7 +346,7 @@ def _errors_add_up(found: kinds.ErrorsAddUp, finding: Finding) -> Words:
         f"On the target, against the original, {describe_error(found.relative_error)}. "
         f"Against the reference, {describe_error(found.of_target)}."
     )
-    return Words("The conversion and the target are each within the limit, but not together.", evidence, (FIX,))
+    return Words("The conversion and the target are each within the tolerance, but not together.", evidence, (FIX,))
 
 
 @_words.register
@@ -405,7 +408,7 @@ def _size(relative_error: float, tolerance: Tolerance) -> str:
     if not relative_error or relative_error > (tolerance.share or relative_error):
         return f"{_measured(relative_error)}."
     if tolerance.share:
-        return f"{_measured(relative_error)}, and up to {percent(tolerance.share)} is normal here."
+        return f"{_measured(relative_error)}, and the tolerance is {percent(tolerance.share)}."
     return f"{_measured(relative_error)}, within your --atol and --rtol."
 
 
@@ -413,7 +416,7 @@ def _with_doubt(words: Words, in_doubt: bool) -> Words:
     """Return the words with a warning added if some subgraphs could not be tried alone."""
     if not in_doubt:
         return words
-    doubt = "Not every part of the model could be tried alone, so a bug could hide there."
+    doubt = "Not every subgraph could be tried alone, so a bug could hide there."
     return words._replace(evidence=f"{words.evidence} {doubt}", advice=(*words.advice, OWN_TOLERANCE))
 
 
