@@ -1,4 +1,8 @@
-"""How a synthetic value is made. `values/recipes.py` draws it."""
+"""Define the case: a model, its weights, and the feeds of one session.
+
+A case also records where its values come from. A `Recipe` says how synthetic values are drawn (`values/recipes.py`
+draws them), and `FedShapes` finds the sizes that follow from the user's inputs.
+"""
 
 import contextlib
 import hashlib
@@ -21,7 +25,7 @@ Feed = Mapping[str, np.ndarray]
 FED = "ortreduce: computed from an input"
 COUNTED = "ortreduce: computed from a fed size"
 FED_AXIS = "ortreduce: fed axis "
-# What their data operands hold sets the size of their results.
+# For these operators, the size of the result depends on the values in a data operand.
 SIZED_BY_DATA = {
     *("NonZero", "Unique", "Compress", "NonMaxSuppression", "ImageDecoder", "StringSplit", "StringNormalizer"),
     *("Tokenizer", "RemovePadding", "BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling"),
@@ -30,7 +34,7 @@ REPEATS_A_SHAPE = "total_sequence_length"  # an operand of attention that only s
 
 
 class Forest(NamedTuple):
-    """All that a synthetic tree ensemble has in common with the original."""
+    """A forest holds all that a synthetic tree ensemble has in common with the user's ensemble."""
 
     leaf_lists: str  # how the operator's lists of leaves begin: "class", "target" or "leaf"
     trees: int
@@ -44,15 +48,17 @@ class Forest(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    # "whole", "noise" (in sixteenths), "fine", "count", "category", "trues", "forest" or one of TEXTS. Two repeat the
-    # numbers in `listed`: "listed" numbers are of our choosing, and a "public" one is the original's own.
+    """A recipe says how the synthetic values of one slot are drawn."""
+
+    # "whole", "noise" (in sixteenths), "fine", "count", "category", "trues", "forest" or one of TEXTS. Two more
+    # repeat the numbers in `listed`: "listed" numbers are of our choosing, and a "public" number is the user's own.
     pattern: str
     low: float = -math.inf
     high: float = math.inf
-    offset: float = 0.0  # for "trues", how many
+    offset: float = 0.0  # for "trues", the number of true elements
     spread: float = 1.0  # for text, the least length
-    planted: tuple[float, ...] = ()
-    plant_every: int = 0  # plant in one of so many elements; 0 is once
+    planted: tuple[float, ...] = ()  # numbers that are put in at random positions
+    plant_every: int = 0  # plant a number in one of every N elements; 0 plants each number once
     distinct: str = ""  # no ties among "all" elements, among "rows", or along the axis with this number
     order: int = 0  # 1 rises along the last axis, -1 falls
     repeats: bool = True
@@ -62,19 +68,19 @@ class Recipe:
     forest_list: str = ""  # which of the forest's parallel lists this is
     seed: int = 0
     salts: tuple[str, ...] = ()  # one for each run, so that two slots with one recipe differ
-    statistics: tuple[str, ...] = ()  # what the recipe took from the original, for the receipt
+    statistics: tuple[str, ...] = ()  # what the recipe took from the user's values, for the receipt
     # Positions count through all runs.
-    kept: tuple[int, ...] = ()  # those that still hold the original's values
-    sizes: tuple[int, ...] = ()  # those of the kept ones on which, as a run has shown, a shape depends
+    kept: tuple[int, ...] = ()  # the positions that still hold the user's values
+    sizes: tuple[int, ...] = ()  # the kept positions that a run has shown to determine a shape
     rank: int = 0  # lower is plainer
-
-
-# A case: a model, its weights, and the feeds of one session.
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """Never changed once made. Its names are neutral ones, unique across all scopes; see `names.py`."""
+    """A case is a model, its weights, and the feeds of one session.
+
+    It is never changed once made. Its names are neutral ones, unique across all scopes; see `names.py`.
+    """
 
     model: ModelProto
     feeds: tuple[Feed, ...]
@@ -83,9 +89,10 @@ class Case:
     runtime_schemas: Mapping[str, Schema] = field(default_factory=dict)
     # The user's inputs, and the inputs and constants that cuts have made of values computed from them.
     fed: frozenset[str] = frozenset()
-    # Of the inputs and constants that cuts have made: the dimensions that follow from what the user fed, each as a
-    # name, a run and an axis; and those that are computed from such a dimension. See `fed_shapes.py`.
+    # The dimensions that follow from what the user fed, in the inputs and constants that cuts have made. Each is a
+    # name, a run and an axis. See `FedShapes`.
     fed_sizes: frozenset[tuple[str, int, int]] = frozenset()
+    # The inputs and constants that cuts have made of values computed from such a dimension.
     counted: frozenset[str] = frozenset()
     # Cases of one lineage compute the same value under the same name, so they share one recording.
     lineage: object = field(default_factory=object)
@@ -93,7 +100,10 @@ class Case:
     state: Mapping[str, str] = field(default_factory=dict)
 
     def edited(self, model: ModelProto, feeds: Iterable[Feed] | None = None, same_values: bool = False) -> "Case":
-        """This case with another model, and of the feeds what that model takes."""
+        """Return this case with another model. The feeds keep only the inputs that the new model takes.
+
+        Pass `same_values` if every name still holds the same value, so that the two cases share one recording.
+        """
         taken = [value.name for value in model.graph.input]
         fitted = tuple({name: feed[name] for name in taken if name in feed} for feed in feeds or self.feeds)
         given = graph.output_names(model.graph) if self.state and len(fitted) > 1 else []
@@ -102,16 +112,16 @@ class Case:
 
     @property
     def state_positions(self) -> dict[str, int]:
-        """The state as an engine takes it, since that knows outputs by their order."""
+        """This is the state with each output given by its position, since an engine knows outputs by their order."""
         return {name: self.outputs.index(output) for name, output in self.state.items()}
 
     def schema(self, node: NodeProto) -> Schema | None:
-        """None for a function or a custom operator."""
+        """Return the schema of the node's operator, or None for a function or a custom operator."""
         standard = onnx_schema(node.domain, node.op_type, self.opsets.get(node.domain, 1))
         return standard or self.runtime_schemas.get(operator_key(node))
 
     def ancestors(self, names: Iterable[str], known: Iterable[str] = ()) -> set[int]:
-        """The nodes that compute these values from the known ones."""
+        """Return the indices of the nodes that compute these values from the `known` values."""
         found: set[int] = set()
         waiting, stops = list(names), set(known)
         while waiting:
@@ -135,14 +145,17 @@ class Case:
 
     @cached_property
     def reads(self) -> list[list[str]]:
+        """These are the names that each node reads, including the names that its bodies capture."""
         return [graph.reads(node) for node in self.nodes]
 
     @cached_property
     def producers(self) -> dict[str, int]:
+        """This maps each computed value to the index of the node that computes it."""
         return {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
 
     @cached_property
     def readers(self) -> dict[str, list[int]]:
+        """This maps each value to the indices of the nodes that read it."""
         found: dict[str, list[int]] = {}
         for index, names in enumerate(self.reads):
             for name in names:
@@ -151,7 +164,7 @@ class Case:
 
     @cached_property
     def varying(self) -> set[str]:
-        """The values that depend on an input. The runtime folds the others into constants."""
+        """These are the values that depend on an input. The runtime folds the others into constants."""
         found = set(self.feeds[0])
         for node, names in zip(self.nodes, self.reads):
             if not found.isdisjoint(names):
@@ -160,7 +173,7 @@ class Case:
 
     @cached_property
     def from_feeds(self) -> set[str]:
-        """The values that depend on what the user fed, and not merely on its shape."""
+        """These are the values that depend on what the user fed, and not merely on its shape."""
         return graph.computed_from(self.model, self.fed)
 
     @cached_property
@@ -169,12 +182,12 @@ class Case:
 
     @cached_property
     def from_shapes(self) -> set[str]:
-        """The values that vary with the inputs' shapes alone. They are exact on any side."""
+        """These are the values that vary with the inputs' shapes alone. They are exact on any side."""
         return self.varying - graph.computed_from(self.model, self.feeds[0])
 
     @cached_property
     def order(self) -> list[int]:
-        """The nodes, each as near to its first reader as it can be, so that a pattern's nodes lie together.
+        """This lists the node indices, each as near to its first reader as it can be, to keep patterns together.
 
         A file may list the Transposes of all weights first, far from their MatMuls. This is the order in which a walk
         back from the outputs, along the deepest operand first, finishes the nodes.
@@ -184,9 +197,8 @@ class Case:
         for before in parents:
             depths.append(1 + max((depths[parent] for parent in before), default=0))
         placed: dict[int, None] = {}
-        stack = [
-            index for index in reversed(range(len(parents))) if self.readers.keys().isdisjoint(self.nodes[index].output)
-        ]
+        unread = [index for index, node in enumerate(self.nodes) if self.readers.keys().isdisjoint(node.output)]
+        stack = unread[::-1]
         while stack:
             missing = [parent for parent in parents[stack[-1]] if parent not in placed]
             if missing:
@@ -197,12 +209,12 @@ class Case:
 
     @cached_property
     def node_count(self) -> int:
-        """Nodes at every depth. Constant nodes are weights in all but name."""
+        """This is the number of nodes at every depth, without Constant nodes, which are really weights."""
         return len([node for node in graph.all_nodes(self.model) if node.op_type != "Constant"])
 
     @cached_property
     def weight_files(self) -> dict[str, int]:
-        """How many bytes of weights lie in each external file."""
+        """This maps each external file to the number of bytes of weights in it."""
         found: dict[str, int] = {}
         for tensor in filter(tensors.is_external, graph.initializers(self.model)):
             extent = tensors.extent(tensor)
@@ -219,7 +231,7 @@ class Case:
 
     @cached_property
     def fingerprint(self) -> bytes:
-        """Equal for two cases that would give the same runs."""
+        """This hash is equal for two cases that would give the same runs."""
         digest = hashlib.sha256(self.serialized + repr((self.state, len(self.feeds))).encode())
         for feed in self.feeds:
             for array in feed.values():
@@ -228,14 +240,14 @@ class Case:
         return digest.digest()
 
 
-# Find the sizes that follow from what the user fed, such as the length of a Range or the number of boxes that stay.
-#
-# Such a size is the user's data, unlike one that follows from the model and the inputs' shapes. In doubt, a size counts
-# as fed. That is safe, since it only means that the search must choose the size anew.
-
-
 class FedShapes:
-    """The values of a case whose shapes depend on what was fed, and the values that are computed from those shapes."""
+    """This finds the values whose shapes depend on what was fed, and the values computed from those shapes.
+
+    Examples are the length of a Range, and the number of boxes that a detector keeps.
+
+    Such a size is the user's data, unlike one that follows from the model and the inputs' shapes. In doubt, a size
+    counts as fed. That is safe, since it only means that the search must choose the size anew.
+    """
 
     def __init__(self, case: "Case") -> None:
         self._case = case
@@ -329,13 +341,11 @@ def _dims_without_data(case: "Case") -> dict[str, tensors.Dims]:
     return {value.name: dims for value in declared if (dims := tensors.declared_dims(value)) is not None}
 
 
-# Carry through a private checkpoint what follows from the user's inputs, so that a resumed run hides it too.
-#
-# The marks are the doc strings of the checkpoint's inputs and constants.
-
-
 def write_marks(model: ModelProto, case: Case) -> None:
-    """Put the case's marks on a copy of its model."""
+    """Mark, in a copy of the case's model, the inputs and constants that follow from the user's inputs.
+
+    The marks are doc strings. They are saved in a private checkpoint, so that a resumed search hides these values too.
+    """
     for value in _operands(model):
         marks = [mark for mark, names in ((FED, case.fed), (COUNTED, case.counted)) if value.name in names]
         marks += sorted({f"{FED_AXIS}{axis}" for name, _, axis in case.fed_sizes if name == value.name})

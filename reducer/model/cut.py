@@ -1,4 +1,7 @@
-"""Cut nodes out of a case, feeding the cut edges with the values that they had."""
+"""Cut nodes out of a case, and feed the cut edges with the values that they had.
+
+The second half of the file lifts the bodies of If, Loop, Scan and functions into the main graph.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +16,12 @@ from onnx.utils import Extractor
 from . import edits, graph, tensors
 from .case import Case
 
-MAX_ITERATIONS = 4096  # to run, for the sake of a later iteration's arguments
+MAX_ITERATIONS = 4096  # the most that are run to get the arguments of a later iteration
 
 
 @dataclass(frozen=True)
 class Value:
-    """What a tensor held in each run of a case."""
+    """A value is what one tensor held in each run of a case."""
 
     element_type: int
     arrays: Sequence[np.ndarray]
@@ -26,27 +29,32 @@ class Value:
 
     @property
     def steady(self) -> bool:
+        """This is true if the tensor held the same array in every run."""
         return all(np.array_equal(self.arrays[0], other) for other in self.arrays[1:])
 
     def as_input(self, name: str, symbolic: bool = False) -> ValueInfoProto:
+        """Declare an input for this value. With `symbolic`, it has the open shape that the runtime inferred."""
         dims: tensors.Dims | None = tensors.common_dims(self.arrays)
         if symbolic and dims is not None:
             dims = self.inferred if len(self.inferred) == len(dims) else [None] * len(dims)
         return helper.make_tensor_value_info(name, self.element_type, dims)
 
     def as_output(self, name: str) -> ValueInfoProto:
+        """Declare an output with this value's type and rank, and with open sizes."""
         declared = self.as_input(name)
         tensors.loosen(declared)
         return declared
 
 
 class Edge(NamedTuple):
+    """An edge is one node's use of one value."""
+
     reader: int  # a node's index
     value: str
 
 
 class Style(NamedTuple):
-    """How a cut's edges look to the runtime. Some bugs need one way and some the other."""
+    """A style says how a cut's edges look to the runtime. Some bugs need one style and some another."""
 
     symbolic: bool = False  # inputs have the open shapes that the runtime saw in the whole model
     flipped: bool = False  # what would be an input is a constant, and the other way round
@@ -55,23 +63,23 @@ class Style(NamedTuple):
 
 MAX_RANK = 8
 PINNED = "_pinned"  # ends the name of the input that stands in for a computed value
-# The values of those names that could be recorded. A sequence cannot be, nor what lies behind a node that fails.
+# Returns the recorded values for these names. It leaves out sequences, and values that come after a failing node.
 Fetch = Callable[[Case, Iterable[str]], Mapping[str, Value]]
 
 _extractors: WeakKeyDictionary[Case, Extractor] = WeakKeyDictionary()
 
 
 def boundary(case: Case, kept: Collection[int]) -> list[str]:
-    """The values that the kept nodes read from the others."""
+    """Return the values that the kept nodes read from the others."""
     names = (name for index in sorted(kept) for name in case.reads[index])
     return list(dict.fromkeys(n for n in names if n in case.producers and case.producers[n] not in kept))
 
 
 def results(case: Case, kept: Collection[int], expose_shared: bool = True) -> list[str]:
-    """The outputs of a cut. Without one, the runtime would drop a node as dead.
+    """Return the values that must be outputs of a cut. Without an output, the runtime would drop a node as dead.
 
-    A value that a removed node also read stays visible by default: hiding it could allow a fusion
-    that the user's model does not have.
+    A value that a removed node also read stays visible by default: hiding it could allow a fusion that the user's model
+    does not have.
     """
     outputs, found = set(case.outputs), []
     for index in sorted(kept):
@@ -91,7 +99,10 @@ def extract(
     constants: Collection[str] = (),
     symbolic: bool = False,
 ) -> Case:
-    """What computes `outputs` from `values`, which become inputs or, if named in `constants`, initializers."""
+    """Return the subgraph that computes `outputs` from `values`.
+
+    The values become inputs or, if they are named in `constants`, initializers.
+    """
     declared = {value.name: value for value in case.model.graph.output}
     model = _extractor(case).extract_model(list(values), list(outputs))
     _undo_preparation(model, case)
@@ -109,7 +120,7 @@ def extract(
 def with_operands(
     case: Case, model: ModelProto, values: Mapping[str, Value], constants: Collection[str] = (), symbolic: bool = False
 ) -> Case:
-    """Complete `model`, an edit of the case's that reads these values, into a case."""
+    """Make a case of `model`, an edit of the case's model, by adding these values as inputs or constants."""
     feeds = [dict(feed) for feed in case.feeds]
     for name, value in values.items():
         if name in constants and value.steady:
@@ -122,7 +133,7 @@ def with_operands(
 
 
 def with_marks(cut: Case, whole: Case, values: Mapping[str, Value]) -> Case:
-    """Note which of the values that a cut was given, and which of their sizes, follow from what the user fed."""
+    """Return the cut with marks on those given values, and those sizes, that follow from what the user fed."""
     fed, counted, sizes = set(cut.fed), set(cut.counted), set(cut.fed_sizes)
     for name, value in values.items():
         source = name.removesuffix(PINNED)
@@ -136,7 +147,7 @@ def with_marks(cut: Case, whole: Case, values: Mapping[str, Value]) -> Case:
 
 
 def as_constants(case: Case, values: Mapping[str, Value]) -> set[str]:
-    """The values that the runtime would have known beforehand: what follows from weights alone, and shapes."""
+    """Return the values that the runtime would have known beforehand: what follows from weights alone, and shapes."""
     shapes = {name for name in values if name in case.from_shapes and values[name].arrays[0].size <= MAX_RANK}
     # A test of how many boxes were found is not known beforehand. As a constant, it would have its If folded away.
     conditions = {name for name in shapes if values[name].element_type == TensorProto.BOOL}
@@ -145,7 +156,7 @@ def as_constants(case: Case, values: Mapping[str, Value]) -> set[str]:
 
 
 def keep(case: Case, nodes: Iterable[int], fetch: Fetch, style: Style) -> Case:
-    """The case with only these nodes, and the producers of those values that cannot be recorded."""
+    """Return the case with only these nodes, and the producers of those values that cannot be recorded."""
     kept = set(nodes)
     while True:
         needed = boundary(case, kept)
@@ -160,7 +171,10 @@ def keep(case: Case, nodes: Iterable[int], fetch: Fetch, style: Style) -> Case:
 
 
 def without(case: Case, node_names: Collection[str], fetch: Fetch) -> Case | None:
-    """The case with these nodes' results recorded, so that both sides get the same. None if that leaves nothing."""
+    """Return the case with these nodes pinned, so that both sides get the same values in their place.
+
+    Return None if nothing is left, or if no node could be removed.
+    """
     kept = [index for index, node in enumerate(case.nodes) if node.name not in node_names]
     rest = keep(case, kept, fetch, Style()) if kept else None
     return rest if rest and rest.outputs and len(rest.nodes) < len(case.nodes) else None
@@ -169,7 +183,7 @@ def without(case: Case, node_names: Collection[str], fetch: Fetch) -> Case | Non
 def pin(case: Case, edges: Iterable[Edge], values: Mapping[str, Value]) -> Case:
     """Feed each edge with the recorded value, and make the computed one an output.
 
-    A difference between two sides then stays in the part of the model where it arises.
+    A difference between two sides then stays in the subgraph where it arises.
     """
     model, pinned = graph.copy_of(case.model), {}
     for reader, name in edges:
@@ -182,7 +196,7 @@ def pin(case: Case, edges: Iterable[Edge], values: Mapping[str, Value]) -> Case:
 
 
 def expose(case: Case, names: Iterable[str]) -> Case:
-    """The whole case with more outputs."""
+    """Return the whole case with more outputs."""
     model, outputs = graph.copy_of(case.model), set(case.outputs)
     model.graph.output.extend(ValueInfoProto(name=name) for name in dict.fromkeys(names) if name not in outputs)
     return case.edited(model, same_values=True)
@@ -205,16 +219,19 @@ def declare_edges(case: Case, fetch: Fetch) -> Case:
         if found := recorded.get(value.name):
             value.CopyFrom(Value(found.element_type, found.arrays[:1]).as_output(value.name))
             continue
-        # It is a sequence, or no side can compute it.
+        # The output is a sequence, or no side can compute it.
         value.CopyFrom(shape_inference.infer_shapes(case.model).graph.output[position])
-        if lacking(value):  # ONNX cannot tell either. Any rank will do, since a runtime takes it for a hint
+        if lacking(value):  # ONNX cannot tell either. Any rank will do, since a runtime treats it as a hint
             element_type = value.type.tensor_type.elem_type or TensorProto.FLOAT
             value.CopyFrom(helper.make_tensor_value_info(value.name, element_type, [None]))
     return case.edited(model, same_values=True)
 
 
 def with_typed_outputs(case: Case) -> Case:
-    """By inference alone, which needs no run. What a plugin computes is taken for float32."""
+    """Return the case with a type for each output, found by inference alone, which needs no run.
+
+    What a plugin computes is assumed to be float32.
+    """
     if all(value.HasField("type") for value in case.model.graph.output):
         return case
     model, inferred = graph.copy_of(case.model), shape_inference.infer_shapes(case.model)
@@ -225,7 +242,11 @@ def with_typed_outputs(case: Case) -> Case:
 
 
 def _extractor(case: Case) -> Extractor:
-    """Extractor sees only a node's listed inputs, and cuts only at declared values, so give it both."""
+    """Return ONNX's Extractor for a prepared copy of the model.
+
+    Extractor sees only a node's listed inputs, and cuts only at declared values. So the copy lists captured values as
+    inputs, and declares every value.
+    """
     if case not in _extractors:
         model = graph.copy_of(case.model)
         for node, names in zip(model.graph.node, case.reads):
@@ -246,13 +267,10 @@ def _undo_preparation(model: ModelProto, case: Case) -> None:
     graph.prune_functions(model)
 
 
-# Lift the bodies of If, Loop and Scan, and of functions, into the main graph.
-
-
 def open_bodies(case: Case, index: int, fetch: Fetch) -> Iterator[Case]:
-    """For each branch or telling iteration of a node: the case with that body in the node's place.
+    """Yield the case with a body in the node's place, once for each branch or for a few iterations.
 
-    The body's values keep their names. What came after the node is gone.
+    The body's values keep their names. The nodes that came after this node are removed.
     """
     node = case.nodes[index]
     operands = _operands(case, node, fetch)
@@ -294,14 +312,14 @@ def _scalar(case: Case, number: int, element_type: int) -> Value:
 
 
 def _later_iterations(trips: int) -> list[int]:
-    """The second and third, the middle one and the last. With no trip count, `trips` is 0."""
+    """Return the indices of the second, third, middle and last iterations. With no trip count, `trips` is 0."""
     if not trips:
         return [1, 2]
     return [done for done in sorted({1, 2, trips // 2, trips - 1}) if 1 <= done < min(trips, MAX_ITERATIONS)]
 
 
 def _loop_arguments(case: Case, index: int, operands: Mapping[str, Value], fetch: Fetch) -> Iterator[list[Value]]:
-    """The arguments of the first iteration, then those of a few later ones."""
+    """Yield the arguments of the first iteration, then those of a few later ones."""
     node, going = case.nodes[index], _scalar(case, 1, TensorProto.BOOL)
     yield [_scalar(case, 0, TensorProto.INT64), going, *(operands[name] for name in node.input[2:])]
     trips = int(operands[node.input[0]].arrays[0].flat[0]) if node.input[0] else 0
@@ -316,7 +334,7 @@ def _loop_arguments(case: Case, index: int, operands: Mapping[str, Value], fetch
 
 
 def _scan_arguments(case: Case, index: int, operands: Mapping[str, Value], fetch: Fetch) -> Iterator[list[Value]]:
-    """The first slice with the first state, then the last slice with the last state."""
+    """Yield the first slice with the first state, then the last slice with the last state."""
     node = case.nodes[index]
     count, given_axes = graph.attribute(node, "num_scan_inputs").i, graph.attribute(node, "scan_input_axes")
     axes = given_axes.ints if given_axes else [0] * count
@@ -339,6 +357,7 @@ def _scan_arguments(case: Case, index: int, operands: Mapping[str, Value], fetch
 
 
 def _splice(case: Case, body: GraphProto, arguments: Mapping[str, Value]) -> Case:
+    """Return a case whose main graph computes the body's outputs from these arguments."""
     model = graph.copy_of(case.model)
     model.graph.node.extend(body.node)
     model.graph.initializer.extend(body.initializer)

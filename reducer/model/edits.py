@@ -1,4 +1,9 @@
-"""Rewrite a model's several ways of saying one thing into one, as ONNX Runtime does when it loads it."""
+"""Edit models.
+
+There are three kinds of edit. The first kind normalizes a model, as ONNX Runtime does when it loads one, since ONNX has
+several ways to say the same thing. The second kind changes the element type of a case. The third kind makes nodes read
+other values, or removes a node from between its neighbours.
+"""
 
 import heapq
 import string
@@ -29,6 +34,7 @@ TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
 def refuse_if_huge(name: str, element_type: int, dims: list[int]) -> None:
+    """Raise UsageError if a tensor is too large, or has an unknown type or a negative size."""
     if element_type not in helper.get_all_tensor_dtypes() or min(dims, default=0) < 0:
         raise UsageError(f"the tensor '{name}' has a type or shape that this onnx does not know; upgrade onnx")
     if tensors.byte_size(element_type, dims) > MAX_TENSOR_BYTES:
@@ -53,7 +59,10 @@ def gather_constants(model: ModelProto) -> None:
 
 
 def drop_weight_inputs(model: ModelProto) -> None:
-    """Before IR version 4 every weight had to be listed as an input, and was a constant all the same."""
+    """Remove the weights from the inputs of an old model, and raise its IR version to 4.
+
+    Before IR version 4 every weight had to be listed as an input, and was a constant all the same.
+    """
     if model.ir_version < 4:
         model.ir_version = 4
         for scope in graph.graphs(model):
@@ -86,7 +95,10 @@ def sort_nodes(scope: graph.Scope) -> None:
 
 
 def respell_equation(equation: bytes) -> bytes:
-    """An Einsum's letters can spell a word. Their order is kept, since it sets the order of an implicit output."""
+    """Replace the letters of an Einsum equation, since they can spell a word.
+
+    Their order is kept, since it sets the order of an implicit output.
+    """
     letters = bytes(sorted(set(equation) & set(string.ascii_letters.encode())))
     alphabet = string.ascii_lowercase if len(letters) <= 26 else string.ascii_uppercase + string.ascii_lowercase
     return equation.translate(bytes.maketrans(letters, alphabet[: len(letters)].encode()))
@@ -114,11 +126,8 @@ def _dense(sparse: SparseTensorProto) -> TensorProto:
     return numpy_helper.from_array(dense, sparse.values.name)
 
 
-# The same case in another element type.
-
-
 def element_types(case: Case, but: Collection[str] = ()) -> set[int]:
-    """Return the types that the model spells out: of casts, and of all inputs, outputs and weights `but` these."""
+    """Return the types that the model states for casts, declared values and weights, except the names in `but`."""
     found = {tensor.data_type for tensor in graph.stored_tensors(case.model) if tensor.name not in but}
     declared = graph.declarations(case.model.graph)
     found |= {value.type.tensor_type.elem_type for value in declared if value.name not in but}
@@ -126,6 +135,7 @@ def element_types(case: Case, but: Collection[str] = ()) -> set[int]:
 
 
 def retype(case: Case, old: Collection[int], new: int) -> Case:
+    """Return the case with the `old` element types changed to the `new` type."""
     model = graph.copy_of(case.model)
     changed = {value.name for value in model.graph.input if value.type.tensor_type.elem_type in old}
     for scope in graph.scopes(model):
@@ -150,9 +160,6 @@ def retype(case: Case, old: Collection[int], new: int) -> Case:
     return case.edited(model, feeds)
 
 
-# Make nodes read other values, and take a node out from between its neighbours.
-
-
 def redirect(node: NodeProto, new_names: Mapping[str, str]) -> None:
     """Make the node, and its bodies, read other values."""
     node.input[:] = [new_names.get(name, name) for name in node.input]
@@ -174,13 +181,16 @@ def bypass(case: Case, node_name: str, operand: str) -> Case | None:
     _replace_value(wiring, result, operand)
     if any(survivor.name == node_name for survivor in wiring.cleanup().nodes):
         return None  # another of its outputs is in use
-    _apply(wiring, scope)
+    _apply_wiring(wiring, scope)
     graph.prune(model)
     return case.edited(model)
 
 
 def _wiring(scope: graph.Scope) -> gs.Graph:
-    """graphsurgeon gets the wiring alone, since importing a whole model loses or corrupts several kinds of field."""
+    """Return the connections between the scope's nodes as a graphsurgeon graph.
+
+    graphsurgeon gets the wiring alone, since importing a whole model loses or corrupts several kinds of field.
+    """
     variables: dict[str, gs.Variable] = {}
 
     def named(names: list[str]) -> list[gs.Variable]:
@@ -202,7 +212,8 @@ def _replace_value(wiring: gs.Graph, old_name: str, new_name: str) -> None:
     wiring.outputs = [new if value is old else value for value in wiring.outputs]
 
 
-def _apply(wiring: gs.Graph, scope: graph.Scope) -> None:
+def _apply_wiring(wiring: gs.Graph, scope: graph.Scope) -> None:
+    """Change the scope so that it matches the wiring."""
     reads = {node.name: [value.name for value in node.inputs] for node in wiring.nodes}
     graph.retain(scope.node, [node.name in reads for node in scope.node])
     for node in scope.node:

@@ -11,12 +11,14 @@ from ..errors import UsageError
 from . import edits, tensors
 from .inputs import Port, Ports, Sample, find_port, parse_shape
 
-# For open dimensions. Networks that halve an image several times need multiples of 32, and some need large ones.
+# The sizes to try for open dimensions. Networks that halve an image several times need multiples of 32, and some
+# networks need large sizes.
 OPEN_SIZES = (32, 64, 224, 256, 1, 3, 512, 640, 4096, 16000)
 MAX_ELEMENTS = 1 << 26
 
 
 def parse_shapes(specs: Iterable[str], known: Ports) -> dict[str, list[int]]:
+    """Parse the --shape arguments into a shape for each input that they name."""
     shapes = {}
     for spec in specs:
         name, equals, text = spec.rpartition("=")
@@ -33,7 +35,10 @@ def parse_shapes(specs: Iterable[str], known: Ports) -> dict[str, list[int]]:
 def guesses(
     wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]], seed: int, names_last: bool = False
 ) -> Iterator[Sample]:
-    """Feeds for these inputs, the likeliest first. With `names_last`, names bear on a shape only where they must."""
+    """Yield feeds for these inputs, the likeliest first.
+
+    With `names_last`, each size is first tried without the hints in the names of the dimensions.
+    """
     symbols = {
         dim: size for port in wanted if port.name in shapes for dim, size in zip(port.dims or (), shapes[port.name])
     }
@@ -41,7 +46,8 @@ def guesses(
     tried: list[object] = []
     for size, hinted in itertools.product(OPEN_SIZES, (False, True) if names_last else (True,)):
         chosen = {
-            port.name: tuple(shapes.get(port.name) or _shape(port, size, symbols, hinted, has_batch)) for port in wanted
+            port.name: tuple(shapes.get(port.name) or _guess_shape(port, size, symbols, hinted, has_batch))
+            for port in wanted
         }
         if chosen in tried or (tried and sum(np.prod(shape) for shape in chosen.values()) > MAX_ELEMENTS):
             continue
@@ -49,11 +55,11 @@ def guesses(
         length = _likely_length(wanted, chosen)
         for ceiling in (100, 2, 1):
             random = np.random.default_rng([seed, 7])
-            yield {port.name: _values(port, chosen[port.name], length, ceiling, random) for port in wanted}
+            yield {port.name: _guess_values(port, chosen[port.name], length, ceiling, random) for port in wanted}
 
 
 def _likely_length(wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> int:
-    """An input that is a length describes the longest open dimension of the data, or else its longest one."""
+    """Guess the value of an input that is a length: the longest open dimension, or else the longest dimension."""
     sizes, open_sizes = [1], []
     for port in wanted:
         for dim, size in zip(port.dims or (), shapes[port.name]):
@@ -63,7 +69,10 @@ def _likely_length(wanted: Sequence[Port], shapes: Mapping[str, Sequence[int]]) 
     return max(open_sizes or sizes)
 
 
-def _shape(port: Port, size: int, symbols: Mapping[int | str | None, int], hinted: bool, has_batch: bool) -> list[int]:
+def _guess_shape(
+    port: Port, size: int, symbols: Mapping[int | str | None, int], hinted: bool, has_batch: bool
+) -> list[int]:
+    """Guess an input's shape. An open dimension gets `size`, unless its name or position suggests another size."""
     dims = [None, None] if port.dims is None else port.dims
     starts_with_batch = len(dims) > 1 or (has_batch and tensors.is_integer(port.element_type))  # a length for each row
     shape = []
@@ -82,7 +91,10 @@ def _shape(port: Port, size: int, symbols: Mapping[int | str | None, int], hinte
     return shape
 
 
-def _values(port: Port, shape: tuple[int, ...], length: int, ceiling: int, random: np.random.Generator) -> np.ndarray:
+def _guess_values(
+    port: Port, shape: tuple[int, ...], length: int, ceiling: int, random: np.random.Generator
+) -> np.ndarray:
+    """Guess an input's values from its name and type."""
     name, floats = port.name.lower(), tensors.is_float(port.element_type)
     values: np.ndarray
     if port.element_type == TensorProto.STRING:
@@ -105,19 +117,22 @@ def _values(port: Port, shape: tuple[int, ...], length: int, ceiling: int, rando
 
 
 def moved(feed: Mapping[str, np.ndarray], places: int) -> Sample:
-    """A feed like this one, with its values in other places."""
+    """Return a feed like this one, with its values rotated by this many places."""
     return {name: np.roll(array, places) if _is_signal(name, array) else array for name, array in feed.items()}
 
 
 def nearby(feed: Mapping[str, np.ndarray], count: int) -> list[Sample]:
-    """Feeds whose floats are a little larger or smaller than these, in the same range. None if there are none."""
+    """Return feeds whose floats are a little larger or smaller than these, in the same range.
+
+    The list is empty if the feed has no floats that may be changed.
+    """
     random = np.random.default_rng(0)
     signals = {name: array for name, array in feed.items() if array.dtype.kind == "f" and _is_signal(name, array)}
 
-    def stirred(array: np.ndarray) -> np.ndarray:
+    def perturb(array: np.ndarray) -> np.ndarray:
         return np.clip(array * random.uniform(0.7, 1.3, array.shape), array.min(), array.max()).astype(array.dtype)
 
-    return [{**feed, **{name: stirred(signals[name]) for name in signals}} for _ in range(count if signals else 0)]
+    return [{**feed, **{name: perturb(signals[name]) for name in signals}} for _ in range(count if signals else 0)]
 
 
 def _is_signal(name: str, array: np.ndarray) -> bool:
@@ -125,22 +140,25 @@ def _is_signal(name: str, array: np.ndarray) -> bool:
 
 
 def reshaped(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
-    """Feeds like this one: with a doubled batch, and with halved open sizes."""
+    """Yield feeds like this one: one with a doubled batch, and one with halved open sizes."""
     open_axes = {name: [i for i, d in enumerate(known[name].dims or ()) if not isinstance(d, int)] for name in feed}
     if any(0 in axes for axes in open_axes.values()):
         yield {name: np.concatenate([a, a]) if 0 in open_axes[name] else a for name, a in feed.items()}
     later_axes = {name: set(axes) - {0} for name, axes in open_axes.items()}
     if any(later_axes.values()):
-        yield {name: _halved(array, later_axes[name]) for name, array in feed.items()}
+        yield {name: _halve(array, later_axes[name]) for name, array in feed.items()}
 
 
 def with_double_batch(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
-    """Nothing if no input has an open first size."""
-    is_open = {name: bool(dims := known[name].dims) and not isinstance(dims and dims[0], int) for name in feed}
+    """Yield the feed with a doubled batch, or nothing if no input has an open first size."""
+    is_open = {}
+    for name in feed:
+        dims = known[name].dims or ()
+        is_open[name] = len(dims) > 0 and not isinstance(dims[0], int)
     if any(is_open.values()):
         yield {name: np.concatenate([array, array]) if is_open[name] else array for name, array in feed.items()}
 
 
-def _halved(array: np.ndarray, axes: Collection[int]) -> np.ndarray:
+def _halve(array: np.ndarray, axes: Collection[int]) -> np.ndarray:
     ends = [(size + 1) // 2 if axis in axes else size for axis, size in enumerate(array.shape)]
     return np.array(array[tuple(map(slice, ends))])

@@ -1,4 +1,7 @@
-"""Walk ONNX graphs, their bodies and their functions."""
+"""Walk and prune ONNX graphs, their bodies and their functions, and look up the schemas of operators.
+
+A scope is the main graph, a function, or a body of a node such as If or Loop.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +24,7 @@ from onnx import (
 Scope = GraphProto | FunctionProto
 SHAPE_READERS = ("Shape", "Size")
 
-# Integer operands, by their names in the operators' schemas.
+# The integer operands that give a size or an axis, by their names in the operators' schemas.
 SIZE_OPERANDS = {
     *("shape", "sizes", "size", "output_shape", "image_shape", "block_shape", "split", "repeats", "pads", "depth"),
     *("starts", "ends", "steps", "K", "k", "M", "start", "limit", "delta", "total_sequence_length"),
@@ -31,6 +34,7 @@ AXIS_OPERANDS = {"axes", "axis", "position"}
 
 
 def bodies(node: NodeProto) -> Iterator[GraphProto]:
+    """Yield the graphs in the node's attributes, such as the branches of an If."""
     for attribute in node.attribute:
         if attribute.HasField("g"):
             yield attribute.g
@@ -42,7 +46,7 @@ def has_bodies(node: NodeProto) -> bool:
 
 
 def nested(scope: Scope) -> Iterator[Scope]:
-    """The scope and every body below it."""
+    """Yield the scope and every body below it."""
     yield scope
     for node in scope.node:
         for body in bodies(node):
@@ -50,11 +54,12 @@ def nested(scope: Scope) -> Iterator[Scope]:
 
 
 def roots(model: ModelProto) -> list[Scope]:
+    """Return the scopes that lie in no other scope: the main graph and the functions."""
     return [model.graph, *model.functions]
 
 
 def opset_owners(model: ModelProto) -> list[ModelProto | FunctionProto]:
-    """The model comes last, so that its versions win."""
+    """Return the functions and the model, which all import opsets. The model is last, so that its versions win."""
     return [*model.functions, model]
 
 
@@ -80,11 +85,12 @@ def find_node(model: ModelProto, name: str) -> tuple[Scope, NodeProto] | None:
 
 
 def declarations(scope: Scope) -> list[ValueInfoProto]:
+    """Return the entries that declare a type in this scope: its value_info, and a graph's inputs and outputs."""
     return [*scope.value_info, *scope.input, *scope.output] if isinstance(scope, GraphProto) else [*scope.value_info]
 
 
 def inferred_types(model: ModelProto) -> dict[str, TypeProto]:
-    """Of the values in the main graph and its bodies, as far as ONNX can tell without a run."""
+    """Return the types of the values in the main graph and its bodies, as far as ONNX can tell without a run."""
     found: dict[str, TypeProto] = {}
     for scope in nested(shape_inference.infer_shapes(model).graph):
         assert isinstance(scope, GraphProto)
@@ -94,6 +100,7 @@ def inferred_types(model: ModelProto) -> dict[str, TypeProto]:
 
 
 def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Yield every tensor in the model: the initializers and the tensors in attributes."""
     for scope in scopes(model):
         if isinstance(scope, GraphProto):
             yield from scope.initializer
@@ -109,12 +116,12 @@ def output_names(scope: Scope) -> list[str]:
 
 
 def key_of(node: NodeProto) -> str:
-    """What a node is known by where it may have no name."""
+    """Return the node's first output, which identifies a node that may have no name."""
     return next(filter(None, node.output), "")
 
 
 def reads(node: NodeProto) -> list[str]:
-    """The node's operands, then the outer values that its bodies capture."""
+    """Return the node's operands, then the outer values that its bodies capture."""
     names = [name for name in node.input if name]
     for body in bodies(node):
         own = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
@@ -125,7 +132,7 @@ def reads(node: NodeProto) -> list[str]:
 
 
 def computed_from(model: ModelProto, sources: Iterable[str]) -> set[str]:
-    """The sources, and the values in all scopes that depend on what they hold. A shape does not."""
+    """Return the sources, and the values in all scopes that depend on their content and not only on their shape."""
     functions = {function.name: function for function in model.functions}
     found = set(sources)
 
@@ -194,6 +201,7 @@ def _prune_scope(scope: Scope) -> None:
 
 
 def prune_functions(model: ModelProto) -> None:
+    """Remove the functions that the main graph never calls, directly or indirectly."""
     unused = {(function.domain, function.name): function for function in model.functions}
     waiting: list[Scope] = [model.graph]
     while waiting and unused:
@@ -205,7 +213,7 @@ def prune_functions(model: ModelProto) -> None:
 def drop_unread_attributes(model: ModelProto) -> None:
     """Take the attributes that no function's body reads out of the functions and their calls.
 
-    It goes by name alone, so the names must be the neutral ones.
+    Attributes are matched by name alone, so the names must be the neutral ones.
     """
     functions = {function.name for function in model.functions}
     if not functions:
@@ -222,15 +230,15 @@ def drop_unread_attributes(model: ModelProto) -> None:
             retain(function.attribute_proto, [default.name in read for default in function.attribute_proto])
 
 
-# What ONNX and ONNX Runtime say about an operator. All of it is public.
-
-
 @dataclass(frozen=True)
 class Schema:
+    """A schema is what ONNX or ONNX Runtime says about an operator. All of it is public."""
+
     inputs: Sequence[str]
     attributes: Mapping[str, str]  # name to description
 
     def operand(self, position: int) -> str:
+        """Return the name of the operand at this position. The last name also covers all later positions."""
         return self.inputs[min(position, len(self.inputs) - 1)] if self.inputs else ""
 
 
@@ -240,7 +248,7 @@ def operator_key(node: NodeProto) -> str:
 
 @cache
 def onnx_versions(domain: str, op_type: str) -> tuple[defs.OpSchema, ...]:
-    """Every version of a standard operator, the newest first."""
+    """Return every version of a standard operator, the newest first."""
     found = [defs.get_schema(op_type, domain)] if defs.has(op_type, domain) else []
     while found and defs.has(op_type, found[-1].since_version - 1, domain):
         found.append(defs.get_schema(op_type, found[-1].since_version - 1, domain))
@@ -249,6 +257,7 @@ def onnx_versions(domain: str, op_type: str) -> tuple[defs.OpSchema, ...]:
 
 @cache
 def onnx_schema(domain: str, op_type: str, opset: int) -> Schema | None:
+    """Return a standard operator's schema, with the operands of this opset and the attributes of all versions."""
     versions = onnx_versions(domain, op_type)
     if not versions:
         return None
@@ -262,7 +271,7 @@ def onnx_schema(domain: str, op_type: str, opset: int) -> Schema | None:
 
 def gives_size(op_type: str, operand: str) -> bool:
     """Return whether what this operand holds is a size, a bound, an axis or a scale."""
-    if operand in ("K", "k"):  # an attention's keys go by the same name
+    if operand in ("K", "k"):  # the keys of an attention operator have the same name
         return op_type in ("TopK", "Trilu")
     is_named = operand in SIZE_OPERANDS or operand in AXIS_OPERANDS
     return is_named or op_type == "ConstantOfShape" or is_scale(op_type, operand)

@@ -1,4 +1,8 @@
-"""Read the arrays that users have, in the forms that they have them."""
+"""Read the user's arrays from files, folders, the command line or Python objects.
+
+A spec is one argument of --inputs or --observed, and a sample is the arrays of one run. The end of this file decides
+which files in a folder are samples, and in which order they are read.
+"""
 
 import base64
 import difflib
@@ -31,12 +35,12 @@ TEST_DATA_FILE = re.compile(r"(input|output)_(\d+)\.pb", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output, as the model declares it."""
+    """A port is an input or an output, as the model declares it."""
 
     name: str
     element_type: int
     dims: tensors.Dims | None
-    required: bool = True  # not so a weight that is also listed as an input
+    required: bool = True  # False for a weight that is also listed as an input
 
     def __str__(self) -> str:
         dims = "of any shape"
@@ -60,7 +64,7 @@ Ports = Mapping[str, Port]
 
 
 def ports(declared: Iterable[ValueInfoProto], weights: Collection[str] = ()) -> dict[str, Port]:
-    """By name, the required ones first."""
+    """Return the declared values as ports, by name, with the required ones first."""
     found = {
         value.name: Port(
             value.name, value.type.tensor_type.elem_type, tensors.declared_dims(value), value.name not in weights
@@ -74,6 +78,7 @@ def ports(declared: Iterable[ValueInfoProto], weights: Collection[str] = ()) -> 
 
 
 def find_port(name: str, known: Ports) -> Port:
+    """Return the port with this name, or raise UsageError with a suggestion."""
     for spelling in (name, name.strip()):
         if spelling in known:
             return known[spelling]
@@ -83,7 +88,7 @@ def find_port(name: str, known: Ports) -> Port:
 
 
 def parse_shape(text: str) -> list[int]:
-    """As in 1x3x224x224. One size may be open, as ? or -1."""
+    """Parse a shape such as 1x3x224x224. An open size is written as ? or -1, and is returned as -1."""
     sizes = [size.strip() for size in re.split(r"[x×,]", text.strip().strip("[]()").lower())]
     if not all(re.fullmatch(r"[0-9]{1,18}|-1|\?", size) for size in sizes):
         raise UsageError(f"'{text}' is not a shape; write it as 1x3x224x224")
@@ -91,9 +96,9 @@ def parse_shape(text: str) -> list[int]:
 
 
 class NamedSample(NamedTuple):
-    name: str  # of the file that it begins in
+    name: str  # the name of the file in which the sample begins
     arrays: Sample
-    is_whole_file: bool = False  # so that `name` alone would give this sample
+    is_whole_file: bool = False  # True if the file `name` alone would give this sample
 
 
 def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> list[Sample]:
@@ -101,21 +106,22 @@ def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> lis
 
 
 class _Part(NamedTuple):
-    """What one file, or one entry in it, gives."""
+    """A part holds the arrays of one file, or of one entry in a file."""
 
     sample: NamedSample
-    source: Path | None  # if it was found in a folder
+    source: Path | None  # the file or subfolder, if the part was found in a folder
 
 
 def named_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> Iterator[NamedSample]:
-    """Each spec adds to the current sample. A name that comes again starts the next, which inherits the rest.
+    """Yield the samples that the specs describe.
 
-    Files are read as their turn comes.
+    Each spec adds to the current sample. A repeated input name starts a new sample, in which the other inputs keep
+    their values. A file is read only when it is needed.
     """
     inherited: Sample = {}
-    given: Counter[str] = Counter()  # by how many of the samples from folders
-    lacking: dict[str, str] = {}  # for a name, the first of those samples that is without it
-    for count, parts in enumerate(_by_sample(_all_parts(specs, known, kind)), 1):
+    given: Counter[str] = Counter()  # for each name, how many samples from folders have it
+    lacking: dict[str, str] = {}  # for each name, the first sample from a folder that lacks it
+    for count, parts in enumerate(_group_by_sample(_all_parts(specs, known, kind)), 1):
         first = parts[0].sample
         own = {name: array for part in parts for name, array in part.sample.arrays.items()}
         if parts[-1].source:
@@ -130,19 +136,24 @@ def named_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> It
 
 
 def _overrides(feed: Sample, known: Ports) -> list[str]:
-    """What a whole feed gives in the place of a default is for that run alone, as it is in a session."""
+    """Return the inputs whose defaults a complete feed overrides. As in a session, that holds for one run only."""
     is_whole = bool(_required(known)) and feed.keys() >= set(_required(known))
     return [name for name in feed if is_whole and not known[name].required]
 
 
 def _refuse_gaps(given: Counter[str], lacking: Mapping[str, str]) -> None:
-    """What is given once is for all samples. Else a file is missing, and its neighbour must not take its place."""
+    """Raise UsageError if a sample lacks an input that several other samples have.
+
+    An input that is given once applies to all samples. Otherwise a file is missing, and the previous sample's file must
+    not take its place.
+    """
     for name, sample in lacking.items():
         if given[name] > 1:
             raise UsageError(f"the sample that begins with {sample} lacks '{name}', which others have; add its file")
 
 
-def _by_sample(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
+def _group_by_sample(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
+    """Group the parts into samples. A new sample starts at a repeated name, or in another folder."""
     current: list[_Part] = []
     for part in parts:
         comes_again = any(not earlier.sample.arrays.keys().isdisjoint(part.sample.arrays) for earlier in current)
@@ -157,18 +168,18 @@ def _by_sample(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
 
 
 def _all_parts(specs: Iterable[Any], known: Ports, kind: str) -> Iterator[_Part]:
-    for spec, source in (found for given in specs for found in _in_folder(given, known, kind)):
-        samples, is_file = _parts(spec, known, kind), isinstance(spec, str | os.PathLike)
+    for spec, source in (found for given in specs for found in _expand_folder(given, known, kind)):
+        samples, is_file = _read_parts(spec, known, kind), isinstance(spec, str | os.PathLike)
         for number, arrays in enumerate(samples, 1):
             name = str(spec) if is_file else ""
             name = f"sample {number} of {name}" if name and len(samples) > 1 else name
             yield _Part(NamedSample(name, arrays, is_file and len(samples) == 1), source)
 
 
-def _parts(spec: Any, known: Ports, kind: str) -> list[Sample]:
+def _read_parts(spec: Any, known: Ports, kind: str) -> list[Sample]:
     source = spec if isinstance(spec, str | os.PathLike) else "the arrays"
     try:
-        parts = [_fitted(part, known, kind) for part in _read(spec, known, kind)]
+        parts = [_fit_to_ports(part, known, kind) for part in _read(spec, known, kind)]
     except UsageError as error:
         is_one_of_many = isinstance(spec, Path) and str(spec) not in str(error)
         raise UsageError(f"{spec}: {error}") if is_one_of_many else error from None
@@ -182,8 +193,8 @@ def _parts(spec: Any, known: Ports, kind: str) -> list[Sample]:
     return parts
 
 
-def _in_folder(spec: Any, known: Ports, kind: str) -> Iterator[tuple[Any, Path | None]]:
-    """A spec for each source in a folder, with that source; any other spec as it is."""
+def _expand_folder(spec: Any, known: Ports, kind: str) -> Iterator[tuple[Any, Path | None]]:
+    """Yield a spec and a path for each source in a folder. A spec that is not such a folder is yielded unchanged."""
     folder = folder_of(spec)
     if folder is None or test_data_files(folder, kind):
         yield spec, None
@@ -193,7 +204,8 @@ def _in_folder(spec: Any, known: Ports, kind: str) -> Iterator[tuple[Any, Path |
         raise UsageError(f"the folder {folder} holds no samples; they are .npz, .npy, .json, .bin or .pb files")
     for source in sources:
         is_named = source.suffix.lower() in ARRAY_SUFFIXES and source.stem in known
-        yield f"{source.stem}={source}" if is_named else source, source
+        source_spec = f"{source.stem}={source}" if is_named else source
+        yield source_spec, source
 
 
 def read_outputs(specs: Iterable[Any], main: GraphProto) -> list[Sample]:
@@ -210,7 +222,7 @@ def _read(spec: Any, known: Ports, kind: str) -> Iterator[Mapping[str, Any]]:
         yield {required[0]: spec}
         return
     text = str(spec).strip()
-    if named := _name_and_source(text, known):
+    if named := _split_name_and_source(text, known):
         port = find_port(named[0], known)
         yield {port.name: _read_array(named[1], port)}
     elif os.path.isdir(text):
@@ -230,8 +242,8 @@ def _read(spec: Any, known: Ports, kind: str) -> Iterator[Mapping[str, Any]]:
         raise UsageError(f"'{text}' names no {kind}; give each of {names} as NAME=FILE or as numbers, NAME=[1,2]")
 
 
-def _name_and_source(text: str, known: Ports) -> tuple[str, str] | None:
-    """For NAME=SOURCE, where both parts may hold an = of their own."""
+def _split_name_and_source(text: str, known: Ports) -> tuple[str, str] | None:
+    """Split NAME=SOURCE, where both halves may contain an = too. Return None if the text has another form."""
     splits = [(text[:at].strip(), text[at + 1 :].strip()) for at in range(len(text)) if text[at] == "="]
     with_known_name = [split for split in splits if split[0] in known]
     if with_known_name:
@@ -292,10 +304,10 @@ def _read_array(source: str, port: Port) -> Any:
     if port.element_type != TensorProto.STRING or source.lower().endswith((".npy", ".npz", ".pb")):
         source = os.path.expanduser(source)  # sh and zsh leave a ~ behind an = as it is
     if source.lower().endswith(".npz"):
-        return _one_of(next(_read_npz(Path(source), {port.name: port})), port)
+        return _pick_array(next(_read_npz(Path(source), {port.name: port})), port)
     if source.lower().endswith(".json"):
         content = json.loads(Path(source).read_bytes(), object_hook=_polygraphy_array)
-        return _one_of(content, port) if isinstance(content, dict) else content
+        return _pick_array(content, port) if isinstance(content, dict) else content
     if source.lower().endswith(".npy"):
         with open(source, "rb") as file:
             return _read_npy(file)
@@ -313,7 +325,7 @@ def _read_array(source: str, port: Port) -> Any:
         raise ValueError("it is neither numbers, such as [515], nor an .npz, .npy, .pb, .json or .bin file") from None
 
 
-def _one_of(arrays: Mapping[str, Any], port: Port) -> Any:
+def _pick_array(arrays: Mapping[str, Any], port: Port) -> Any:
     if port.name not in arrays and len(arrays) != 1:
         raise ValueError(f"it holds {len(arrays)} arrays, and none is called '{port.name}'; save that one alone")
     return arrays[port.name] if port.name in arrays else next(iter(arrays.values()))
@@ -332,11 +344,12 @@ def _read_raw(path: Path, port: Port, shape: list[int] | None) -> np.ndarray:
     return np.fromfile(path, dtype).reshape(shape)
 
 
-def _fitted(part: Mapping[str, Any], known: Ports, kind: str) -> Sample:
+def _fit_to_ports(part: Mapping[str, Any], known: Ports, kind: str) -> Sample:
+    """Convert the arrays to the declared types, and check the shapes of inputs."""
     fitted = {}
     for name, value in part.items():
         port = find_port(str(name), known)
-        array = _converted(np.asarray(value), port)
+        array = _convert(np.asarray(value), port)
         if array.size == 1 and port.dims is not None and port.accepts([1] * len(port.dims)):
             array = array.reshape([1] * len(port.dims))
         if kind == "input" and not port.accepts(array.shape):
@@ -345,8 +358,8 @@ def _fitted(part: Mapping[str, Any], known: Ports, kind: str) -> Sample:
     return {name: fitted[name] for name in known if name in fitted}
 
 
-def _converted(array: np.ndarray, port: Port) -> np.ndarray:
-    """Floats are rounded to the declared type. Any other loss is refused."""
+def _convert(array: np.ndarray, port: Port) -> np.ndarray:
+    """Convert an array to the declared type. Floats are rounded, and any other loss is refused."""
     if not port.element_type:
         return array
     if array.dtype.kind == "V" and array.itemsize == tensors.numpy_type(port.element_type).itemsize:
@@ -373,26 +386,27 @@ def _is_lossless(given: np.ndarray, converted: np.ndarray, element_type: int) ->
         return bool(((converted == given) & (converted.astype(given.dtype) == given)).all())
 
 
-# Which files in a folder are samples, and in which order.
-
-
 def folder_of(spec: Any) -> Path | None:
+    """Return the folder that the spec names, or None if it names no folder."""
     is_folder = isinstance(spec, str | os.PathLike) and os.path.isdir(str(spec).strip())
     return Path(str(spec).strip()) if is_folder else None
 
 
 def test_data_files(folder: Path, kind: str) -> dict[int, Path]:
-    """ONNX's own layout, by position. `kind` is "input" or "output"."""
+    """Return a folder's files in ONNX's test data layout, by position. `kind` is "input" or "output"."""
     matches = ((TEST_DATA_FILE.fullmatch(file.name), file) for file in folder.iterdir())
     return {int(match[2]): file for match, file in matches if match and match[1].lower() == kind}
 
 
 def sample_sources(folder: Path, kind: str) -> Iterator[Path]:
-    """Its files and its folders of test data, at any depth. Files come first, since the folders may share them."""
+    """Yield a folder's sample files and folders of test data, at any depth.
+
+    Files come first, since they may apply to all the folders.
+    """
     if test_data_files(folder, kind):
         yield folder
         return
-    data_sets = list(folder.glob("test_data_set_*"))  # the files beside those are the model's
+    data_sets = list(folder.glob("test_data_set_*"))  # the files beside these folders belong to the model
     for entry in sorted(data_sets or _entries(folder), key=lambda path: (path.is_dir(), _natural_order(path.name))):
         if entry.is_dir():
             yield from sample_sources(entry, kind)
@@ -401,7 +415,7 @@ def sample_sources(folder: Path, kind: str) -> Iterator[Path]:
 
 
 def skipped_files(specs: Iterable[Any], kind: str) -> Iterator[Path]:
-    """The files in those specs that are folders, which `sources` leaves out."""
+    """Yield the files in the given folders that `sample_sources` leaves out."""
     for folder in filter(None, map(folder_of, specs)):
         read = set(sample_sources(folder, kind))
         for file in _files(folder):
@@ -415,10 +429,10 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Without what file managers and archivers leave behind."""
+    """List a folder, without the hidden files that file managers and archivers leave behind."""
     return [entry for entry in folder.iterdir() if not entry.name.startswith((".", "__"))]
 
 
 def _natural_order(name: str) -> list[str | int]:
-    """So that step2 comes before step10."""
+    """Return a sort key with which step2 comes before step10."""
     return [int(part) if position % 2 else part.lower() for position, part in enumerate(re.split(r"([0-9]+)", name))]

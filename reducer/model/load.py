@@ -1,4 +1,7 @@
-"""Load a user's model as a skeleton with neutral names, or say in one line what is wrong with the file."""
+"""Load the user's model as a skeleton with neutral names, or say in one line what is wrong with the file.
+
+A skeleton is the model without its large weights, which become references into the files that hold them.
+"""
 
 import graphlib
 import mmap
@@ -20,7 +23,8 @@ from .names import Names, modules_by_node, neutralize
 
 MAX_NESTING = 24
 LFS_POINTER = b"version https://git-lfs"
-# ONNX's text syntax, protobuf's, and JSON. A binary model starts with a field's number.
+# Matches a model in ONNX's text syntax, protobuf's text format or JSON.
+# A binary model starts with a field's number.
 TEXT_MODEL = re.compile(rb"(\xef\xbb\xbf)?\s*(#.*\s+)*(<\s*)?(\{\s*\")?(ir_?[vV]ersion|producer|graph)")
 
 # Smaller tensors stay inline: ONNX Runtime cannot infer shapes from an external operand.
@@ -34,7 +38,7 @@ FLAT_PAYLOADS = {"raw_data", "float_data", "double_data"}
 
 
 class OtherFormat(NamedTuple):
-    """What users pass by mistake, and the bytes that give it away."""
+    """This is a file format that users pass by mistake, with the bytes that identify it."""
 
     offset: int
     magic: bytes
@@ -51,7 +55,7 @@ OTHER_FORMATS = [
 
 @dataclass(frozen=True)
 class ModelFile:
-    """The user's model. Everything here is private."""
+    """A model file holds the user's model, both as written and with neutral names. Everything here is private."""
 
     path: Path
     as_written: ModelProto  # with the user's names and metadata; large weights are references into `folder`
@@ -60,11 +64,11 @@ class ModelFile:
     folder: Path
     # False if ONNX Runtime would refuse the file's layout: data behind symbolic links, or external shape operands.
     loads_from_path: bool
-    state: Mapping[str, str] = field(default_factory=dict)  # see Case; by the user's names
+    state: Mapping[str, str] = field(default_factory=dict)  # as in `Case.state`, but with the user's names
 
     @property
     def inputs(self) -> dict[str, str]:
-        """The neutral name of each input, by the user's name."""
+        """This maps the user's name for each input to its neutral name."""
         return {self.names.originals[value.name]: value.name for value in self.neutral.graph.input}
 
     @property
@@ -73,11 +77,14 @@ class ModelFile:
 
     @property
     def size(self) -> int:
-        """In bytes, with its weights, which may lie in the same file."""
+        """This is the model's size in bytes, including its weights, which may lie in the same file."""
         return sum(path.stat().st_size for path in {path.resolve() for path in (self.path, *self.weight_paths)})
 
     def case(self, feeds: list[Feed]) -> Case:
-        """`feeds` go by the user's names. A fed weight is an input from here on."""
+        """Return the case of the neutral model for `feeds`, which use the user's names.
+
+        A fed weight becomes an input.
+        """
         inputs, model = self.inputs, graph.copy_of(self.neutral)
         renamed = tuple({inputs[name]: array for name, array in feed.items()} for feed in feeds)
         graph.retain(model.graph.initializer, [tensor.name not in renamed[0] for tensor in model.graph.initializer])
@@ -86,15 +93,17 @@ class ModelFile:
         return read_marks(Case(model, renamed, self.folder, fed=frozenset(renamed[0]), state=state))
 
     def as_written_case(self, feeds: Sequence[Feed]) -> Case:
-        """Only to be run, since its names need not be unique."""
+        """Return a case with the user's own names. It may only be run, since its names need not be unique."""
         return Case(self.as_written, tuple(feeds), self.folder, state=self.state)
 
     @property
     def loadable_path(self) -> Path | None:
+        """This is the model's path, or None if ONNX Runtime would refuse the file's layout."""
         return self.path if self.loads_from_path else None
 
 
 def load(path: Path) -> ModelFile:
+    """Read, check and normalize the user's model. Raise UsageError if it is not valid."""
     written = parse(path)
     _check_nesting(written)
     try:
@@ -119,6 +128,7 @@ def load(path: Path) -> ModelFile:
 
 
 def parse(path: Path) -> ModelProto:
+    """Parse a file into a skeleton. Raise UsageError if it is not a binary ONNX model."""
     if not path.is_file():
         raise UsageError(f"{path} is not a file; pass the path of an .onnx model")
     if not path.stat().st_size:
@@ -158,7 +168,7 @@ def _check_nesting(model: ModelProto) -> None:
 
 
 def _resolve_weights(model: ModelProto, path: Path) -> tuple[Path, bool]:
-    """Point external tensors at their real files, relative to one folder. Also says whether any was a link."""
+    """Point external tensors at their real files. Return their common folder, and whether any file was a link."""
     for tensor in graph.stored_tensors(model):
         edits.refuse_if_huge(tensor.name, tensor.data_type, list(tensor.dims))
     external = list(filter(tensors.is_external, graph.stored_tensors(model)))
@@ -190,25 +200,25 @@ def _weight_file(model: Path, location: str) -> Path:
 
 
 def inline_attributes(model: ModelProto, folder: Path) -> None:
-    """Only initializers stay external."""
+    """Load the external tensors in attributes into the model, so that only initializers stay external."""
     for node in graph.all_nodes(model):
         for attribute in node.attribute:
             if attribute.HasField("t"):
                 tensors.inline(attribute.t, folder)
 
 
-# Parse a model file without its large weights, which become references into that file.
-#
-# Protobuf can only parse a message whole, so this walks the wire format down to the tensors and rewrites it first.
-
-
 def parse_skeleton(data: Any, location: str) -> ModelProto:
-    """`data` holds the bytes of the file `location`. Raises DecodeError for anything but a model."""
-    return ModelProto.FromString(_strip(data, 0, len(data), ModelProto.DESCRIPTOR, location, 0))
+    """Parse a model file without its large weights, which become references into that file.
+
+    `data` holds the bytes of the file `location`. Anything but a model raises DecodeError.
+
+    Protobuf can only parse a message whole, so this walks the wire format down to the tensors and rewrites it first.
+    """
+    return ModelProto.FromString(_strip_weights(data, 0, len(data), ModelProto.DESCRIPTOR, location, 0))
 
 
-def _varint(data: Any, at: int, end: int) -> tuple[int, int]:
-    """The number that starts there, and where it ends."""
+def _read_varint(data: Any, at: int, end: int) -> tuple[int, int]:
+    """Return the varint that starts at `at`, and the position after it."""
     value = 0
     for index in range(at, min(at + 10, end)):
         value |= (data[index] & 127) << 7 * (index - at)
@@ -217,11 +227,11 @@ def _varint(data: Any, at: int, end: int) -> tuple[int, int]:
     raise DecodeError("the file ends in the middle of a field")
 
 
-def _encode(value: int) -> bytes:
-    """Seven bits to a byte, the lowest first. A set high bit says that more follow."""
+def _encode_varint(value: int) -> bytes:
+    """Encode a varint: seven bits to a byte, the lowest first. A set high bit says that more bytes follow."""
     if value < 128:
         return bytes([value])
-    return bytes([value & 127 | 128]) + _encode(value >> 7)
+    return bytes([value & 127 | 128]) + _encode_varint(value >> 7)
 
 
 class _Field(NamedTuple):
@@ -232,15 +242,15 @@ class _Field(NamedTuple):
 
 
 def _large_fields(data: Any, at: int, end: int) -> Iterator[_Field]:
-    """Those that could hold a large weight."""
+    """Yield the fields of a message that are long enough to hold a large weight."""
     while at < end:
         start = at
-        tag, at = _varint(data, at, end)
+        tag, at = _read_varint(data, at, end)
         number, wire_type = divmod(tag, 8)
         if wire_type == LENGTH_DELIMITED:
-            length, at = _varint(data, at, end)
+            length, at = _read_varint(data, at, end)
         elif wire_type == VARINT:
-            _, after = _varint(data, at, end)
+            _, after = _read_varint(data, at, end)
             length = after - at
         elif wire_type in FIXED_WIDTHS:
             length = FIXED_WIDTHS[wire_type]
@@ -253,7 +263,8 @@ def _large_fields(data: Any, at: int, end: int) -> Iterator[_Field]:
         at += length
 
 
-def _strip(data: Any, at: int, end: int, message: Descriptor | Any, location: str, depth: int) -> bytes:
+def _strip_weights(data: Any, at: int, end: int, message: Descriptor | Any, location: str, depth: int) -> bytes:
+    """Return the bytes of a message, with each large weight replaced by a reference into the file."""
     if depth > MAX_DEPTH:
         raise DecodeError("its bodies are nested too deep")
     pieces = []
@@ -261,8 +272,13 @@ def _strip(data: Any, at: int, end: int, message: Descriptor | Any, location: st
     for number, start, payload, stop in large:
         field = message.fields_by_number.get(number)
         if field and field.name in LEADS_TO_WEIGHTS:
-            inner = _strip(data, payload, stop, field.message_type, location, depth + 1)
-            pieces += [data[at:start], _encode(number << 3 | LENGTH_DELIMITED), _encode(len(inner)), inner]
+            inner = _strip_weights(data, payload, stop, field.message_type, location, depth + 1)
+            pieces += [
+                data[at:start],
+                _encode_varint(number << 3 | LENGTH_DELIMITED),
+                _encode_varint(len(inner)),
+                inner,
+            ]
             at = stop
         elif field and field.name in FLAT_PAYLOADS and len(large) == 1:
             reference = TensorProto()

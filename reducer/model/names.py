@@ -1,7 +1,9 @@
-"""Give a model neutral names, unique across all its scopes.
+"""Give a model neutral names, unique across all its scopes, and translate them back.
 
-A model gets them as it is loaded. Cuts then need no care for shadowing, an error's text can be compared by dropping
-the words with digits, and the runtime never has a private name to quote.
+A model gets them as it is loaded. Cuts then need no care for shadowing, an error's text can be compared by dropping the
+words with digits, and the runtime never has a private name to quote.
+
+The end of this file finds the PyTorch module that each node came from, as the exporter notes it. That is private too.
 """
 
 import ast
@@ -25,31 +27,34 @@ SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 @dataclass
 class Names:
-    """The user's name for each neutral one."""
+    """This holds the user's name for each neutral name."""
 
     originals: dict[str, str] = field(default_factory=dict)
     unnamed: dict[str, str] = field(default_factory=dict)  # a node without a name is known by its first output
-    modules: dict[str, str] = field(default_factory=dict)  # of PyTorch, by the user's name for a node
+    modules: dict[str, str] = field(default_factory=dict)  # each node's PyTorch module, by the user's node name
 
     def fresh(self, prefix: str, original: str) -> str:
+        """Return a new neutral name, and remember the user's name for it."""
         neutral = f"{prefix}{len(self.originals)}"
         self.originals[neutral] = original
         return neutral
 
     def restore(self, text: str) -> str:
+        """Replace each neutral name in the text with the user's name."""
         return NEUTRAL_NAME.sub(lambda m: self.originals.get(m[0]) or self.unnamed.get(m[0], m[0]), text)
 
     def kind_of(self, node: NodeProto) -> str:
-        """Its operator, and its module where that is known."""
+        """Return the node's operator, and its PyTorch module where that is known."""
         module = self.modules.get(self.restore(node.name))
         return f"{self.restore(node.op_type)} in {module}" if module else self.restore(node.op_type)
 
     def quote(self, message: str) -> str:
-        """The end of a message from the runtime, on one line and in the user's names."""
+        """Return the end of a message from the runtime, on one line and in the user's names."""
         return last_words(self.restore(message))
 
 
 def neutralize(model: ModelProto) -> Names:
+    """Give the model neutral names in place, drop its unused opsets, and return the user's names."""
     renamer = _Renamer(model)
     renamer.rename_graph(model.graph, ChainMap(), {})
     for function in model.functions:
@@ -65,7 +70,7 @@ def neutralize(model: ModelProto) -> Names:
 
 
 def restore_tensor_names(model: ModelProto, names: Names) -> dict[str, str]:
-    """Put the user's names back on nodes and values, for a file that only they see. Returns the new names."""
+    """Put the user's names back on nodes and values, for a file that only the user sees. Return the new names."""
     given: dict[str, str] = {"": ""}
     taken: set[tuple[str, str]] = set()
 
@@ -81,7 +86,7 @@ def restore_tensor_names(model: ModelProto, names: Names) -> dict[str, str]:
 
 
 def rename_all(main: GraphProto, new_name: Callable[[str], str]) -> None:
-    """Every node and value, in all bodies. `new_name` is also asked for the empty name."""
+    """Rename every node and value, in all bodies. `new_name` is also called with the empty name."""
     for scope in graph.nested(main):
         assert isinstance(scope, GraphProto)
         for value in graph.declarations(scope):
@@ -100,7 +105,7 @@ def _domain(domain: str) -> str:
 
 class _Function(NamedTuple):
     name: str
-    attributes: dict[str, str]  # the neutral name of each
+    attributes: dict[str, str]  # the neutral name of each attribute
 
 
 class _Renamer:
@@ -189,11 +194,8 @@ class _Renamer:
             raise InvalidGraph(f"the model reads '{name}', which nothing in it defines; export it again") from None
 
 
-# Which of the user's PyTorch modules a node came from, as the exporters note it. All of this is private.
-
-
 def dynamo_scopes(node: NodeProto) -> list[str] | None:
-    """The qualified names of the modules around it, the outermost first. None if the node has no such note."""
+    """Return the qualified names of the modules around the node, the outermost first, or None if it has no note."""
     for entry in node.metadata_props:
         if entry.key == SCOPES_KEY:
             with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
@@ -202,6 +204,6 @@ def dynamo_scopes(node: NodeProto) -> list[str] | None:
 
 
 def modules_by_node(model: ModelProto) -> dict[str, str]:
-    """The innermost module of each node from the dynamo exporter, whose names say nothing."""
+    """Return the innermost module of each node from the dynamo exporter, whose node names do not tell the module."""
     scopes = {node.name: dynamo_scopes(node) for node in graph.all_nodes(model) if node.metadata_props}
     return {name: found[-1] for name, found in scopes.items() if name and found and found[-1]}

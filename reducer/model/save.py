@@ -18,7 +18,7 @@ MAX_INLINE_BYTES = 1 << 30  # protobuf stops at 2 GB
 
 
 def zip_bytes(members: Mapping[str, bytes], compress: bool = True) -> bytes:
-    """An archive without time stamps or owners."""
+    """Return an archive without time stamps or owners."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.comment = MARKER.encode()
@@ -30,6 +30,7 @@ def zip_bytes(members: Mapping[str, bytes], compress: bool = True) -> bytes:
 
 
 def npz_bytes(feeds: Sequence[Feed], compress: bool = True) -> bytes:
+    """Return the feeds as the bytes of an .npz file."""
     members = {}
     for run, feed in enumerate(feeds):
         for name, array in feed.items():
@@ -40,14 +41,17 @@ def npz_bytes(feeds: Sequence[Feed], compress: bool = True) -> bytes:
 
 
 def write_model(model: ModelProto, folder: Path, path: Path, data_path: Path | None = None) -> None:
-    """`folder` holds the model's external weights. Those of a very large model go to `data_path`, beside `path`."""
+    """Write the model with its weights to `path`, and mark the file as ours.
+
+    `folder` holds the model's external weights. The weights of a very large model go to `data_path`, beside `path`.
+    """
     model = standing_alone(model, folder, data_path or path.with_name(path.name + ".data"))
     model.producer_name = MARKER
     path.write_bytes(model.SerializeToString())
 
 
 def standing_alone(model: ModelProto, folder: Path, data_path: Path) -> ModelProto:
-    """A copy that holds its weights, or if they are very large, has written them to `data_path`."""
+    """Return a copy of the model that holds its weights. Very large weights are written to `data_path` instead."""
     model = graph.copy_of(model)
     weights = list(graph.stored_tensors(model))
     if sum(tensors.byte_size(tensor.data_type, tensor.dims) for tensor in weights) <= MAX_INLINE_BYTES:

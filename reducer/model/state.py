@@ -1,4 +1,4 @@
-"""--state: outputs that come back as inputs in the next run."""
+"""Parse --state, which names the outputs that come back as inputs in the next run."""
 
 import re
 from collections.abc import Iterable
@@ -8,12 +8,13 @@ from onnx import GraphProto
 from ..errors import UsageError
 from .inputs import Port, find_port, ports
 
-# What tells the two ends of a state apart, as in h_in and h_out, h0 and hn, or past_key_values.3.key and present.3.key.
+# The pieces of a name that tell a state's input from its output, as in h_in and h_out, h0 and hn, or
+# past_key_values.3.key and present.3.key.
 ENDS = re.compile(r"past_key_values|past|present|new|next|prev(ious)?|(in|out)(put)?|(?<=\b[hc])[0n]\b|[\W_]")
 
 
 def parse(specs: Iterable[str], main: GraphProto) -> dict[str, str]:
-    """The output that feeds each input."""
+    """Return, for each input in the specs, the output that feeds it."""
     inputs, outputs = ports(main.input), ports(main.output)
     state: dict[str, str] = {}
     for spec in specs:
@@ -31,7 +32,7 @@ def parse(specs: Iterable[str], main: GraphProto) -> dict[str, str]:
 
 
 def likely(main: GraphProto) -> list[str]:
-    """Specs for the pairs that look like a state, by their types, shapes and names."""
+    """Return --state specs for the outputs and inputs that look like a state, by their types, shapes and names."""
     by_stem = {_stem(port.name): port for port in ports(main.input).values() if _stem(port.name)}
     pairs = [(output, by_stem.get(_stem(output.name))) for output in ports(main.output).values()]
     return [f"{output.name}={given.name}" for output, given in pairs if given and _fits(output, given)]

@@ -1,4 +1,4 @@
-"""Tensors as numpy arrays, wherever their bytes lie."""
+"""Convert between ONNX tensors and numpy arrays, whether their bytes lie in the model or in an external file."""
 
 import math
 import re
@@ -21,7 +21,7 @@ def type_name(element_type: int) -> str:
 
 
 def parse_type(text: str) -> int:
-    """The element type in ONNX Runtime's "tensor(float)"; 0 for a sequence, a map or an optional."""
+    """Return the element type in a text such as "tensor(float)", or 0 for a sequence, a map or an optional."""
     name = text.removeprefix("tensor(").removesuffix(")").upper()
     return dict(TensorProto.DataType.items()).get(name, 0)
 
@@ -44,6 +44,7 @@ class Limits(NamedTuple):
 
 
 def limits(element_type: int) -> Limits:
+    """Return the least and the greatest finite value of a numeric type."""
     if is_float(element_type):
         found = ml_dtypes.finfo(numpy_type(element_type))
         return Limits(float(found.min), float(found.max))
@@ -52,14 +53,20 @@ def limits(element_type: int) -> Limits:
 
 
 def byte_size(element_type: int, dims: Sequence[int]) -> int:
-    """Types of fewer than eight bits, such as int4 and float4e2m1, are packed, though numpy gives each a byte."""
+    """Return the number of bytes that ONNX needs for a tensor.
+
+    Types of fewer than eight bits, such as int4 and float4e2m1, are packed, though numpy gives each a byte.
+    """
     packed = re.match(r"(?:u?int|float)([246])(?!\d)", type_name(element_type))
     bits = int(packed[1]) if packed else 8 * numpy_type(element_type).itemsize
     return (math.prod(dims) * bits + 7) // 8
 
 
 def portable(array: np.ndarray) -> np.ndarray:
-    """The same values in a type that plain numpy can store: bfloat16 as float32, int4 as int8, objects as text."""
+    """Return the same values in a type that plain numpy can store.
+
+    For example, bfloat16 becomes float32, int4 becomes int8, and objects become text.
+    """
     if array.dtype == object:
         texts = [item.decode(errors="replace") if isinstance(item, bytes) else item for item in array.flat]
         return np.array(texts, str).reshape(array.shape)
@@ -69,7 +76,7 @@ def portable(array: np.ndarray) -> np.ndarray:
 
 
 def convert(array: np.ndarray, element_type: int) -> np.ndarray:
-    """Round to an element type."""
+    """Round an array to an element type, and return it in a type that plain numpy can store."""
     if element_type == TensorProto.STRING:
         return array.astype(str)
     with np.errstate(all="ignore"):
@@ -85,7 +92,7 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 class Extent(NamedTuple):
-    """Where an external tensor's bytes lie."""
+    """An extent says where an external tensor's bytes lie."""
 
     location: str
     offset: int
@@ -99,6 +106,7 @@ def extent(tensor: TensorProto) -> Extent:
 
 
 def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    """Make the tensor refer to these bytes of an external file."""
     del tensor.external_data[:]
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in (("location", location), ("offset", offset), ("length", length)):
@@ -111,6 +119,7 @@ def external_bytes(tensor: TensorProto, folder: Path) -> np.ndarray:
 
 
 def inline(tensor: TensorProto, folder: Path) -> None:
+    """Load an external tensor's bytes into the tensor itself."""
     if is_external(tensor):
         tensor.raw_data = external_bytes(tensor, folder).tobytes()
         tensor.ClearField("external_data")
@@ -118,7 +127,7 @@ def inline(tensor: TensorProto, folder: Path) -> None:
 
 
 def to_array(tensor: TensorProto, folder: Path) -> np.ndarray:
-    """The tensor's values; mapped, not read, where they are external."""
+    """Return the tensor's values; mapped, not read, where they are external."""
     if tensor.data_type == TensorProto.STRING:
         return portable(np.array(list(tensor.string_data), object).reshape(tuple(tensor.dims)))
     if is_external(tensor):
@@ -130,26 +139,26 @@ def to_array(tensor: TensorProto, folder: Path) -> np.ndarray:
 
 
 def declared_dims(value: ValueInfoProto) -> list[int | str | None] | None:
-    """None where even the rank is open."""
+    """Return the declared dimensions, each as a size, a name or None. Return None if even the rank is open."""
     if not value.type.tensor_type.HasField("shape"):
         return None
     return [dim.dim_value if is_fixed(dim) else dim.dim_param or None for dim in value.type.tensor_type.shape.dim]
 
 
 def is_fixed(dim: TensorShapeProto.Dimension) -> bool:
-    """Some exporters write -1 for an open size."""
+    """Return whether a dimension has a fixed size. Some exporters write -1 for an open size."""
     return dim.HasField("dim_value") and dim.dim_value >= 0
 
 
 def common_dims(arrays: Sequence[np.ndarray]) -> list[int | None] | None:
-    """The sizes that all runs share."""
+    """Return the arrays' shape, with None for each size that differs. Return None if their ranks differ."""
     if len({array.ndim for array in arrays}) > 1:
         return None
     return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(array.shape for array in arrays))]
 
 
 def innermost(declared: TypeProto) -> TypeProto.Tensor:
-    """The tensor's type itself, or that of the tensors in a sequence, a map or an optional."""
+    """Return the tensor's type itself, or that of the tensors in a sequence, a map or an optional."""
     kind = declared.WhichOneof("value")
     if kind in ("sequence_type", "optional_type"):
         return innermost(getattr(declared, kind).elem_type)
