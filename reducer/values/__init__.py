@@ -1,1 +1,1 @@
-"""The values in a case: where they are, and what can stand in for them."""
+"""This package finds the values in a case, and what can stand in for them."""

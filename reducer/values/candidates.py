@@ -1,6 +1,6 @@
-"""The recipes to try in place of a tensor, plainest first.
+"""List the recipes to try in place of a tensor, the plainest first.
 
-This is the one place where an original value bears on a synthetic one. It does so through a few statistics, each
+This is the one place where the user's values influence synthetic values. They do so through a few statistics, each
 rounded to a power of two, since the exact mean of a scalar would be its value.
 """
 
@@ -22,7 +22,10 @@ LARGEST_EXPONENT = 1023
 
 
 def recipes_for(array: np.ndarray, element_type: int, sizes: Collection[int], avoid_ties: bool) -> list[Recipe]:
-    """`sizes` are the dimensions in the case, which lengths and indices must agree with."""
+    """Return the recipes to try in place of this array, the plainest first.
+
+    `sizes` are the dimensions in the case, which lengths and indices must agree with.
+    """
     if element_type == TensorProto.STRING:
         recipes = _texts(array, avoid_ties)
     elif tensors.is_float(element_type):
@@ -35,7 +38,10 @@ def recipes_for(array: np.ndarray, element_type: int, sizes: Collection[int], av
 
 
 def plain_lists(array: np.ndarray) -> list[tuple[float, ...]]:
-    """For a list of sizes, bounds or scales, where random numbers rarely fit. One number stands for all entries."""
+    """Return plain numbers to try for a list of sizes, bounds or scales, where random numbers rarely fit.
+
+    A tuple of one number stands for all entries.
+    """
     if array.dtype.kind == "f":
         return [(1.0,), (2.0,), (0.5,)]
     flattening = [(-1, *[1] * (array.size - 1))] if array.size > 1 else []
@@ -43,14 +49,17 @@ def plain_lists(array: np.ndarray) -> list[tuple[float, ...]]:
 
 
 def specials(array: np.ndarray) -> tuple[float, ...]:
-    """Those of NaN and the infinities that it has. They are our own, since a NaN's spare bits can hold a code."""
+    """Return which of NaN and the two infinities the array has.
+
+    They are our own constants and not copies, since a NaN's spare bits can hold a code.
+    """
     others = array[~np.isfinite(array)]
     has = {-math.inf: (others < 0).any(), math.inf: (others > 0).any(), math.nan: np.isnan(others).any()}
     return tuple(number for number, found in has.items() if found)
 
 
 def power_below(number: float) -> float:
-    """The power of two that is next on the way to zero, with the number's sign."""
+    """Round a number towards zero to a power of two, and keep its sign."""
     return _power_of_two(number, 0)
 
 
@@ -70,9 +79,9 @@ def _power_of_two(number: float, shift: float) -> float:
 
 
 def resembling(finite: np.ndarray) -> Recipe:
-    """Noise with the rough sign, offset and spread of these values. Outliers do not count."""
+    """Return a recipe for noise with the rough sign, offset and spread of these values. Outliers do not count."""
     stride = finite.size // SAMPLE
-    if stride % 2 == 0:  # an even one could stay in one column
+    if stride % 2 == 0:  # an even stride could stay in one column
         stride += 1
     quarters = finite.ravel()[::stride].astype(float) / 4  # so that the difference of two huge values is finite
     if not quarters.size:
@@ -81,7 +90,7 @@ def resembling(finite: np.ndarray) -> Recipe:
     spread = 4 * ((above - below) / 2)  # the standard deviation, if the values were normal
     if not spread:  # most of them are equal
         spread = 4 * float(np.abs(quarters - middle).mean())
-    if not spread and finite.size == 1:  # a fill stays one, but a single number gets others around it
+    if not spread and finite.size == 1:  # a filled tensor stays filled, but a single number gets a spread
         spread = abs(middle) / 2
     offset = nearest_power(4 * middle) if abs(4 * middle) >= spread else 0.0
     low = 0 if finite.min() >= 0 else -math.inf
@@ -89,7 +98,8 @@ def resembling(finite: np.ndarray) -> Recipe:
     return Recipe("noise", low, high, offset, nearest_power(spread), statistics=("sign", "offset", "spread"))
 
 
-def _noting(recipe: Recipe, statistic: str, **changes: object) -> Recipe:
+def _with_statistic(recipe: Recipe, statistic: str, **changes: object) -> Recipe:
+    """Return the recipe with these changes, and with a note of the statistic that they use."""
     return replace(recipe, statistics=(*recipe.statistics, statistic), **changes)  # type: ignore[arg-type]
 
 
@@ -99,10 +109,10 @@ def _floats(array: np.ndarray, element_type: int, avoid_ties: bool) -> Iterator[
     positive = alike.low == 0
     sign = ("sign",) if positive else ()
     if avoid_ties and np.unique(array).size == array.size:  # a tie of ours could break another way on each side
-        alike = _noting(alike, "has no ties", pattern="fine", repeats=False)
+        alike = _with_statistic(alike, "has no ties", pattern="fine", repeats=False)
         distinct = Recipe("whole", 1, distinct="all", statistics=("has no ties",))
         yield distinct
-        yield _noting(distinct, "sign", low=1 if positive else -(array.size // 2))
+        yield _with_statistic(distinct, "sign", low=1 if positive else -(array.size // 2))
     else:
         yield Recipe("whole", 1, 4, varied=True)
         yield Recipe("whole", 1 if positive else -4, 4, seed=1, statistics=sign)
@@ -110,27 +120,27 @@ def _floats(array: np.ndarray, element_type: int, avoid_ties: bool) -> Iterator[
 
     special = specials(array)
     if special:
-        alike = _noting(alike, "has NaN or infinity", planted=special)
+        alike = _with_statistic(alike, "has NaN or infinity", planted=special)
     yield alike
     fine = replace(alike, pattern="fine")
     yield fine
     for name, planted in _landmarks(finite, element_type):
         for every in (0, 3, 1):
-            yield _noting(alike, name, planted=(*special, *planted), plant_every=every)
+            yield _with_statistic(alike, name, planted=(*special, *planted), plant_every=every)
     if special:
         yield replace(alike, plant_every=3)
         yield replace(alike, plant_every=1)
     for factor in (2, 0.5, 4):  # rounding to a power of two may have crossed the threshold that matters
         yield replace(fine, offset=fine.offset * factor, spread=fine.spread * factor)
         yield replace(fine, offset=fine.offset * factor) if fine.offset else replace(fine, seed=int(factor * 8))
-    yield _noting(alike, "has ties", planted=(alike.offset + alike.spread, alike.offset), plant_every=1)
-    yield _noting(fine, "order", order=1)
+    yield _with_statistic(alike, "has ties", planted=(alike.offset + alike.spread, alike.offset), plant_every=1)
+    yield _with_statistic(fine, "order", order=1)
     for seed in range(2, 6):
         yield replace(fine if seed % 2 else alike, seed=seed)
 
 
 def _landmarks(finite: np.ndarray, element_type: int) -> Iterator[tuple[str, tuple[float, ...]]]:
-    """Values that noise would miss."""
+    """Yield special values that noise would miss, each with the name of its statistic."""
     nonzero = finite[finite != 0]
     if nonzero.size < finite.size:
         yield "has zeros", (0.0,)
@@ -166,7 +176,7 @@ def _integers(array: np.ndarray, element_type: int, sizes: Collection[int], avoi
         start = most if least == most else inside.low
         yield Recipe("whole", start, most, planted=(most, start), order=order, statistics=("a size", "order"))
     else:
-        yield _noting(inside, "order", planted=(high,), order=order)
+        yield _with_statistic(inside, "order", planted=(high,), order=order)
     yield from distinct
     yield Recipe("count")
     yield Recipe("whole", 0, 1)
@@ -175,21 +185,24 @@ def _integers(array: np.ndarray, element_type: int, sizes: Collection[int], avoi
         yield Recipe("whole", max(low, 0), min(above) - 1, planted=(min(above) - 1,), statistics=("a size",))
     wide = Recipe("whole", max(2 * low, floor) if low < 0 else low, min(2 * max(high, 0) + 1, ceiling))
     for seed in range(3):
-        yield _noting(wide, "range", seed=seed)
+        yield _with_statistic(wide, "range", seed=seed)
     for planted in ((wide.high,), (wide.low,), (wide.low, wide.high)):
-        yield _noting(wide, "range", planted=planted, plant_every=1)
+        yield _with_statistic(wide, "range", planted=planted, plant_every=1)
     yield replace(inside, low=high)
 
 
 def _fitting_anywhere(array: np.ndarray, sizes: Collection[int]) -> Recipe:
-    """As an index, a length or a divisor. It takes no statistic, which for a mask would tell what it is."""
+    """Return a recipe for integers that are valid as an index, a length or a divisor.
+
+    It uses no statistic, since for a mask a statistic would reveal the values.
+    """
     is_quantized = array.itemsize == 1
     last_indices = [] if is_quantized else [size - 1 for size in sizes if size > 1]
     return Recipe("whole", 1, min([4, *last_indices]))
 
 
 def _order(array: np.ndarray) -> int:
-    """1 if it rises along its last axis, -1 if it falls, and else 0."""
+    """Return 1 if the array rises along its last axis, -1 if it falls, and 0 otherwise."""
     if not array.ndim:
         return 0
     rises = np.diff(array.astype(float))
@@ -199,7 +212,10 @@ def _order(array: np.ndarray) -> int:
 
 
 def _without_collisions(indices: np.ndarray) -> Iterator[Recipe]:
-    """Two writes to one place race on a GPU, which would be a failure of our own making."""
+    """Yield recipes for indices that are distinct in the same way as these.
+
+    Two writes to one place race on a GPU, which would be a failure of our own making.
+    """
     recipe = Recipe("whole", statistics=("has no ties",))
     rows = indices.reshape(-1, indices.shape[-1] if indices.ndim else 1)
     if len(np.unique(rows, axis=0)) == len(rows) and np.unique(indices).size < indices.size:

@@ -1,7 +1,10 @@
-"""Inputs that a model looks up, in an encoder's categories or in the rows of a table.
+"""Find the inputs that a model looks up, in an encoder's categories or in the rows of a table.
 
-Every list of categories becomes the first so many of one sequence: 0, 1, 2, or s0, s1, s2. An input drawn from the
-start of that sequence is then among them, and nothing was chosen to match what the user fed.
+Every list of categories becomes the start of one fixed sequence: 0, 1, 2, or s0, s1, s2. An input drawn from the start
+of that sequence is then among the categories, and nothing was chosen to match what the user fed.
+
+`obey_operator_terms` restores a condition that an operator sets for its operands, and that no runtime or checker
+enforces.
 """
 
 from collections.abc import Collection
@@ -13,29 +16,31 @@ from .policy import SMALL
 from .slots import INDEX_TYPES, Slot
 
 CATEGORY_LISTS = ("cats_", "keys_", "pool_", "string_vocabulary", "int64_vocabulary")
-# These hand an input's columns on to their encoders.
+# These operators pass an input's columns on to their encoders.
 HANDING_ON = {
     *("Gather", "ArrayFeatureExtractor", "Slice", "Split", "Concat", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
     *("Transpose", "Cast", "Identity", "Imputer", "Where", "StringNormalizer", "Tokenizer"),
 }
 SHIFTING = ("Add", "Sub")
 
-LENGTHS, TOTAL = 5, 6  # operands of GroupQueryAttention
+LENGTHS = 5  # the position of GroupQueryAttention's operand seqlens_k
+TOTAL = 6  # the position of its operand total_sequence_length
 
 
 def is_categories(slot: Slot) -> bool:
+    """Return whether the slot is an encoder's list of categories."""
     return slot.place == "attribute" and any(use.operand.startswith(CATEGORY_LISTS) for use in slot.uses)
 
 
 def category_counts(case: Case, fed: Slot) -> list[int]:
-    """How many categories each encoder has that reads this input, the fewest first."""
+    """Return the numbers of categories in the encoders that read this input, the smallest first."""
     reached = _handed_on(case, fed)
     lists = [slot for slot in slots.slots(case) if is_categories(slot) and slot.size]
     return sorted({slot.size for slot in lists if any(not reached.isdisjoint(use.node.input) for use in slot.uses)})
 
 
 def row_counts(case: Case, fed: Slot) -> list[int]:
-    """How many rows each stored table has in which this input picks one, the fewest first."""
+    """Return the numbers of rows in the stored tables that this input indexes, the smallest first."""
     reached = _handed_on(case, fed, SHIFTING)
     shapes = {slot.key: slot.shapes[0] for slot in slots.slots(case) if slot.place == "weight"}
     gathers = [node for node in graph.all_nodes(case.model) if node.op_type == "Gather" and node.input[1] in reached]
@@ -58,6 +63,7 @@ def id_bases(case: Case) -> list[Slot]:
 
 
 def _handed_on(case: Case, fed: Slot, also_by: Collection[str] = ()) -> set[str]:
+    """Return the values that the slot reaches through the operators in HANDING_ON and `also_by`."""
     reached = {fed.key}
     for node in graph.all_nodes(case.model):
         handed = node.input[:1] if node.op_type == "Gather" else node.input
@@ -66,11 +72,8 @@ def _handed_on(case: Case, fed: Slot, also_by: Collection[str] = ()) -> set[str]
     return reached
 
 
-# Terms that an operator sets for its operands, and that no runtime or checker enforces.
-
-
 def obey_operator_terms(case: Case) -> Case:
-    """The case, with each GroupQueryAttention's total length one more than its longest sequence's last position."""
+    """Set each GroupQueryAttention's total length to the last position of its longest sequence, plus one."""
     attentions = [node for node in graph.all_nodes(case.model) if node.op_type == "GroupQueryAttention"]
     if not attentions:
         return case

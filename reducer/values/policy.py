@@ -1,6 +1,8 @@
-"""The one policy on what may stay of the original's values, for `reduce` and `anonymize` alike.
+"""Decide which of the user's values may stay in a shared file, for `reduce` and `anonymize` alike.
 
-Every value starts as real, and what the user fed always is. docs/privacy.md has the other reasons in a table.
+Every value starts as real, which means private, and what the user fed always stays so. A value may stay only for a
+reason: it is a number that everybody uses, a word or code that belongs to an operator and not to the model, or a size.
+docs/privacy.md has the reasons in a table.
 """
 
 import math
@@ -19,18 +21,18 @@ from .slots import INDEX_TYPES, ML_DOMAIN, Slot, Use, slots
 
 PUBLIC = "public"  # a number that everybody uses
 SETTING = "setting"  # picks a variant of a known operator: a small whole number, a type, or a word of its documentation
-SIZE = "size"  # a whole number on which, as a run has shown, a shape depends
+SIZE = "size"  # an integer that a run has shown to be used as a size
 REAL = "real"  # shared only with --allow-real-values
 
 PLAIN = (0, 1, -1, 2, 0.5)
 SMALL = 8
 OPEN_END = 2**31 - 1  # with this, or a wider type's limit, exporters say "to the end" in a Slice
-# Fusions look for these: the terms of GELU, HardSwish and their like.
+# Fusions look for these constants, which occur in GELU, HardSwish and similar formulas.
 FORMULA_TERMS = (
     *(math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715, 0.044715 * math.sqrt(2 / math.pi), 1.702),
     *(math.pi, 2 * math.pi, math.e, math.log(2), math.log(10), 1 / 3, 1 / 6, 0.2, 1 / 255),
 )
-AS_TYPED = 5e-6  # people write a formula's terms with six digits
+AS_TYPED = 5e-6  # a relative tolerance, since people write a formula's terms with six digits
 FLOAT_TYPES = (TensorProto.DOUBLE, TensorProto.FLOAT, *tensors.HALF_TYPES)
 
 COMMON_TERMS = {"notset", "same_upper", "same_lower", "valid", "affine", "scaledtanh", "", " ", ","}
@@ -40,13 +42,14 @@ TYPE_ATTRIBUTE = re.compile(r"to|\w*type|\w*precision")
 
 
 class Remnant(NamedTuple):
-    """Values of the original that a slot still holds."""
+    """A remnant holds some of the user's values that are still in a slot, and the reason why they are there."""
 
     reason: str
     values: np.ndarray
 
 
 def remnants(slot: Slot) -> list[Remnant]:
+    """Return the user's values that the slot still holds, grouped by reason."""
     if not slot.kept:
         return []
     reason = _reason_for_all(slot)
@@ -59,52 +62,64 @@ def remnants(slot: Slot) -> list[Remnant]:
 
 
 def shareable(slot: Slot, allow_real_values: bool) -> list[np.ndarray]:
-    """What a shared file may hold in this slot: a new draw from its recipe, and the values that have a reason."""
+    """Return what a shared file may hold in this slot: a new draw from its recipe, and the values with a reason."""
     if real_values(slot) and not allow_real_values:
         raise NotShareable("the case still holds original values")
     return slot.drawn(slot.recipe) if slot.recipe else list(slot.arrays)
 
 
 def real_values(slot: Slot) -> int:
+    """Count the user's values in the slot that have no reason to stay."""
     return sum(remnant.values.size for remnant in remnants(slot) if remnant.reason == REAL)
 
 
 def with_real_values(case: Case) -> list[Slot]:
+    """Return the slots that still hold some of the user's values with no reason to stay."""
     return [slot for slot in slots(case) if real_values(slot)]
 
 
 def is_data(slot: Slot) -> bool:
-    """Whether the user fed it. No part of that is architecture, however plain it is and whatever operand it reaches."""
+    """Return whether the user fed the slot's values.
+
+    Such values are never architecture, however plain they are and whatever operand they reach.
+    """
     return slot.fed
 
 
 def may_be_size(slot: Slot) -> bool:
-    """A list that does nothing but give sizes, or one number. Durations or a mask give a shape too, but are learned."""
+    """Return whether the slot may hold sizes: it is a list that does nothing but give sizes, or a single integer.
+
+    Durations or a mask give a shape too, but they are learned.
+    """
     is_one_operand = slot.size == 1 and slot.place != "attribute"
     is_models_own = not is_data(slot) and not slot.counted
     return is_models_own and slot.element_type in INDEX_TYPES and (slot.looks_like_size or is_one_operand)
 
 
 def may_stay_as_public(slot: Slot) -> bool:
-    """Return whether the slot is filled with a number that everybody uses. A count of what was fed is not that."""
+    """Return whether the slot is filled with a number that everybody uses.
+
+    A count of what was fed passes only if it is a plain number.
+    """
     return not is_data(slot) and (is_plain(slot.flat) if slot.counted else is_public(slot.flat))
 
 
 def neighbours(slot: Slot, position: int) -> list[int]:
-    """Return the other numbers that show whether this one is a size: the two next to it, its half and its double."""
+    """Return the numbers to try to learn whether this entry is a size: the two next to it, its half and its double."""
     own, (least, most) = slot.flat[position].item(), tensors.limits(slot.element_type)
     numbers = dict.fromkeys([own - 1, own + 1, own // 2, 2 * own])
     return [number for number in numbers if number != own and least <= number <= most]
 
 
 def is_terms(slot: Slot) -> bool:
+    """Return whether the slot is an attribute that holds only its operator's own words or codes; see `is_term`."""
     if slot.place != "attribute" or (slot.size != 1 and slot.flat.dtype.kind != "U"):
         return False
     return all(is_term(use, value) for use in slot.uses for value in set(slot.flat.tolist()))
 
 
 def untried(slot: Slot) -> Sequence[int]:
-    """The positions that may stay in a repro only after other values were tried there."""
+    """Return the positions that may stay in a repro only after other values were tried there."""
     if not slot.kept or is_data(slot):
         return slot.kept
     if is_plain(slot.flat) or is_terms(slot):
@@ -133,7 +148,7 @@ def _has_reasons_by_entry(slot: Slot) -> bool:
 def _reason_for_entry(slot: Slot, position: int) -> str:
     if slot.recipe and position in slot.recipe.sizes and may_be_size(slot):
         return SIZE
-    # In a list of sizes these are words of ONNX: "as it is", "the rest", "to the end".
+    # In a list of sizes these numbers have a meaning in ONNX: "as it is", "the rest", "to the end".
     number = slot.flat[position].item()
     return PUBLIC if slot.looks_like_size and (is_plain_number(number) or is_open_end(number)) else REAL
 
@@ -145,16 +160,16 @@ def _is_small_numbers(slot: Slot) -> bool:
 
 
 def _takes_settings(use: Use) -> bool:
-    """Some operators keep what a model has learned in their attributes."""
+    """Return whether this use is an attribute of a known operator that holds no learned values there.
+
+    Some operators keep what a model has learned in their attributes.
+    """
     learns = use.node.domain == ML_DOMAIN or use.node.op_type == "TfIdfVectorizer"
     return use.is_attribute and use.schema is not None and not learns
 
 
-# Numbers that tell nothing about a model, since everybody uses them.
-
-
 def is_plain(array: np.ndarray) -> bool:
-    """Whether the tensor is empty, or filled with one plain number."""
+    """Return whether the tensor is empty, or filled with one plain number."""
     return not array.size or (array.dtype.kind != "U" and is_plain_number(array.flat[0]) and _is_filled(array))
 
 
@@ -163,7 +178,7 @@ def is_plain_number(number: float) -> bool:
 
 
 def is_public(array: np.ndarray) -> bool:
-    """Whether the tensor is filled with one number that everybody uses, or with its negative."""
+    """Return whether the tensor is filled with one number that everybody uses, or with its negative."""
     if not array.size or array.dtype.kind not in "fiub":
         return False
     size = abs(array.flat[0].item())
@@ -171,11 +186,15 @@ def is_public(array: np.ndarray) -> bool:
 
 
 def is_open_end(number: float) -> bool:
+    """Return whether the number is the extreme of a wide type, with which exporters say "to the end"."""
     return abs(number) >= OPEN_END and abs(number) in _limits()
 
 
 def _is_filled(array: np.ndarray) -> bool:
-    """A pruned weight keeps its sign as that of a zero, which `==` does not see."""
+    """Return whether all elements are the same. A negative zero counts as different.
+
+    A pruned weight keeps its sign as the sign of a zero, which `==` does not see.
+    """
     first = array.flat[0]
     return bool((array == first).all()) and (first != 0 or not np.signbit(array).any())
 
@@ -197,17 +216,14 @@ def _limits() -> frozenset[float]:
 
 @cache
 def _rounded_constants() -> frozenset[float]:
-    """The powers of ten and the formulas' terms, as each float type holds them."""
+    """Return the powers of ten and the formulas' terms, as each float type holds them."""
     exact = np.array([*(float(f"1e{power}") for power in range(-308, 309)), *FORMULA_TERMS])
     rounded = np.concatenate([tensors.convert(exact, kind).astype(float) for kind in FLOAT_TYPES])
     return frozenset(rounded[np.isfinite(rounded)].tolist())
 
 
-# Words and codes that belong to an operator, and not to the model that uses it.
-
-
 def is_term(use: Use, value: object) -> bool:
-    """Whether the attribute's value is an element type, or a word that its operator's documentation lists."""
+    """Return whether the attribute's value is an element type, or a word that its operator's documentation lists."""
     node, name = use.node, use.operand
     if use.schema is None or not use.is_attribute:
         return False

@@ -1,4 +1,7 @@
-"""Draw synthetic values. A draw sees the recipe, a type and a shape, and never an original value."""
+"""Draw synthetic values, and grow synthetic tree ensembles.
+
+A draw sees the recipe, a type and a shape, and never the user's values.
+"""
 
 import functools
 import math
@@ -12,7 +15,8 @@ from onnx import TensorProto
 from ..model import tensors
 from ..model.case import Forest, Recipe
 
-PERIOD = 1021  # a larger tensor repeats itself, so that it compresses to almost nothing; prime, to miss strides
+# A larger tensor repeats itself, so that it compresses to almost nothing. The period is prime, to match no stride.
+PERIOD = 1021
 TEXTS = {
     "word": "s{}",
     "digits": "{}",
@@ -25,30 +29,35 @@ Shape = tuple[int, ...]
 
 
 def draw_runs(recipe: Recipe, element_type: int, shapes: Sequence[Shape]) -> list[np.ndarray]:
-    """One array for each run."""
+    """Draw one array for each run."""
     if recipe.listed:
         numbers = tensors.portable(np.array(recipe.listed, tensors.numpy_type(element_type)))
         return split_runs(np.resize(numbers, sum(map(math.prod, shapes))), shapes)
     if recipe.forest:
         return [tensors.convert(grow_forest(recipe.forest)[recipe.forest_list], element_type)]
-    drawing = _remembered if all(math.prod(shape) <= PERIOD for shape in shapes) else draw
+    drawing = _draw_cached if all(math.prod(shape) <= PERIOD for shape in shapes) else draw
     return [drawing(recipe, element_type, shape, salt) for shape, salt in zip(shapes, recipe.salts, strict=True)]
 
 
 @functools.lru_cache(256)
-def _remembered(recipe: Recipe, element_type: int, shape: Shape, salt: str) -> np.ndarray:
-    """The search for sizes that belong together draws the same few arrays thousands of times."""
+def _draw_cached(recipe: Recipe, element_type: int, shape: Shape, salt: str) -> np.ndarray:
+    """Draw a read-only array, and cache it.
+
+    The search for sizes that belong together draws the same few arrays thousands of times.
+    """
     array = draw(recipe, element_type, shape, salt)
     array.flags.writeable = False
     return array
 
 
 def split_runs(flat: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
+    """Split a flat array into one array of the given shape for each run."""
     ends = np.cumsum([math.prod(shape) for shape in shapes])
     return [part.reshape(shape) for part, shape in zip(np.split(flat, ends[:-1]), shapes)]
 
 
 def draw(recipe: Recipe, element_type: int, shape: Shape, salt: str) -> np.ndarray:
+    """Draw one array. The same arguments always give the same values."""
     random = np.random.default_rng([recipe.seed, zlib.crc32(salt.encode()), *shape])
     size = math.prod(shape)
     if element_type == TensorProto.STRING:
@@ -62,10 +71,10 @@ def draw(recipe: Recipe, element_type: int, shape: Shape, salt: str) -> np.ndarr
     elif recipe.pattern == "trues":
         values = np.where(random.permutation(size) < recipe.offset, 1, 0)
     elif recipe.distinct:
-        values = _distinct(recipe, shape, random).ravel() + (recipe.low if tensors.is_float(element_type) else 0)
+        values = _draw_distinct(recipe, shape, random).ravel() + (recipe.low if tensors.is_float(element_type) else 0)
     else:
         count = min(size, PERIOD) if recipe.repeats else size
-        values = np.resize(_numbers(recipe, element_type, count, random), size)
+        values = np.resize(_draw_numbers(recipe, element_type, count, random), size)
     if recipe.planted and size:
         count = max(len(recipe.planted), size // recipe.plant_every if recipe.plant_every else 0)
         places = random.choice(size, min(count, size), replace=False)
@@ -77,7 +86,7 @@ def draw(recipe: Recipe, element_type: int, shape: Shape, salt: str) -> np.ndarr
     return rising if recipe.order > 0 else np.flip(rising, axis=-1).copy()
 
 
-def _numbers(recipe: Recipe, element_type: int, count: int, random: np.random.Generator) -> np.ndarray:
+def _draw_numbers(recipe: Recipe, element_type: int, count: int, random: np.random.Generator) -> np.ndarray:
     floats = tensors.is_float(element_type)
     if recipe.pattern == "whole":
         low, high = int(recipe.low), int(recipe.high)
@@ -98,7 +107,7 @@ def _numbers(recipe: Recipe, element_type: int, count: int, random: np.random.Ge
     return values if floats else values.round()
 
 
-def _distinct(recipe: Recipe, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+def _draw_distinct(recipe: Recipe, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     if recipe.distinct == "all":
         return random.permutation(math.prod(shape))
     if recipe.distinct == "rows":  # as coordinates: count along one column, and leave the others at zero
@@ -109,16 +118,16 @@ def _distinct(recipe: Recipe, shape: tuple[int, ...], random: np.random.Generato
     return random.permuted(np.indices(shape)[axis], axis=axis)
 
 
-# Grow the parallel lists of a synthetic tree ensemble. Each tree is filled level by level, like a heap.
-
-
 @lru_cache(maxsize=4)
 def grow_forest(forest: Forest) -> dict[str, np.ndarray]:
-    """Every list but the thresholds and the leaves' weights, by the name of its attribute."""
+    """Return the parallel lists of a synthetic tree ensemble, by the names of their attributes.
+
+    The thresholds and the leaves' weights are left out. Each tree is filled level by level, like a heap.
+    """
     random = np.random.default_rng([forest.trees, forest.branches])
     each, left_over = divmod(forest.branches, forest.trees)
     branches = each + (np.arange(forest.trees) < left_over)
-    grow_form = _linked_form if forest.leaf_lists == "leaf" else _listed_form
+    grow_form = _grow_linked_form if forest.leaf_lists == "leaf" else _grow_listed_form
     lists = grow_form(forest, branches, random)
     nodes = len(lists["nodes_modes"])
     lists["nodes_featureids"] = random.integers(0, forest.features, nodes)
@@ -126,15 +135,15 @@ def grow_forest(forest: Forest) -> dict[str, np.ndarray]:
     return lists
 
 
-def _numbered(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For trees with so many items each: every item's tree, and its number there."""
+def _number_items(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each item's tree, and its index in that tree. `counts` gives the number of items in each tree."""
     trees = np.repeat(np.arange(len(counts)), counts)
     return trees, np.arange(len(trees)) - (np.cumsum(counts) - counts)[trees]
 
 
-def _listed_form(forest: Forest, branches: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
-    """TreeEnsembleRegressor and TreeEnsembleClassifier, which list leaves among the nodes."""
-    trees, ids = _numbered(2 * branches + 1)
+def _grow_listed_form(forest: Forest, branches: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
+    """Grow the lists of TreeEnsembleRegressor and TreeEnsembleClassifier, which list leaves among the nodes."""
+    trees, ids = _number_items(2 * branches + 1)
     is_branch, entries = ids < branches[trees], forest.entries_per_leaf
     entry_trees = trees[~is_branch].repeat(entries)
     return {
@@ -149,15 +158,15 @@ def _listed_form(forest: Forest, branches: np.ndarray, random: np.random.Generat
     }
 
 
-def _linked_form(forest: Forest, branches: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
-    """TreeEnsemble, which keeps leaves in lists of their own."""
-    trees, ids = _numbered(branches)
+def _grow_linked_form(forest: Forest, branches: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
+    """Grow the lists of TreeEnsemble, which keeps leaves in lists of their own."""
+    trees, ids = _number_items(branches)
     roots = np.cumsum(branches) - branches
     first_leaves = roots + np.arange(forest.trees)
     lists = {
         "tree_roots": roots,
         "nodes_modes": random.choice(forest.modes, len(ids)),
-        "leaf_targetids": _numbered(branches + 1)[0] % forest.targets,
+        "leaf_targetids": _number_items(branches + 1)[0] % forest.targets,
     }
     for side, child in (("true", 2 * ids + 1), ("false", 2 * ids + 2)):
         is_leaf = child >= branches[trees]

@@ -1,4 +1,7 @@
-"""Where a case states sizes, and the case with other sizes."""
+"""Find where a case states sizes, change them, and guess which sizes must change together.
+
+The size that is being changed is the pivot. A coupling is one guess at the sizes that have to follow it.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -21,19 +24,22 @@ NEVER_SIZES = {*AXIS_OPERANDS, "perm", "bits", "strides", "dilations"}
 
 
 class Size(NamedTuple):
+    """A size is one dimension of a tensor, or one entry of an operand or attribute that gives sizes."""
+
     place: str  # "dimension" of a slot, "entry" of a shape operand, or "attribute"
     key: str
     run: int
     position: int
     value: int
-    rank: int  # of the tensor that has the dimension
+    rank: int  # the rank of the tensor that has the dimension
 
     def whatever_its_value(self) -> "Size":
+        """Return a key for this size's place, which stays the same when its value changes."""
         return self._replace(value=0)
 
 
 def sizes(case: Case) -> Iterator[Size]:
-    """All sizes above 1."""
+    """Yield all sizes above 1 in the case."""
     for slot in slots.slots(case):
         if trees.in_tree(slot) or policy.is_terms(slot):
             continue
@@ -47,7 +53,10 @@ def sizes(case: Case) -> Iterator[Size]:
 
 
 def fed_sizes(case: Case) -> list[Size]:
-    """Return the sizes that still follow from what the user fed. Those up to 2 are what any size is shrunk to."""
+    """Return the sizes that still follow from what the user fed.
+
+    Sizes up to 2 are left out, since any size is shrunk to those.
+    """
     if not case.fed_sizes and not case.counted:
         return []
     found = []
@@ -72,7 +81,7 @@ def as_chosen(case: Case, chosen: Collection[Size]) -> Case:
 
 
 def resize(case: Case, changes: Mapping[Size, int], other_end: bool = False) -> Case:
-    """Synthetic values are drawn again, and others are cropped.
+    """Return the case with these sizes changed. Synthetic values are drawn again, and other values are cropped.
 
     With `other_end`, the crop keeps the end and not the start, and synthetic indices are kept inside the new sizes.
     """
@@ -97,7 +106,7 @@ def resize(case: Case, changes: Mapping[Size, int], other_end: bool = False) -> 
 
 
 def loosened(case: Case) -> Case:
-    """The case without the sizes that it declares for computed values, which other sizes have made untrue."""
+    """Return the case without the sizes that it declares for computed values, since they may now be untrue."""
     model = graph.copy_of(case.model)
     for value in inner_declarations(model):
         tensors.loosen(value)
@@ -105,7 +114,11 @@ def loosened(case: Case) -> Case:
 
 
 def _with_entries(slot: slots.Slot, numbers: Mapping[int, int]) -> tuple[list[np.ndarray], Recipe]:
-    """Half of the user's number, or that number less ten, is still theirs. Only one that everybody uses is not."""
+    """Return the slot's arrays and recipe with these numbers put in at these positions.
+
+    Half of the user's number, or that number less ten, still counts as the user's. Only a number that everybody uses
+    does not.
+    """
     flat = slot.flat.copy()
     flat[list(numbers)] = list(numbers.values())
     ours = {at: number for at, number in numbers.items() if at not in slot.kept or is_public(np.array(number))}
@@ -118,7 +131,7 @@ def _resized(shape: Shape, run: int, changes: Mapping[Size, int]) -> Shape:
 
 
 def inner_declarations(model: ModelProto) -> list[ValueInfoProto]:
-    """Every declaration but those of the model's inputs."""
+    """Return every declaration except those of the model's inputs."""
     _, *inner_scopes = graph.scopes(model)
     inner = [value for scope in inner_scopes for value in graph.declarations(scope)]
     return [*model.graph.value_info, *model.graph.output, *inner]
@@ -130,7 +143,7 @@ def _is_index(slot: slots.Slot) -> bool:
 
 
 def _within(recipe: Recipe, changes: Mapping[Size, int]) -> Recipe:
-    """A length follows its size, and an index stays below it."""
+    """Fit a recipe for integers to the new sizes: a length follows its size, and an index stays below it."""
 
     def fit(number: float) -> float:
         if lengths := [new for size, new in changes.items() if size.value == number]:
@@ -148,25 +161,24 @@ def _crop(array: np.ndarray, shape: Shape, from_end: bool) -> np.ndarray:
 
 
 def has_indices(case: Case) -> bool:
+    """Return whether the case has synthetic integers that may be indices or lengths."""
     return any(map(_is_index, slots.slots(case)))
 
 
-# Which sizes may have to change together.
-
-
 Change = dict[Size, int]
-Coupling = Callable[[int], Change]  # from a pivot's new size to all the sizes that follow it
+Coupling = Callable[[int], Change]  # maps the pivot's new size to all the sizes that follow it
 MAX_SUBSETS = 24
 MAX_SINGLE_SUMS = 4
 
 
 def couplings(pivot: Size, everything: Sequence[Size]) -> Iterator[Coupling]:
+    """Yield all guesses at what must change with the pivot, the plausible ones first."""
     yield from plausible(pivot, everything)
     yield from arbitrary(pivot, everything)
 
 
 def plausible(pivot: Size, everything: Sequence[Size]) -> Iterator[Coupling]:
-    """Guesses at what has to change with a size: all that equals it, its multiples, or sums with it.
+    """Yield guesses at what must change with the pivot: all that equals it, its multiples, or sums with it.
 
     When the 64 of a head goes to 2, the 768 of twelve heads scales to 24. When a length of 100 goes to 2, the 106 that
     padding makes of it shifts to 8.
@@ -190,7 +202,7 @@ def plausible(pivot: Size, everything: Sequence[Size]) -> Iterator[Coupling]:
 
 
 def arbitrary(pivot: Size, everything: Sequence[Size]) -> Iterator[Coupling]:
-    """Some of its multiples, for where the others are so by chance."""
+    """Yield couplings with only some of the pivot's multiples, in case the others are multiples by chance."""
     if pivot.rank == 1:  # a bias never shrinks alone: a runtime may not notice, and read past its end
         return
     multiples = _multiples(pivot, everything)

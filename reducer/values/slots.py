@@ -1,6 +1,8 @@
-"""Who reads each value, and a guess at which values are sizes.
+"""Find, read and write slots: the places in a case that hold values.
 
-The guess only chooses what is tried first. What may stay is for `policy.py` to say, from what the tries have shown.
+Inputs, weights and attributes are all read and written in the same way. Each slot knows which nodes read it, and has a
+guess at whether its values are sizes. The guess only chooses what is tried first. `policy.py` decides what may stay,
+from what the tries have shown.
 """
 
 import itertools
@@ -27,8 +29,10 @@ SHAPE_ARITHMETIC = {
 INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32)
 MAX_ENTRIES = 64
 ML_DOMAIN = "ai.onnx.ml"
-# Whole-number attributes mostly give a form. The lists of ai.onnx.ml hold a vocabulary or trees, but for the first.
+# Integer attributes mostly describe structure, but the lists of ai.onnx.ml hold a vocabulary or trees. These lists
+# are the exception, and hold counts.
 COUNTS_IN_ML = {"vectors_per_class", "inputdimensions"}
+# These integer attributes hold learned data.
 LEARNED_INTEGERS = {"pool_int64s", "ngram_indexes", "default_int64", "replaced_value_int64"}
 
 LITERAL_TYPES = {
@@ -42,6 +46,8 @@ LITERAL_TYPES = {
 
 
 class Use(NamedTuple):
+    """A use is one operand or attribute through which a node reads a value."""
+
     node: NodeProto
     operand: str  # the name of the operand or attribute in the operator's schema
     schema: Schema | None
@@ -49,7 +55,7 @@ class Use(NamedTuple):
 
 
 class Structure:
-    """How each value of a case is used, in all scopes, and through calls."""
+    """A structure records how each value of a case is used, in all scopes and through calls."""
 
     def __init__(self, case: Case) -> None:
         self.case = case
@@ -75,7 +81,10 @@ class Structure:
                 yield use
 
     def uses_of_attribute(self, node: NodeProto | None, name: str) -> Iterator[Use]:
-        """`node` is None for a function's default. A Constant's attribute is used where its result is."""
+        """Yield the uses of an attribute, through calls.
+
+        `node` is None for a function's default. A Constant's attribute is used where its result is.
+        """
         if node is None or node.op_type in self.parameters:
             for referrer in self.referrers[name]:
                 yield from self.uses_of_attribute(*referrer)
@@ -85,7 +94,7 @@ class Structure:
             yield Use(node, name, self.case.schema(node), is_attribute=True)
 
     def looks_like_size(self, uses: list[Use], element_type: int, shape: tuple[int, ...]) -> bool:
-        """Whether all that the value seems to do is give shapes, axes, pads or resize scales."""
+        """Return whether all that the value seems to do is give shapes, axes, pads or resize scales."""
         whole = element_type in INDEX_TYPES
 
         def takes_size(use: Use) -> bool:
@@ -123,21 +132,20 @@ def use_gives_size(use: Use) -> bool:
     return gives_size(use.node.op_type, use.operand)
 
 
-# Slots: every place in a case that holds values. Inputs, weights and attributes all read and write alike.
-
-
 @dataclass(frozen=True, eq=False)
 class Slot:
+    """A slot is a place in a case that holds values: an input, a weight or an attribute."""
+
     key: str  # the tensor's name, or OWNER.ATTRIBUTE
     place: str  # "input", "weight" or "attribute"
     element_type: int
     arrays: Sequence[np.ndarray]  # one for each run if it is an input, else one
     uses: Sequence[Use]
-    fed: bool  # by the user, or computed from what they fed
+    fed: bool  # fed by the user, or computed from what they fed
     counted: bool  # computed from a size that follows from what they fed
-    looks_like_size: bool  # a guess; see uses.py
-    recipe: Recipe | None  # None while all of its values are the original's
-    number: int  # for its salts; no other slot of the case has drawn with it
+    looks_like_size: bool  # a guess; see `Structure.looks_like_size`
+    recipe: Recipe | None  # None while all of its values are the user's
+    number: int  # goes into the salts; no other slot of the case has drawn with this number
 
     @property
     def size(self) -> int:
@@ -149,26 +157,29 @@ class Slot:
 
     @cached_property
     def flat(self) -> np.ndarray:
-        """The values of all runs. Positions count through this."""
+        """This holds the values of all runs in one row. A position is an index into it."""
         return self.arrays[0].ravel() if len(self.arrays) == 1 else np.concatenate([a.ravel() for a in self.arrays])
 
     @property
     def values(self) -> np.ndarray:
-        """What statistics are taken from: the array, or the values of all runs."""
+        """These are the values that statistics are taken from: the one array, or the values of all runs."""
         return self.arrays[0] if len(self.arrays) == 1 else self.flat
 
     @property
     def kept(self) -> Sequence[int]:
-        """The positions that hold the original's values."""
+        """These are the positions that hold the user's values."""
         return range(self.size) if self.recipe is None or self.recipe.pattern == "public" else self.recipe.kept
 
     def bound(self, recipe: Recipe) -> Recipe:
-        """Return the recipe with this slot's salts. They do not hold its key, which tells the whole model's size."""
+        """Return the recipe with this slot's salts.
+
+        The salts do not contain the slot's key, since that would reveal the size of the whole model.
+        """
         salts = recipe.salts or tuple(f"{self.number}/{run}" for run in range(len(self.arrays)))
         return replace(recipe, salts=salts)
 
     def drawn(self, recipe: Recipe, shapes: Sequence[Shape] | None = None) -> list[np.ndarray]:
-        """The arrays that this recipe makes, with the slot's own values where the recipe keeps them."""
+        """Return the arrays that this recipe makes, with the slot's own values where the recipe keeps them."""
         arrays = draw_runs(self.bound(recipe), self.element_type, shapes or self.shapes)
         if not recipe.kept:
             return arrays
@@ -182,7 +193,7 @@ class Slot:
         return flat.reshape(self.shapes[0])
 
     def with_entries(self, numbers: Mapping[int, float]) -> Recipe:
-        """A recipe for this short list as it is now, but with these numbers at these positions."""
+        """Return a recipe for this short list as it is now, but with these numbers at these positions."""
         kept = tuple(position for position in self.kept if position not in numbers)
         listed = [0 if position in kept else number for position, number in enumerate(self.flat.tolist())]
         for position, number in numbers.items():
@@ -196,30 +207,31 @@ _slots: WeakKeyDictionary[Case, list[Slot]] = WeakKeyDictionary()
 
 
 def slots(case: Case) -> list[Slot]:
+    """Return all slots of the case. The list is cached."""
     if case not in _slots:
-        _slots[case] = list(_find(case))
+        _slots[case] = list(_find_slots(case))
     return _slots[case]
 
 
 def dimensions(case: Case) -> set[int]:
     """Return the sizes of the case's data, but for those that follow from what the user fed."""
     data = (slot for slot in slots(case) if not slot.looks_like_size)
-    sizes = (
-        (slot.key, run, axis, size)
-        for slot in data
-        for run, shape in enumerate(slot.shapes)
-        for axis, size in enumerate(shape)
-    )
-    return {size for key, run, axis, size in sizes if (key, run, axis) not in case.fed_sizes}
+    sizes: set[int] = set()
+    for slot in data:
+        for run, shape in enumerate(slot.shapes):
+            sizes.update(size for axis, size in enumerate(shape) if (slot.key, run, axis) not in case.fed_sizes)
+    return sizes
 
 
 def with_recipes(case: Case, recipes: Mapping[str, Recipe]) -> Case:
+    """Return the case with the slots of these keys drawn from these recipes."""
     changed = [slot for slot in slots(case) if slot.key in recipes]
     bound = {slot.key: slot.bound(recipes[slot.key]) for slot in changed}
     return with_values(case, {slot.key: slot.drawn(bound[slot.key]) for slot in changed}, bound)
 
 
 def drawn_again(case: Case, attempt: int) -> Case:
+    """Return the case with all its synthetic values drawn from other seeds."""
     recipes = {slot.key: slot.recipe for slot in slots(case) if slot.recipe}
     return with_recipes(
         case, {key: replace(recipe, seed=recipe.seed + 10 * attempt, varied=False) for key, recipe in recipes.items()}
@@ -227,7 +239,10 @@ def drawn_again(case: Case, attempt: int) -> Case:
 
 
 def with_values(case: Case, values: Mapping[str, Sequence[np.ndarray]], recipes: Mapping[str, Recipe]) -> Case:
-    """Put other arrays, of any shape, in the slots with these keys. Those without a recipe count as the original's."""
+    """Return the case with other arrays, of any shape, in the slots with these keys.
+
+    Arrays without a recipe count as the user's values.
+    """
     model, feeds = graph.copy_of(case.model), [dict(feed) for feed in case.feeds]
     for declared in model.graph.input:
         if declared.name not in values:
@@ -250,7 +265,7 @@ def with_values(case: Case, values: Mapping[str, Sequence[np.ndarray]], recipes:
 
 
 def only_runs(case: Case, runs: Sequence[int]) -> Case:
-    """The case with these of its feeds, and with recipes that still draw them."""
+    """Return the case with these of its feeds, and with recipes that still draw them."""
     recipes = dict(case.recipes)
     for slot in slots(case):
         if slot.place == "input" and slot.recipe:
@@ -273,7 +288,7 @@ def run_twice(case: Case) -> Case:
 
 
 def attributes(model: ModelProto) -> Iterator[tuple[str, NodeProto | None, AttributeProto]]:
-    """Each attribute with its key and its node. A function's defaults have no node."""
+    """Yield each attribute with its key and its node. A function's defaults have no node."""
     for node in graph.all_nodes(model):
         yield from ((f"{node.name}.{a.name}", node, a) for a in node.attribute if not a.ref_attr_name)
     for function in model.functions:
@@ -281,6 +296,7 @@ def attributes(model: ModelProto) -> Iterator[tuple[str, NodeProto | None, Attri
 
 
 def refilled(attribute: AttributeProto, array: np.ndarray) -> AttributeProto:
+    """Return an attribute of the same name and type that holds this array."""
     if attribute.type == AttributeProto.TENSOR:
         return helper.make_attribute(attribute.name, tensors.to_tensor("", array, attribute.t.data_type))
     return helper.make_attribute(attribute.name, array.tolist(), attr_type=attribute.type)
@@ -303,14 +319,15 @@ def _salt_number(recipe: Recipe) -> int:
     return int(recipe.salts[0].partition("/")[0])
 
 
-def _find(case: Case) -> Iterator[Slot]:
+def _find_slots(case: Case) -> Iterator[Slot]:
     structure = Structure(case)
     numbers = {key: _salt_number(recipe) for key, recipe in case.recipes.items() if recipe.salts}
     unused = itertools.filterfalse(set(numbers.values()).__contains__, itertools.count())
 
     def slot(key: str, place: str, element_type: int, arrays: list[np.ndarray], uses: list[Use]) -> Slot:
         guess = structure.looks_like_size(uses, element_type, arrays[0].shape)
-        recipe, number = case.recipes.get(key), numbers[key] if key in numbers else next(unused)
+        recipe = case.recipes.get(key)
+        number = numbers[key] if key in numbers else next(unused)
         return Slot(key, place, element_type, arrays, uses, key in case.fed, key in case.counted, guess, recipe, number)
 
     for value in case.model.graph.input:

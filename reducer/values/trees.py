@@ -22,14 +22,14 @@ def is_ensemble(node: NodeProto) -> bool:
 
 
 def in_tree(slot: Slot) -> bool:
-    """Whether the slot is one of an ensemble's parallel lists, whose length is not ours to choose."""
+    """Return whether the slot is one of an ensemble's parallel lists, whose length is not ours to choose."""
     return slot.place == "attribute" and any(
         use.operand.startswith(TREE_LISTS) and is_ensemble(use.node) for use in slot.uses
     )
 
 
 def measure(case: Case, node_name: str) -> Forest:
-    """A forest that takes as much work as this ensemble."""
+    """Return a forest that takes as much work as this ensemble."""
     lists = {name: slot.arrays[0] for name, slot in _lists(case, node_name).items()}
     modes, nodes = set(lists["nodes_modes"].tolist()), len(lists["nodes_modes"])
     if "tree_roots" in lists:
