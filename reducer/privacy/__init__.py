@@ -1,1 +1,1 @@
-"""Keep everything of the original out of the files that are shared."""
+"""This package keeps the user's values and names out of the files that are shared."""

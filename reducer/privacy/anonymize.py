@@ -1,7 +1,11 @@
 """Replace every value in a whole model and in its inputs, so that it still runs and does the same work.
 
-All values are replaced before the first run, and each later choice is judged on ours alone. Beside one real value, a
-choice would be kept for matching it, as the categories that the user's inputs happen to have.
+All values are replaced before the first run, and each later choice is judged on our values alone. If one real value
+stayed, a choice might be kept because it matches that value, such as the categories that the user's inputs happen to
+have.
+
+A choice is judged by the `Flaws` of its run. The results on the user's values are not consulted, since values that were
+picked for giving similar results would reveal something about the user's values.
 """
 
 import bisect
@@ -25,41 +29,48 @@ from . import stand_ins
 from .shapes.probe import SizeProbe, is_operand, plainest_positions, with_sizes_marked
 from .shapes.steering import steered
 
-GAINS = (1, 0.5, 0.25, 0.125)  # on the spread of weight matrices, which is the lever against overflow
+GAINS = (1, 0.5, 0.25, 0.125)  # factors on the spread of weight matrices; a smaller spread avoids overflow
 TAME_GAINS = (1, 0.25, 1 / 16)
-TRIES_FOR_ONE, SUSPECTS = 24, 12
+TRIES_FOR_ONE = 24  # the most recipes that are tried for one slot
+SUSPECTS = 12  # how many of the slots nearest to a broken node are changed
 SMALL_MODEL_VALUES = 1 << 18
 ROWS_FOR_LABELS = 48
-MOST_GROWTH = 16  # of the outputs, from one draw to the next
+MOST_GROWTH = 16  # the largest factor by which the outputs may grow from one draw to the next
 FRESH_STARTS = 12
-TRIES_FOR_LIFE = {True: 200, False: 6}  # by whether the model is small; a time limit would make the result vary
+# How many small changes are tried, by whether the model is small. A time limit would make the result vary.
+TRIES_FOR_LIFE = {True: 200, False: 6}
 
 Recipes = Mapping[str, Recipe]  # by slot
 Run = Callable[[Case], Outcome]
 
 SLIGHT = 1e-3
-MOST_AT_THE_ENDS = 0.25  # of an output's probabilities
-MOST_WITH_ONE_LABEL = 0.85  # of the rows; with more, other inputs may well all get that label
+MOST_AT_THE_ENDS = 0.25  # the largest fraction of an output's probabilities that may be near 0 or 1
+# The largest fraction of the rows that may have one label. With more, other inputs may well all get that label.
+MOST_WITH_ONE_LABEL = 0.85
 
 
 class Flaws(NamedTuple):
-    """Less is better, and the earlier fields weigh more."""
+    """This counts what is wrong with a run on our values. Less is better, and the earlier fields weigh more."""
 
     fails: bool = False
     nonfinite: int = 0  # how many outputs have NaN or infinity
-    lifeless: int = 0  # how many are empty, the same for every row, or probabilities of 0 and 1
-    one_sided: float = 0.0  # by how much the share of the most frequent label is too large, summed over the outputs
+    lifeless: int = 0  # how many outputs are empty, the same for every row, or probabilities of 0 and 1
+    one_sided: float = 0.0  # by how much the most frequent label exceeds MOST_WITH_ONE_LABEL, summed over the outputs
 
 
 class Replaced(NamedTuple):
     case: Case
-    obstacle: str = ""  # if it still has real values: what went wrong without them
+    obstacle: str = ""  # if the case still has real values, this says what went wrong without them
 
 
 def with_our_values(
     original: Case, before: Outcome, generated: Collection[str], experiment: SizeProbe, run: Run, seed: int
 ) -> Replaced:
-    """`before` is the original's run. It decides whether our values will do, and has no part in choosing them."""
+    """Replace the case's values with ours. The user's values stay only in the slots where ours break the model.
+
+    `before` is the outcome on the user's values. It decides whether our values will do, and has no part in choosing
+    them.
+    """
     case = with_sizes_marked(original, experiment)
     for recipes in plainest_positions(case, experiment):
         case = slots.with_recipes(case, recipes)
@@ -81,6 +92,7 @@ def with_our_values(
 
 
 def _obstacle(before: Outcome, after: Outcome) -> str:
+    """Return what goes wrong with our values and did not with the user's, or "" if nothing does."""
     if after.fault:
         return after.fault.text
     pairs = (pair for runs in zip(before.runs, after.runs) for pair in zip(*runs))
@@ -92,6 +104,8 @@ def _output_size(outcome: Outcome) -> int:
 
 
 class _Chooser:
+    """A chooser tries recipes until the model runs on our values with as few flaws as it can reach."""
+
     def __init__(self, case: Case, generated: Collection[str], experiment: SizeProbe, run: Run, seed: int) -> None:
         self._case, self._generated, self._run, self._seed = case, generated, run, seed
         self._slots = {slot.key: slot for slot in policy.with_real_values(case)}
@@ -131,7 +145,10 @@ class _Chooser:
         return find_flaws(case, outcome, self._run(more).runs if more else ())
 
     def _with_more_rows(self, case: Case) -> Case | None:
-        """Return a small model on other inputs of the same kind, since the shared ones may be a single row."""
+        """Return the case with more inputs of the same kind, since the shared inputs may be a single row.
+
+        Return None for a large model, or if no input can be drawn again.
+        """
         if not self._is_small or not self._row_inputs:
             return None
         recipes, feeds = {slot: case.recipes[slot.key] for slot in self._row_inputs}, []
@@ -172,9 +189,9 @@ class _Chooser:
         return lookups.obey_operator_terms(slots.with_recipes(self.ours, change))
 
     def _try_each(self, changes: Iterable[Recipes]) -> None:
-        """Keep each that leaves fewer flaws, until there are none."""
+        """Try each change, and keep it if it leaves fewer flaws. Stop when no flaws are left."""
         for change in changes:
-            if self._flaws == NONE:
+            if self._flaws == NO_FLAWS:
                 return
             if not any(self._is_new(key, recipe) for key, recipe in change.items()):
                 continue
@@ -184,13 +201,13 @@ class _Chooser:
             outcome = self._run(candidate)
             if _output_size(outcome) > max(_output_size(self.outcome) * MOST_GROWTH, SMALL_MODEL_VALUES):
                 continue  # a drawn number has become a size
-            if (found := self._flaws_of(candidate, outcome)) < self._flaws:
-                self.ours, self.outcome, self._flaws = candidate, outcome, found
+            if (flaws := self._flaws_of(candidate, outcome)) < self._flaws:
+                self.ours, self.outcome, self._flaws = candidate, outcome, flaws
 
     def _other_draws(self) -> Iterator[Recipes]:
         start = self.recipes
         for attempt, gain in enumerate(GAINS, 1):
-            yield {key: _again(self._slots[key], recipe, attempt, gain) for key, recipe in start.items()}
+            yield {key: _with_another_seed(self._slots[key], recipe, attempt, gain) for key, recipe in start.items()}
         for gain in TAME_GAINS:
             yield {key: stand_ins.tamed(self._slots[key], recipe, gain) for key, recipe in start.items()}
 
@@ -215,7 +232,9 @@ class _Chooser:
         for number in (0, 1):
             yield from ({slot.key: Recipe("listed", listed=(number,))} for slot in floats if slot.size <= MAX_ENTRIES)
         for attempt in range(len(GAINS) + 1, len(GAINS) + 1 + FRESH_STARTS):
-            again = {key: _again(self._slots[key], recipe, attempt, 1) for key, recipe in self.recipes.items()}
+            again = {
+                key: _with_another_seed(self._slots[key], recipe, attempt, 1) for key, recipe in self.recipes.items()
+            }
             yield again
             yield from ({slot.key: again[slot.key]} for slot in floats)
 
@@ -237,7 +256,7 @@ class _Chooser:
             self._flaws = self._flaws_of(mended, self.outcome)
 
     def _changes_before(self, index: int) -> Iterator[Recipes]:
-        """Of the inputs that this node depends on, together and alone, and of the nearest other values."""
+        """Yield changes to the inputs that this node needs, together and alone, and to the nearest other values."""
         read = _read_before(self.ours, index, self._slots.values())
         inputs = [slot for slot in read if slot.place == "input"]
         floats = [slot for slot in read if slot.flat.dtype.kind == "f"]
@@ -257,17 +276,15 @@ class _Chooser:
         slot = self._slots[key]
         is_looked_up = slot.place == "input" and bool(lookups.category_counts(self._case, slot))
         before = self.ours.recipes[key]
-        return (is_looked_up or lookups.is_categories(slot)) and (recipe.pattern, recipe.high) != (
-            before.pattern,
-            before.high,
-        )
+        changes_range = (recipe.pattern, recipe.high) != (before.pattern, before.high)
+        return (is_looked_up or lookups.is_categories(slot)) and changes_range
 
     def _is_new(self, key: str, recipe: Recipe) -> bool:
         return self._slots[key].bound(recipe) != self.ours.recipes[key]
 
 
 def _read_before(case: Case, index: int, among: Iterable[Slot]) -> list[Slot]:
-    """The slots that this node depends on, the nearest first."""
+    """Return the slots that this node depends on, the nearest first."""
     ancestors = sorted(case.ancestors(filter(None, case.nodes[index].output)))
     places = {node.name: at for at in ancestors for node in (case.nodes[at], *_inner_nodes(case, at))}
     last_read = {slot: max((places.get(use.node.name, -1) for use in slot.uses), default=-1) for slot in among}
@@ -275,7 +292,7 @@ def _read_before(case: Case, index: int, among: Iterable[Slot]) -> list[Slot]:
 
 
 def _inner_nodes(case: Case, index: int) -> Iterator[NodeProto]:
-    """Those in a node's bodies. For a call, those of all functions."""
+    """Yield the nodes in a node's bodies. For a call, yield the nodes of all functions."""
     node = case.nodes[index]
     is_call = any(function.name == node.op_type for function in case.model.functions)
     roots = case.model.functions if is_call else graph.bodies(node)
@@ -297,13 +314,16 @@ def _is_bias(slot: Slot) -> bool:
 
 
 def _has_nan(outcome: Outcome) -> bool:
-    """Infinity is no sign of trouble inside a model, where masks have it."""
+    """Return whether the run failed or gave NaN.
+
+    Infinity is no sign of trouble inside a model, where masks have it.
+    """
     floats = (array for run in outcome.runs for array in run if array.dtype.kind == "f")
     return outcome.fault is not None or any(np.isnan(array).any() for array in floats)
 
 
 def _first_nodes(case: Case, count: int) -> Case:
-    """With all as outputs that the later nodes would read."""
+    """Return the case's first nodes, with an output for each value that the later nodes would read."""
     if count == len(case.nodes):
         return case
     wanted = {*case.outputs, *(name for names in case.reads[count:] for name in names)}
@@ -314,20 +334,15 @@ def _first_nodes(case: Case, count: int) -> Case:
     return case.edited(model)
 
 
-def _again(slot: Slot, recipe: Recipe, attempt: int, gain: float) -> Recipe:
-    """Another draw of noise. Tables stay as they are, since that draw of them is known to fit."""
+def _with_another_seed(slot: Slot, recipe: Recipe, attempt: int, gain: float) -> Recipe:
+    """Return the recipe for another draw of noise. Tables stay as they are, since their draw is known to fit."""
     if recipe.pattern not in ("fine", "noise"):
         return recipe
     is_matrix = slot.place != "input" and slot.arrays[0].ndim > 1 and slot.arrays[0].dtype.kind == "f"
     return replace(recipe, seed=recipe.seed + 100 * attempt, spread=recipe.spread * (gain if is_matrix else 1))
 
 
-# What is wrong with a run of a model on our values.
-#
-# The original's results are not consulted: values that were picked for giving similar ones would tell of the user's.
-
-
-NONE = Flaws()
+NO_FLAWS = Flaws()
 
 
 def find_flaws(case: Case, outcome: Outcome, on_other_inputs: Runs = ()) -> Flaws:
@@ -368,7 +383,10 @@ def batch_size(feed: Mapping[str, np.ndarray]) -> int:
 
 def _one_sided(runs: Runs, position: int) -> float:
     outputs = (run[position] for run in runs if run[position].size)
-    labels = [label for one in outputs for label in (one.argmax(-1) if one.dtype.kind == "f" else one).ravel().tolist()]
+    labels: list[object] = []
+    for output in outputs:
+        row_labels = output.argmax(-1) if output.dtype.kind == "f" else output
+        labels += row_labels.ravel().tolist()
     if len(labels) < 2:
         return 0.0
     return max(max(Counter(labels).values()) / len(labels) - MOST_WITH_ONE_LABEL, 0.0)

@@ -21,11 +21,14 @@ from ..values import policy, slots
 
 @dataclass(frozen=True)
 class Rebuilt:
+    """This holds the case to share, and where its names came from."""
+
     case: Case
-    sources: Mapping[str, str]  # for each new name, the one that it had in the search; private
+    sources: Mapping[str, str]  # maps each new name to the name in the search; this is private
 
 
 def custom_operators(case: Case) -> list[str]:
+    """Return the sorted names of the case's operators that are neither functions nor known to the runtime."""
     functions = {function.name for function in case.model.functions}
     nodes = graph.all_nodes(case.model)
     return sorted({operator_key(node) for node in nodes if node.op_type not in functions and not case.schema(node)})
@@ -40,6 +43,7 @@ def refuse_custom_operators(case: Case, allowed: bool) -> None:
 
 
 def rebuild(case: Case, allow_real_values: bool, allow_custom_ops: bool) -> Rebuilt:
+    """Build a new case with fresh names and only the values that may be shared, or raise NotShareable."""
     refuse_custom_operators(case, allow_custom_ops)
     builder = _Builder(case, allow_real_values)
     main = builder.graph(case.model.graph, top=True)

@@ -1,6 +1,7 @@
-"""The receipt: every number and word in the shared files that is also the original's, and why it is there.
+"""Make the receipt: every number and word in the shared files that is also the user's, and why it is there.
 
-It reads the files' final bytes. A recipe counts only where drawing it again gives those bytes.
+The receipt is made from the files' final bytes. A recipe counts only where drawing it again gives those bytes. A
+`Disclosure` is the receipt in short.
 """
 
 import io
@@ -25,13 +26,15 @@ from .rebuild import custom_operators
 SHAPE = "shape"
 STATISTIC = "statistic"
 CHANCE = "chance"
-RUNS = "runs"  # the one shape that is no tensor's
+RUNS = "runs"  # the number of runs, which is listed as a shape although it belongs to no tensor
 
 MANY_NODES = 30
 
 
 @dataclass(frozen=True)
 class Item:
+    """An item is one entry of the receipt: some values, their place, and the reason why they are there."""
+
     where: str  # a slot's key or a value's name, as the shared files have it
     what: str  # the operand or attribute; for a shape, the element type; for statistics, their names
     reason: str
@@ -46,7 +49,10 @@ class Item:
 
 
 def read_back(rebuilt: Case, model: bytes, inputs: bytes, folder: Path = Path()) -> Case:
-    """The case that the files hold. `folder` has their external data."""
+    """Return the case that the files hold.
+
+    `folder` has their external data.
+    """
     written = replace(
         rebuilt, model=ModelProto.FromString(model), feeds=tuple(read_feeds(io.BytesIO(inputs))), folder=folder
     )
@@ -55,8 +61,8 @@ def read_back(rebuilt: Case, model: bytes, inputs: bytes, folder: Path = Path())
 
 
 def items(shared: Case) -> list[Item]:
-    """What stayed on purpose."""
-    found = [item for slot in slots.slots(shared) for item in _of_slot(slot)]
+    """Return the items for everything of the user's that stayed on purpose."""
+    found = [item for slot in slots.slots(shared) for item in _items_of_slot(slot)]
     for scope in graph.scopes(shared.model):
         for value in graph.declarations(scope):
             declared = tensors.innermost(value.type)
@@ -71,7 +77,10 @@ def items(shared: Case) -> list[Item]:
 
 
 def coincidences(shared: Case, in_original: Callable[[np.ndarray], np.ndarray]) -> Iterator[Item]:
-    """Values of our own that the original happens to have too. In a large tensor nearly any number occurs somewhere."""
+    """Yield our own values that the user's model happens to have too.
+
+    In a large tensor nearly any number occurs somewhere, so only its planted values are checked.
+    """
     for slot in slots.slots(shared):
         if slot.recipe is None:
             continue
@@ -84,14 +93,14 @@ def coincidences(shared: Case, in_original: Callable[[np.ndarray], np.ndarray]) 
 
 
 def _follows(slot: Slot, recipe: Recipe) -> bool:
-    """Whether the slot holds, outside its kept positions, what the recipe gives with no original at hand."""
+    """Return whether the slot holds, outside its kept positions, what the recipe gives with no original at hand."""
     drawn = draw_runs(recipe, slot.element_type, slot.shapes)
     ours = np.delete(np.concatenate([array.ravel() for array in drawn]), list(recipe.kept))
     held = np.delete(slot.flat, list(recipe.kept))
     return np.array_equal(ours, held) if ours.dtype.kind == "U" else ours.tobytes() == held.tobytes()
 
 
-def _of_slot(slot: Slot) -> Iterator[Item]:
+def _items_of_slot(slot: Slot) -> Iterator[Item]:
     for reason, values in policy.remnants(slot):
         yield Item(slot.key, _operand(slot), reason, np.unique(values) if reason == policy.PUBLIC else values.copy())
     if slot.recipe and slot.recipe.statistics:
@@ -106,7 +115,7 @@ def _operand(slot: Slot) -> str:
 
 
 def _figures(recipe: Recipe) -> list[str]:
-    """Every part of a recipe that a statistic can have set."""
+    """Return every part of a recipe that a statistic can have set."""
     if recipe.forest:
         return [f"{name}={value}" for name, value in recipe.forest._asdict().items() if name != "leaf_lists"]
     blank = Recipe(recipe.pattern)
@@ -114,11 +123,10 @@ def _figures(recipe: Recipe) -> list[str]:
     return [f"{name}={getattr(recipe, name)}" for name in names if getattr(recipe, name) != getattr(blank, name)]
 
 
-# The receipt in short, by topic.
-
-
 @dataclass(frozen=True)
 class Disclosure:
+    """A disclosure is the receipt in short, by topic."""
+
     operators: list[str]
     attributes: list[str]
     sizes: list[str]
@@ -130,6 +138,8 @@ class Disclosure:
 
 
 def disclose(shared: Case, receipt: Sequence[Item]) -> Disclosure:
+    """Summarize the receipt by topic."""
+
     def because(*reasons: str) -> list[Item]:
         return [item for item in receipt if item.reason in reasons]
 
@@ -137,9 +147,9 @@ def disclose(shared: Case, receipt: Sequence[Item]) -> Disclosure:
     shapes = list(map(_shape, because(SHAPE)))
     return Disclosure(
         operators=[name if count == 1 else f"{name} x{count}" for name, count in operators.items()],
-        attributes=_once(map(_assignment, because(policy.SETTING))),
-        sizes=_once([*map(_assignment, because(policy.SIZE)), *shapes]),
-        constants=_once(text for item in because(policy.PUBLIC) for text in item.texts),
+        attributes=_unique(map(_assignment, because(policy.SETTING))),
+        sizes=_unique([*map(_assignment, because(policy.SIZE)), *shapes]),
+        constants=_unique(text for item in because(policy.PUBLIC) for text in item.texts),
         statistics=[f"{item.where}: {item.what}" for item in because(STATISTIC)],
         real_values=sum(item.values.size for item in because(policy.REAL)),
         custom_operators=custom_operators(shared),
@@ -156,5 +166,5 @@ def _assignment(item: Item) -> str:
     return f"{item.what}={listed}" if item.values.size == 1 else f"{item.what}=[{listed}]"
 
 
-def _once(items: Iterable[str]) -> list[str]:
+def _unique(items: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(items))

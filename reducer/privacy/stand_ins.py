@@ -1,4 +1,4 @@
-"""What `anonymize` tries in the place of each value, the most alike first."""
+"""List the recipes that `anonymize` tries in place of each value, the most similar first."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -10,11 +10,11 @@ from ..model.case import Case, Recipe
 from ..values import candidates, lookups, policy, trees
 from ..values.slots import MAX_ENTRIES, Slot
 
-HANDFUL = 4  # so few fed numbers are more often a setting or a length than a signal
+HANDFUL = 4  # an input with at most this many numbers is more often a setting or a length than a signal
 
 
 def for_weight(slot: Slot, dimensions: Collection[int]) -> Iterator[Recipe]:
-    """Recipes for a value in the model itself. They keep the entries that the policy lets stay."""
+    """Yield recipes for a value in the model itself. They keep the entries that the policy lets stay."""
     kept: tuple[int, ...] = ()
     values, sizes = slot.arrays[0], slot.recipe.sizes if slot.recipe else ()
     if slot.looks_like_size or sizes:
@@ -31,7 +31,10 @@ def for_weight(slot: Slot, dimensions: Collection[int]) -> Iterator[Recipe]:
 
 
 def for_input(slot: Slot, case: Case, is_generated: bool) -> Iterator[Recipe]:
-    """A generated input gets no statistics, since its values were guessed from its name."""
+    """Yield recipes for an input.
+
+    A generated input gets no statistics, since its values were guessed from its name.
+    """
     kind, is_few = slot.flat.dtype.kind, all(array.size <= HANDFUL for array in slot.arrays)
     for count in lookups.category_counts(case, slot)[:2]:
         yield Recipe("word" if kind == "U" else "category", 0, count - 1, spread=0)
@@ -58,7 +61,10 @@ def for_input(slot: Slot, case: Case, is_generated: bool) -> Iterator[Recipe]:
 
 
 def tamed(slot: Slot, recipe: Recipe, gain: float) -> Recipe:
-    """Noise of about the size 1. Statistics of a whole table do not tell which column a scaler must scale down."""
+    """Return the recipe changed to noise of about size 1. Recipes that are not float noise stay as they are.
+
+    The statistics of a whole table do not tell which column a scaler must scale down.
+    """
     if recipe.pattern not in ("noise", "fine") or slot.flat.dtype.kind != "f" or _is_leaves(slot):
         return recipe
     if slot.place == "input":
@@ -66,13 +72,16 @@ def tamed(slot: Slot, recipe: Recipe, gain: float) -> Recipe:
     elif recipe.low >= 0:
         offset, spread = gain, gain / 4
     else:
-        offset, spread = 0.0, gain * candidates.nearest_power(slot.size**-0.25)  # a square matrix keeps sizes so
+        offset, spread = 0.0, gain * candidates.nearest_power(slot.size**-0.25)  # keeps magnitudes in a square matrix
     low = min(recipe.low, 0)
     return replace(recipe, pattern="fine", low=low, offset=offset, spread=spread, statistics=("sign",))
 
 
 def _as_lengths(slot: Slot, case: Case, less: int) -> list[Recipe]:
-    """Each of the inputs' dimensions, in each run its own. Open ones come first, and of those the longest."""
+    """Return a recipe for each dimension of the inputs, which fills the slot with that size minus `less`.
+
+    Each run gets its own size. Open dimensions come first, and among them the longest.
+    """
     found = []
     for declared in case.model.graph.input:
         shapes = [feed[declared.name].shape for feed in case.feeds if declared.name in feed]
@@ -87,7 +96,7 @@ def _as_lengths(slot: Slot, case: Case, less: int) -> list[Recipe]:
 
 
 def _is_learned(element_type: int) -> bool:
-    """Floats, and the integers that quantizers make of them."""
+    """Return whether this type holds learned weights: floats, and the integers that quantizers make of them."""
     is_quantized = tensors.is_integer(element_type) and tensors.numpy_type(element_type).itemsize == 1
     return tensors.is_float(element_type) or is_quantized
 
@@ -121,7 +130,7 @@ def _like_weights(values: np.ndarray, slot: Slot, dimensions: Collection[int]) -
 
 
 def _like_table(values: np.ndarray, slot: Slot, dimensions: Collection[int]) -> Iterator[Recipe]:
-    """Indices, keys, flags and words."""
+    """Yield recipes for indices, keys, flags and words."""
     recipes = candidates.recipes_for(values, slot.element_type, dimensions, avoid_ties=slot.place == "attribute")
     if values.dtype.kind in "iu":
         if values.ndim and values.shape[-1] > 1 and (values == np.arange(values.shape[-1])).all():

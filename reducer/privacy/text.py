@@ -1,4 +1,7 @@
-"""Decide which of a side's settings may be shared: those that are written in the engines' own words."""
+"""Decide which texts may be shared: a side's settings, and an engine's message about a repro.
+
+A setting is public if it is written in the engines' own words. For messages, see `public_message`.
+"""
 
 import contextlib
 import getpass
@@ -23,7 +26,7 @@ from ..values import policy, slots
 from . import vocabulary
 from .vocabulary import NAME, NUMBER, SPACE, WordPair, has_only_listed_words
 
-OF_THIS_MACHINE = ("python", "ort", "browser")  # they say where the engine is, and not how it runs
+OF_THIS_MACHINE = ("python", "ort", "browser")  # these settings say where the engine is, and not how it runs
 ENGINE_KEY = re.compile(
     r"env\.(ORT|CUDA|CUDNN|CUBLAS|NVIDIA|TRT|OMP|MKL)_[A-Z0-9_]+|config\.(session|optimization|ep|mlas)\.[\w.]+"
     r"|(cuda\.)?[A-Za-z][A-Za-z0-9_]*"
@@ -41,7 +44,7 @@ GAP = "<private>"
 SOURCE_FILE = re.compile(r"(?:[A-Za-z]:)?[\w.+~/\\-]*?(?P<name>[\w-]+)\.(?P<suffix>cc|cpp|cu|cuh|h|hpp)\b")
 QUOTED = re.compile(r"""(?<![A-Za-z])'[^']*'(?![A-Za-z])|"[^"]*\"""")
 NEUTRAL_NAME = re.compile(r"(?<![A-Za-z0-9])[xywtndfags]\d{1,4}(?![A-Za-z0-9])")
-# The numbers that are the engine's by the place where they stand.
+# Line numbers and status codes, which are known to be the engine's from the text before them.
 LINE_OR_STATUS = re.compile(
     r"(\.(cc|cpp|cu|cuh|h|hpp)[:(] ?|\bline[= ]|\b(CUDA|CUDNN|CUBLAS|CUFFT|CURAND|CUSPARSE|HIP) failure )\d{1,5}\b"
 )
@@ -52,23 +55,27 @@ NUMBERS_IN_A_ROW = re.compile(rf"{DIGITS}(?:[-:. ()/_h]{{1,2}}{DIGITS})*")  # as
 LISTED_NUMBERS = re.compile(r"\d+(?:[,;] ?\d+){2,}")
 SHAPE = re.compile(r"\b\d+(?:x\d+)+\b")
 ARTICLES = ("the", "a", "an")
-MOST_DIGITS = 2  # of any number, such as an opset, a rank or an error's code
-MOST_OWN_VALUES = 4096  # in a tensor whose numbers a message may quote; a larger one holds nearly any
+MOST_DIGITS = 2  # any number with this many digits may stay, such as an opset, a rank or an error's code
+MOST_OWN_VALUES = 4096  # a message may quote from a tensor up to this size; a larger one holds nearly any number
 
 
 @dataclass(frozen=True)
 class PublicSide:
+    """This holds a side with only its public settings, and the settings that were withheld."""
+
     side: Side
     withheld: tuple[Setting, ...]  # private; repro.py takes them as arguments
 
 
 def public_side(side: Side) -> PublicSide:
+    """Split a side's settings into the public ones and the withheld ones."""
     settings = [setting for setting in side.settings() if setting[0] not in OF_THIS_MACHINE]
     withheld = tuple(setting for setting in settings if not is_public(setting))
     return PublicSide(Side(side.provider).with_settings(filter(is_public, settings)), withheld)
 
 
 def is_public(setting: Setting) -> bool:
+    """Return whether a setting is written only in the engines' own words."""
     key, value = setting
     if key == "disable":
         return bool(OPTIMIZER_NAME.fullmatch(value)) and has_only_listed_words(value)
@@ -83,22 +90,18 @@ def is_public(setting: Setting) -> bool:
 
 
 def is_in_doubt(setting: Setting) -> bool:
-    """Whether it may be the user's own text. An engine takes any variable, entry or optimizer without complaint."""
+    """Return whether a setting may be the user's own text.
+
+    An engine takes any variable, entry or optimizer without complaint.
+    """
     part, _ = split_key(setting[0])
     if setting[0] in OF_THIS_MACHINE or setting == NO_TF32_ANYWHERE:
         return False
     return part in ("env", "config", "disable") or not is_public(setting)
 
 
-# Make what may be shared of an engine's message about a repro.
-#
-# Nothing is searched for and taken out. A word is put in only if it is the repro's own, or if an engine uses it together
-# with a word that stands next to it: `bank` and `core` are each on the engines' list, but `bank-core` is not. A number is
-# put in only if it is the repro's own, tiny, one that everybody uses, or the line of a source file.
-
-
 class Own(NamedTuple):
-    """What the repro itself holds, and so may be quoted."""
+    """This holds the words and numbers of the repro itself, which a message may therefore quote."""
 
     words: Collection[str] = ()
     numbers: Collection[float] = ()
@@ -124,6 +127,10 @@ def own_to(repro: Case) -> Own:
 def public_message(message: str, own: Own, private: Sequence[str], forbidden: Sequence[str]) -> str:
     """Return the engine's own words in a message about a repro, with gaps for all else.
 
+    Nothing is searched for and taken out. A word is put in only if it is the repro's own, or if an engine uses it
+    together with a word that stands next to it: `bank` and `core` are each on the engines' list, but `bank-core` is
+    not. A number is put in only if it is the repro's own, tiny, one that everybody uses, or the line of a source file.
+
     `private` and `forbidden` texts stay out even if an engine has the same words.
     """
     text = "\n".join(_public_line(line, own) for line in message.splitlines())
@@ -147,7 +154,7 @@ def is_common_number(text: str) -> bool:
 def _public_line(line: str, own: Own) -> str:
     line = " ".join(SOURCE_FILE.sub(lambda path: f"{path['name']}.{path['suffix']}", line).split())
     is_private = _private_characters(line, own)
-    for quote in QUOTED.finditer(line):  # it is one text, whatever spaces it has
+    for quote in QUOTED.finditer(line):  # a quote is one text, whatever spaces it has
         if is_private[quote.start() : quote.end()].any():
             return _public_line(f"{line[: quote.start()]}\0{line[quote.end() :]}", own)
     shared, is_in_path = [], False
@@ -186,7 +193,10 @@ def _private_numbers(line: str, own: Own) -> list[tuple[int, int]]:
         return is_range or all(map(is_own, numbers))
 
     def tells_something(listed: str) -> bool:
-        """Short numbers are harmless one by one, but several make an address or a date."""
+        """Return whether a list has several numbers that are neither the repro's own nor public.
+
+        Short numbers are harmless one by one, but several make an address or a date.
+        """
         long = [number for number in re.findall(r"\d\d+", listed) if not is_own(number)]
         return sum(not policy.is_public(np.array(float(number))) for number in long) > 1
 
@@ -198,7 +208,10 @@ def _private_numbers(line: str, own: Own) -> list[tuple[int, int]]:
 
 
 def _private_names(line: str, own: Own) -> list[tuple[int, int]]:
-    """A name of several parts needs each of its links on the list, and a single word one to a word next to it."""
+    """Return the spans of the names in a line that are not the engine's.
+
+    A name of several parts needs each of its links on the list. A single word needs a listed link to a word next to it.
+    """
     longest_first = sorted((word for word in own.words if len(word) > 1), key=len, reverse=True)
     own_words = [rf"(?<![A-Za-z]){re.escape(word)}(?![a-z])" for word in longest_first]
     # What is the repro's own is treated like a number, which goes with any word.
@@ -213,10 +226,10 @@ def _private_names(line: str, own: Own) -> list[tuple[int, int]]:
             link = WordPair(words[0], SPACE, words[1])
             to_neighbours[at].append(link)
             to_neighbours[at + 1].append(link)
-    return [name.span() for name, links in zip(names, to_neighbours) if not _is_engines(name[0], links)]
+    return [name.span() for name, links in zip(names, to_neighbours) if not _is_engines_name(name[0], links)]
 
 
-def _is_engines(name: str, to_neighbours: Sequence[WordPair]) -> bool:
+def _is_engines_name(name: str, to_neighbours: Sequence[WordPair]) -> bool:
     inside = [link for link in vocabulary.links(name) if not (NUMBER in link and link.joint in "_.")]
     # A name that is filled into a sentence is not followed by an article, as a verb is.
     is_before_article = name.islower() and any(link.second in ARTICLES for link in to_neighbours)
@@ -225,7 +238,7 @@ def _is_engines(name: str, to_neighbours: Sequence[WordPair]) -> bool:
 
 
 def _texts_of_this_machine() -> list[str]:
-    """Return its name, its user's, and what the variables hold that have words in them."""
+    """Return the host's name, the user's name, and the values of the environment variables with several words."""
     texts = [socket.gethostname(), socket.gethostname().partition(".")[0]]
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         texts.append(getpass.getuser())

@@ -1,4 +1,6 @@
-"""The words that engines use in their messages and settings, and which of them they use next to each other.
+"""Look up the words that engines use in their messages and settings, and which they use next to each other.
+
+A link is such a pair of words.
 
 All of it is public, whoever else uses it. `scripts/vocabulary` makes both lists from the engines' libraries.
 """
@@ -12,17 +14,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 LIST = Path(__file__).with_suffix(".txt")
-LINKS = Path(__file__).with_name("word_links.txt.gz")  # one to a line
-PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # of snake_case and CamelCase alike
+LINKS = Path(__file__).with_name("word_links.txt.gz")  # one link on each line
+PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # one word of a snake_case or CamelCase name
 PIECE = re.compile(rf"{PART.pattern}|\d+")
 NAME = re.compile(r"[A-Za-z0-9]+(?:(?:_+|::|[-./\\@])[A-Za-z0-9]+)*")  # a word, or several that are written as one
 NUMBER, SPACE = "#", " "
-ENDING = re.compile(r"(?<=\w{4})(e|e?s|e?d|ing|able)$")  # releases reword their messages
-SHORT_PART, MOST_SHORT_PARTS = 2, 2  # any key or password can be spelled with enough of them
+ENDING = re.compile(r"(?<=\w{4})(e|e?s|e?d|ing|able)$")  # ignored, since releases reword their messages
+SHORT_PART = 2  # a part with at most this many letters is short
+MOST_SHORT_PARTS = 2  # in one name, since any key or password can be spelled with enough short parts
 
 
 class WordPair(NamedTuple):
-    """Two words next to each other, without their endings. Any number is NUMBER."""
+    """A word pair is two words next to each other, without their endings. Any number is written as NUMBER."""
 
     first: str
     joint: str  # a space, one of - . / \ @, or _ for all the ways of joining the parts of an identifier
@@ -30,6 +33,7 @@ class WordPair(NamedTuple):
 
 
 def parts(text: str) -> list[str]:
+    """Split snake_case and CamelCase text into lower-case words."""
     return [part.lower() for part in PART.findall(text)]
 
 

@@ -1,4 +1,4 @@
-"""The audit: read the final bytes of every shared file. Is anything of the original there that the receipt omits?
+"""Audit the final bytes of every shared file for anything of the user's that the receipt omits.
 
 It shares no code with the rebuild, nor with the model layer that the rebuild stands on, so that one mistake cannot
 blind both. A linter contract keeps it so.
@@ -14,7 +14,10 @@ __all__ = ["Allowed", "Secrets", "audit"]
 
 
 def audit(files: Mapping[str, bytes], secrets: Secrets, allowed: Allowed, folder: Path = Path()) -> list[str]:
-    """What was found, and where. The files are safe only if this is empty. `folder` holds their external data."""
+    """Return what private content was found, and where. The files are safe only if the list is empty.
+
+    `folder` holds their external data.
+    """
     contents = [content for name, data in files.items() for content in unpack(name, data, folder)]
     hits = [f"{fault} in {content.where}" for content in contents for fault in content.faults]
     return list(

@@ -1,4 +1,4 @@
-"""What the audit looks for."""
+"""Define what the audit looks for and what it allows, and take each shared file apart into texts and arrays."""
 
 import contextlib
 import getpass
@@ -21,7 +21,7 @@ from ...mapping import file_bytes
 SMALL = 4096  # elements; in a larger tensor any one value occurs by chance
 
 READABLE_RUN = re.compile(rb"[ -~]{6,}")
-SCANNED_BYTES = 1 << 20  # of a binary payload; beyond that it is checked as numbers only
+SCANNED_BYTES = 1 << 20  # this much of a binary file is scanned for text; the rest is checked as numbers only
 HEXADECIMAL = re.compile(r"hex:((?:[0-9a-f]{2})*)")
 PAGE_MODEL = re.compile(r'MODEL = "hex:([0-9a-f]*)"')
 PAGE_INPUT = re.compile(r'"(?!limit)(\w+)": \{"type": "(\w+)", "dims": [^"]*"data": "hex:([0-9a-f]*)"')
@@ -30,8 +30,10 @@ NO_TIME = (1980, 1, 1, 0, 0, 0)
 
 @dataclass(frozen=True)
 class Secrets:
+    """This holds everything of the user's that must not be in a shared file."""
+
     model: ModelProto  # as the user wrote it
-    folder: Path  # of its external data
+    folder: Path  # holds the model's external data
     feeds: Sequence[Mapping[str, np.ndarray]] = ()
     activations: Sequence[np.ndarray] = ()
     texts: Sequence[str] = ()  # paths, commands and settings from the command line
@@ -43,7 +45,7 @@ class Secrets:
 
     @cached_property
     def words(self) -> dict[str, str]:
-        """Each private text, and what it is."""
+        """This maps each private text to a description of what it is."""
         found = dict.fromkeys(self._machine(), "this machine's path or name")
         found |= dict.fromkeys(self.texts, "the private setting")
         strings = (str(item) for _, array in self.arrays() if array.dtype.kind == "U" for item in array.flat)
@@ -53,7 +55,7 @@ class Secrets:
         return {text.strip(): what for text, what in found.items()}
 
     def holds(self, values: np.ndarray) -> np.ndarray:
-        """Which of these are in one of the original's texts or small tensors."""
+        """Return a mask of the values that occur in the user's texts or small tensors."""
         if values.dtype.kind == "U":
             return np.array([value in self.words for value in values.tolist()], bool)
         pool, numbers = self.pool, as_floats(values)
@@ -61,7 +63,10 @@ class Secrets:
 
     @cached_property
     def pool(self) -> np.ndarray:
-        """The numbers in the original's small tensors, sorted. NaN, which equals nothing, keeps it from being empty."""
+        """These are the numbers in the user's small tensors, sorted.
+
+        NaN, which equals nothing, is added so that the array is never empty.
+        """
         small = [as_floats(array) for _, array in self.arrays() if is_numeric(array) and array.size <= SMALL]
         return np.unique(np.concatenate([[np.nan], *small]))
 
@@ -79,7 +84,7 @@ class Secrets:
 
 @dataclass(frozen=True)
 class Allowed:
-    """What may be there although the original has it too."""
+    """This holds what may be in the shared files although the user's model has it too."""
 
     numbers: Mapping[str, np.ndarray] = field(default_factory=dict)  # by place, from the receipt
     printed: Sequence[np.ndarray] = ()  # the shared model's sizes, and results computed from it
@@ -97,11 +102,10 @@ def as_floats(array: np.ndarray) -> np.ndarray:
         return array.astype(np.float64).ravel()
 
 
-# Take a file apart into its texts and arrays.
-
-
 @dataclass
 class Fields:
+    """This holds the texts, arrays and operators that were read from a model or an array file."""
+
     texts: list[str] = field(default_factory=list)
     arrays: list[tuple[str, np.ndarray]] = field(default_factory=list)  # each with a tensor's name, or OWNER.ATTRIBUTE
     operators: set[tuple[str, str]] = field(default_factory=set)
@@ -110,6 +114,8 @@ class Fields:
 
 @dataclass
 class Content:
+    """This holds what was read from one file, or from one member of an archive."""
+
     where: str
     prose: str = ""  # text that may say anything but secrets
     payload: str = ""  # the readable runs in a binary file, most of which are there by chance
@@ -118,9 +124,10 @@ class Content:
 
 
 def unpack(where: str, data: bytes, folder: Path) -> Iterator[Content]:
+    """Yield the content of a file, and of each file inside it."""
     suffix = Path(where).suffix
     if suffix == ".html":
-        yield from _page(where, data.decode(errors="replace"), folder)
+        yield from _unpack_page(where, data.decode(errors="replace"), folder)
         return
     if suffix not in (".onnx", ".npy", ".npz", ".zip"):
         yield Content(where, data.decode(errors="replace"))
@@ -137,13 +144,16 @@ def unpack(where: str, data: bytes, folder: Path) -> Iterator[Content]:
             content.fields.texts = [Path(where).stem, *(map(str, array.flat) if array.dtype.kind in "SU" else ())]
             content.fields.arrays = [(Path(where).stem, array)]
         else:
-            yield from _members(content, zipfile.ZipFile(io.BytesIO(data)), folder)
+            yield from _unpack_members(content, zipfile.ZipFile(io.BytesIO(data)), folder)
     except (DecodeError, ValueError, KeyError, OSError, zipfile.BadZipFile):
         content.faults.append("bytes that cannot be read")
 
 
-def _page(where: str, text: str, folder: Path) -> Iterator[Content]:
-    """Its model and its inputs are in hexadecimal. So are the results, which are printed in other files too."""
+def _unpack_page(where: str, text: str, folder: Path) -> Iterator[Content]:
+    """Yield the content of a web page, whose model and inputs are in hexadecimal.
+
+    The results are in hexadecimal too, but other files also print them.
+    """
     payload = b"\n".join(run for blob in HEXADECIMAL.findall(text) for run in READABLE_RUN.findall(bytes.fromhex(blob)))
     content = Content(where, HEXADECIMAL.sub("hex:", text), payload.decode())
     for name, kind, blob in PAGE_INPUT.findall(text):
@@ -153,7 +163,7 @@ def _page(where: str, text: str, folder: Path) -> Iterator[Content]:
         yield from unpack(f"{where}/repro.onnx", bytes.fromhex(blob), folder)
 
 
-def _members(content: Content, archive: zipfile.ZipFile, folder: Path) -> Iterator[Content]:
+def _unpack_members(content: Content, archive: zipfile.ZipFile, folder: Path) -> Iterator[Content]:
     content.prose += "\n" + archive.comment.decode(errors="replace")
     for member in archive.infolist():
         content.prose += f"\n{member.filename}"
@@ -163,7 +173,10 @@ def _members(content: Content, archive: zipfile.ZipFile, folder: Path) -> Iterat
 
 
 def read_fields(model: ModelProto, folder: Path) -> "Fields":
-    """Walk whatever fields are set, so that one which ONNX adds later is read too."""
+    """Collect a model's texts, arrays and operators.
+
+    This walks whatever fields are set, so that a field which ONNX adds later is read too.
+    """
     found = Fields()
     waiting: list[tuple[Message, str]] = [(model, "")]  # each with the place that it lies in
     while waiting:

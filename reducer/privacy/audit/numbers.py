@@ -1,4 +1,4 @@
-"""Look for the original's weights, inputs and activations: copied, disguised, or printed."""
+"""Look for the user's weights, inputs and activations in the shared files: copied, disguised, or printed."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,21 +9,24 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from .contents import SMALL, Allowed, Content, Secrets, as_floats, is_numeric
 
-TINY, SHORT = 16, 64  # elements
+TINY = 16  # the most elements in a tiny tensor
+SHORT = 64  # the most elements in a short tensor
 RUN_BYTES = 16
 SAMPLE = 256
 DECIMAL = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?![\w]|\.\d)")
 
 
-Private = Sequence[tuple[str, np.ndarray]]  # each with what it is
+Private = Sequence[tuple[str, np.ndarray]]  # each array with its kind: "input", "weight" or "activation"
 
-CHANCE = 1e-11  # of a fit this good between unrelated tensors
-BLOCK = 256  # so many shared tensors are compared with all originals at once
+CHANCE = 1e-11  # a fit counts if unrelated tensors would fit so well with a lower probability than this
+BLOCK = 256  # the number of shared tensors that are compared with all private tensors at once
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Shared:
+    """This is a tensor in a shared file."""
+
     where: str
     array: np.ndarray
     listed: np.ndarray  # the numbers that the receipt has for its place
@@ -32,26 +35,27 @@ class Shared:
         return f"a {list(self.array.shape)} tensor in {self.where}"
 
     def unlisted(self, most: int) -> np.ndarray:
-        """The first values, with NaN for those that the receipt lists."""
+        """Return the first values, with NaN for those that the receipt lists."""
         values = as_floats(self.array.ravel()[:most])
         return np.where(np.isin(values, self.listed), np.nan, values)
 
 
 def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Iterator[str]:
+    """Yield a description of each place where the user's numbers were found."""
     shared = list(_shared(contents, allowed))
     private = [(kind, array) for kind, array in secrets.arrays() if is_numeric(array)]
-    yield from _single_values(shared, private, secrets)
-    yield from _runs(shared, private)
+    yield from _find_single_values(shared, private, secrets)
+    yield from _find_copied_sequences(shared, private)
     starts = [(one.array.shape, one.unlisted(SAMPLE)) for one in shared]
     for index in disguised(starts, [array for _, array in private], SAMPLE):
         yield f"an original tensor in disguise as {shared[index]}"
     printable = [*allowed.printed, *allowed.numbers.values(), *(one.array.ravel()[:SMALL] for one in shared)]
     numbers = np.concatenate([np.empty(0), *(as_floats(array) for array in printable if is_numeric(array))])
-    yield from _printed(contents, private, numbers)
+    yield from _find_printed(contents, private, numbers)
 
 
 def _shared(contents: Sequence[Content], allowed: Allowed) -> Iterator[Shared]:
-    """Each tensor once, though the zip holds it again."""
+    """Yield each shared tensor once, although the zip file holds it again."""
     seen = set()
     for content in contents:
         for place, array in content.fields.arrays:
@@ -62,14 +66,17 @@ def _shared(contents: Sequence[Content], allowed: Allowed) -> Iterator[Shared]:
 
 
 def _odd(values: np.ndarray) -> np.ndarray:
-    """The finite values that nobody would choose: they need over 13 binary and over 3 decimal digits."""
+    """Return the finite values that nobody would choose: they need over 13 binary and over 3 decimal digits."""
     values = values[np.isfinite(values) & (values != 0)]
     mantissas = values / 10.0 ** np.floor(np.log10(np.abs(values)).clip(-300))
     return values[(np.frexp(values)[0] * 2**13 % 1 != 0) & (np.abs(mantissas - mantissas.round(2)) > 1e-5)]
 
 
-def _single_values(shared: Sequence[Shared], private: Private, secrets: Secrets) -> Iterator[str]:
-    """In a short tensor, any number of the original's. In a longer one, odd values that are mostly one tensor's."""
+def _find_single_values(shared: Sequence[Shared], private: Private, secrets: Secrets) -> Iterator[str]:
+    """Report single values of the user's in the shared tensors.
+
+    In a short tensor, any such number counts. In a longer tensor, odd values count if most are from one private tensor.
+    """
     for one in shared:
         values = one.unlisted(SMALL)
         if one.array.size <= SHORT:
@@ -83,15 +90,16 @@ def _single_values(shared: Sequence[Shared], private: Private, secrets: Secrets)
                     yield f"values of an original {kind} in {one}"
 
 
-def _runs(shared: Sequence[Shared], private: Private) -> Iterator[str]:
-    """Consecutive values from anywhere in an original tensor of any size.
+def _find_copied_sequences(shared: Sequence[Shared], private: Private) -> Iterator[str]:
+    """Report consecutive values that were copied from anywhere in a private tensor of any size.
 
-    The probes are runs of 16 bytes that start at each of a shared tensor's first values. If that start was copied, one
-    of them lies at a multiple of 16 bytes in the original, so only those places are looked at, through a hash table.
+    The probes are sequences of 16 bytes that start at each of a shared tensor's first values. If that start was copied,
+    one probe lies at a multiple of 16 bytes in the private tensor, so only those places are looked at, through a hash
+    table.
     """
     probes: dict[int, dict[bytes, Shared]] = {}
     for one in shared:
-        for run in _telling_runs(one):
+        for run in _telling_sequences(one):
             probes.setdefault(int.from_bytes(run[:8], "little"), {})[run] = one
     if not probes:
         return
@@ -111,8 +119,8 @@ def _runs(shared: Sequence[Shared], private: Private) -> Iterator[str]:
                         yield f"a run of an original {kind} in {one}"
 
 
-def _telling_runs(one: Shared) -> list[bytes]:
-    """Those of the first runs in a tensor that hold too much to be in the original by chance."""
+def _telling_sequences(one: Shared) -> list[bytes]:
+    """Return the byte sequences at the start of a tensor that are too varied to match the user's by chance."""
     width = max(RUN_BYTES // one.array.itemsize, 4)
     start = one.array.ravel()[: SHORT + width - 1]
     if start.size < width:
@@ -134,8 +142,8 @@ def _hash(words: np.ndarray) -> np.ndarray:
     return (words * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)
 
 
-def _printed(contents: Sequence[Content], private: Private, printable: np.ndarray) -> Iterator[str]:
-    """Numbers in a text: three in a row from a small tensor, or a long one from a tiny tensor."""
+def _find_printed(contents: Sequence[Content], private: Private, printable: np.ndarray) -> Iterator[str]:
+    """Report the user's numbers in a text: three in a row from a small tensor, or a long one from a tiny tensor."""
     small = [(kind, array) for kind, array in private if array.size <= SMALL]
     pool = np.concatenate([np.empty(0), *(as_floats(array) for _, array in small)])
     owners = np.repeat(np.arange(len(small)), [array.size for _, array in small])
@@ -159,25 +167,23 @@ def _three_in_a_row(tokens: Sequence[str], values: np.ndarray) -> bool:
 
 
 def _digits(token: str) -> int:
-    """How many are significant."""
+    """Count the significant digits of a printed number."""
     return len(re.sub(r"e.*|\D", "", token).strip("0"))
 
 
 def _near(values: np.ndarray, token: str) -> np.ndarray:
-    """Which values would be printed as this token."""
+    """Return a mask of the values that would be printed as this token."""
     mantissa, _, exponent = token.partition("e")
     last_place = 10.0 ** min(int(exponent[:5] or 0) - len(mantissa.partition(".")[2]), 300)
     with np.errstate(all="ignore"):
         return np.abs(values - float(token)) <= (0.51 * last_place if "." in token or exponent else 0)
 
 
-# Recognize an original tensor, or its start or first corner, after rounding, rescaling, noising or shuffling.
-
-
 def disguised(shared: Sequence[tuple[Shape, np.ndarray]], private: Sequence[np.ndarray], sample: int) -> Iterator[int]:
-    """The indices of the shared tensors that follow a private one.
+    """Yield the indices of the shared tensors that are a private tensor in disguise.
 
-    Each comes as its shape and its first `sample` values, of which those that are not finite do not count.
+    This recognizes a tensor, its start or its first corner, after rounding, rescaling, added noise or shuffling. Each
+    shared tensor is given as its shape and its first `sample` values. Values that are not finite do not count.
     """
     starts = np.full((len(private), sample), np.nan)
     for row, array in zip(starts, private):
@@ -204,20 +210,20 @@ def _corners(private: Sequence[np.ndarray], shape: Shape) -> Iterator[np.ndarray
 
 
 def _shuffles(ours: np.ndarray, theirs: np.ndarray) -> set[int]:
-    """The rows of ours that hold the values of one of theirs, in any order."""
+    """Return the rows of `ours` that hold the values of a row of `theirs`, in any order."""
     originals = {row.tobytes() for row in np.sort(theirs)}
     alike = (at for at, row in enumerate(np.sort(ours)) if row.tobytes() in originals)
     return {at for at in alike if np.isfinite(ours[at]).all() and _is_telling(ours[at]) and len(set(ours[at])) >= 6}
 
 
 def _fits(ours: np.ndarray, theirs: np.ndarray) -> Iterator[int]:
-    """The rows of ours that a straight line maps to one of theirs. All pairs are fitted by matrix products."""
+    """Yield the rows of `ours` that a straight line maps to a row of `theirs`. Matrix products fit all pairs."""
     compared = np.array([_compared(row) for row in ours])
     weights, counts = compared.astype(float), compared.sum(axis=1, keepdims=True)
     known = np.isfinite(theirs)
     with np.errstate(all="ignore"):
-        x = _centred(ours, compared)
-        y = _centred(theirs, known)
+        x = _centre(ours, compared)
+        y = _centre(theirs, known)
         spread = weights @ (y**2).T - (weights @ y.T) ** 2 / counts
         explained = (x @ y.T) ** 2 / (spread * (x**2).sum(axis=1, keepdims=True))
     close = (explained > 0.7) & (weights @ (~known).T == 0)
@@ -231,7 +237,10 @@ def _fits(ours: np.ndarray, theirs: np.ndarray) -> Iterator[int]:
 
 
 def _compared(values: np.ndarray) -> np.ndarray:
-    """Which values a fit may use: none of a sorted list, since any two are alike, and not the one furthest out."""
+    """Return a mask of the values that a fit may use.
+
+    It leaves out the value furthest from the median, and all of a sorted list, since any two sorted lists are alike.
+    """
     finite = np.isfinite(values)
     rises = np.diff(values[finite])
     distances = np.abs(np.where(finite, values, np.nan) - np.median(values[finite]))
@@ -241,13 +250,13 @@ def _compared(values: np.ndarray) -> np.ndarray:
     return inner
 
 
-def _centred(rows: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """Each row less its mean, and zero where it does not count."""
+def _centre(rows: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """Subtract each row's mean, and put zero where a value does not count."""
     values = np.where(counted, rows, 0)
     means = values.sum(axis=1, keepdims=True) / counted.sum(axis=1, keepdims=True).clip(1)
     return np.where(counted, values - means, 0)
 
 
 def _is_telling(values: np.ndarray) -> bool:
-    """Small whole numbers, and counts, are anybody's."""
+    """Return whether the values could identify a tensor. Small integers and counts cannot, since anybody has them."""
     return bool((values % 1 != 0).any() or np.ptp(values) > max(8, 2 * np.unique(values).size))

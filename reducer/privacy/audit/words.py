@@ -1,4 +1,4 @@
-"""Look for the original's names and strings, and for this machine, in texts."""
+"""Look for the user's names and strings, and for the names and paths of their machine, in the shared files."""
 
 import importlib.util
 import mmap
@@ -22,7 +22,7 @@ NEUTRAL = re.compile(
     r"[xywtndfag]\d+|(s\d+|S\d+ s\d+|\u00e9\u00df\d+\u4e00)z*|[a-z.\s]*(->|,)[a-z.,\s>-]*|[\W\d_]*|ortreduce format \d+"
     r"|\\w\+"
 )
-# What our models, archives and arrays say of themselves.
+# The words that the formats of our models, archives and arrays always contain.
 CONTAINER_WORDS = """ortreduce format local repro.onnx repro.npz repro.py repro.md .npy run1
 NUMPY descr fortran_order False shape"""
 
@@ -30,9 +30,10 @@ LIBRARY_SUFFIXES = (".so", ".pyd", ".dll", ".dylib")
 
 
 def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Iterator[str]:
+    """Yield a description of each private, forbidden or unknown text that was found."""
     operators = {operator for content in contents for operator in content.fields.operators}
     public = "\n".join([*allowed.texts, *map(_operator_docs, operators)])
-    # A word can only be there if each run of its letters and digits is. That rules out nearly all at little cost.
+    # A word can only be there if each run of its letters and digits is. That cheaply rules out most words.
     pieces = {
         piece
         for content in contents
@@ -72,12 +73,18 @@ def find(contents: Sequence[Content], secrets: Secrets, allowed: Allowed) -> Ite
 
 
 def _is_engines_word(word: str, message: str) -> bool:
-    """The engine that wrote the message saw neutral names only, so `FrontEnd` or `MatMul_4` there is its own."""
+    """Return whether the word is one of the engine's own in its message.
+
+    The engine that wrote the message saw neutral names only, so `FrontEnd` or `MatMul_4` there is its own.
+    """
     return bool(re.fullmatch(r"\w+", word)) and stands_in(word, message) and has_only_listed_words(word)
 
 
 def _is_common(word: str, public: str) -> bool:
-    """A name such as `input` or `Conv` is in the public software's own text, so finding it says nothing."""
+    """Return whether the word occurs in public text or in ONNX Runtime.
+
+    A name such as `input` or `Conv` is in the public software's own text, so finding it says nothing.
+    """
     return stands_in(word, public) or in_runtime(word)
 
 
@@ -94,12 +101,12 @@ def _operator_docs(operator: tuple[str, str]) -> str:
         schema = defs.get_schema(op_type, schema.since_version - 1, domain)
 
 
-# The fixed words of ONNX Runtime's messages, which are public whoever else uses them.
-
-
 @cache
 def in_runtime(word: str) -> bool:
-    """Whether the word stands in a library of ONNX Runtime or of one of its plugins."""
+    """Return whether the word occurs in a library of ONNX Runtime or of one of its plugins.
+
+    The fixed words of its messages are public, whoever else uses them.
+    """
     if not re.fullmatch(r"[\w .:-]+", word, re.ASCII):
         return False
     for library in _libraries():
@@ -110,7 +117,10 @@ def in_runtime(word: str) -> bool:
 
 
 def stands_in(word: Any, text: Any) -> bool:
-    """Whether the word occurs other than as part of a longer one. Works on strings and on bytes."""
+    """Return whether the word occurs other than as part of a longer one.
+
+    Works on strings and on bytes.
+    """
     at = text.find(word, 0)
     while at >= 0:
         before, after = text[max(at - 1, 0) : at], text[at + len(word) : at + len(word) + 1]
@@ -122,7 +132,7 @@ def stands_in(word: Any, text: Any) -> bool:
 
 @cache
 def _libraries() -> list[Path]:
-    """The smallest first."""
+    """Return the libraries of ONNX Runtime and its plugins, the smallest first."""
     packages = [module.name for module in pkgutil.iter_modules() if module.name.startswith("onnxruntime")]
     specs = filter(None, map(importlib.util.find_spec, packages))
     folders = [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]

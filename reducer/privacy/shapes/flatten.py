@@ -1,4 +1,7 @@
-"""A model as one list of steps that can each run alone: calls, both branches of an If, and a loop's first round."""
+"""Turn a model into one list of steps that can each run alone.
+
+The list covers every call, both branches of an If, and the first round of a loop.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +14,15 @@ from ...model import graph
 
 
 class Setting(NamedTuple):
-    """An attribute as a step receives it."""
+    """A setting is an attribute as a step receives it."""
 
-    key: str  # of the slot that it comes from
+    key: str  # the key of the slot that the attribute comes from
     attribute: AttributeProto
 
 
 class Step(NamedTuple):
+    """A step is one node, with names that are unique in the whole flattened model."""
+
     node: NodeProto  # gives the operator; its own names and attributes do not count
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -26,6 +31,8 @@ class Step(NamedTuple):
 
 @dataclass
 class Flat:
+    """This holds a flattened model."""
+
     steps: list[Step] = field(default_factory=list)
     stored: dict[str, str] = field(default_factory=dict)  # for each value that is an initializer, its slot's key
     controls: set[str] = field(default_factory=set)  # conditions and trip counts
@@ -33,7 +40,7 @@ class Flat:
 
 
 class _Call(NamedTuple):
-    """What names mean inside one call of a function."""
+    """This says what names mean inside one call of a function."""
 
     prefix: str
     arguments: Mapping[str, str]

@@ -1,4 +1,8 @@
-"""Which whole numbers are sizes? Put their neighbours in their place, and see what becomes of the shapes."""
+"""Find which integers are sizes, by putting nearby numbers in their place and watching the shapes.
+
+Some numbers give a shape only together, such as the two ends of a slice. They are positions and not sizes; see
+`position_groups`.
+"""
 
 import enum
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +26,8 @@ RATIO_OPERATORS = ("Mul", "Div", "Mod")
 
 
 class Entry(NamedTuple):
+    """An entry is one number in a slot."""
+
     slot: Slot
     position: int
 
@@ -31,12 +37,16 @@ class Entry(NamedTuple):
 
 
 class Effect(enum.Enum):
+    """An effect is what happens to a model when one of its numbers changes."""
+
     NONE_SEEN = enum.auto()
     OTHER_SHAPES = enum.auto()  # or another branch, or another number of rounds
     FAILS = enum.auto()
 
 
 class SizeProbe:
+    """A size probe tests which of the user's integers in a case determine its shapes."""
+
     def __init__(self, case: Case, recorder: Recorder) -> None:
         self._case = case
         self._recorder = recorder
@@ -52,7 +62,7 @@ class SizeProbe:
 
     @cached_property
     def groups(self) -> list[list[Entry]]:
-        """The numbers that give a shape only together."""
+        """These are the groups of numbers that give a shape only together."""
         has_any = any(self._giving_shapes.values())  # else the trace need not be made
         return position_groups(self._case, self._giving_shapes, self.trace) if has_any else []
 
@@ -62,7 +72,7 @@ class SizeProbe:
         return {slot: [at for at in policy.untried(slot) if self._is_size(slot, at)] for slot in real}
 
     def _is_size(self, slot: Slot, position: int) -> bool:
-        """Whether another number there gives other shapes, or neither half nor twice the number works.
+        """Return whether another number there gives other shapes, or neither half nor twice the number works.
 
         One failure is not enough, since an index too fails past the end of its axis. But an operator's own count, such
         as that of heads, is no index, and its divisors may well give the same shapes.
@@ -79,9 +89,10 @@ class SizeProbe:
         return far_effects == {Effect.FAILS}
 
     def _effect(self, slot: Slot, array: np.ndarray) -> Effect:
-        """Only what does nothing but give sizes is tried on what the user fed. An id would be kept for matching it.
+        """Return the effect of putting this array in the slot.
 
-        Nor does any other number count through a comparison, as a learned threshold would.
+        Only a slot that does nothing but give sizes is tried on what the user fed, since an id would be kept for
+        matching the user's inputs. Nor does any other number count through a comparison, as a learned threshold would.
         """
         only_sizes = slot.looks_like_size
         # Where the user feeds the start of a slice, its end is a position like that start. Its axes and steps are not.
@@ -104,7 +115,7 @@ class SizeProbe:
 
 
 def with_sizes_marked(case: Case, experiment: SizeProbe) -> Case:
-    """The same case, with recipes that say which of the original's remaining numbers are sizes."""
+    """Return the case with recipes that say which of the user's remaining numbers are sizes."""
     recipes = {}
     for slot in policy.with_real_values(case):
         if sizes := experiment.sizes(slot):
@@ -129,14 +140,13 @@ def plainest_positions(marked: Case, experiment: SizeProbe) -> list[dict[str, Re
     return plainest([slot for slot in slots.slots(marked) if slot.key in keys], experiment.trace) if keys else []
 
 
-# Find the numbers that give a shape only together, such as the two ends of a slice.
-#
-# Each of them alone changes a shape, so each passes for a size. But the shape tells only their difference, and where they
-# lie is the user's secret: a token's id, a crop box, a time stamp.
-
-
 def position_groups(case: Case, sizes: Mapping[Slot, Sequence[int]], trace: Trace) -> list[list[Entry]]:
-    """Return the groups of numbers that set the same dimension, and of which one at least is not public.
+    """Return the groups of numbers that set the same dimension, and of which at least one is not public.
+
+    An example is the two ends of a slice.
+
+    Each of them alone changes a shape, so each passes for a size. But the shape tells only their difference, and where
+    they lie is the user's secret: a token's id, a crop box, a time stamp.
 
     A number that no shape pins down is a group on its own.
 
@@ -146,13 +156,13 @@ def position_groups(case: Case, sizes: Mapping[Slot, Sequence[int]], trace: Trac
     own = [entry for entry in own if abs(entry.number) > policy.SMALL]
     reached = {step for entry in own for step in trace.reach(entry.slot.key)}
     nearby = (slot for slot in slots.slots(case) if policy.may_be_size(slot) and _may_be_position(slot, case))
-    entries = [
-        Entry(slot, position)
-        for slot in (nearby if own else ())
-        if not reached.isdisjoint(trace.reach(slot.key))
-        for position in sizes.get(slot, policy.untried(slot))
-    ]
-    linked = _linked((entry, _places(entry, trace)) for entry in entries)
+    if not own:
+        return []
+    entries = []
+    for slot in nearby:
+        if not reached.isdisjoint(trace.reach(slot.key)):
+            entries += [Entry(slot, position) for position in sizes.get(slot, policy.untried(slot))]
+    linked = _group_by_place((entry, _places(entry, trace)) for entry in entries)
     private = (group for group in linked if any(entry in own for entry in group))
     return [group for group in private if len(group) > 1 or _is_loose(group[0], trace)]
 
@@ -166,7 +176,10 @@ def is_operand(slot: Slot) -> bool:
 
 
 def _may_be_position(slot: Slot, case: Case) -> bool:
-    """A number that divides or multiplies an input's size is a ratio, which the model needs at its other sizes too."""
+    """Return whether the slot may hold a position: it is an operand, and not a ratio.
+
+    A number that divides or multiplies an input's size is a ratio, which the model needs at its other sizes too.
+    """
     scaling = (use.node for use in slot.uses if use.node.op_type in RATIO_OPERATORS)
     return is_operand(slot) and all(case.varying.isdisjoint(node.input) for node in scaling)
 
@@ -187,7 +200,7 @@ def _places(entry: Entry, trace: Trace) -> set[Place]:
     return set()
 
 
-def _linked(placed: Iterable[tuple[Entry, set[Place]]]) -> list[list[Entry]]:
+def _group_by_place(placed: Iterable[tuple[Entry, set[Place]]]) -> list[list[Entry]]:
     """Join the entries that share a place."""
     found: list[tuple[set[Place], list[Entry]]] = []
     for entry, places in placed:

@@ -17,13 +17,13 @@ from ...values import policy, trees
 from ...values.slots import MAX_ENTRIES, Slot
 from .trace import FEW_VALUES, Miss, Trace
 
-MOST_TRIES = 3000  # for one group; each runs a few small nodes
+MOST_TRIES = 3000  # for one group; each try runs a few small nodes
 DOUBLINGS, HALVINGS = 24, 20
 NO_MISS = (-math.inf, False, 0.0)
 
 
 def steered(drafts: Mapping[Slot, Recipe], trace: Trace) -> list[dict[str, Recipe]]:
-    """Recipes in place of the drafts that would change a shape, in groups that steer together."""
+    """Return recipes to use in place of the drafts that would change a shape, in groups that steer together."""
     followed = [slot for slot in drafts if _could_steer(slot, trace)]
     found = []
     for group in _groups(followed, trace):
@@ -33,7 +33,7 @@ def steered(drafts: Mapping[Slot, Recipe], trace: Trace) -> list[dict[str, Recip
 
 
 def steered_from_ones(real: Sequence[Slot], trace: Trace) -> list[dict[str, Recipe]]:
-    """For slots that have no drafts. Those in which ones change no shape are left out."""
+    """Do what `steered` does, for slots that have no drafts. Slots in which ones change no shape are left out."""
     numeric = [slot for slot in real if slot.flat.dtype.kind != "U" and slot.size <= FEW_VALUES]
     return steered({slot: slot.with_entries(dict.fromkeys(policy.untried(slot), 1)) for slot in numeric}, trace)
 
@@ -55,7 +55,7 @@ def _could_steer(slot: Slot, trace: Trace) -> bool:
 
 
 def _groups(members: Sequence[Slot], trace: Trace) -> list[list[Slot]]:
-    """Slots that reach the same step."""
+    """Group the slots that reach the same step."""
     groups: list[tuple[set[int], list[Slot]]] = []
     for slot in members:
         steps, together = trace.reach(slot.key), [slot]
@@ -71,6 +71,8 @@ class _GaveUp(Exception):
 
 
 class _Steering:
+    """This searches for plain numbers with which one group of slots gives the same shapes as the user's values."""
+
     def __init__(self, drafts: Mapping[Slot, Recipe], trace: Trace) -> None:
         self._drafts, self._trace = drafts, trace
         self._arrays = {slot.key: slot.drawn(recipe)[0] for slot, recipe in drafts.items()}
@@ -114,7 +116,10 @@ class _Steering:
         return False
 
     def _move(self, slot: Slot, positions: Sequence[int]) -> bool:
-        """To the best of the plain numbers and the powers of two, and from there in ever smaller steps."""
+        """Move these entries to better numbers, and return whether that helped.
+
+        They go to the best of the plain numbers and the powers of two, and from there in ever smaller steps.
+        """
         before = self._miss
         for numbers in _ladders(slot):
             last = None
@@ -136,7 +141,10 @@ class _Steering:
         return self._miss != before
 
     def _spread(self, slot: Slot, number: float, later: Sequence[int]) -> None:
-        """What has helped in one entry of a mask will help in the next hundred."""
+        """Try the number in more and more of the later entries.
+
+        What has helped in one entry of a mask will help in the next hundred.
+        """
         count = 1
         while self._miss and later and count:
             before = self._miss
@@ -144,7 +152,7 @@ class _Steering:
             later, count = (later[count:], 2 * count) if self._miss != before else (later, count // 2)
 
     def _try(self, slot: Slot, positions: Sequence[int], number: float) -> tuple[float, bool, float]:
-        """Keep the number if it is better. Returns how bad it is."""
+        """Try a number at these positions, keep it if it is better, and return how bad it is."""
         if number < self._least:
             return _badness(self._miss)
         self._tries += 1
@@ -175,7 +183,10 @@ def _badness(miss: Miss | None) -> tuple[float, bool, float]:
 
 
 def _ladders(slot: Slot) -> Iterator[list[float]]:
-    """Each is climbed only until the shapes get worse, since a huge number may ask for a huge tensor."""
+    """Yield the sequences of numbers to try in a slot.
+
+    Each sequence is followed only until the shapes get worse, since a huge number may ask for a huge tensor.
+    """
     kind = slot.flat.dtype.kind
     if kind == "b":
         yield from ([1.0], [0.0])

@@ -1,4 +1,11 @@
-"""Sketches of tensors: a type, a shape, and the values if they are few. Runs of a model and of one node give them."""
+"""Follow changed values through a model, node by node, for as long as they could still change a shape.
+
+With another number in a Concat that feeds a Reshape, the Concat runs and gives other values, and then the Reshape runs
+and gives another shape. With another bias, the Add runs, and its result depends on what was fed. There the trace ends:
+from there on the change is one of data, even if a size is computed from that data later.
+
+The trace works on sketches of tensors, which come from runs of the whole model and of single nodes.
+"""
 
 import hashlib
 import heapq
@@ -26,11 +33,14 @@ FEW_VALUES = 4096
 Place = tuple[int, int | str | None]
 
 
-# What a Slice hands to one of these is only on its way: nothing computes on it, and its size tells a position.
+# A Slice's result that only these operators read is "on the way": nothing computes on it, and its size tells a
+# position.
 SELECTING = ("Slice", "Concat", "Gather", "Split")
 
 
 class Sketch(NamedTuple):
+    """A sketch of a tensor is its type, its shape, and its values if they are few."""
+
     element_type: int
     shape: Shape
     values: np.ndarray | None = None  # None stands for zeros
@@ -48,14 +58,14 @@ def sketch(element_type: int, array: np.ndarray) -> Sketch:
 
 
 def shapes(case: Case, names: Sequence[str], recorder: Recorder) -> dict[str, Shape] | None:
-    """The shapes of these computed tensors in the case's first run; None if it fails."""
+    """Return the shapes of these computed tensors in the case's first run, or None if the run fails."""
     nodes = [helper.make_node("Shape", [name], [f"{name}_shape"]) for name in names]
     found = _first_run(case, nodes, [node.output[0] for node in nodes], recorder)
     return None if found is None else {name: tuple(shape.tolist()) for name, shape in zip(names, found)}
 
 
 def survey(case: Case, recorder: Recorder) -> dict[str, Sketch]:
-    """Every tensor that the main graph computes in the case's first run; none if that fails."""
+    """Sketch every tensor that the main graph computes in the case's first run. Return {} if the run fails."""
     types = recorder.types(case)
     found = shapes(case, list(types), recorder) or {}
     small = [name for name, shape in found.items() if math.prod(shape) <= FEW_VALUES]
@@ -76,7 +86,7 @@ def _first_run(
 
 
 class NodeRunner:
-    """Runs single nodes of a case. Layers repeat, so most answers are already known."""
+    """A node runner runs single nodes of a case. It caches the results, since layers repeat."""
 
     def __init__(self, case: Case, recorder: Recorder) -> None:
         self._case = case
@@ -86,7 +96,7 @@ class NodeRunner:
         self._known: dict[bytes, list[Sketch] | None] = {}
 
     def run(self, node: NodeProto, operands: Mapping[str, Sketch]) -> list[Sketch] | None:
-        """The node's named outputs; None if it fails, or makes anything but tensors."""
+        """Run a node and return its named outputs. Return None if it fails, or makes anything but tensors."""
         digest = hashlib.sha256(node.SerializeToString())
         for operand in operands.values():
             digest.update(repr((operand.element_type, operand.shape)).encode())
@@ -109,51 +119,50 @@ class NodeRunner:
         return [sketch(element_type, array) for element_type, array in zip(types, outcome.runs[0])]
 
 
-# Follow other values through a model, node by node, for as long as they could still change a shape.
-#
-# With another number in a Concat that feeds a Reshape, the Concat runs and gives other values, and then the Reshape runs
-# and gives another shape. With another bias, the Add runs, and its result depends on what was fed. There the trace ends:
-# from there on the change is one of data, even if a size is computed from that data later.
-
-
 class Miss(NamedTuple):
-    """A step at which other values give other shapes, or another branch or number of rounds."""
+    """A miss is a step at which other values give other shapes, or another branch or number of rounds."""
 
     step: int
     fails: bool
-    distance: float  # from the original's shapes; if the step fails, from the sizes that it was given
+    distance: float  # how far the shapes are from the user's; if the step fails, how far its size operands are
     places: frozenset[Place] = frozenset()
 
     @property
     def badness(self) -> tuple[int, bool, float]:
+        """This is a sort key, in which an earlier step is worse, then a failure, and then a larger distance."""
         return -self.step, self.fails, self.distance
 
 
 class Followed(NamedTuple):
+    """This is the result of following one change through the model."""
+
     misses: Sequence[Miss]
-    all_ran: bool = True  # else the change has reached a node that cannot run alone
+    all_ran: bool = True  # False if the change has reached a node that cannot run alone
 
     @property
     def miss(self) -> Miss | None:
-        """The first one."""
+        """This is the first miss, or None if there is none."""
         return self.misses[0] if self.misses else None
 
 
 class Trace:
+    """A trace holds the sketches of a case's values, and follows changes through them."""
+
     def __init__(self, case: Case, recorder: Recorder) -> None:
         self._case = case
         self._flat = flatten(case.model)
         self._runner = NodeRunner(case, recorder)
         self._slots = {slot.key: slot for slot in slots.slots(case)}
-        self._data = set(case.fed) | self._flat.looping  # and all that is computed from these, or from a large weight
-        self._names: defaultdict[str, list[str]] = defaultdict(list)  # of a stored slot, one for each call
-        self._readers: defaultdict[str, set[int]] = defaultdict(set)  # of a value or of an attribute's slot
+        # The values that count as data. Large weights, and all that is computed from data, are added below.
+        self._data = set(case.fed) | self._flat.looping
+        self._names: defaultdict[str, list[str]] = defaultdict(list)  # a slot's names, one for each call
+        self._readers: defaultdict[str, set[int]] = defaultdict(set)  # the steps that read a value or an attribute
         self._sketches: dict[str, Sketch] = {}
         self.surveyed = survey(case, recorder)
 
         for name, key in ({name: name for name in case.feeds[0]} | self._flat.stored).items():
             self._names[key].append(name)
-            self._note(name, sketch(self._slots[key].element_type, self._slots[key].arrays[0]))
+            self._store_sketch(name, sketch(self._slots[key].element_type, self._slots[key].arrays[0]))
             if self._sketches[name].values is None:
                 self._data.add(name)
         for name in self._flat.looping & self.surveyed.keys():
@@ -174,7 +183,7 @@ class Trace:
         beside_fed_sizes: bool = False,
         to_the_end: bool = False,
     ) -> Followed:
-        """What it does to put these arrays in their slots.
+        """Put these arrays in their slots, and return the steps at which the shapes then differ.
 
         A blind trace sees zeros for all that was fed, so nothing that it finds can have been chosen to match that.
         Steps that take one of their sizes from what was fed count only with `beside_fed_sizes`. The trace stops at the
@@ -187,7 +196,9 @@ class Trace:
             for name in self._names[key]
         }
         waiting = sorted({index for name in (*arrays, *changed) for index in self._readers[name]})
-        queued, all_ran, misses = set(waiting), True, list[Miss]()
+        queued = set(waiting)
+        all_ran = True
+        misses: list[Miss] = []
         while waiting and (to_the_end or not misses):
             index = heapq.heappop(waiting)
             step = self._flat.steps[index]
@@ -216,7 +227,7 @@ class Trace:
         return Followed(misses, all_ran)
 
     def reach(self, key: str) -> set[int]:
-        """The steps at which a change of this slot could miss."""
+        """Return the steps at which a change of this slot could cause a miss."""
         found: set[int] = set()
         waiting = [key, *self._names[key]]
         while waiting:
@@ -235,7 +246,10 @@ class Trace:
         return found
 
     def meets_data_at_once(self, key: str) -> bool:
-        """As a layer's weights do, unlike scores from which the model computes a mask."""
+        """Return whether every step that the slot reaches gives a result that depends on data.
+
+        That is true of a layer's weights, but not of scores from which the model computes a mask.
+        """
         steps = (self._flat.steps[index] for index in self.reach(key) if index < len(self._flat.steps))
         return all(not self._data.isdisjoint(step.outputs) for step in steps if step.node.op_type != "Constant")
 
@@ -271,24 +285,30 @@ class Trace:
         return sum(_gap(old.filled(), new.filled()) for old, new in pairs if not tensors.is_float(old.element_type))
 
     def _sketch_outputs(self, step: Step) -> None:
-        """The survey has seen the main graph's values. Those in bodies and functions are computed here."""
+        """Store the sketches of a step's outputs.
+
+        The survey has seen the main graph's values. The values in bodies and functions are computed here.
+        """
         outputs = [name for name in step.outputs if name]
         if step.node.op_type not in SHAPE_READERS and not self._data.isdisjoint(step.inputs):
             self._data.update(outputs)
         found = self.surveyed if self.surveyed.keys() >= set(outputs) else self._run(step, self._sketches, {}) or {}
         for name in outputs:
             if name in found:
-                self._note(name, found[name])
+                self._store_sketch(name, found[name])
 
-    def _note(self, name: str, found: Sketch) -> None:
-        """On real scores, a threshold would seem to give the shape of what passes it."""
+    def _store_sketch(self, name: str, found: Sketch) -> None:
+        """Store a sketch, without its values if they are floats that depend on data.
+
+        On real scores, a threshold would seem to give the shape of what passes it.
+        """
         is_signal = name in self._data and tensors.is_float(found.element_type)
         self._sketches[name] = found._replace(values=None) if is_signal else found
 
     def _run(
         self, step: Step, sketches: Mapping[str, Sketch], attributes: Mapping[str, np.ndarray]
     ) -> dict[str, Sketch] | None:
-        """`attributes` has other values for some slots."""
+        """Run one step on these sketches, or return None if it cannot run. `attributes` overrides some slots."""
         if not all(name in sketches for name in step.inputs if name):
             return None
         node = NodeProto(op_type=step.node.op_type, domain=step.node.domain)
