@@ -1,10 +1,10 @@
-"""The one delta-debugging loop."""
+"""Remove items from a list by delta debugging. This is the only such loop in the program."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
-FEW = 8  # so few items are tried one by one
+FEW = 8  # up to this many items are tried one by one
 
 
 def remove_chunks(items: Callable[[], Sequence[Item]], remove: Callable[[Sequence[Item]], bool]) -> None:
@@ -21,9 +21,9 @@ def remove_chunks(items: Callable[[], Sequence[Item]], remove: Callable[[Sequenc
 
 
 def smallest_subset(items: Sequence[Item], holds: Callable[[Sequence[Item]], bool]) -> list[Item]:
-    """Some of the items for which `holds` was seen to be true, and of which none can go. Earlier items are preferred.
+    """Return a subset for which `holds` was seen to be true, and from which no item can be removed.
 
-    It is empty if `holds` is false for all of them together.
+    Earlier items are preferred. The result is empty if `holds` is false for all items together.
     """
     if not items or not holds(items):
         return []

@@ -1,4 +1,7 @@
-"""What --verbose says of a search: a line for each candidate, and in the end a count for each pass."""
+"""Hold the state of one phase of a search: its best case so far, and the only place that accepts a candidate.
+
+`is_simpler` defines which candidates are steps forward, and `PassLog` prints what --verbose says about the search.
+"""
 
 import logging
 import time
@@ -30,11 +33,13 @@ NOT_UNDER_NEUTRAL_NAMES = (
 class Counts:
     candidates: int = 0
     kept: int = 0
-    sessions: int = 0  # of the target
+    sessions: int = 0  # the target's sessions
     seconds: float = 0.0
 
 
 class PassLog:
+    """A pass log prints, for --verbose, a line for each candidate and in the end the counts for each pass."""
+
     def __init__(self) -> None:
         self._counts: defaultdict[str, Counts] = defaultdict(Counts)
 
@@ -61,15 +66,12 @@ class PassLog:
         logger.info(row, "outside the passes", "", "", all_sessions - in_passes, "")
 
 
-# One phase of a search: its best case so far, and the only place where a candidate is accepted.
-
-
 class SearchStopped(Exception):
-    """Time is up, or the user has pressed Ctrl-C."""
+    """This is raised when time is up, or when the user has pressed Ctrl-C."""
 
 
 class FailingCase(NamedTuple):
-    """A case, and how it fails."""
+    """This holds a case, and how it fails."""
 
     case: Case
     failure: Failure
@@ -79,14 +81,15 @@ class FailingCase(NamedTuple):
 
 @dataclass(frozen=True)
 class Oracle:
-    """All that a search may ask of the world. Only `test` and `suspects` cost the target a session."""
+    """An oracle holds all that a search may ask. Only `test` and `suspects` cost the target a session."""
 
     test: Callable[[Case], Trial]
     fetch: Fetch
-    empty_outputs: Callable[[Case], int | None]  # None for an invalid case
+    empty_outputs: Callable[[Case], int | None]  # counts the empty outputs; None for an invalid case
     shapes_clash: Callable[[Case], bool] = lambda case: False
-    suspects: Callable[[Case, str], Iterable[Case]] = lambda case, output: ()  # its parts that are off on their own
-    repair: Callable[[Case], Case] = lambda case: case  # done to each candidate first
+    # Gives the subgraphs of a case that are wrong on their own.
+    suspects: Callable[[Case, str], Iterable[Case]] = lambda case, output: ()
+    repair: Callable[[Case], Case] = lambda case: case  # applied to each candidate first
     sessions: Callable[[], int] = lambda: 0
     keeps_size: bool = True  # whether a large difference has to stay large
     seed: int = 0
@@ -94,7 +97,10 @@ class Oracle:
 
 
 class Search:
-    """Passes read `best` and offer candidates to `attempt`. Nothing else changes it."""
+    """A search holds the best failing case so far.
+
+    Passes read `best` and offer candidates to `attempt`. Nothing else changes the best case.
+    """
 
     def __init__(
         self,
@@ -110,7 +116,7 @@ class Search:
         self._stopped = False
         self._pass_name = ""
         self._seen: dict[bytes, Trial] = {}
-        self.noted: set[Hashable] = set()  # by passes, of what is not worth trying again
+        self.noted: set[Hashable] = set()  # passes note here what is not worth trying again
 
     @property
     def oracle(self) -> Oracle:
@@ -133,7 +139,7 @@ class Search:
         return self._stopped
 
     def run(self, passes: Sequence[Pass]) -> None:
-        """Go round until every pass has seen the best case and left it alone."""
+        """Repeat the passes until every pass has seen the best case and left it unchanged."""
         settled: set[Pass] = set()
         while settled != set(passes) and not self._stopped:
             for step in passes:
@@ -183,11 +189,11 @@ class Search:
         return True
 
     def attempt_in_turn(self, candidates: Iterable[Case | None], upstream: bool = False, moved: bool = False) -> bool:
-        """Stop at the first that is accepted. Given a generator, the later ones are never built."""
+        """Attempt the candidates until one is accepted. Given a generator, the later ones are never built."""
         return any(self.attempt(candidate, upstream, moved) for candidate in candidates)
 
     def confirm(self) -> None:
-        """Run the best case itself, which no accepted candidate has yet vouched for."""
+        """Test the best case itself, when no candidate has been accepted yet. Raise Lost if the failure is gone."""
         started = time.perf_counter()
         trial = self._oracle.test(self.best)
         self._oracle.log.candidate(self._pass_name, self.best, trial.status.value, False, time.perf_counter() - started)
@@ -203,11 +209,12 @@ class Search:
             raise SearchStopped
 
     def cut(self, case: Case, nodes: Iterable[int], flipped: bool = False, expose_shared: bool = True) -> Case | None:
+        """Return the subgraph of these nodes as a candidate, or None if there are no nodes."""
         kept, style = list(nodes), Style(self._failing.symbolic, flipped, expose_shared)
         return cut.keep(case, kept, self._oracle.fetch, style) if kept else None
 
     def _objection(self, candidate: Case, trial: Trial, upstream: bool, moved: bool) -> str:
-        """Why the candidate is not kept; empty if it is."""
+        """Return the reason why the candidate is not kept, or "" if it is kept."""
         found = trial.failure
         if found is None:
             return f"{trial.status.value} ({trial.remark})" if trial.remark else trial.status.value
@@ -220,15 +227,16 @@ class Search:
         return ""
 
     def _left_provider(self, candidate: Case, found: Failure) -> bool:
-        """Nodes that the target's provider used to run are now folded, or run on the CPU."""
+        """Return whether nodes that the target's provider used to run are now folded, or run on the CPU."""
         before = self.failure.on_provider or frozenset()
         return found.on_provider == frozenset() and any(node.name in before for node in candidate.nodes)
 
 
-# What "simpler" means. Every accepted candidate is simpler than the one before, so a search always ends.
-
-
 def is_simpler(candidate: Case, best: Case) -> bool:
+    """Return whether the candidate is simpler than the best case, by the first measure in which they differ.
+
+    Every accepted candidate is simpler than the one before, so a search always ends.
+    """
     for ours, theirs in zip(_measures(candidate), _measures(best)):
         if ours != theirs:
             return ours < theirs
@@ -236,12 +244,12 @@ def is_simpler(candidate: Case, best: Case) -> bool:
 
 
 def data_left(case: Case) -> int:
-    """How many of the original's values, other than what looks like sizes, are still to be replaced."""
+    """Count the user's values that are still to be replaced, other than those that look like sizes."""
     return sum(len(policy.untried(slot)) for slot in slots.slots(case) if not slot.looks_like_size)
 
 
 def _measures(case: Case) -> Iterator[int]:
-    """The weightiest first. They are computed one by one, since the first mostly decides."""
+    """Yield the measures of a case, the most important first. This is lazy, since the first mostly decides."""
     yield _expanded_nodes(case)
     yield len(case.feeds)
     yield len(case.state)
@@ -261,7 +269,7 @@ def _operands_and_attributes(case: Case) -> int:
 
 
 def _declarations(case: Case) -> int:
-    """Open sizes of inputs, and whatever is declared of computed values."""
+    """Count the open sizes of inputs, and whatever is declared about computed values."""
     model = case.model
     open_sizes = [dim for value in model.graph.input for dim in _dims(value) if not isinstance(dim, int)]
     stated_sizes = [dim for value in sizes.inner_declarations(model) for dim in _dims(value) if dim is not None]
@@ -274,7 +282,7 @@ def _dims(value: ValueInfoProto) -> tensors.Dims:
 
 
 def _expanded_nodes(case: Case) -> int:
-    """A call counts as one node more than its function, so that inlining it is a step forward."""
+    """Count the nodes. A call counts as one node more than its function, so that inlining it is a step forward."""
     functions = {function.name: function for function in case.model.functions}
     if not functions:
         return case.node_count

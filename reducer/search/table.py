@@ -1,4 +1,4 @@
-"""The passes, in the order in which they run."""
+"""List the passes, in the order in which they run."""
 
 from collections.abc import Sequence
 

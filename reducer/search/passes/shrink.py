@@ -17,15 +17,18 @@ from ...values.sizes import Change, Coupling, Size, arbitrary, couplings, plausi
 from ..state import Search, data_left
 
 SMALL = 4  # such a size tells nothing, and is not worth sessions of its own
-# Failures are not monotonic in size: kernels switch at multiples of 8. One that is at neither 3 nor 32 is taken to
-# need more than 32.
-ODD_SIZE, LARGEST_LIKELY, LIKELY_SIZES = 3, 32, (2, 4, 8, 16)
-CROP_ABOVE = 1 << 22  # values
+# Failures are not monotonic in size: kernels switch at multiples of 8. A failure that shows at neither 3 nor 32
+# is assumed to need more than 32.
+ODD_SIZE = 3
+LARGEST_LIKELY = 32
+LIKELY_SIZES = (2, 4, 8, 16)
+CROP_ABOVE = 1 << 22  # inputs with more values than this are cropped first
 COUPLINGS_TO_TRY = 3
 OTHER_DRAWS = 3
 
 
 def shrink(search: Search) -> None:
+    """Lower the case's sizes as far as the failure allows: first all at once, then one by one."""
     shrinker = _Shrinker(search, search.oracle.empty_outputs(search.best))
     done = {size.whatever_its_value() for size in sizes.sizes(search.best) if size in search.noted}
     if not data_left(search.best) and not done:
@@ -46,7 +49,8 @@ def replace_fed_sizes(search: Search) -> None:
     """
     if not sizes.fed_sizes(search.best):
         return
-    shrinker, done = _Shrinker(search, search.oracle.empty_outputs(search.best)), set()
+    shrinker = _Shrinker(search, search.oracle.empty_outputs(search.best))
+    done = set()
     if not data_left(search.best):
         shrinker.all_at_once()
     while pivots := [size for size in sizes.fed_sizes(search.best) if size.whatever_its_value() not in done]:
@@ -76,12 +80,13 @@ def crop(search: Search) -> None:
 
 
 def _pivots(case: Case, above: int) -> list[Size]:
-    """The sizes to lower, the largest first. An attribute only ever follows one of them."""
+    """Return the sizes to lower, the largest first. An attribute is never a pivot, and only follows one."""
     found = [size for size in sizes.sizes(case) if size.value > above and size.place != "attribute"]
     return sorted(found, key=lambda size: (-size.value, -size.rank))
 
 
 def _next_size(passing: int, failing: int, tried_one_below: bool) -> int:
+    """Return the next size to try between a size that passes and a size that fails."""
     powers_between = [1 << bit for bit in range(passing.bit_length(), (failing - 1).bit_length())]
     if passing == LARGEST_LIKELY or (not powers_between and passing.bit_count() == 1):
         return passing + 1
@@ -108,18 +113,19 @@ class _Shrinker:
         search.attempt(self.all_at_most(SMALL))
 
     def all_at_most(self, limit: int, leave_above: float = math.inf) -> Case:
-        """Every size as near to `limit` as is valid, so that one session can settle them all."""
+        """Return the case with every size as near to `limit` as is valid, so that one session can settle them all."""
         quick = self._descend(limit, leave_above, strict=False)
         if quick is self._search.best or self._fits(quick):
             return quick
         return self._descend(limit, leave_above, strict=True)
 
     def lower(self, pivot: Size) -> None:
+        """Try to lower one size, together with the sizes that must follow it."""
         case, half = self._search.best, (pivot.value + 1) // 2
         everything = list(sizes.sizes(case))
 
         def is_usable(coupling: Coupling, *trial_sizes: int) -> bool:
-            return any(next(self._valid(case, coupling(new)), None) for new in trial_sizes)
+            return any(next(self._valid_cases(case, coupling(new)), None) for new in trial_sizes)
 
         usable = itertools.chain(
             (one for one in plausible(pivot, everything) if is_usable(one, half, pivot.value - 1, min(8, half))),
@@ -127,7 +133,7 @@ class _Shrinker:
         )
         for coupling in itertools.islice(usable, COUPLINGS_TO_TRY):
             if data_left(case):  # one half or the other holds the values that matter
-                self._search.attempt_in_turn(self._valid(case, coupling(half)))
+                self._search.attempt_in_turn(self._valid_cases(case, coupling(half)))
             else:
                 self._find_boundary(case, pivot, coupling)
             if self._search.best is not case:
@@ -143,10 +149,10 @@ class _Shrinker:
                 self._search.attempt(sizes.as_chosen(case, [size for size in fed if size.value == number]))
                 return
             changes = (coupling(number) for coupling in couplings(pivot, everything))
-            change = next((one for one in changes if next(self._valid(case, one), None)), {})
+            change = next((one for one in changes if next(self._valid_cases(case, one), None)), {})
             chosen = [size for size in fed if change.get(size) == number]
             if change and self._search.attempt_in_turn(
-                sizes.as_chosen(one, chosen) for one in self._valid(case, change)
+                sizes.as_chosen(one, chosen) for one in self._valid_cases(case, change)
             ):
                 return
 
@@ -165,22 +171,25 @@ class _Shrinker:
         smaller = [new for new in (limit, 2 * limit, 4 * limit) if new < pivot.value]
         # The many arbitrary couplings are sieved at the one size that is likeliest to be valid.
         fitting = (
-            one for one in arbitrary(pivot, everything) if next(self._valid(case, one(smaller[-1]), strict), None)
+            one for one in arbitrary(pivot, everything) if next(self._valid_cases(case, one(smaller[-1]), strict), None)
         )
         for guesses in (list(plausible(pivot, everything)), itertools.islice(fitting, 1)):
             for new, coupling in itertools.product(smaller, guesses):
-                if candidate := next(self._valid(case, coupling(new), strict), None):
+                if candidate := next(self._valid_cases(case, coupling(new), strict), None):
                     return candidate
         return None
 
     def _find_boundary(self, case: Case, pivot: Size, coupling: Coupling) -> None:
-        """The likely sizes, then bisection among the powers of two, then next to those, then plain bisection.
+        """Search for the smallest size at which the case still fails.
+
+        Try the likely sizes, then bisect among the powers of two, then try the sizes next to those, and then bisect
+        plainly.
 
         A failure from 65536 on, in a size of 70000, takes 3, 32, 33, then 2048, 16384, 65536, 32768, 32769 and 65535.
         """
 
         def fails_at(size: int) -> bool:
-            return size < pivot.value and self._search.attempt_in_turn(self._valid(case, coupling(size)))
+            return size < pivot.value and self._search.attempt_in_turn(self._valid_cases(case, coupling(size)))
 
         is_large = pivot.value > LARGEST_LIKELY
         if is_large and fails_at(ODD_SIZE):
@@ -200,11 +209,11 @@ class _Shrinker:
             else:
                 passing = size
         # To find so large a boundary again, after each change by another pass, would cost many sessions.
-        if failing > LARGEST_LIKELY and next(self._valid(case, coupling(failing - 1)), None):
+        if failing > LARGEST_LIKELY and next(self._valid_cases(case, coupling(failing - 1)), None):
             self._search.noted.update(size._replace(value=new) for size, new in coupling(failing).items())
 
-    def _valid(self, case: Case, change: Change, strict: bool = True) -> Iterator[Case]:
-        """The case with these sizes, cropped from its start and then from its end, as far as the reference takes it."""
+    def _valid_cases(self, case: Case, change: Change, strict: bool = True) -> Iterator[Case]:
+        """Yield the case with these sizes, cropped from its start and then from its end, if the reference runs it."""
         self._search.stop_if_asked()
         key = self._key(case, change)
         if key in self._search.noted:
@@ -227,7 +236,10 @@ class _Shrinker:
 
     @staticmethod
     def _key(case: Case, change: Change) -> Hashable:
-        """The nodes, and the sizes that they would have. Many couplings, and many pivots, lead to the same."""
+        """Return a key made of the nodes and the sizes that they would have.
+
+        Many couplings, and many pivots, lead to the same key.
+        """
         nodes = tuple((node.name, len(node.attribute), *node.input) for node in graph.all_nodes(case.model))
         after = tuple((size.key, size.run, size.position, change.get(size, size.value)) for size in sizes.sizes(case))
         return nodes, after

@@ -1,4 +1,8 @@
-"""Guess where the fault is. A guess is only ever offered as a candidate, since looking changes what a runtime does."""
+"""These passes remove structure from a case: nodes, outputs, runs, bodies, attributes and declarations.
+
+`locate` and `blamed` guess where the fault is. A guess is only ever offered as a candidate, since looking inside a
+model changes what a runtime does.
+"""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -26,7 +30,7 @@ Option = defs.OpSchema.FormalParameterOption
 
 
 def locate(search: Search) -> None:
-    """Run all stretches of the case in one session, and go on with the one that is wrong."""
+    """Run all subgraphs of the case in one session, and go on with the one that is wrong."""
     while search.failure.is_mismatch and len(search.best.nodes) > FEW_NODES:
         kind = (locate, len(search.best.nodes) > SMALL_NODES)
         if kind in search.noted:
@@ -36,7 +40,7 @@ def locate(search: Search) -> None:
 
 
 def blamed(search: Search) -> None:
-    """An error often names its node or value."""
+    """Keep only the nodes around the node or value that the error message names, as errors often do."""
     case, names = search.best, search.failure.blamed
     found = [at for at, index in enumerate(case.order) if names & {case.nodes[index].name, *case.nodes[index].output}]
     if found:
@@ -44,10 +48,8 @@ def blamed(search: Search) -> None:
         search.attempt_in_turn(search.cut(case, nodes) for nodes in windows)
 
 
-# Keep a range of the nodes: halve it with overlap, then trim each end by bisection.
-
-
 def window(search: Search) -> None:
+    """Keep a range of the nodes: halve it with overlap, then trim each end by bisection."""
     # A NaN or a wrong shape is followed as such first, so that some other mismatch on the way cannot take its place.
     if search.failure.kind in ("nonfinite", "shape"):
         _narrow(search, upstream=False)
@@ -55,7 +57,7 @@ def window(search: Search) -> None:
 
 
 def confirm(search: Search) -> None:
-    """Before the costly passes, make sure that there is something to find. Any accepted candidate has shown that."""
+    """Make sure that the failure still shows, before the costly passes. Any accepted candidate has shown that."""
     if not search.failing.confirmed:
         search.confirm()
         window(search)
@@ -93,10 +95,9 @@ def _trim(search: Search, upstream: bool) -> None:
             too_late = middle
 
 
-# Remove nodes from the main graph, until no single one can go.
-
-
 def drop_nodes(search: Search) -> None:
+    """Remove nodes from the main graph, until no single node can be removed."""
+
     def remove(chunk: Sequence[int]) -> bool:
         case, gone = search.best, set(chunk)
         kept = [index for index in case.order if index not in gone]
@@ -112,14 +113,13 @@ def drop_nodes(search: Search) -> None:
 
 
 def _folds(candidate: Case, case: Case) -> bool:
-    """Whether a node has lost its last varying operand, so that the runtime would not run it at all."""
+    """Return whether a node has lost its last varying operand, so that the runtime would not run it at all."""
     return any(name in case.varying and name not in candidate.varying for name in candidate.producers)
 
 
-# Remove outputs, and the nodes that only they need.
-
-
 def drop_outputs(search: Search) -> None:
+    """Remove outputs, and the nodes that only they need."""
+
     def remove(names: Collection[str]) -> bool:
         case = search.best
         model = graph.copy_of(case.model)
@@ -131,10 +131,9 @@ def drop_outputs(search: Search) -> None:
         remove_chunks(lambda: search.best.outputs, remove)
 
 
-# Drop feeds from a sequence, and do without its state.
-
-
 def drop_runs(search: Search) -> None:
+    """Remove feeds from a sequence of runs."""
+
     def keep(runs: Sequence[int]) -> bool:
         return bool(runs) and search.attempt(slots.only_runs(search.best, runs))
 
@@ -150,23 +149,25 @@ def drop_runs(search: Search) -> None:
 
 
 def drop_state(search: Search) -> None:
-    """The feeds hold the reference's states, so without its own the target gets those."""
+    """Stop feeding each side its own state. The target then gets the reference's states, which the feeds hold."""
     case = search.best
     if case.state:
         search.attempt(replace(case, state={}))
 
 
-# Remove a node by handing one of its operands straight to its readers.
-
-
 def bypass_nodes(search: Search) -> None:
+    """Remove nodes by passing one of their operands straight to their readers."""
     for name in [node.name for node in graph.all_nodes(search.best.model)]:
         case = search.best
         search.attempt_in_turn(edits.bypass(case, name, operand) for operand in _operands(case, name))
 
 
 def _operands(case: Case, node_name: str) -> list[str]:
-    """Those that a cut has not already tried in the node's place: computed ones, and values that others read too."""
+    """Return the operands to try in the node's place.
+
+    In the main graph, these are the ones that a cut has not already tried: computed values, and values that other nodes
+    read too.
+    """
     located = graph.find_node(case.model, node_name)
     if located is None:  # it went with an earlier node
         return []
@@ -181,10 +182,8 @@ def _operands(case: Case, node_name: str) -> list[str]:
     return [name for name in operands if name in case.producers or len(set(case.readers[name])) > 1]
 
 
-# Do without a function, an If, a Loop or a Scan, by putting its body in its place.
-
-
 def inline_functions(search: Search) -> None:
+    """Replace calls with the bodies of their functions: all at once, or else one function at a time."""
     names = [function.name for function in search.best.model.functions]
     if not names or search.attempt(cut.inline_functions(search.best, names), moved=True) or len(names) == 1:
         return
@@ -193,6 +192,7 @@ def inline_functions(search: Search) -> None:
 
 
 def hoist_bodies(search: Search) -> None:
+    """Replace an If, a Loop or a Scan with its body."""
     case = search.best
     for index, node in enumerate(case.nodes):
         if graph.has_bodies(node):
@@ -201,17 +201,16 @@ def hoist_bodies(search: Search) -> None:
                 return
 
 
-# Remove nodes from inside a body that has to stay.
-
-
 class Source(NamedTuple):
-    """A case whose main graph computes a value of some body, and the name that it has there."""
+    """A source is a case whose main graph computes a value of some body, and the name that the value has there."""
 
     case: Case
     name: str
 
 
 def drop_inner_nodes(search: Search) -> None:
+    """Remove nodes from inside a body that has to stay."""
+
     def inner_nodes() -> list[str]:
         _, *inner_scopes = graph.nested(search.best.model.graph)
         return [node.name for body in inner_scopes for node in body.node]
@@ -248,7 +247,7 @@ def _sources(case: Case, fetch: Fetch) -> dict[str, list[Source]]:
     return found
 
 
-def _recorded(sources: Sequence[Source], fetch: Fetch) -> Value | None:
+def _fetch_first(sources: Sequence[Source], fetch: Fetch) -> Value | None:
     for source in sources:
         if value := fetch(source.case, [source.name]).get(source.name):
             return value
@@ -258,7 +257,10 @@ def _recorded(sources: Sequence[Source], fetch: Fetch) -> Value | None:
 def _without_inner_nodes(
     case: Case, names: Sequence[str], sources: Mapping[str, list[Source]], fetch: Fetch, constant: bool
 ) -> Case | None:
-    """What the removed nodes made comes from the main graph's inputs, or from constants in the body."""
+    """Return the case without these nodes of its bodies, or None if one of their results cannot be recorded.
+
+    Their results then come from the main graph's inputs, or from constants in the body.
+    """
     model, inputs, constants = graph.copy_of(case.model), {}, {}
     for body in reversed(list(graph.graphs(model))):
         made = [name for node in body.node if node.name in names for name in node.output if name]
@@ -270,7 +272,7 @@ def _without_inner_nodes(
         for name in made:
             if name not in needed:
                 continue
-            value = _recorded(sources.get(name, ()), fetch)
+            value = _fetch_first(sources.get(name, ()), fetch)
             if value is None:
                 return None
             if constant or name in results:
@@ -283,10 +285,8 @@ def _without_inner_nodes(
     return cut.with_marks(completed.edited(model), case, constants)
 
 
-# Remove attributes and optional operands.
-
-
 def drop_optional(search: Search) -> None:
+    """Remove attributes and optional operands."""
     search.attempt(_without(search.best, _all_that_can_go(search)))
     remove_chunks(lambda: _parts(search.best), lambda chunk: search.attempt(_without(search.best, chunk)))
     # Some operands come only together, such as a sine and a cosine table.
@@ -296,7 +296,10 @@ def drop_optional(search: Search) -> None:
 
 
 def _all_that_can_go(search: Search) -> list[Part]:
-    """As far as the reference can tell, so that one session of the target may settle them all."""
+    """Return all the attributes and operands that can be removed together, as far as the reference can tell.
+
+    One session of the target may then settle them all.
+    """
     parts = _parts(search.best)
     gone: list[Part] = []
     empty_before = search.oracle.empty_outputs(search.best) if 1 < len(parts) <= MANY_PARTS else None
@@ -324,7 +327,10 @@ def _parts(case: Case) -> list[Part]:
 
 
 def _option(node: NodeProto, position: int) -> Option:
-    """For an operator outside the standard, the reference decides."""
+    """Return whether an operand is single, optional or variadic.
+
+    For an operator outside the standard, every operand counts as optional, and the reference decides.
+    """
     versions = onnx_versions(node.domain, node.op_type)
     if not versions:
         return Option.Optional
@@ -347,10 +353,8 @@ def _without(case: Case, parts: Sequence[Part]) -> Case:
     return case.edited(model)
 
 
-# Give inputs fixed shapes, and drop what the model declares about its other values.
-
-
 def simplify_declarations(search: Search) -> None:
+    """Give inputs fixed shapes, and drop what the model declares about its other values."""
     if search.attempt(_without_annotations(_with_fixed_inputs(search.best))):
         return
     search.attempt(_without_annotations(search.best))

@@ -1,4 +1,8 @@
-"""Replace original values with synthetic ones, the plainest that keep the failure."""
+"""These passes replace the user's values with synthetic ones, the plainest that keep the failure.
+
+The first passes replace data. `replace_lists` and the passes after it replace sizes, bounds, pads, axes and scales with
+plain numbers, where the failure allows it.
+"""
 
 import itertools
 import math
@@ -27,19 +31,21 @@ TRIES_TOGETHER = 64
 
 
 def synthesize(search: Search) -> None:
+    """Replace the user's data: first all slots at once, then one slot at a time."""
     synthesize_at_once(search)
     for key, recipes in _choices(search.best, search.oracle.seed).items():
         case = search.best
-        search.attempt_in_turn(_drawn(case, {key: recipe}) for recipe in recipes)
+        search.attempt_in_turn(_draw(case, {key: recipe}) for recipe in recipes)
 
 
 def synthesize_at_once(search: Search) -> None:
+    """Try to replace the data in all slots with one candidate."""
     _regrow_trees(search)
     case, choices = search.best, _choices(search.best, search.oracle.seed)
     if not choices:
         return
     for rank in SHARED_RANKS:
-        if search.attempt(_drawn(case, {key: recipes[rank] for key, recipes in choices.items()})):
+        if search.attempt(_draw(case, {key: recipes[rank] for key, recipes in choices.items()})):
             if rank == candidates.ALIKE and len(choices) <= FEW_SLOTS:
                 _drop_statistics(search, choices)
             return
@@ -47,7 +53,7 @@ def synthesize_at_once(search: Search) -> None:
     scales = [slot for slot in _replaceable(case) if any("scale" in use.operand for use in slot.uses)]
     if ones := {slot.key: Recipe("listed", listed=(1,)) for slot in scales if slot.place != "attribute"}:
         others = ({key: recipes[rank] for key, recipes in choices.items()} for rank in SHARED_RANKS[:2])
-        search.attempt_in_turn(_drawn(case, recipes | ones) for recipes in others)
+        search.attempt_in_turn(_draw(case, recipes | ones) for recipes in others)
 
 
 def keep_fewest_real(search: Search) -> None:
@@ -58,18 +64,22 @@ def keep_fewest_real(search: Search) -> None:
 
 
 def _drop_statistics(search: Search, choices: Choices) -> None:
-    """Most tensors did not need theirs, and we would have to disclose them."""
+    """Use the plainest recipe in as many slots as possible.
+
+    Most tensors do not need their statistics, and we would have to disclose them.
+    """
 
     def not_plain() -> list[str]:
         return [key for key in choices if search.best.recipes[key].rank != candidates.PLAIN]
 
     def make_plain(keys: Sequence[str]) -> bool:
-        return search.attempt(_drawn(search.best, {key: choices[key][candidates.PLAIN] for key in keys}))
+        return search.attempt(_draw(search.best, {key: choices[key][candidates.PLAIN] for key in keys}))
 
     remove_chunks(not_plain, make_plain)
 
 
 def _thin_out(search: Search, slot: Slot, recipe: Recipe) -> None:
+    """Replace as many elements of one slot as the failure allows, within TRIES_FOR_FEWEST tries."""
     real: Sequence[int] = slot.kept
     tries = 0
 
@@ -80,7 +90,7 @@ def _thin_out(search: Search, slot: Slot, recipe: Recipe) -> None:
         nonlocal real, tries
         tries += 1
         kept = tuple(np.setdiff1d(real, chunk).tolist())
-        if not kept or not search.attempt(_drawn(search.best, {slot.key: replace(recipe, kept=kept)})):
+        if not kept or not search.attempt(_draw(search.best, {slot.key: replace(recipe, kept=kept)})):
             return False
         real = kept
         return True
@@ -88,10 +98,11 @@ def _thin_out(search: Search, slot: Slot, recipe: Recipe) -> None:
     remove_chunks(still_to_try, replace_elements)
 
 
-def _drawn(case: Case, recipes: Mapping[str, Recipe]) -> Case:
-    """A repro that is reduced again could be "replaced" by the very values it has; such a draw is made anew.
+def _draw(case: Case, recipes: Mapping[str, Recipe]) -> Case:
+    """Return the case with these slots drawn from these recipes.
 
-    Not so a short one, which may equal the user's by chance: avoiding their values would tell what they are.
+    A repro that is reduced again could be "replaced" by the very values that it has, so such a draw gets another seed.
+    A short draw does not, since it may equal the user's values by chance, and avoiding their values would reveal them.
     """
     fresh = dict(recipes)
     for slot in slots.slots(case):
@@ -120,7 +131,7 @@ def _choices(case: Case, seed: int) -> Choices:
 
 
 def _needs_distinct_entries(slot: Slot) -> bool:
-    """The keys of a table, and the places that an operator writes to."""
+    """Return whether the slot may hold the keys of a table, or the places that an operator writes to."""
     return slot.place == "attribute" or any(use.node.op_type.startswith(("Scatter", "MaxUnpool")) for use in slot.uses)
 
 
@@ -145,24 +156,24 @@ def _forests(original: Forest) -> Iterator[Forest]:
     yield original._replace(trees=count, branches=branches)
 
 
-# Replace the original's sizes, bounds, pads, axes and scales by plain numbers, where the failure allows it.
-
-
 def replace_lists(search: Search) -> None:
-    """All entries of a list at once. This frees the dimensions that they held up, so it comes before shrinking."""
+    """Replace all entries of each list of sizes at once.
+
+    This frees the dimensions that the entries kept large, so it comes before shrinking.
+    """
     _replace_fed_together(search)
     for key in _lists(search.best):
         _replace_list(search, key)
 
 
 def replace_entries(search: Search) -> None:
-    """One entry at a time, for what shrinking has left."""
+    """Replace the entries that shrinking has left, one at a time."""
     for key in _lists(search.best):
         _replace_entries(search, key)
 
 
 def replace_real(search: Search) -> None:
-    """When time is up: only the lists that could not be shared as they are."""
+    """Replace only the lists that could not be shared as they are. This is used when time is up."""
     _replace_fed_together(search)
     for slot in policy.with_real_values(search.best):
         if slot.looks_like_size:
@@ -171,7 +182,10 @@ def replace_real(search: Search) -> None:
 
 
 def _replace_fed_together(search: Search) -> None:
-    """Two time stamps make a short range, but either of them and a plain number make an empty or a huge one."""
+    """Replace all lists of sizes that the user fed in one candidate.
+
+    Two time stamps make a short range, but either of them and a plain number make an empty or a huge one.
+    """
     fed = [slot for slot in slots.slots(search.best) if slot.looks_like_size and slot.fed and slot.kept]
     if len(fed) < 2:
         return
@@ -208,9 +222,10 @@ def _plain_recipes(slot: Slot) -> Iterator[Recipe]:
 
 
 def _stand_ins(slot: Slot, position: int) -> Iterator[Recipe]:
-    """Plain numbers, then the powers of two around the entry.
+    """Yield recipes for one entry: plain numbers, then the powers of two around the entry.
 
-    Never the entry itself: where only that works, a record coded in 0, 1 and 2 would come back whole as ours.
+    The entry's own number is never yielded. Where only that number works, a record coded in 0, 1 and 2 would come back
+    whole, and count as ours.
     """
     own = slot.flat[position].item()
     for (number,) in candidates.plain_lists(np.array(own)):
@@ -227,7 +242,7 @@ def _stand_ins(slot: Slot, position: int) -> Iterator[Recipe]:
 
 
 def _attempt(search: Search, recipes: Mapping[str, Recipe]) -> bool:
-    """The reference weeds out the numbers that do not fit, which are most."""
+    """Attempt these recipes, after the reference has ruled out the numbers that do not fit, which are most."""
     search.stop_if_asked()
     case = search.best
     candidate = sizes.loosened(slots.with_recipes(case, recipes))
