@@ -1,4 +1,4 @@
-"""The Python functions. They start the workers first, so that those get ready while onnx is being imported."""
+"""Define the public Python functions. They start the workers first, so that those get ready while onnx is imported."""
 
 import contextlib
 import errno
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 Model: TypeAlias = "str | os.PathLike[str] | ModelProto"
-Module: TypeAlias = Any  # of PyTorch, which need not be installed
+Module: TypeAlias = Any  # a PyTorch module; PyTorch need not be installed
 Inputs: TypeAlias = "InputSpec | Sequence[InputSpec]"
 
 
@@ -87,7 +87,7 @@ def compare(
     seed: int = 0,
     verbose: bool = False,
 ) -> Result:
-    """Run every sample on both sides. The exit code is 0 if all are within the bar, and 1 if not."""
+    """Run every sample on both sides. The exit code is 0 if all are within the tolerance, and 1 if not."""
     with _command(**locals(), out="") as (options, pool, control):
         if inputs is not None and not options.inputs:
             raise UsageError("the list of samples is empty; give at least one, or leave it out to have one generated")
@@ -151,6 +151,10 @@ def _start_workers(options: Options, pool: Pool, control: Control) -> defaults.P
 
 @contextlib.contextmanager
 def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterator[tuple[Options, Pool, Control]]:
+    """Yield the options, the pool of workers and the control of one command.
+
+    A lack of memory or disk space, or an error about a file, becomes a UsageError.
+    """
     for name in given.keys() & {"inputs", "observed", "shapes", "forbid", "state", "metric", "outputs", "mask"}:
         given[name] = _as_list(given[name])
     if given.get("fix") is not None:
@@ -160,9 +164,8 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
         with without_core_files(), Pool(given.get("timeout") is not None) as pool, control.watching(pool.meter):
             python, original = given.pop("torch_python", None), given.get("original")
             if original is not None:
-                given["original"] = torch_model(original, python or "") or _as_file(
-                    original, pool.folder / "original.onnx"
-                )
+                from_pytorch = torch_model(original, python or "")
+                given["original"] = from_pytorch or _as_file(original, pool.folder / "original.onnx")
             if python and not getattr(given["original"], "python", ""):
                 raise UsageError("--torch-python runs an --original that is MODEL.pt2 or FILE.py:FUNCTION; give one")
             yield Options(_as_file(model, pool.folder / "given.onnx"), Path(out), **given), pool, control
@@ -184,7 +187,7 @@ def _as_list(given: Any) -> list[Any]:
 
 
 def _as_file(model: Model, place: Path) -> Path:
-    """`place` is for a model that is not a file yet."""
+    """Return the model's path. A model that is not a file yet is first written to `place`."""
     if isinstance(model, str | os.PathLike):
         if not os.path.isfile(model):
             raise UsageError(f"{model} is not a file; pass the path of an .onnx model")

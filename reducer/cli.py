@@ -1,4 +1,4 @@
-"""Flags in, text out."""
+"""Parse the command line, run the command, and print its result."""
 
 import argparse
 import gc
@@ -25,7 +25,7 @@ other commands, each with its own --help:
 exit status: 0 repro written, 1 nothing to reduce, 2 bad input, 3 no shareable repro,
 4 bug in ortreduce, 130 interrupted
 """
-GARBAGE_THRESHOLD = 50_000  # objects; at Python's own, collecting takes a tenth of the time of our imports
+GARBAGE_THRESHOLD = 50_000  # objects; with Python's default, collecting takes a tenth of the time of our imports
 JSON_HELP = "print the findings as JSON, and all else to stderr"
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
@@ -76,7 +76,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--allow-custom-ops": {"action": "store_true", "help": "publish the names of custom operators"},
     "--verbose": {"action": "store_true", "help": "print each stage and each candidate to stderr"},
 }
-GROUPS = {  # of --help
+GROUPS = {  # the sections of --help
     "what to feed it": ("--inputs", "--shape", "--state"),
     "what to compare": ("--target", "--reference", "--check", "--match", "--original", "--torch-python", "--observed"),
     "when it is right": ("--metric", "--outputs", "--mask", "--atol", "--rtol"),
@@ -87,6 +87,8 @@ GROUPS = {  # of --help
 
 
 class Command(NamedTuple):
+    """This holds the help texts and the flags of one command."""
+
     usage: str
     description: str
     flags: list[str]
@@ -132,7 +134,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see {self.prog} --help")
 
 
-def _parser(command: str) -> _Parser:
+def _make_parser(command: str) -> _Parser:
     usage, description, flags, epilog = COMMANDS[command]
     parser = _Parser(
         "ortreduce" if command == "reduce" else f"ortreduce {command}",
@@ -186,7 +188,7 @@ def _run(words: Sequence[str]) -> Result:
     command = "reduce"
     if words and words[0] in ("anonymize", "bisect", "compare"):
         command, *words = words
-    arguments = vars(_parser(command).parse_args(words))
+    arguments = vars(_make_parser(command).parse_args(words))
     del arguments["json"]
     from . import api
 
@@ -194,13 +196,17 @@ def _run(words: Sequence[str]) -> Result:
 
 
 def _replace_closed_streams() -> None:
-    """In this order, each gets its own descriptor back, which a file or a worker's pipe would otherwise take."""
+    """Open the null device for each standard stream that is closed.
+
+    In this order, each stream gets its own descriptor back, which a file or a worker's pipe would otherwise take.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     gc.set_threshold(GARBAGE_THRESHOLD)
     _replace_closed_streams()

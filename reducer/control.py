@@ -1,4 +1,4 @@
-"""The user's view of a running command, and their ways of stopping it."""
+"""Show the user the progress of a running command, and let them stop it."""
 
 import contextlib
 import logging
@@ -11,11 +11,14 @@ from .runtime.owner import handling_signals
 from .runtime.pool import Meter
 
 logger = logging.getLogger("ortreduce")
-BAR_SECONDS, LINE_SECONDS = 0.2, 30  # on a terminal, and off one
+BAR_SECONDS = 0.2  # between updates of the progress bar, on a terminal
+LINE_SECONDS = 30  # between lines of progress, when no bar is shown
 OVER_THE_BAR = "\r"
 
 
 class Control:
+    """A control shows one command's progress, and knows whether an interrupt or the time limit should stop it."""
+
     def __init__(self, time_limit: float | None, verbose: bool = False) -> None:
         self._started = time.monotonic()
         self._time_limit = time_limit
@@ -42,13 +45,15 @@ class Control:
         return self.interrupted or self.seconds_late() > 0
 
     def seconds_late(self) -> float:
+        """Return the seconds since the time limit passed, or 0 if it has not passed."""
         return 0 if self._time_limit is None else max(self.seconds - self._time_limit, 0)
 
     def wrap_up_on_interrupt(self) -> None:
-        """Until a failure is found, Ctrl-C just stops."""
+        """Make Ctrl-C finish with the best case so far. Until a failure is found, Ctrl-C just stops."""
         self._has_work_to_save = True
 
     def show(self, stage: str, nodes_left: int | None = None) -> None:
+        """Set the stage, and the number of nodes, that the progress line shows."""
         if stage != self._stage:
             self._stage = stage
             logger.info("%s, at %.2f s", stage, self.seconds)
@@ -56,25 +61,29 @@ class Control:
             self._nodes_left = nodes_left
 
     def tell(self, line: str) -> None:
-        """At once, since it may change what the user does."""
+        """Print a line to stderr at once, since it may change what the user does."""
         with contextlib.suppress(OSError):
             print(f"{OVER_THE_BAR if self._shows_bar else ''}ortreduce: {line}", file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
     def watching(self, meter: Meter) -> Iterator[None]:
-        """Ctrl-C and SIGTERM ask the search to wrap up. A second one stops at once."""
-        self._meter, done = meter, threading.Event()
-        # A thread, since one session can take minutes.
-        teller = threading.Thread(
+        """Show progress and handle signals until the block ends.
+
+        Ctrl-C and SIGTERM ask the search to wrap up. A second signal stops it at once.
+        """
+        self._meter = meter
+        done = threading.Event()
+        # A thread shows the progress, since one session can take minutes.
+        progress_thread = threading.Thread(
             target=self._draw_bar if self._shows_bar else self._print_lines, args=[done], daemon=True
         )
-        teller.start()
+        progress_thread.start()
         try:
             with handling_signals(self._on_signal), _logging_to_stderr() if self._verbose else contextlib.nullcontext():
                 yield
         finally:
             done.set()
-            teller.join()
+            progress_thread.join()
 
     def _state(self) -> str:
         parts = [self._stage]

@@ -1,10 +1,10 @@
-"""The errors that end a run with one line for the user."""
+"""Define the errors that end a command with one line for the user."""
 
 QUOTED_CHARACTERS = 240
 
 
 def last_words(message: str) -> str:
-    """The end of a runtime's message, which is where it names the cause, on one line.
+    """Return the end of a runtime's message, which is where it names the cause, on one line.
 
     A cut is marked with "... ". It falls between two words, unless that would lose most of the quote to one long word.
     """
@@ -16,7 +16,7 @@ def last_words(message: str) -> str:
 
 
 class UsageError(Exception):
-    """Bad input, or a side that cannot start. The message names the cause and the fix."""
+    """The input is bad, or a side cannot start. The message names the cause and the fix."""
 
 
 class InvalidGraph(UsageError):

@@ -1,4 +1,4 @@
-"""Locks and private folders that belong to a running command. What a killed command left is cleared by the next one."""
+"""Manage the locks and private folders of a running command. The next command clears what a killed one left."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ def private_folder(parent: Path, prefix: str) -> Iterator[Path]:
         with (folder / LOCK_FILE).open("wb", buffering=0) as lock:
             with contextlib.suppress(OSError):  # a network drive may have no locks
                 _lock(lock.fileno())
-                lock.write(LOCKED)  # only now may another command take a free lock for a sign of our death
+                lock.write(LOCKED)  # from now on, a free lock tells other commands that this one has died
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -13,7 +13,11 @@ _mappings: WeakValueDictionary[object, np.ndarray] = WeakValueDictionary()
 
 
 def file_bytes(path: Path, offset: int, length: int) -> np.ndarray:
-    """All readers of a file share one mapping. Where each weight has a file of its own, some are read instead."""
+    """Return a range of a file's bytes, from a memory mapping that all readers of the file share.
+
+    The bytes are read instead if the file is small, or if too many files are mapped, as when each weight has a file of
+    its own.
+    """
     status = path.stat()
     version = (path.absolute(), status.st_ino, status.st_size, status.st_mtime_ns)
     mapping = _mappings.get(version)

@@ -1,4 +1,4 @@
-"""What the user asked for. Both the command line and the Python functions fill this in."""
+"""Hold what the user asked for. Both the command line and the Python functions fill in the options."""
 
 import math
 import os
@@ -21,7 +21,7 @@ FUNCTION_IN_A_FILE = re.compile(r"(.+\.py)\s*:\s*(\w+)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class TorchModel:
-    """An archive, a function in a file, or the module itself."""
+    """This is a PyTorch model for --original: an archive, a function in a file, or the module itself."""
 
     path: Path | None
     function: str = ""
@@ -33,7 +33,7 @@ class TorchModel:
 
 
 def torch_model(original: Any, python: str) -> TorchModel | None:
-    """None for an ONNX model."""
+    """Return the PyTorch model that --original names, or None if it is an ONNX model."""
     if not isinstance(original, str | os.PathLike):
         return None if hasattr(original, "SerializeToString") else TorchModel(None, module=original)
     named = FUNCTION_IN_A_FILE.fullmatch(str(original).strip())
@@ -51,6 +51,8 @@ def torch_model(original: Any, python: str) -> TorchModel | None:
 
 @dataclass(frozen=True)
 class Options:
+    """This holds the arguments of one command. Invalid arguments raise UsageError when it is made."""
+
     model: Path
     out: Path
     inputs: Sequence[InputSpec] = ()
@@ -95,7 +97,7 @@ class Options:
 
     @property
     def files_read(self) -> list[Path]:
-        """The model, and whatever in the other arguments may be a path."""
+        """These are the model's path, and whatever in the other arguments may be a path."""
         specs = [str(spec).strip() for spec in (*self.inputs, *self.observed) if isinstance(spec, str | os.PathLike)]
         texts = [text for spec in specs for text in (spec, spec.partition("=")[2], spec.rpartition("=")[2])]
         original = self.original.path if isinstance(self.original, TorchModel) else self.original
@@ -104,7 +106,7 @@ class Options:
 
     @property
     def given_flags(self) -> frozenset[str]:
-        """The flags that differ from their defaults, so that no advice asks for one of them."""
+        """These are the flags that differ from their defaults, so that no advice asks for one of them."""
         defaults = Options(self.model, self.out)
         names = ("fix", "atol", "rtol", "metric", "reference", "time_limit", "original")
         given = (name for name in names if getattr(self, name) not in (getattr(defaults, name), []))
@@ -112,11 +114,11 @@ class Options:
 
     @property
     def out_to_resume(self) -> Path:
-        """For a command that goes on from this one, and must not replace its files."""
+        """This is the --out for a command that continues this one, and that must not replace its files."""
         return self.out.with_name(f"{self.out.stem}-resumed.onnx")
 
     def words_to_reduce(self, target: str) -> list[str]:
-        """The command that reduces this model with these options, but for --out."""
+        """Return the words of the command that reduces this model with these options, without --out."""
         words = ["ortreduce", str(self.model), *([] if self.check else ["--target", target])]
         defaults = Options(self.model, self.out)
         for flag in ("reference", "check", "match", "original", "atol", "rtol", "timeout", "repeat", "seed"):

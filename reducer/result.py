@@ -1,4 +1,4 @@
-"""What a command returns."""
+"""Define what a command returns."""
 
 import enum
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ JSON_VERSION = 1
 
 
 class Verdict(enum.Enum):
-    """How a command ended: its name in JSON, and its exit status. docs/verdicts.md explains each."""
+    """A verdict says how a command ended, with its name in JSON and its exit status. See docs/verdicts.md."""
 
     BUG = "bug", WRITTEN
     BEYOND_TOLERANCE = "beyond_tolerance", WRITTEN
@@ -34,7 +34,7 @@ class Verdict(enum.Enum):
     YOUR_PROGRAM = "your_program", NOTHING_TO_REDUCE
     CONVERSION = "conversion", NOTHING_TO_REDUCE
     UNDECIDED = "undecided", NOTHING_TO_REDUCE
-    CANNOT_TELL = "undecided", 2  # as a gate, that must not pass or fail
+    CANNOT_TELL = "undecided", 2  # a gate in CI must neither pass nor fail on this
     BEYOND_BAR = "beyond_bar", 1
     NOTHING_CAPTURED = "nothing_captured", NOTHING_TO_REDUCE
 
@@ -53,6 +53,8 @@ OF_CONVERSIONS = (Verdict.CONVERSION, Verdict.UNDECIDED)
 
 
 class Written(NamedTuple):
+    """This holds the files that a command wrote: those that may be shared, and the private ones."""
+
     shareable: tuple[Path, ...] = ()
     private: tuple[Path, ...] = ()
 
@@ -62,7 +64,7 @@ NO_FILES = Written()
 
 @dataclass(frozen=True)
 class Result:
-    """All of it is private but the files that `shareable` lists."""
+    """A result is what a command found and wrote. All of it is private, except the files that `shareable` lists."""
 
     exit_code: int
     verdict: str
@@ -72,7 +74,7 @@ class Result:
     findings: Mapping[str, Any] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
-        """What --json prints."""
+        """Return what --json prints."""
         files = {"shareable": list(map(str, self.shareable)), "private": list(map(str, self.private))}
         head = {"version": JSON_VERSION, "exit_code": self.exit_code, "verdict": self.verdict, "summary": self.summary}
         return {**head, "files": files, **self.findings}
@@ -81,4 +83,5 @@ class Result:
 def result_of(
     verdict: Verdict, summary: str, written: Written = NO_FILES, findings: Mapping[str, Any] | None = None
 ) -> Result:
+    """Build a result with the verdict's name and exit status."""
     return Result(verdict.exit_code, verdict.key, summary, written.shareable, written.private, findings or {})
