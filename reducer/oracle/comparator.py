@@ -1,7 +1,8 @@
-"""The owner of a run: its two sides, the limit between right and wrong, the budget, and all that has been run.
+"""The comparator, which runs a case on both sides and judges it.
 
-Finding a bug, naming rounding, blaming a conversion and curing a model are one act: change something, and ask for a
-trial. Whether a difference is rounding is for `rounding/` to say.
+It holds the two sides, the tolerance, the budget and the latest outcomes. Finding a bug, naming rounding, blaming a
+conversion and curing a model are one act: change something, and ask for a trial. Whether a difference is rounding is
+for `rounding/` to say.
 """
 
 import math
@@ -27,10 +28,13 @@ from .validity import infers_strictly
 
 SMALL_NODES = 32
 LARGE_OUTPUT_BYTES = 64 << 20
-REMEMBERED_BYTES, REMEMBERED_OUTCOMES = 8 << 20, 16  # of one outcome, and how many of the latest
+REMEMBERED_BYTES = 8 << 20  # a larger outcome is not remembered
+REMEMBERED_OUTCOMES = 16  # how many of the latest outcomes are remembered
 
 
 class Comparison(NamedTuple):
+    """A comparison holds one output of one run from both sides, and their difference."""
+
     run: int
     output: str
     expected: np.ndarray
@@ -40,7 +44,10 @@ class Comparison(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparator:
-    """A variant, such as `run.on(side)`, shares the recording, the outcomes and the count of sessions."""
+    """A comparator runs a case on the reference and on the target, and judges the result.
+
+    A variant, such as `comparator.on(side)`, uses the same recording, outcomes and count of sessions.
+    """
 
     reference: Runner | None
     target: Runner
@@ -48,18 +55,18 @@ class Comparator:
     tolerance: Tolerance
     timeout: float | None
     repeat: int = 1
-    # Part of the limit: whether this output of this case may be off in this way, although it is beyond the tolerance.
+    # Tells whether this difference in this output of this case is allowed, although it is beyond the tolerance.
     excuses: Callable[[Case, str, Difference], bool] | None = None
-    float32_tolerance: Tolerance | None = None  # for the parts of a model in 16 bits that compute in float32
-    metric: Metric = field(default_factory=Metric)  # for the whole model; a run for its parts has the empty one
+    float32_tolerance: Tolerance | None = None  # for the float32 subgraphs of a 16-bit model
+    metric: Metric = field(default_factory=Metric)  # for the whole model; subgraphs get the empty metric
     should_stop: Callable[[], bool] = lambda: False
     session_limit: float = math.inf  # for `passes`
-    shortages: list[Fault] = field(default_factory=list)  # runs lost for want of memory or disk
+    shortages: list[Fault] = field(default_factory=list)  # runs that ran out of memory or disk
     _outcomes: dict[Hashable, Outcome] = field(default_factory=dict)
 
     @property
     def has_users_tolerance(self) -> bool:
-        """With --atol or --rtol, that difference is what gets reduced, rounding or not."""
+        """Whether the user gave --atol or --rtol. Any difference beyond them is then reduced, rounding or not."""
         return not self.tolerance.share
 
     @property
@@ -69,23 +76,30 @@ class Comparator:
 
     @property
     def is_spent(self) -> bool:
+        """Whether the budget of sessions is used up, or the command has to stop."""
         return self.target.cost >= self.session_limit or self.should_stop()
 
     def on(self, side: Side) -> "Comparator":
+        """Return a variant whose target is this side."""
         return replace(self, target=self.target.on(side))
 
     def judging(self, **changes: Any) -> "Comparator":
-        """With these fields of its metric changed."""
+        """Return a variant with these fields of its metric changed."""
         return replace(self, metric=replace(self.metric, **changes))
 
     def within(self, sessions: int) -> "Comparator":
+        """Return a variant whose budget is this many more sessions."""
         return replace(self, session_limit=self.target.cost + sessions)
 
     def fetch(self, case: Case, names: Iterable[str]) -> dict[str, Value]:
+        """Return the recorded values of these tensors."""
         return self.recorder.fetch(case, names)
 
     def trial(self, case: Case) -> Trial:
-        """A small case goes to the reference first, which spares the target the invalid ones."""
+        """Run the case on both sides and judge it.
+
+        A small case goes to the reference first, so that the target is spared the invalid ones.
+        """
         expected = actual = None
         is_worth_a_thread = len(case.nodes) > SMALL_NODES and case.external_bytes <= LARGE_MODEL_BYTES
         # A program's model is declared from recorded values, for which the reference's worker has to be free.
@@ -104,7 +118,10 @@ class Comparator:
         return self.against(case, expected, actual)
 
     def against(self, case: Case, expected: Outcome | None, first: Outcome | None = None) -> Trial:
-        """Run the target until it fails, at most `repeat` times. `first` is a run that was already made."""
+        """Run the target until it differs from `expected`, at most `repeat` times.
+
+        `first` is an outcome of the target that the caller already has.
+        """
         trial = self.judge(case, expected, first or self.outcome(self.target, case))
         for _ in range(self.repeat - 1):
             if trial.failure:
@@ -115,7 +132,10 @@ class Comparator:
         return trial
 
     def passes(self, case: Case, expected: Outcome | None = None) -> bool:
-        """For a cure. Past the budget nothing new does, so a search keeps the last one that ran."""
+        """Return whether the case passes, as a cure has to.
+
+        Once the budget is spent no new case passes, so a search keeps the last one that ran.
+        """
         if self.is_spent and self._key(self.target, case) not in self._outcomes:
             return False
         try:
@@ -124,12 +144,15 @@ class Comparator:
             return False
 
     def outcome(self, runner: Runner, case: Case) -> Outcome:
-        """A case is not run twice on a side, unless the failure comes and goes."""
+        """Run the case on one side, or return the outcome that is remembered for it.
+
+        A small case is not run twice on a side, unless the failure comes and goes.
+        """
         if runner.fresh_process or (self.repeat > 1 and runner is self.target) or len(case.nodes) > SMALL_NODES:
             return self._new_outcome(runner, case)
         key = self._key(runner, case)
         outcome = self._outcomes.pop(key, None) or self._new_outcome(runner, case)
-        if _size(outcome) <= REMEMBERED_BYTES:
+        if _output_bytes(outcome) <= REMEMBERED_BYTES:
             self._outcomes[key] = outcome
             for oldest in list(self._outcomes)[:-REMEMBERED_OUTCOMES]:
                 del self._outcomes[oldest]
@@ -139,16 +162,22 @@ class Comparator:
         return runner.role, repr(runner.side), repr(runner.profile), case.fingerprint
 
     def _new_outcome(self, runner: Runner, case: Case) -> Outcome:
-        """A session keeps several times its outputs' memory, which comparing them is about to need."""
+        """Run the case, and release its session if the outputs are large.
+
+        A session holds several times the memory of its outputs, and comparing them is about to need that memory.
+        """
         if runner.side.check:  # the user's program may be stricter about declarations than ONNX Runtime is
             case = cut.declare_edges(case, self.fetch)
         outcome = runner.run(case, self.timeout)
-        if _size(outcome) > LARGE_OUTPUT_BYTES:
+        if _output_bytes(outcome) > LARGE_OUTPUT_BYTES:
             runner.release()
         return outcome
 
     def judge(self, case: Case, expected: Outcome | None, actual: Outcome) -> Trial:
-        """Wrong outputs count even where a later run has run out of memory."""
+        """Turn the outcomes of both sides into a trial.
+
+        Wrong outputs count even where a later run has run out of memory.
+        """
         fault, on_provider = actual.fault, actual.nodes_on(self.target.side.provider)
         if fault and not fault.tells_nothing:
             failure = Failure(
@@ -160,17 +189,17 @@ class Comparator:
         compared = list(self.compare(case.outputs, expected.runs if expected else [], actual.runs))
         relative_error = max((one.difference.share for one in compared), default=None)
         if self.metric.decides and expected and compared and not fault:
-            return replace(self._by_metric(case, expected, actual, compared), relative_error=relative_error)
+            return replace(self._judge_by_metric(case, expected, actual, compared), relative_error=relative_error)
         if not self.metric.decides and (wrong := self.wrong(case, compared)):
-            return Trial(
-                Status.FAILED, _as_failure(wrong[0], on_provider), expected, actual, relative_error=relative_error
-            )
+            failure = _as_failure(wrong[0], on_provider)
+            return Trial(Status.FAILED, failure, expected, actual, relative_error=relative_error)
         if fault:
             remark = "out of memory or disk" if fault.out_of_resources else "the target cannot tell"
             return Trial(Status.UNKNOWN, None, expected, actual, remark)
         return Trial(Status.PASSED, None, expected, actual, relative_error=relative_error)
 
-    def _by_metric(self, case: Case, expected: Outcome, actual: Outcome, compared: Sequence[Comparison]) -> Trial:
+    def _judge_by_metric(self, case: Case, expected: Outcome, actual: Outcome, compared: Sequence[Comparison]) -> Trial:
+        """Judge by the metric. A failure names the output and the run that the metric finds worst."""
         metric, scores = self.metric, self.scores(case, expected, actual)
         total = sum(scores, Score())
         ruling = metric.ruling(total, self.tolerance)
@@ -187,42 +216,46 @@ class Comparator:
         return Trial(Status.FAILED, failure, expected, actual, is_open=ruling is Ruling.OPEN)
 
     def scores(self, case: Case, expected: Outcome, actual: Outcome) -> list[Score]:
-        """Of each sample."""
+        """Return the metric's score for each sample."""
         samples = enumerate(zip(expected.runs, actual.runs, self.metric.feeds))
         return [self.metric.score(case.outputs, run, wanted, got, self.tolerance) for run, (wanted, got, _) in samples]
 
     def compare(self, outputs: Sequence[str], expected: Runs, actual: Runs) -> Iterator[Comparison]:
+        """Yield a comparison for each output of each run."""
         for run, (expected_run, actual_run) in enumerate(zip(expected, actual)):
             for name, right, given in zip(outputs, expected_run, actual_run):
                 wanted, got = self.metric.seen(name, run, right, given)
                 yield Comparison(run, name, wanted, got, difference(wanted, got, self.tolerance))
 
     def wrong(self, case: Case, compared: Iterable[Comparison]) -> list[Comparison]:
-        """Those beyond the limit, the gravest first."""
+        """Return the comparisons that are beyond the tolerance and not excused, the most severe first."""
         beyond = [one for one in compared if one.difference.kind]
         counted = [one for one in beyond if not (self.excuses and self.excuses(case, one.output, one.difference))]
         return sorted(counted, key=_severity, reverse=True)
 
     def up_to_failure(self, case: Case, failure: Failure) -> Case:
-        """Later feeds cannot have caused it, unless threads ran them at the same time."""
+        """Return the case without the feeds after the failing one.
+
+        Later feeds cannot have caused the failure, unless threads ran them at the same time.
+        """
         if self.target.side.threads > 1 or failure.run + 1 >= len(case.feeds):
             return case
         return replace(case, feeds=case.feeds[: failure.run + 1], lineage=object())
 
     def empty_outputs(self, case: Case) -> int | None:
-        """How many of the case's outputs have no elements; None if it is invalid. The target is not asked."""
+        """Count the case's outputs that have no elements, or return None if it is invalid. The target does not run."""
         if self.reference:
             outcome = self.outcome(replace(self.reference, single_thread=True), case)
             return None if outcome.fault else sum(not array.size for run in outcome.runs for array in run)
         return 0 if infers_strictly(case) else None
 
 
-def _size(outcome: Outcome) -> int:
+def _output_bytes(outcome: Outcome) -> int:
     return sum(array.nbytes for run in outcome.runs for array in run)
 
 
 def _severity(wrong: Comparison) -> tuple[int, float, int]:
-    """The kind of difference weighs most, then its size. Of equal ones the earliest is taken."""
+    """Return a sort key: the kind of difference weighs most, then its size. The earliest run wins a tie."""
     return MISMATCHES.index(wrong.difference.kind), wrong.difference.share, -wrong.run
 
 

@@ -1,4 +1,4 @@
-"""What one try of a case has shown, and when two failures are the same one."""
+"""Trials and failures: what comparing one case has shown, and when two failures are the same one."""
 
 import enum
 import re
@@ -8,19 +8,21 @@ from ..runtime.runner import Outcome
 from ..standalone.compare import gist
 from ..thresholds import LARGE_ERRORS
 
-MISMATCHES = ("values", "nonfinite", "shape")  # the later, the more telling
+MISMATCHES = ("values", "nonfinite", "shape")  # from the least severe to the most severe
 SMALLEST_TELLING_GAP = 1e-5
 
 
 @dataclass(frozen=True)
 class Failure:
+    """A failure describes how a trial has failed."""
+
     kind: str  # one of MISMATCHES, or "error", "crash", "hang" or "check"
     run: int = 0
     stage: str = ""
     text: str = ""
     output: str = ""
-    relative_error: float = 0.0  # of the output's largest value
-    gap: float = 0.0
+    relative_error: float = 0.0  # relative to the output's largest values
+    gap: float = 0.0  # the largest absolute difference
     finite_reference: bool = True
     on_provider: frozenset[str] | None = None  # the nodes that the target's provider took, where the release tells
 
@@ -28,6 +30,7 @@ class Failure:
 
     @property
     def words(self) -> str:
+        """The failure's message. What the user's program has printed is preferred."""
         return self.printed or self.text
 
     @property
@@ -63,13 +66,14 @@ class Failure:
         return self.stage == earlier.stage and (same_text or self.kind == "hang")
 
     def as_large_as(self, earlier: "Failure") -> bool:
-        """A large difference has to stay large, or the search would drift down into rounding."""
+        """Return whether this difference is still about as large as the earlier one.
+
+        A large difference has to stay large, or the search would drift down into rounding.
+        """
         if self.kind != "values" or not earlier.is_mismatch:
             return True
-        least_error = next(
-            (relative_error for relative_error in LARGE_ERRORS if earlier.relative_error > relative_error),
-            earlier.relative_error / 4,
-        )
+        exceeded = (large for large in LARGE_ERRORS if earlier.relative_error > large)
+        least_error = next(exceeded, earlier.relative_error / 4)
         return self.relative_error > least_error and self.gap >= min(SMALLEST_TELLING_GAP, earlier.gap / 1000)
 
 
@@ -78,7 +82,10 @@ def _without_numbers(printed: str) -> list[str]:
 
 
 class Status(enum.Enum):
-    """A search may treat UNKNOWN like PASSED, since it only looks for failures. A cure may not."""
+    """A status says whether a trial has passed, has failed or could not tell.
+
+    A search may treat UNKNOWN like PASSED, since it only looks for failures. A cure may not.
+    """
 
     PASSED = "passes"
     FAILED = "fails"
@@ -87,15 +94,15 @@ class Status(enum.Enum):
 
 @dataclass(frozen=True)
 class Trial:
+    """A trial is the result of comparing one case."""
+
     status: Status
     failure: Failure | None = None
     expected: Outcome | None = None  # None where there is no reference
     actual: Outcome | None = None  # None where the reference refused the case
     remark: str = ""  # why it is unknown, or why a difference does not count
-    relative_error: float | None = (
-        None  # the largest error, even if it is within the tolerance; None if nothing was compared
-    )
-    is_open: bool = False  # it has not passed, but might by the user's own measure
+    relative_error: float | None = None  # set even within the tolerance; None if nothing was compared
+    is_open: bool = False  # the trial has not passed, but might pass by a metric of the user's
 
     @property
     def passed(self) -> bool:
@@ -107,10 +114,10 @@ class Trial:
 
     @property
     def outcomes(self) -> dict[str, Outcome]:
-        """Of the sides that ran, by role."""
+        """The outcomes of the sides that ran, by role."""
         both = {"reference": self.expected, "target": self.actual}
         return {role: outcome for role, outcome in both.items() if outcome}
 
     def excused(self, remark: str) -> "Trial":
-        """The same runs, whose difference is no failure after all."""
+        """Return this trial as passed, with the reason why its difference is no failure after all."""
         return Trial(Status.PASSED, None, self.expected, self.actual, remark, self.relative_error)

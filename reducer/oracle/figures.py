@@ -13,15 +13,18 @@ MOST_AXES_OF_SCORES = 3  # the last axis of an image is no list of classes
 
 @dataclass(frozen=True)
 class Figures:
-    """A row lies along the last axis. In an output of whole numbers, each element is a label, and so a row."""
+    """Figures say how far one output is from its truth.
 
-    is_beyond: bool = False  # the tolerance
+    A row lies along the last axis. In an output of whole numbers, each element is a label, and so a row.
+    """
+
+    is_beyond: bool = False  # whether the output is beyond the tolerance
     relative_error: float = 0.0  # the largest error, as the tolerance measures it
-    largest: float = 0.0  # the same as a plain share of the largest value
+    largest: float = 0.0  # the largest difference, divided by the single largest value
     cosine: float = 1.0  # in the worst row
     rows: int = 0
     agreeing: int = 0  # the rows whose largest element is in the same place
-    divergence: float = 0.0  # of the rows' softmax, summed
+    divergence: float = 0.0  # the KL divergence of the rows' softmax, summed
     # Sums of squares, after each row's mean is taken off, which changes no label and no softmax.
     error_squares: float = 0.0
     squares: float = 0.0
@@ -53,14 +56,17 @@ class Figures:
 
     @property
     def centred_error(self) -> float:
-        """The usual error, as a share of how far a row's elements are apart."""
+        """The typical error, relative to how far apart the elements of a row are."""
         if not self.error_squares:
             return 0.0
         return math.sqrt(self.error_squares / self.squares) if self.squares else math.inf
 
 
 def measure(wanted: np.ndarray, got: np.ndarray, counts: np.ndarray, found: Difference) -> Figures:
-    """`counts` says which elements do. The others are zero in both arrays."""
+    """Return the figures of one output in one run, given the difference that was `found` in it.
+
+    `counts` marks the elements that count. The others are zero in both arrays.
+    """
     is_beyond, is_float = bool(found.kind), wanted.dtype.kind == "f"
     if found.kind in ("shape", "nonfinite"):
         return Figures(True, math.inf, math.inf, -1, max(wanted.size, 1), 0, math.inf, math.inf, 1, is_float)
@@ -74,15 +80,16 @@ def measure(wanted: np.ndarray, got: np.ndarray, counts: np.ndarray, found: Diff
     peak = float(np.abs(wanted).max(where=np.isfinite(wanted), initial=0))
     largest = found.gap and (found.gap / peak if peak else math.inf)
     total = Figures(is_beyond, found.share, largest, may_be_scores=width > 1 and wanted.ndim <= MOST_AXES_OF_SCORES)
-    rows_of_each, step = [array.reshape(-1, width) for array in (wanted, got, counts)], BLOCK // width + 1
+    rows_of_each = [array.reshape(-1, width) for array in (wanted, got, counts)]
+    step = BLOCK // width + 1
     for start in range(0, wanted.size // width, step):
-        total += _of_rows(*(rows[start : start + step] for rows in rows_of_each))
+        total += _measure_rows(*(rows[start : start + step] for rows in rows_of_each))
     return total
 
 
-def _of_rows(wanted: np.ndarray, got: np.ndarray, counts: np.ndarray) -> Figures:
+def _measure_rows(wanted: np.ndarray, got: np.ndarray, counts: np.ndarray) -> Figures:
     kept = counts.any(axis=1)
-    counts = counts[kept] & np.isfinite(wanted[kept])  # as at a token that is ruled out, which both have alike
+    counts = counts[kept] & np.isfinite(wanted[kept])  # a token that is ruled out is -inf in both arrays
     first, second = (np.where(counts, array[kept], 0).astype(np.float64) for array in (wanted, got))
     scores = [np.where(counts, array, -np.inf) for array in (first, second)]
     centred = [np.where(counts, array - _row_means(array, counts), 0) for array in (first, second)]
@@ -107,6 +114,7 @@ def _worst_cosine(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _divergence(first: np.ndarray, second: np.ndarray, counts: np.ndarray) -> float:
+    """Return the KL divergence between the softmax of both arrays, summed over their rows."""
     with np.errstate(all="ignore"):
         shifted = [scores - scores.max(axis=1, keepdims=True) for scores in (first, second)]
         ours, theirs = (one - np.log(np.exp(one).sum(axis=1, keepdims=True)) for one in shifted)

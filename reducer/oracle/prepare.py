@@ -1,4 +1,8 @@
-"""Load the user's model, and settle what to feed it: their samples, or generated ones that it accepts."""
+"""Load the user's model, and settle what to feed it: their samples, or generated ones that it accepts.
+
+The functions at the end refuse trouble that is no failure of the model, and say how long a side may take before that
+counts as a hang.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -31,13 +35,13 @@ HANG_AFTER_WITHOUT_REFERENCE = 600
 
 @dataclass(frozen=True)
 class UserModel:
-    """The user's model with its inputs. All of it is private."""
+    """A user model is the user's file with its inputs and its metric. All of it is private."""
 
     file: ModelFile
     feeds: list[Feed]  # by the user's names
     generated: list[str]  # the inputs that we made up
     sample_names: list[str]
-    case: Case  # the same under neutral names
+    case: Case  # the model and its feeds under neutral names
     metric: Metric  # for that case
 
     @property
@@ -45,7 +49,7 @@ class UserModel:
         return self.file.names
 
     def with_model(self, path: Path) -> "UserModel":
-        """Another model with the same inputs and outputs."""
+        """Return this user model with another file, which has the same inputs and outputs."""
         file = replace(model_file.load(path), state=self.file.state)
         case = replace(file.case(self.feeds), runtime_schemas=self.case.runtime_schemas)
         return replace(self, file=file, case=case, metric=replace(self.metric, users_name=file.names.restore))
@@ -63,7 +67,7 @@ def load_user_model(options: Options, plan: Plan, pool: Pool) -> UserModel:
 def load_model_file(options: Options, pool: Pool) -> ModelFile:
     file = model_file.load(options.model)
     if not file.loads_from_path or Case(file.neutral, ()).external_bytes > LARGE_MODEL_BYTES:
-        # The target has started on a file that it cannot, or must not yet, hold.
+        # The target has begun to load the file, but cannot load it, or must not yet hold it in memory.
         pool.stop_workers(only_role="target")
     return replace(file, state=state.parse(options.state, file.as_written.graph))
 
@@ -71,10 +75,11 @@ def load_model_file(options: Options, pool: Pool) -> ModelFile:
 def with_samples(
     file: ModelFile, samples: Sequence[NamedSample], options: Options, plan: Plan, pool: Pool
 ) -> UserModel:
+    """Make a user model of a file and its samples. Inputs that are missing are generated."""
     recorders = [runner_for(side, "reference", pool) for side in plan.recording]
     with_outputs = [side for side in plan.targets[:1] if side.gives_outputs]
     targets = [runner_for(side_settings.for_any_model(side), "target", pool) for side in with_outputs]
-    feeds, generated = _feeds(file, samples, options, [*recorders, *targets])
+    feeds, generated = _make_feeds(file, samples, options, [*recorders, *targets])
     case = file.case(feeds)
     if unknown := {operator_key(node) for node in graph.all_nodes(case.model) if not case.schema(node)}:
         case = replace(case, runtime_schemas=recorders[-1].schemas(unknown))
@@ -98,6 +103,7 @@ def _with_recorded_state(user_model: UserModel, runner: Runner, timeout: float |
 
 
 def input_ports(file: ModelFile) -> dict[str, inputs.Port]:
+    """Return the model's inputs by name. Raise UsageError if a required one is not a plain tensor."""
     main = file.as_written.graph
     known = inputs.ports((v for v in main.input if v.name in file.inputs), {t.name for t in main.initializer})
     for port in known.values():
@@ -106,10 +112,10 @@ def input_ports(file: ModelFile) -> dict[str, inputs.Port]:
     return known
 
 
-def _feeds(
+def _make_feeds(
     file: ModelFile, named: Sequence[inputs.NamedSample], options: Options, runners: Sequence[Runner]
 ) -> tuple[list[Feed], list[str]]:
-    """The feeds by the user's names, and the inputs in them that we made up."""
+    """Return the feeds by the user's names, and the names of the inputs that we generated."""
     needed = {name: port for name, port in input_ports(file).items() if port.required}
     named = _with_defaults(named, file)
     samples = [sample.arrays for sample in named]
@@ -122,12 +128,12 @@ def _feeds(
             raise UsageError(f"{sample.name} has an input that the first sample lacks; give the same names in each")
     if not missing:
         return list(samples or [{}]), []
-    feeds = _accepted(file, samples or [{}], missing, shapes, runners, options)
+    feeds = _generate_accepted_feeds(file, samples or [{}], missing, shapes, runners, options)
     return feeds, [port.name for port in missing]
 
 
 def _with_defaults(samples: Sequence[NamedSample], file: ModelFile) -> list[NamedSample]:
-    """An input that some samples override gets its default in the others, so that all have the same names."""
+    """Return the samples with the same names in each: an input that only some override gets its default in the rest."""
     given = {name for sample in samples for name in sample.arrays}
     overridden = [tensor for tensor in file.as_written.graph.initializer if tensor.name in given]
     defaults = {tensor.name: tensors.to_array(tensor, file.folder) for tensor in overridden}
@@ -137,7 +143,7 @@ def _with_defaults(samples: Sequence[NamedSample], file: ModelFile) -> list[Name
     ]
 
 
-def _accepted(
+def _generate_accepted_feeds(
     file: ModelFile,
     samples: Sequence[Feed],
     missing: Sequence[inputs.Port],
@@ -145,7 +151,7 @@ def _accepted(
     runners: Sequence[Runner],
     options: Options,
 ) -> list[Feed]:
-    """The first guess that runs, and if possible gives finite outputs."""
+    """Return feeds with the first generated inputs that the model runs on, if possible with finite outputs."""
     complaint = None
     for runner in runners:
         ran: list[list[Feed]] = []
@@ -173,15 +179,16 @@ def _accepted(
     return [{**sample, **guess} for sample in samples]
 
 
-# Trouble that is no failure of the model, and how long a side may take before it counts as one.
-
-
 def reference_timeout(given: float | None) -> float:
-    """For the reference's first run, which has nothing to be scaled from and may be far slower than the target's."""
+    """Return the seconds that the reference's first run may take.
+
+    There is no earlier run to scale that from, and the reference may be far slower than the target.
+    """
     return 10 * (given or HANG_AFTER_WITHOUT_REFERENCE)
 
 
 def target_timeout(side: Side, expected: Outcome | None) -> float:
+    """Return the seconds that the target may take, scaled from the reference's time if there is one."""
     patience = side.facts.patience
     if expected is None:
         return max(patience.seconds, HANG_AFTER_WITHOUT_REFERENCE)
@@ -189,6 +196,7 @@ def target_timeout(side: Side, expected: Outcome | None) -> float:
 
 
 def refuse_if_not_a_failure(fault: Fault, runner: Runner, timeout: float | None, names: Names) -> None:
+    """Raise if the fault says nothing about the model, as when memory has run out."""
     if fault.out_of_resources:
         raise UsageError(
             f"the {runner.role} ran out of memory or disk, or was killed ({names.quote(fault.text)}); "
@@ -203,12 +211,14 @@ def refuse_if_not_a_failure(fault: Fault, runner: Runner, timeout: float | None,
 
 
 def refuse_if_unloadable(fault: Fault, side: Side, names: Names) -> None:
+    """Raise UsageError with advice if the fault is one of the engine's known reasons not to load a model."""
     for pattern, fix in side.engine.unloadable.items():
         if re.search(pattern, fault.text, re.IGNORECASE):
             raise UsageError(f"{side.engine.label} cannot load the model ({names.quote(fault.text)}); {fix}")
 
 
 def prove_placement(side: Side, actual: Outcome) -> None:
+    """Raise SideCannotStart if the target's provider took none of the model's nodes."""
     if actual.providers and side.provider not in actual.providers:
         raise SideCannotStart(
             f"the target '{side}' took none of the model's nodes, which ran on {', '.join(actual.providers)}; "
@@ -217,6 +227,7 @@ def prove_placement(side: Side, actual: Outcome) -> None:
 
 
 def refuse_other_shapes(feeds: list[Feed], side: Side) -> None:
+    """Raise UsageError if the samples differ in shape, on a side that replays its first run."""
     if side.replays_graph and any(
         array.shape != feeds[0].get(name, array).shape for feed in feeds for name, array in feed.items()
     ):

@@ -1,6 +1,7 @@
-"""The values that a case's tensors have on the reference. They give every cut its true inputs, types and shapes.
+"""Record the values that a case's tensors have on the reference, which give a subgraph its inputs, types and shapes.
 
-Only what a cut asks for is computed, starting from the nearest values that are already known.
+Only the values that are asked for are computed, starting from the nearest values that are already known. Values that do
+not fit into memory are kept on disk.
 """
 
 import tempfile
@@ -18,11 +19,11 @@ from ..model.cut import Value
 from ..runtime.runner import Outcome, Runner
 from ..runtime.sides import Side
 
-NO_PACKING = ("config.session.disable_prepacking", "1")  # it would only cost a recording time and memory
+NO_PACKING = ("config.session.disable_prepacking", "1")  # prepacking would only cost a recording time and memory
 MEMORY_BYTES = 128 << 20  # beyond this, values lie on disk; also about what one run is asked to return
 FIRST_BATCH = 8
 HUGE_BYTES = MEMORY_BYTES // FIRST_BATCH
-SMALL_NODES = 48  # of so few nodes, everything is recorded at once
+SMALL_NODES = 48  # up to this many nodes, all their results are recorded at once
 
 FILE_BYTES = 256 << 20
 ALIGNMENT = 64
@@ -30,7 +31,9 @@ ALIGNMENT = 64
 
 @dataclass
 class Recorder:
-    runners: Sequence[Runner]  # the first that can run a part records it
+    """A recorder computes the values of a case's tensors on demand, and remembers them."""
+
+    runners: Sequence[Runner]  # a subgraph is recorded by the first runner that can run it
     folder: Path
     timeout: float | None
     _known: dict[object, dict[str, Value | None]] = field(default_factory=dict)  # None: cannot be recorded
@@ -42,6 +45,7 @@ class Recorder:
         self._types: WeakKeyDictionary[Case, dict[str, int]] = WeakKeyDictionary()
 
     def fetch(self, case: Case, names: Iterable[str]) -> dict[str, Value]:
+        """Return the values of these computed tensors. A tensor that cannot be recorded is left out."""
         known, wanted = self._known.setdefault(case.lineage, {}), list(dict.fromkeys(names))
         if not self._largest:  # until a value has been seen, a huge input is the best hint at their sizes
             self._largest = max(
@@ -57,19 +61,19 @@ class Recorder:
         return self.runners[0].side == side.with_settings([NO_PACKING])
 
     def types(self, case: Case) -> dict[str, int]:
-        """The element type of every computed tensor. It takes a session, but no run."""
+        """Return the element type of every computed tensor. This takes a session, but no run."""
         if case not in self._types:
             declared = self.run(replace(cut.expose(case, case.producers), feeds=())).declared
             self._types[case] = {name: found for name, text, _ in declared if (found := tensors.parse_type(text))}
         return self._types[case]
 
     def arrays(self) -> Iterator[np.ndarray]:
-        """All that was recorded, which is as private as the weights."""
+        """Yield every recorded array. These are as private as the weights."""
         values = (value for known in self._known.values() for value in known.values() if value)
         return (array for value in values for array in value.arrays)
 
     def run(self, probe: Case) -> Outcome:
-        """On the first runner that can. An outcome without runs means that none could."""
+        """Run a case on the first runner that can run it. An outcome without runs means that none could."""
         outcomes = (runner.run(probe, self.timeout) for runner in self.runners)
         return next((outcome for outcome in outcomes if not outcome.fault), Outcome())
 
@@ -79,6 +83,7 @@ class Recorder:
     def _record(
         self, case: Case, names: list[str], known: dict[str, Value | None], with_neighbours: bool = True
     ) -> None:
+        """Compute these tensors and add them to `known`. A small subgraph is recorded whole, if `with_neighbours`."""
         values = {name: value for name, value in known.items() if value}
         nodes = case.ancestors(names, values)
         made = [name for index in sorted(nodes) for name in case.nodes[index].output if name]
@@ -111,11 +116,11 @@ class Recorder:
         return self._spill.store(array)
 
 
-# Keep arrays on disk, in few files, since each mapped file is held open and macOS allows 256.
-
-
 class Spill:
-    """The files have no name, so each is gone with the last of its arrays, even after a kill."""
+    """A spill keeps arrays on disk, in few files, since each mapped file is held open and macOS allows 256.
+
+    The files have no name, so each is gone with the last of its arrays, even after a kill.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -127,6 +132,7 @@ class Spill:
         self._close()
 
     def store(self, array: np.ndarray) -> np.ndarray:
+        """Write the array to disk, and return a read-only view of it there."""
         if self._file is None or self._used + array.nbytes > self._mapping.size:
             self._file = self._next_file(max(FILE_BYTES, array.nbytes))
         start = self._used

@@ -1,4 +1,10 @@
-"""A repro obeys every judge that the user's nodes obeyed with their own values."""
+"""Tell whether a case is valid and affordable, without asking the target.
+
+- `Validity` holds a repro to every judge that the user's nodes obeyed with their own values.
+- `Growth` tells beforehand that a candidate would compute a huge tensor.
+- `ask_checker` asks ONNX's checker about a whole model.
+- `Specification` runs small cases on ONNX's own evaluator.
+"""
 
 import contextlib
 import math
@@ -25,23 +31,28 @@ from ..values import slots
 
 SECONDS = 60
 
-# Their results' sizes follow from their operands' values.
+# For these operators, the size of the result follows from the values of the operands.
 GROWING = {
     *("Range", "Expand", "Tile", "ConstantOfShape", "Resize", "Upsample", "Pad", "OneHot", "MaxUnpool", "Col2Im"),
     *("AffineGrid", "CenterCropPad", "DFT", "MelWeightMatrix", "BlackmanWindow", "HammingWindow", "HannWindow"),
 }
-MOST_SIZES = 16  # in such an operand
-GROWTH, ALWAYS_AFFORDABLE = 4, 1 << 20
+MOST_SIZES = 16  # an operand with more elements is not taken for a list of sizes
+GROWTH = 4  # the factor by which the largest tensor may grow in a search
+ALWAYS_AFFORDABLE = 1 << 20  # elements
 
 ROLE = "specification"
 EVALUATOR_SECONDS = 60
-# It is written in Python, and goes through these operators element by element.
-MAX_VALUES, MAX_VALUES_IF_SLOW = 200_000, 4096
+MAX_VALUES = 200_000
+MAX_VALUES_IF_SLOW = 4096
+# The evaluator is written in Python, and goes through these operators element by element.
 SLOW = re.compile(r"Resize|Upsample|Pool|Unpool|GridSample|RoiAlign|DeformConv|ConvTranspose|Scatter")
 
 
 class Validity:
-    """`newest` is the installed runtime, where the reference is another. A new one checks more of its operands."""
+    """A validity holds a case to every judge that the user's nodes obeyed with their own values.
+
+    `newest` is the installed runtime, where the reference is another release. A newer runtime checks more operands.
+    """
 
     def __init__(self, original: Case, newest: Runner | None) -> None:
         self._original = original
@@ -61,6 +72,7 @@ class Validity:
 
 
 def infers_strictly(case: Case) -> bool:
+    """Return whether ONNX's strict inference of types and shapes accepts the case."""
     try:
         onnx.shape_inference.infer_shapes(case.serialized, check_type=True, strict_mode=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
@@ -68,19 +80,21 @@ def infers_strictly(case: Case) -> bool:
     return True
 
 
-# Tell beforehand that a candidate would compute a huge tensor, as Range(1, 150000006) does from two numbers.
-
-
 class Growth:
+    """This guard tells beforehand that a candidate would compute a huge tensor, as Range(1, 150000006) does."""
+
     def __init__(self, start: Case, fetch: Fetch) -> None:
         self._fetch = fetch
-        self._limit = max(GROWTH * self._largest(start, math.inf), ALWAYS_AFFORDABLE)
+        self._limit = max(GROWTH * self._largest_size(start, math.inf), ALWAYS_AFFORDABLE)
 
     def is_affordable(self, case: Case) -> bool:
-        return self._largest(case, self._limit) <= self._limit
+        return self._largest_size(case, self._limit) <= self._limit
 
-    def _largest(self, case: Case, limit: float) -> int:
-        """In elements. Each computed operand is recorded only once all before it is known to be within the limit."""
+    def _largest_size(self, case: Case, limit: float) -> int:
+        """Return the number of elements in the largest computed tensor, or 0 if no operator can grow.
+
+        Each computed operand is recorded only once everything before it is known to be within the limit.
+        """
         growing = [node for node in case.nodes if node.op_type in GROWING]
         if not growing:
             return 0
@@ -89,7 +103,7 @@ class Growth:
             for name, array in case.feeds[0].items()
             if array.size <= MOST_SIZES
         }
-        largest, open_values = _inferred(case, known)
+        largest, open_values = _infer_sizes(case, known)
         for node in growing:
             if largest > limit or node.output[0] not in open_values:
                 continue
@@ -98,22 +112,19 @@ class Growth:
             known |= {
                 name: tensors.to_tensor(name, value.arrays[0], value.element_type) for name, value in small.items()
             }
-            largest, open_values = _inferred(case, known)
+            largest, open_values = _infer_sizes(case, known)
         return largest
 
 
-def _inferred(case: Case, known: dict[str, TensorProto]) -> tuple[int, set[str]]:
-    """With these values as constants: the size of the largest computed tensor, and those of unknown size."""
+def _infer_sizes(case: Case, known: dict[str, TensorProto]) -> tuple[int, set[str]]:
+    """Return the size of the largest computed tensor and the names of unsized ones, with `known` as constants."""
     model = graph.copy_of(case.model)
     graph.retain(model.graph.node, [not known.keys() >= set(node.output) for node in model.graph.node])
     graph.retain(model.graph.input, [value.name not in known for value in model.graph.input])
     for value in model.graph.input:
         if value.name in case.feeds[0]:
-            value.CopyFrom(
-                helper.make_tensor_value_info(
-                    value.name, value.type.tensor_type.elem_type, case.feeds[0][value.name].shape
-                )
-            )
+            element_type, fed = value.type.tensor_type.elem_type, case.feeds[0][value.name]
+            value.CopyFrom(helper.make_tensor_value_info(value.name, element_type, fed.shape))
     model.graph.initializer.extend(known.values())
     del model.graph.output[:], model.graph.value_info[:]
     sizes = {}
@@ -129,21 +140,23 @@ def _type_of(case: Case, name: str) -> int:
     return next(value.type.tensor_type.elem_type for value in case.model.graph.input if value.name == name)
 
 
-# Ask ONNX's checker about a whole model.
-
-
 class Complaint(NamedTuple):
+    """A complaint is the reason why a model was rejected."""
+
     reason: str
-    nodes: list[str]  # those that it names
+    nodes: list[str]  # the nodes that the reason names
 
     @property
     def is_about_unknown_operator(self) -> bool:
-        """ONNX Runtime keeps some operators of its own in ONNX's domain, so that is no fault."""
+        """Whether an operator is unknown. That is no fault, since ONNX Runtime has its own in ONNX's domain."""
         return self.reason.startswith("No Op registered")
 
 
 def ask_checker(model: ModelProto) -> Complaint | None:
-    """Of what no runtime could accept. The order of nodes, and a missing shape at an edge, do not count."""
+    """Return the checker's complaint if the model has a fault that no runtime could accept.
+
+    The order of nodes, and a missing shape on an input or output, do not count.
+    """
     try:
         onnx.checker.check_model(_without_weights(model), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -152,18 +165,21 @@ def ask_checker(model: ModelProto) -> Complaint | None:
 
 
 def naming_nodes(message: str, model: ModelProto) -> Complaint:
+    """Make a complaint of an error message, with the nodes that it names, or whose outputs it names."""
     reason = " ".join(message.split())
     words = {word.strip("()'\",:;[]") for word in reason.replace(":'", ": '").split()}
     named = [node.name for node in graph.all_nodes(model) if node.name and node.name in words]
-    return Complaint(
-        reason,
-        named
-        or [node.name or name for node in graph.all_nodes(model) for name in node.output if name and name in words],
-    )
+    if not named:
+        for node in graph.all_nodes(model):
+            named += [node.name or name for name in node.output if name and name in words]
+    return Complaint(reason, named)
 
 
 def _without_weights(model: ModelProto) -> ModelProto:
-    """External weights become inputs, since the checker would look for their files in the current folder."""
+    """Return a copy of the model for the checker, with its nodes sorted and its outputs' shapes filled in.
+
+    External weights become inputs, since the checker would look for their files in the current folder.
+    """
     checked = graph.copy_of(model)
     edits.gather_constants(checked)
     declared = {value.name for value in checked.graph.input}
@@ -182,17 +198,16 @@ def _without_weights(model: ModelProto) -> ModelProto:
     return checked
 
 
-# ONNX's own evaluator, as a judge of small cases that is independent of every runtime.
-
-
 class Specification:
+    """The specification is ONNX's own evaluator, as a judge of small cases that is independent of every runtime."""
+
     def __init__(self, pool: Pool) -> None:
-        """Starts the worker, which gets ready while the search cuts."""
+        """Start the worker, which gets ready while the search cuts."""
         self._runner = runner_for(Side(SPECIFICATION), ROLE, pool)
         pool.process(ROLE, self._runner.side)
 
     def evaluate(self, case: Case, known_to_end: bool) -> Outcome | None:
-        """None if it might take too long."""
+        """Run the case on the evaluator, or return None if that might take too long."""
         operators = {node.op_type for node in graph.all_nodes(case.model)}
         limit = MAX_VALUES_IF_SLOW if any(map(SLOW.search, operators)) else MAX_VALUES
         if ("Loop" in operators and not known_to_end) or sum(slot.size for slot in slots.slots(case)) > limit:
@@ -203,7 +218,7 @@ class Specification:
         return self._runner.run(case.edited(model), EVALUATOR_SECONDS)
 
     def evaluate_whole(self, case: Case) -> Outcome:
-        """Whatever its size, until the time is up."""
+        """Run the case on the evaluator whatever its size, until the time is up."""
         return self._runner.run(case, EVALUATOR_SECONDS)
 
     def shapes_clash(self, case: Case) -> bool:
