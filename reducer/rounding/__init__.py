@@ -1,1 +1,1 @@
-"""Every measurement that tells rounding from a bug. Start at `judge.py`."""
+"""This package has every measurement that tells rounding from a bug. Start at `subgraphs.py`."""

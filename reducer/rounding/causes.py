@@ -1,4 +1,4 @@
-"""Name the rounding behind a difference. Only `stretches.py` can clear the target, and these say what it was."""
+"""Name the rounding behind a difference. Only `subgraphs.py` can clear the target; this file names the cause."""
 
 import enum
 import math
@@ -30,15 +30,17 @@ class Cause(enum.Enum):
 
 @dataclass(frozen=True)
 class Rounding:
+    """A rounding is a cause that was shown, with its nodes and what the experiment measured."""
+
     cause: Cause
     nodes: tuple[str, ...] = ()
-    # What the experiment measured, as shares of the output's scale.
+    # What the experiment measured, as relative errors.
     left: float = 0.0  # with TF32 off, in float32, or between two runs of the target
     against_float32: tuple[float, float] | None = None  # of the reference and of the target
 
 
 def in_nodes(comparator: Comparator, case: Case, trial: Trial) -> Rounding | None:
-    """The rounding that the types of these few nodes allow; None if they are off by more, which is a bug."""
+    """Return the rounding that explains a trial of a few nodes, or None if they are off by more, which is a bug."""
     failure = trial.mismatch
     if failure is None or comparator.has_users_tolerance:
         return None
@@ -65,7 +67,10 @@ def _needs_its_if(comparator: Comparator, case: Case, output: str) -> bool:
 
 
 def _is_lost_beside_outliers(comparator: Comparator, case: Case, trial: Trial, quantizing: Sequence[NodeProto]) -> bool:
-    """Noise this large could excuse a real bug, so the target must also be right when it is told not to round."""
+    """Return whether the error comes from rounding an operand to 8 bits, where outliers wipe out its other values.
+
+    Noise this large could excuse a real bug, so the target must also be right when it is told not to round.
+    """
     side, setting = comparator.target.side, comparator.target.side.facts.exact_operands
     if setting is None or not noise.moves_as_far(comparator, case, trial, [node.input[0] for node in quantizing]):
         return False
@@ -73,7 +78,10 @@ def _is_lost_beside_outliers(comparator: Comparator, case: Case, trial: Trial, q
 
 
 def find_in_subgraph(comparator: Comparator, subgraph: Case, whole: Case) -> Rounding | None:
-    """The same for a part of the user's model with their values, which may also be more than its types can hold."""
+    """Return the rounding that explains the failure of a subgraph with the user's values, or None.
+
+    Unlike `in_nodes`, this also finds values that are larger than float16 can hold.
+    """
     if comparator.has_users_tolerance:
         return None
     if found := in_nodes(comparator, subgraph, comparator.trial(subgraph)):
@@ -88,14 +96,15 @@ def find_in_subgraph(comparator: Comparator, subgraph: Case, whole: Case) -> Rou
 
 
 def of_small_difference(comparator: Comparator, case: Case, trial: Trial) -> Rounding | None:
-    """Within the tolerance. The trial's first run after the case's feeds, if it has one, repeats the last."""
+    """Name the rounding behind a difference within the tolerance, or return None.
+
+    If the trial has a run after the case's feeds, that run repeats the last feed.
+    """
     assert trial.expected and trial.actual
     count = len(case.feeds)
     expected, actual = trial.expected.runs[:count], trial.actual.runs[:count]
-    relative_error, jitter = (
-        largest_error(expected, actual),
-        largest_error(actual[-1:], trial.actual.runs[count : count + 1]),
-    )
+    relative_error = largest_error(expected, actual)
+    jitter = largest_error(actual[-1:], trial.actual.runs[count : count + 1])
     if jitter and jitter >= relative_error / thresholds.LEAST_FALL:
         return Rounding(Cause.JITTER, left=jitter)
     if relative_error <= thresholds.FLOAT32_ROUNDING or not number_types.computes_in_half(case):

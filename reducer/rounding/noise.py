@@ -1,4 +1,4 @@
-"""How far rounding can move a result: round differently on the CPU, each value as coarsely as its type allows.
+"""Measure how far rounding can move a result, by adding to each value on the CPU as much noise as its type allows.
 
 Take y = a - b, where a and b are both near 1000 and y is near 0.001. Noise of a millionth on a and b moves y by as much
 as y is. So a target that is off by that much may only have added in another order. With y = Softsign(a), it may not.
@@ -25,7 +25,8 @@ from ..values.slots import Slot
 from . import step_functions
 from .number_types import coarsest, is_held_in_float16, widened
 
-DRAWS, DRAWS_IF_LARGE = 24, 4
+DRAWS = 24
+DRAWS_IF_LARGE = 4
 LARGE_OUTPUT = 1 << 16
 # Relative noise. Inputs get the small one even in float16: both sides have the same inputs, and 1e-3 hides real bugs.
 NOISE: dict[int, float] = {
@@ -35,13 +36,14 @@ NOISE: dict[int, float] = {
     TensorProto.BFLOAT16: thresholds.BFLOAT16_NOISE,
 }
 INT8_STEPS = 127  # from zero to the largest element
-FLOAT16_STEP = 2.0**-24  # between its smallest numbers
+FLOAT16_STEP = 2.0**-24  # the distance between float16's smallest numbers
 NOISE_IF_LOWERED = {
     "": 0,
     FLOAT16: NOISE[TensorProto.FLOAT16],
     BFLOAT16: NOISE[TensorProto.BFLOAT16],
     INT8: thresholds.INT8_NOISE,
 }
+# These operators do not round.
 EXACT = {
     *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Gather"),
     *("Expand", "Tile", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "Min", "Max", "MaxPool", "ConstantOfShape"),
@@ -63,9 +65,11 @@ def moves_as_far(comparator: Comparator, case: Case, trial: Trial, in_8_bits: Co
 
     def results(strength: float, draws: int) -> list[np.ndarray]:
         if case.state:  # the noise has to go round with the state, so each result takes a session
-            outcomes = (comparator.recorder.run(_noisy(case, noise, floors, strength, draw)) for draw in range(draws))
+            outcomes = (
+                comparator.recorder.run(_with_noise(case, noise, floors, strength, draw)) for draw in range(draws)
+            )
             return [outputs[position] for outcome in outcomes for outputs in outcome.runs[sample : sample + 1]]
-        noisy = _noisy(case, noise, floors, strength)
+        noisy = _with_noise(case, noise, floors, strength)
         repeated = replace(noisy, feeds=(noisy.feeds[sample],) * draws)
         return [outputs[position] for outputs in comparator.recorder.run(repeated).runs]
 
@@ -86,14 +90,17 @@ def moves_as_far(comparator: Comparator, case: Case, trial: Trial, in_8_bits: Co
     return not any(difference(calm[0], again, comparator.tolerance).kind for again in calm)
 
 
-def _is_scaled(wanted: np.ndarray, got: np.ndarray, moved: list[np.ndarray], normal: float) -> bool:
-    """Rounding goes up as often as down. So a long sum that is 3% too large everywhere is wrong, however it is kept."""
+def _is_scaled(wanted: np.ndarray, got: np.ndarray, moved: list[np.ndarray], tolerance: float) -> bool:
+    """Return whether the target's result is the right one times a factor that noise does not explain.
+
+    Rounding goes up as often as down. So a long sum that is 3% too large everywhere is wrong, whatever its type.
+    """
     if wanted.dtype.kind != "f" or not all(np.isfinite(one).all() for one in (wanted, got, *moved)):
         return False
     direction = wanted.astype(float).ravel()
     with np.errstate(all="ignore"):
         own, *others = (np.sum(direction * one.ravel()) / np.sum(direction**2) for one in (got, *moved))
-    return bool(abs(own - 1) > normal + thresholds.NOISE_MARGIN * np.ptp(others))
+    return bool(abs(own - 1) > tolerance + thresholds.NOISE_MARGIN * np.ptp(others))
 
 
 def _gaps(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:
@@ -102,7 +109,10 @@ def _gaps(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:
 
 
 def _reach(draws: np.ndarray, has_sizes: bool) -> np.ndarray:
-    """For each element, how far the noise moves it to either side. Few draws show less than all of that."""
+    """Return how far the noise moves each element to either side.
+
+    A few draws show less than the whole range, so their spread is scaled up.
+    """
     if not has_sizes:
         return np.asarray((draws != draws[0]).any(axis=0), float)
     finite = np.isfinite(draws)
@@ -111,20 +121,22 @@ def _reach(draws: np.ndarray, has_sizes: bool) -> np.ndarray:
     return np.where(finite.all(axis=0), reach, np.where(finite.any(axis=0), np.inf, 0))
 
 
-def _noisy(case: Case, noise: Mapping[str, float], floors: Mapping[str, float], strength: float, draw: int = 0) -> Case:
+def _with_noise(
+    case: Case, noise: Mapping[str, float], floors: Mapping[str, float], strength: float, draw: int = 0
+) -> Case:
     """Return the case in float32, where each inexact value gets fresh noise in every run."""
     wide = widened(case)
     model = graph.copy_of(wide.model)
     renamed = {name: f"{name}_noisy" for name in noise}
 
     def moved(name: str) -> list[NodeProto]:
-        return _moved(name, strength * noise[name], strength * floors.get(name, 0)) if name in noise else []
+        return _noise_nodes(name, strength * noise[name], strength * floors.get(name, 0)) if name in noise else []
 
     nodes = [node for name in case.feeds[0] for node in moved(name)]
     for node in model.graph.node:
         dithers = _is_fusible_quantizer(case, node)
         edits.redirect(node, renamed)
-        nodes += _dithered(node, strength) if dithers else [node]
+        nodes += _dither(node, strength) if dithers else [node]
         nodes += [extra for name in node.output for extra in moved(name)]
     for node in nodes:
         if draw and node.op_type == "RandomUniformLike" and (seed := graph.attribute(node, "seed")):
@@ -146,6 +158,7 @@ def _absolute_noise(comparator: Comparator, case: Case, in_8_bits: Collection[st
 
 
 def _relative_noise(comparator: Comparator, case: Case) -> dict[str, float]:
+    """Return the relative noise for each value that a side may round."""
     lowered, types = coarsest(comparator, case), comparator.recorder.types(case)
     stored = {slot.key: slot for slot in slots.slots(case)}
     shapes = {key: slot.shapes[0] for key, slot in stored.items()}
@@ -160,17 +173,16 @@ def _relative_noise(comparator: Comparator, case: Case) -> dict[str, float]:
         node = case.nodes[index]
         # A size of 3.0 that became 2.999999 would keep the model from running.
         if types.get(name) in NOISE and node.op_type not in EXACT and name not in case.from_shapes:
-            noise[name] = of_type(types[name]) * (
-                1 + thresholds.NOISE_PER_ROOT_OF_TERMS * math.sqrt(_terms(node, shapes))
-            )
+            growth = 1 + thresholds.NOISE_PER_ROOT_OF_TERMS * math.sqrt(_count_terms(node, shapes))
+            noise[name] = of_type(types[name]) * growth
     for slot in stored.values():
         if slot.place != "input" or slot.element_type not in NOISE or slot.looks_like_size:
             continue
-        if any(step_functions.multiplies(use.node) for use in slot.uses):  # it rounds each product, or its scores
+        if any(step_functions.multiplies(use.node) for use in slot.uses):  # such a node rounds its products or scores
             noise[slot.key] = of_type(slot.element_type)
         elif lowered or not _is_read_exactly(slot, case):
             noise[slot.key] = of_type(TensorProto.FLOAT)
-    for name, output in case.state.items():  # it was rounded as the last run's output
+    for name, output in case.state.items():  # a state was rounded as the last run's output
         if types.get(output) in NOISE:
             noise[name] = of_type(types[output])
     for node in case.nodes:
@@ -179,8 +191,8 @@ def _relative_noise(comparator: Comparator, case: Case) -> dict[str, float]:
     return noise
 
 
-def _terms(node: NodeProto, shapes: Mapping[str, Shape]) -> float:
-    """How many numbers are added up for one element of the result; 0 if none are, or the shapes are not known."""
+def _count_terms(node: NodeProto, shapes: Mapping[str, Shape]) -> float:
+    """Return how many numbers are added up for one element of the result, or 0 if none are or shapes are unknown."""
     first, second = (shapes.get(name, ()) for name in [*node.input, "", ""][:2])
     if "Conv" in node.op_type:
         return math.prod(second[1:]) if second else 0
@@ -192,7 +204,10 @@ def _terms(node: NodeProto, shapes: Mapping[str, Shape]) -> float:
 
 
 def _is_read_exactly(fed: Slot, case: Case) -> bool:
-    """Whole numbers do not round, and a step that gets an input unchanged sees the same number on both sides."""
+    """Return whether an input must get no noise.
+
+    Whole numbers do not round, and a step function that gets an input unchanged sees the same number on both sides.
+    """
     with np.errstate(invalid="ignore"):
         is_whole = not (fed.flat % 1 > 0).any()
     unchanged, readers = {fed.key}, []
@@ -212,8 +227,9 @@ def _uniform(like: str, name: str, middle: float, reach: float) -> NodeProto:
     return helper.make_node("RandomUniformLike", [like], [name], low=middle - reach, high=middle + reach, seed=seed)
 
 
-def _moved(name: str, relative: float, absolute: float) -> list[NodeProto]:
-    factor, scaled, offset, noisy = (f"{name}_{subgraph}" for subgraph in ("factor", "scaled", "offset", "noisy"))
+def _noise_nodes(name: str, relative: float, absolute: float) -> list[NodeProto]:
+    """Return the nodes that compute `NAME_noisy`, which is this value with relative and absolute noise."""
+    factor, scaled, offset, noisy = (f"{name}_{suffix}" for suffix in ("factor", "scaled", "offset", "noisy"))
     nodes = [
         _uniform(name, factor, 1.0, relative),
         helper.make_node("Mul", [name, factor], [scaled if absolute else noisy]),
@@ -223,12 +239,13 @@ def _moved(name: str, relative: float, absolute: float) -> list[NodeProto]:
     return nodes
 
 
-def _dithered(quantizer: NodeProto, strength: float) -> list[NodeProto]:
-    """A fused integer kernel may land one step away anywhere, so move the quantizer's input by up to half a step."""
+def _dither(quantizer: NodeProto, strength: float) -> list[NodeProto]:
+    """Return the quantizer, after nodes that move its input by up to half a step.
+
+    A fused integer kernel may land one step away anywhere.
+    """
     value, scale = quantizer.input[:2]
-    noise, step, offset, moved = (
-        f"{quantizer.output[0]}_{subgraph}" for subgraph in ("noise", "step", "offset", "moved")
-    )
+    noise, step, offset, moved = (f"{quantizer.output[0]}_{suffix}" for suffix in ("noise", "step", "offset", "moved"))
     quantizer.input[0] = moved
     return [
         _uniform(value, noise, 0.0, 0.5 * strength),

@@ -1,4 +1,4 @@
-"""What the types of a model and of its sides allow: how large a difference is normal, and where float16 ends."""
+"""Work out what the number types of a model and its sides allow: the tolerance, and where float16 overflows."""
 
 from dataclasses import replace
 
@@ -32,6 +32,7 @@ FLOAT16_LIMIT = 65520  # from here on, a value rounds to infinity
 
 
 def tolerance_by_types(case: Case, lowered: str, with_half_types: bool = True) -> Tolerance:
+    """Return the tolerance of the coarsest type that the case computes in, or that a side has `lowered` it to."""
     types = computed_types(case) if with_half_types else set()
     types |= {TensorProto.FLOAT16 if may_quantize_operands(case) else TensorProto.FLOAT}
     return Tolerance(share=max(TOLERANCE_IF_LOWERED[lowered], *(TOLERANCE_BY_TYPE.get(found, 0) for found in types)))
@@ -54,6 +55,7 @@ def computed_types(case: Case) -> set[int]:
 
 
 def largest_error(expected: Runs, actual: Runs) -> float:
+    """Return the largest relative error in any output of any run."""
     relative_errors = [0.0]
     for expected_run, actual_run in zip(expected, actual):
         for wanted, got in zip(expected_run, actual_run):
@@ -66,22 +68,26 @@ def has_half_types(case: Case) -> bool:
 
 
 def in_low_precision(comparator: Comparator, case: Case) -> bool:
+    """Return whether the case has 16-bit types, or a side lowers its float32 tensors."""
     return bool(comparator.lowered) or has_half_types(case)
 
 
 def uses_tf32(comparator: Comparator, case: Case) -> bool:
-    """NVIDIA's GPUs multiply float32 numbers at float16's precision. An operator outside ONNX's may do anything."""
+    """Return whether the target may use TF32 on this case.
+
+    NVIDIA's GPUs multiply float32 numbers at float16's precision. An operator outside ONNX's domain may do anything.
+    """
     multiplies = any(step_functions.multiplies(node) or node.domain for node in graph.all_nodes(case.model))
     return comparator.target.side.tf32_off is not None and multiplies
 
 
 def coarsest(comparator: Comparator, case: Case) -> str:
-    """The type whose rounding the sides may give to float32 tensors."""
+    """Return the type whose rounding the sides may give to float32 tensors, or "" if there is none."""
     return comparator.lowered or (FLOAT16 if uses_tf32(comparator, case) else "")
 
 
 def for_nodes(comparator: Comparator, case: Case) -> Comparator:
-    """The run that judges parts of this model. They are judged by their types, unless the user has set a limit."""
+    """Return the comparator for this model's subgraphs, which judges by their types unless the user set a tolerance."""
     comparator = replace(comparator, metric=Metric())
     if comparator.has_users_tolerance:
         return comparator
@@ -92,12 +98,12 @@ def for_nodes(comparator: Comparator, case: Case) -> Comparator:
 
 
 def for_subgraph(comparator: Comparator, subgraph: Case) -> Comparator:
-    """Return the run that judges one part. Where that computes in float32, the model's 16 bits do not excuse it."""
+    """Return the comparator for one subgraph. One that computes in float32 does not get a 16-bit model's tolerance."""
     return comparator if computes_in_half(subgraph) else without_half_types(comparator)
 
 
 def without_half_types(comparator: Comparator) -> Comparator:
-    """Return the run for nodes that compute in float32."""
+    """Return the comparator for nodes that compute in float32."""
     return replace(comparator, tolerance=comparator.float32_tolerance) if comparator.float32_tolerance else comparator
 
 
@@ -106,11 +112,12 @@ def computes_in_half(case: Case) -> bool:
 
 
 def widened(case: Case) -> Case:
+    """Return the case with its 16-bit floats turned into float32."""
     return edits.retype(case, tensors.HALF_TYPES, TensorProto.FLOAT) if has_half_types(case) else case
 
 
 def passes_in_float32(comparator: Comparator, case: Case) -> bool:
-    """With the coarser types taken away, from the model and from the target's settings."""
+    """Return whether the case passes once coarser types are taken out of the model and the target's settings."""
     side = side_settings.in_float32(comparator.target.side)
     return comparator.on(side.with_settings([side.tf32_off] if side.tf32_off else [])).trial(widened(case)).passed
 
@@ -125,7 +132,7 @@ def is_out_of_range(comparator: Comparator, case: Case) -> bool:
 
 
 def overflowing(comparator: Comparator, case: Case) -> list[str]:
-    """By a run in float32: the values that float16 cannot hold, in the model's order."""
+    """Return the values that float16 cannot hold, in the model's order. A run in float32 finds them."""
     names = [name for name, found in comparator.recorder.types(case).items() if is_held_in_float16(comparator, found)]
     wide = widened(case)
     model = graph.copy_of(wide.model)

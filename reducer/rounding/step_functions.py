@@ -1,4 +1,4 @@
-"""Nodes that make two healthy sides differ by a lot: step functions, and random operators."""
+"""Recognize the nodes that make two healthy sides differ by a lot: step functions, and random operators."""
 
 import math
 import re
@@ -23,6 +23,7 @@ RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLik
 
 
 def orders(node: NodeProto) -> bool:
+    """Return whether the node's result depends on the order of its operand's values, as with ArgMax."""
     return node.op_type in ORDERING or (node.op_type == "MaxPool" and len(node.output) > 1)
 
 
@@ -31,7 +32,10 @@ def quantizes(node: NodeProto) -> bool:
 
 
 def may_quantize_operand(case: Case, node: NodeProto) -> bool:
-    """To multiply by quantized weights, ONNX Runtime may round the other operand to 8 bits on its own accord."""
+    """Return whether the node multiplies by quantized weights.
+
+    ONNX Runtime may then round the other operand to 8 bits without being asked to.
+    """
     if node.op_type not in ("MatMul", "Gemm") or len(node.input) < 2 or node.input[1] not in case.producers:
         return node.op_type == "MatMulNBits"
     return case.nodes[case.producers[node.input[1]]].op_type == "DequantizeLinear"
@@ -50,7 +54,7 @@ def is_step(node: NodeProto) -> bool:
 
 
 def holds_step(node: NodeProto) -> bool:
-    """A detector's NonMaxSuppression often lies in an If."""
+    """Return whether the node is a step function or has one in a body, as a detector's If has NonMaxSuppression."""
     return is_step(node) or any(holds_step(inner) for body in graph.bodies(node) for inner in body.node)
 
 
@@ -60,21 +64,21 @@ def is_random(node: NodeProto) -> bool:
 
 
 def random_nodes(case: Case, recorder: Recorder) -> list[str]:
-    """Those that draw numbers in this run. One that has them in a branch which is not taken does not."""
+    """Return the names of the nodes that draw random numbers on these feeds. A branch not taken draws none."""
     found = []
     for index, node in enumerate(case.nodes):
         if not is_random(node):
             continue
         if graph.has_bodies(node):
             alone = cut.keep(case, [index], recorder.fetch, Style())
-            first, second = (recorder.run(_seeded(alone, seed)).runs for seed in (1, 2))
+            first, second = (recorder.run(_with_seed(alone, seed)).runs for seed in (1, 2))
             if first and all(np.array_equal(*pair) for runs in zip(first, second) for pair in zip(*runs)):
                 continue
         found.append(node.name)
     return found
 
 
-def _seeded(case: Case, seed: int) -> Case:
+def _with_seed(case: Case, seed: int) -> Case:
     model = graph.copy_of(case.model)
     for node in graph.all_nodes(model):
         if is_random(node) and not graph.has_bodies(node):
@@ -84,7 +88,7 @@ def _seeded(case: Case, seed: int) -> Case:
 
 
 def step_edges(case: Case, fetch: Fetch) -> list[Edge]:
-    """Where a step function reads what the model has computed, unless that is exact on any side."""
+    """Return the edges on which a step function reads a computed value, unless that value is exact on any side."""
     inexact = case.varying - case.from_shapes
     edges = [
         Edge(index, name)
@@ -102,7 +106,7 @@ def step_edges(case: Case, fetch: Fetch) -> list[Edge]:
 
 
 def steadied(case: Case, fetch: Fetch) -> Case:
-    """The case in which each step function gets the same recorded values on both sides."""
+    """Return the case in which each step function gets the same recorded values on both sides."""
     edges = step_edges(case, fetch)
     return cut.pin(case, edges, fetch(case, [name for _, name in edges])) if edges else case
 
@@ -114,7 +118,7 @@ def is_flip(case: Case, output: str, found: Difference) -> bool:
     node = case.nodes[case.producers[output]]
     computed = any(name in case.producers for name in node.input)
     if quantizes(node):
-        if math.isfinite(found.share):  # a float, such as the scale that it has found
+        if math.isfinite(found.share):  # a float, such as the scale that the quantizer has found
             return False
         # What other quantized nodes have made lies on a grid, so most of its values can sit on a tie at once.
         may_sit_on_ties = computed or node.op_type.startswith("QLinear")

@@ -1,4 +1,4 @@
-"""The one test that can clear the target: is each stretch of the model right when it is given identical inputs?
+"""The one test that can clear the target: is each subgraph of the model right when it is given identical inputs?
 
 In A -> B -> C, each of the three is fed what the reference fed it, and its result becomes an output, so one session
 tries them all and no error is handed on. The model is cut in three ways. Two overlap, so that no fusion slips between
@@ -25,30 +25,31 @@ from ..values import slots
 from . import step_functions
 
 SUBGRAPHS = 48
-LEAST_NODES = 12  # with two offsets, any run of six nodes lies whole in one stretch
-SMALL_MODEL = 200  # nodes; in a larger one, only those of stretches with an unusual error are tried alone
-BUILDS_UP = 100  # so many times the error of the worst stretch, that of a whole model may be
+LEAST_NODES = 12  # with two offsets, any six consecutive nodes lie together in one subgraph
+SMALL_MODEL = 200  # nodes; in a larger one, only nodes of subgraphs with an unusual error are tried alone
+BUILDS_UP = 100  # a whole model's error may be this many times that of its worst subgraph
 SESSION_BYTES = 384 << 20  # of recorded values
 MOST_SESSIONS = 4  # for one way of cutting; a model with larger values is searched as a whole
 SUSPECTS_ACROSS_QUANTIZERS = 3
 MOST_BODIES = 8
-SUSPECTS, SUSPECTS_ALIKE = 16, 2  # in one session, and with the same operators
+SUSPECTS = 16  # the most suspects from one session
+SUSPECTS_ALIKE = 2  # the most suspects from one session that have the same operators
 
 
 class SubgraphTest:
-    """Remembers what its sessions have shown."""
+    """A subgraph test finds the subgraphs that are off, and remembers what its sessions have shown."""
 
     def __init__(self, comparator: Comparator, random: Collection[str]) -> None:
-        """`random` names the nodes that draw numbers."""
+        """Start a test. `random` names the nodes that draw random numbers."""
         self._random = set(random)
         self._comparator = comparator
         self._wrong: dict[bytes, list[str] | None] = {}
         self.errors: dict[str, float] = {}  # by value, from the first way of cutting that shows a wrong one
         self._has_shown_a_wrong_one = False
         self.flipped: list[str] = []  # the step functions whose results differ
-        self.suspected: list[frozenset[str]] = []  # the nodes' names, for each stretch that is off
+        self.suspected: list[frozenset[str]] = []  # the nodes' names, for each subgraph that is off
         self.were_tried = False  # whether any way of cutting has run to its end
-        self.were_too_many = False  # whether some that are off were left unexamined
+        self.were_too_many = False  # whether some subgraphs that are off were left unexamined
 
     def suspects(self, case: Case, outputs: Sequence[str], relative_error: float, is_thorough: bool) -> Iterator[Case]:
         """Yield the subgraphs behind these outputs that are off, the worst first. No session runs before it is needed.
@@ -58,12 +59,12 @@ class SubgraphTest:
         """
         if is_thorough:
             yield from self._bodies(case, outputs)
-        first, second = self._overlapping(case, outputs)
-        yield from self._off(case, outputs, first)
+        first, second = self._overlapping_edges(case, outputs)
+        yield from self._find_off(case, outputs, first)
         errors = dict(self.errors)
         is_accounted_for = relative_error < BUILDS_UP * max(errors.values(), default=0)
         if second != first and (is_thorough or not is_accounted_for):
-            yield from self._off(case, outputs, second)
+            yield from self._find_off(case, outputs, second)
 
         single_nodes, ends = self._edges(case, outputs, 1), outputs
         # The faintest error can flip a label, so after a flip all nodes are tried alone, even in a large model.
@@ -74,7 +75,7 @@ class SubgraphTest:
             single_nodes = {edge for edge in single_nodes if edge.reader in inside}
         is_affordable = is_thorough or not self._comparator.target.side.facts.builds
         if single_nodes not in (first, second) and ends and is_affordable:
-            yield from self._off(case, ends, single_nodes, is_partial)
+            yield from self._find_off(case, ends, single_nodes, is_partial)
         has_quantizers = any(node.op_type == "QuantizeLinear" for node in case.nodes)
         if is_thorough and self._comparator.excuses and has_quantizers:
             yield from self._across_quantizers(case, outputs)
@@ -100,7 +101,7 @@ class SubgraphTest:
             yield slots.run_twice(alone) if len(alone.feeds) == 1 else alone
 
     def _across_quantizers(self, case: Case, outputs: Sequence[str]) -> Iterator[Case]:
-        """Yield stretches that hold whole quantizers, and are off by more than the steps that those may flip.
+        """Yield subgraphs that hold whole quantizers, and are off by more than the steps that those may flip.
 
         An integer kernel needs the quantizers on both its sides, and an optimizer may merge two that follow each other.
         """
@@ -113,17 +114,20 @@ class SubgraphTest:
         across = SubgraphTest(steps, self._random)
         for offset in (0, LEAST_NODES // 2):
             edges = self._edges(case, outputs, LEAST_NODES, offset)
-            yield from itertools.islice(across._off(case, outputs, edges), SUSPECTS_ACROSS_QUANTIZERS)
+            yield from itertools.islice(across._find_off(case, outputs, edges), SUSPECTS_ACROSS_QUANTIZERS)
 
     def shorter(self, case: Case, output: str) -> Iterator[Case]:
-        """For a search: the suspects in a case that is itself a stretch."""
+        """Return the suspects in a case that is itself a subgraph, for a search to try."""
         if len(case.nodes) > 2 * LEAST_NODES:
-            cuttings = self._overlapping(case, [output])
-            return (subgraph for edges in cuttings for subgraph in self._off(case, [output], edges))
-        return itertools.islice(self._off(case, [output], self._edges(case, [output], 1)), 1)
+            cuttings = self._overlapping_edges(case, [output])
+            return (subgraph for edges in cuttings for subgraph in self._find_off(case, [output], edges))
+        return itertools.islice(self._find_off(case, [output], self._edges(case, [output], 1)), 1)
 
-    def _overlapping(self, case: Case, outputs: Sequence[str]) -> tuple[set[Edge], set[Edge]]:
-        """No step function lies inside a stretch, since it would turn the rounding before it into any difference."""
+    def _overlapping_edges(self, case: Case, outputs: Sequence[str]) -> tuple[set[Edge], set[Edge]]:
+        """Return two sets of edges that cut the case into subgraphs which overlap.
+
+        No step function lies inside a subgraph, since it could turn the rounding before it into any difference.
+        """
         count = len(case.nodes)
         size = max(LEAST_NODES, count // SUBGRAPHS) if count > 2 * LEAST_NODES else 2 * count + 2
         first, second = (self._edges(case, outputs, size, offset) for offset in (0, size // 2))
@@ -132,15 +136,15 @@ class SubgraphTest:
         wanted = sorted(near_steps | {name for _, name in first}, key=case.producers.__getitem__)
         for batch in self._batches(case, wanted)[:1]:  # in one go, since each recording opens much of the model
             self._comparator.fetch(case, batch)
-        before_steps = every & set(
-            step_functions.step_edges(case, self._comparator.fetch) if self._comparator.excuses else ()
-        )
+        before_steps: set[Edge] = set()
+        if self._comparator.excuses:
+            before_steps = every & set(step_functions.step_edges(case, self._comparator.fetch))
         steps = {index for index, _ in before_steps}
         return first | {edge for edge in every if case.producers[edge.value] in steps}, second | before_steps
 
     def _edges(self, case: Case, outputs: Sequence[str], size: int, offset: int = 0) -> set[Edge]:
-        """Those between runs of so many nodes. What is computed from weights alone stays with its reader."""
-        causes, random = case.ancestors(outputs), self._drawn(case)
+        """Return the edges between subgraphs of `size` nodes. What comes from weights alone stays with its reader."""
+        causes, random = case.ancestors(outputs), self._random_values(case)
         cuttable = (case.varying & case.producers.keys()) | random
         in_order = [
             index for index in case.order if index in causes and not cuttable.isdisjoint(case.nodes[index].output)
@@ -153,12 +157,17 @@ class SubgraphTest:
             if name in random or (name in cuttable and subgraph[case.producers[name]] != subgraph[index])
         }
 
-    def _drawn(self, case: Case) -> set[str]:
-        """Random numbers are fed like inputs, and are not compared."""
+    def _random_values(self, case: Case) -> set[str]:
+        """Return the names of the random values, which are fed like inputs and are not compared."""
         return {name for node in case.nodes if node.name in self._random for name in node.output if name}
 
-    def _off(self, case: Case, outputs: Sequence[str], edges: set[Edge], is_partial: bool = False) -> Iterator[Case]:
-        """With `is_partial`, the edges lie in some stretches alone; what those read from elsewhere is not judged."""
+    def _find_off(
+        self, case: Case, outputs: Sequence[str], edges: set[Edge], is_partial: bool = False
+    ) -> Iterator[Case]:
+        """Cut the case at these edges, and yield the subgraphs that are off.
+
+        With `is_partial`, the edges lie only in some subgraphs, and what these read from elsewhere is not judged.
+        """
         if not edges and not any(map(step_functions.holds_step, case.nodes)):
             self.were_tried = True
             yield case
@@ -166,7 +175,7 @@ class SubgraphTest:
         readers = {index for index, _ in edges}
         results = {name for _, name in edges if not is_partial or case.producers[name] in readers}
         results |= set(outputs) & case.producers.keys()
-        ends = sorted(results - self._drawn(case), key=case.producers.__getitem__)
+        ends = sorted(results - self._random_values(case), key=case.producers.__getitem__)
         batches, errors = self._batches(case, ends), dict[str, float]()
         ran = bool(batches)
         for batch in batches:
@@ -187,7 +196,10 @@ class SubgraphTest:
         self.were_tried = self.were_tried or ran
 
     def _batches(self, case: Case, ends: Sequence[str]) -> list[Sequence[str]]:
-        """A few values tell whether all of them would fit."""
+        """Split the values into batches that each fit one session, or return no batch if that takes too many.
+
+        The size of all values is estimated from the first few.
+        """
         sample = self._comparator.fetch(case, ends[:4]).values()
         mean_bytes = sum(array.nbytes for value in sample for array in value.arrays) / max(len(sample), 1)
         size = max(int(SESSION_BYTES / max(mean_bytes, 1)), 1)
@@ -197,7 +209,10 @@ class SubgraphTest:
     def _wrong_ends(
         self, case: Case, ends: Sequence[str], edges: set[Edge], errors: dict[str, float]
     ) -> list[str] | None:
-        """None if the target does not run the stretches. Their errors are added to `errors`."""
+        """Run the subgraphs behind `ends` in one session, and return the ends that are off.
+
+        Their errors are added to `errors`. None means that the target does not run the subgraphs.
+        """
         readers = {index for end in ends for index in _subgraph_behind(case, end, edges)}
         pinned = sorted(edge for edge in edges if edge.reader in readers)
         values = self._comparator.fetch(case, [*(name for _, name in pinned), *ends])
@@ -206,30 +221,28 @@ class SubgraphTest:
         key = hashlib.sha256(together.serialized).digest()
         if key not in self._wrong:
             recorded = Outcome([list(run) for run in zip(*(values[end].arrays for end in ends))])
-            compared = self._compared(together, recorded) if ends else None
+            compared = self._run_and_compare(together, recorded) if ends else None
             self._wrong[key] = None if compared is None else self._beyond_tolerance(case, together, compared, edges)
-            self._note(case, compared or [], errors)
+            self._note_errors(case, compared or [], errors)
         return self._wrong[key]
 
     def _beyond_tolerance(
         self, case: Case, together: Case, compared: Sequence[Comparison], edges: set[Edge]
     ) -> list[str]:
-        """Return the ends of the stretches that are off by more than their own types allow, the worst first."""
-        comparator, counted = self._comparator, []
-        after_rounding = (
-            {index for index, _ in set(step_functions.step_edges(case, comparator.fetch)) - edges}
-            if comparator.excuses
-            else set()
-        )
+        """Return the ends of the subgraphs that are off by more than their own types allow, the worst first."""
+        comparator = self._comparator
+        counted = []
+        after_rounding: set[int] = set()
+        if comparator.excuses:
+            after_rounding = {index for index, _ in set(step_functions.step_edges(case, comparator.fetch)) - edges}
         types = self._types(case) if comparator.float32_tolerance else {}
         for one in compared:
             index = case.producers[one.output]
             # One tie can change all that is selected, and how much. But on identical operands there is no such excuse.
             if index in after_rounding and step_functions.selects(case.nodes[index]):
                 continue
-            if comparator.float32_tolerance and not _computes_in_half(
-                case, _subgraph_behind(case, one.output, edges), types
-            ):
+            nodes = _subgraph_behind(case, one.output, edges) if comparator.float32_tolerance else ()
+            if comparator.float32_tolerance and not _computes_in_half(case, nodes, types):
                 one = one._replace(difference=difference(one.expected, one.actual, comparator.float32_tolerance))
             counted.append(one)
         return [one.output for one in comparator.wrong(together, counted)]
@@ -239,7 +252,8 @@ class SubgraphTest:
         fed = {value.name: value.type.tensor_type.elem_type for value in case.model.graph.input}
         return fed | self._comparator.recorder.types(case)
 
-    def _compared(self, together: Case, recorded: Outcome) -> list[Comparison] | None:
+    def _run_and_compare(self, together: Case, recorded: Outcome) -> list[Comparison] | None:
+        """Run the joined subgraphs and compare each output, or return None if the target does not run them."""
         comparator = self._comparator
         is_recorded = comparator.reference is None or comparator.recorder.records_as(comparator.reference.side)
         actual = (comparator.against(together, recorded) if is_recorded else comparator.trial(together)).outcomes
@@ -247,7 +261,8 @@ class SubgraphTest:
             return None
         return list(comparator.compare(together.outputs, actual["reference"].runs, actual["target"].runs))
 
-    def _note(self, case: Case, compared: Sequence[Comparison], errors: dict[str, float]) -> None:
+    def _note_errors(self, case: Case, compared: Sequence[Comparison], errors: dict[str, float]) -> None:
+        """Add each output's relative error to `errors`, and remember the step functions that have flipped."""
         for one in compared:
             errors[one.output] = max(errors.get(one.output, 0), one.difference.share)
             node = case.nodes[case.producers[one.output]]
@@ -256,7 +271,7 @@ class SubgraphTest:
 
 
 def _subgraph_behind(case: Case, end: str, edges: set[Edge]) -> tuple[int, ...]:
-    """The nodes that compute this value from the nearest cuts."""
+    """Return the nodes that compute this value from the nearest cuts."""
     found, waiting = set(), [case.producers[end]]
     while waiting:
         index = waiting.pop()
@@ -279,7 +294,7 @@ def _is_few_steps(case: Case, output: str, found: Difference) -> bool:
 
 
 def _with_outputs(case: Case, names: Sequence[str]) -> Case:
-    """A state is fed as it was recorded."""
+    """Return the case with only these outputs. A state is fed as it was recorded."""
     model, declared = graph.copy_of(case.model), {value.name: value for value in case.model.graph.output}
     graph.assign(model.graph.output, [declared.get(name) or ValueInfoProto(name=name) for name in names])
     graph.prune(model)
