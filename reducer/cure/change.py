@@ -1,12 +1,16 @@
-"""A change: something done to a side or a model. Changes add up.
+"""A change is something done to a side or a model. Changes add up.
 
 A node is known by its first output, since a file need not name its nodes. Each edit keeps what the model computes.
+
+`widen` and `narrow` compute some nodes in another float type, between Casts. The model's inputs, outputs and weights
+keep their types.
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper
 
@@ -27,13 +31,15 @@ Types = Mapping[str, int]  # the element type of each value that may get another
 
 @dataclass(frozen=True)
 class Change:
+    """A change holds settings to add or remove, and the nodes to rewrite, retype, move to the CPU or pin."""
+
     added: tuple[Setting, ...] = ()
     removed: tuple[str, ...] = ()  # keys of settings
     rewritten: tuple[tuple[str, str], ...] = ()  # a node, and the name of a rewrite
     in_float32: tuple[str, ...] = ()
     others_in: tuple[int, ...] = ()  # a type of 16 bits, for all other nodes
     on_cpu: tuple[str, ...] = ()
-    # Their results are recorded on the reference. That cures nothing, but shows what else is wrong. By nodes' names.
+    # The names of nodes to replace by their values on the reference. That cures nothing, but shows what else is wrong.
     pinned: tuple[str, ...] = ()
 
     def __add__(self, later: "Change") -> "Change":
@@ -45,14 +51,16 @@ class Change:
 
     @property
     def settings(self) -> "Change":
-        """The part of it that needs no other model."""
+        """The change of settings alone, which needs no edit of the model."""
         return Change(self.added, self.removed)
 
     @property
     def spares_optimizers(self) -> bool:
+        """Whether the change sets the optimization level or disables an optimizer."""
         return any(key in ("opt", "disable") for key, _ in self.added)
 
     def on_side(self, side: Side) -> Side:
+        """Return the side with this change's settings."""
         return side.without(self.removed).with_settings(self.added)
 
     def renamed(self, rename: Callable[[str], str]) -> "Change":
@@ -64,7 +72,7 @@ class Change:
         )
 
     def on_model(self, source: ModelProto, folder: Path, types: Mapping[str, int]) -> tuple[ModelProto, "Change"]:
-        """The edited model, and the settings that it needs. Raises CannotRewrite."""
+        """Return the edited model, and the settings that it needs. Raise CannotRewrite if a rewrite does not apply."""
         model, settings = graph.copy_of(source), self.settings
         if self.rewritten:
             rewrites.apply(model, dict(self.rewritten))
@@ -77,17 +85,16 @@ class Change:
         return model, settings
 
     def applied(self, comparator: Comparator, case: Case) -> tuple[Comparator, Case]:
-        """To the run's target, and to a case. Raises CannotRewrite."""
+        """Return the comparator and the case with this change made. Raise CannotRewrite if that is not possible."""
         if self == self.settings:
             return comparator.on(self.on_side(comparator.target.side)), case
-        model, settings = self.on_model(
-            case.model, case.folder, value_types(comparator, case) if self.in_float32 else {}
-        )
+        types = value_types(comparator, case) if self.in_float32 else {}
+        model, settings = self.on_model(case.model, case.folder, types)
         return comparator.on(settings.on_side(comparator.target.side)), case.edited(model)
 
 
 def value_types(comparator: Comparator, case: Case) -> dict[str, int]:
-    """The element type of each value in the main graph, but for sizes in float32, which must stay exact."""
+    """Return the element type of each value in the main graph, except for float32 sizes, which must stay exact."""
     main = case.model.graph
     types = {value.name: value.type.tensor_type.elem_type for value in main.input}
     types |= {tensor.name: tensor.data_type for tensor in main.initializer} | comparator.recorder.types(case)
@@ -95,7 +102,10 @@ def value_types(comparator: Comparator, case: Case) -> dict[str, int]:
 
 
 def _move_to_cpu(model: ModelProto, nodes: Collection[str]) -> Setting:
-    """The setting that places these nodes. It matches parts of names, so a name that is part of another gets a tag."""
+    """Return the setting that places these nodes on the CPU.
+
+    The setting matches substrings, so a node whose name is contained in another's gets a tag added to its name.
+    """
     names = [node.name for node in graph.all_nodes(model)]
     patterns = []
     for node in model.graph.node:
@@ -109,11 +119,11 @@ def _move_to_cpu(model: ModelProto, nodes: Collection[str]) -> Setting:
     return ON_CPU_KEY, f"cpu({','.join(dict.fromkeys(patterns))})"
 
 
-# Compute some nodes in another float type, between Casts. The model's inputs, outputs and weights keep theirs.
-
-
 def widen(model: ModelProto, nodes: Collection[str], types: Types, folder: Path) -> None:
-    """Between two of the nodes a value stays in float32, so a square that would overflow can still reach its Sqrt."""
+    """Compute these nodes in float32.
+
+    Between two of the nodes a value stays in float32, so a square that would overflow can still reach its Sqrt.
+    """
     chosen = [node for node in model.graph.node if key_of(node) in nodes]
     for node in chosen:
         _widen_attributes(node, folder)
@@ -123,7 +133,7 @@ def widen(model: ModelProto, nodes: Collection[str], types: Types, folder: Path)
 
 
 def narrow(model: ModelProto, element_type: int, but: Collection[str], types: Types) -> None:
-    """All float32 nodes but these, as far as ONNX defines them for that type."""
+    """Compute all float32 nodes except those in `but` in this type, as far as ONNX defines them for it."""
     opset = next(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx"))
     floats = {name for name, found in types.items() if found == TensorProto.FLOAT}
     nodes = [node for node in model.graph.node if key_of(node) not in but and not graph.has_bodies(node)]
@@ -132,7 +142,7 @@ def narrow(model: ModelProto, element_type: int, but: Collection[str], types: Ty
 
 
 def _of_one_type(node: NodeProto, opset: int, element_type: int, floats: Collection[str]) -> set[str]:
-    """The operands and results that share the first result's type, if that follows from an operand's.
+    """Return the operands and results that have the first result's type, if that type follows from an operand's.
 
     So Resize keeps its scales in float32, and a Cast or a Constant stays as it is.
     """
@@ -140,14 +150,13 @@ def _of_one_type(node: NodeProto, opset: int, element_type: int, floats: Collect
     if schema is None or key_of(node) not in floats:
         return set()
     result = schema.outputs[0]
-    inputs, outputs = (
-        {
-            name
-            for at, name in enumerate(names)
-            if name and formals[min(at, len(formals) - 1)].type_str == result.type_str
-        }
-        for names, formals in ((node.input, schema.inputs), (node.output, schema.outputs))
-    )
+
+    def of_result_type(names: Sequence[str], formals: Sequence[Any]) -> set[str]:
+        last = len(formals) - 1  # a variadic parameter stands for all further names
+        return {name for at, name in enumerate(names) if name and formals[min(at, last)].type_str == result.type_str}
+
+    inputs = of_result_type(node.input, schema.inputs)
+    outputs = of_result_type(node.output, schema.outputs)
     is_defined = f"tensor({tensors.type_name(element_type)})" in result.types
     # A scale and a bias may have a type of their own, as in BatchNormalization, which engines want to be the same.
     own_types = {name for name in node.input if name in floats} - inputs if "Normalization" in node.op_type else set()
@@ -155,7 +164,10 @@ def _of_one_type(node: NodeProto, opset: int, element_type: int, floats: Collect
 
 
 def _compute_in(element_type: int, model: ModelProto, operands: Mapping[str, Collection[str]], types: Types) -> None:
-    """`operands` has, for each of the nodes, those of its inputs and outputs that are to change."""
+    """Compute some nodes in this type, with Casts around them.
+
+    `operands` has, for each of these nodes, the inputs and outputs whose type is to change.
+    """
     suffix = "_float32" if element_type == TensorProto.FLOAT else f"_{tensors.type_name(element_type)}"
     still_read = set(graph.output_names(model.graph))
     for node in model.graph.node:

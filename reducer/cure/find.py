@@ -21,22 +21,22 @@ from .change import Change, value_types
 from .rewrites import REWRITES, CannotRewrite, apart_by_max, apart_by_reshape
 from .workarounds import Works
 
-FEW_PLACES = 8  # for more, one setting is the smaller change
+FEW_PLACES = 8  # with more places, one setting is the smaller change
 HALF_TYPE = {FLOAT16: TensorProto.FLOAT16, BFLOAT16: TensorProto.BFLOAT16}
 Places = Sequence[Mapping[str, NodeProto]]  # for each place with a pattern: its nodes, by the pattern's names
-Edit = Callable[[tuple[str, ...]], Change]  # of the nodes with these keys
+Edit = Callable[[tuple[str, ...]], Change]  # makes the change for the nodes with these keys
 
 
 def for_bug(
     comparator: Comparator, small: Case, whole: Case, places: Places, setting: Change | None
 ) -> Iterator[Change]:
-    """Changes to all places in the whole model, each of which cures the `small` case that shows the bug.
+    """Yield changes to all places in the whole model, each of which cures the `small` case that shows the bug.
 
     A rewrite comes first, since the file then works as it is. `setting` is one that is known to cure the case.
     """
     if setting and len(places) > FEW_PLACES:
         yield setting
-    yield from _rewrites(comparator, small, whole, places)
+    yield from _find_rewrites(comparator, small, whole, places)
     if setting:
         yield setting
     for edit, nodes in _edits(comparator, small):
@@ -54,7 +54,7 @@ def for_model(
     works: Works,
     settings_may_help: bool,
 ) -> Change | None:
-    """`base`, and what has to be added to it: settings, or the fewest nodes in float32 or on the CPU."""
+    """Return `base` plus what else the model needs: settings, or the fewest nodes in float32 or on the CPU."""
     changed = comparator.on(base.on_side(comparator.target.side))
     by_settings = workarounds.find(changed, case, lambda change: works(base + change)) if settings_may_help else None
     if by_settings and not gives_up_speed(by_settings, changed.target.side):
@@ -63,19 +63,22 @@ def for_model(
     tf32_off = changed.target.side.tf32_off
     bases = [base, base + Change(added=(tf32_off,))] if tf32_off else [base]
     for edit, nodes in _edits(comparator, case):
-        if found := _fewest(bases, edit, nodes, suspects, works):
+        if found := _edit_fewest_nodes(bases, edit, nodes, suspects, works):
             return found
     return base + by_settings if by_settings else None
 
 
 def gives_up_speed(setting: Change, side: Side) -> bool:
-    """All optimizations, or all of the 16 bits that the user has asked for. To change a few nodes costs less."""
+    """Return whether a setting turns off all optimizations, or all 16-bit computing that the user has asked for.
+
+    Changing a few nodes costs less speed than that.
+    """
     ends_16_bits = side_settings.strongly_typed(side) and not side_settings.strongly_typed(setting.on_side(side))
     return ("opt", "none") in setting.added or bool(ends_16_bits)
 
 
 def _cures(comparator: Comparator, small: Case, change: Change) -> bool:
-    """It is judged by the outputs of the case as it was."""
+    """Return whether the changed case gives the outputs that the unchanged case has on the reference."""
     changed, case = change.applied(comparator, small)
     return changed.passes(case, comparator.outcome(comparator.reference, small) if comparator.reference else None)
 
@@ -84,8 +87,8 @@ def _cures_at(comparator: Comparator, small: Case, edit: Edit, keys: Sequence[st
     return _cures(comparator, small, edit(tuple(keys)))
 
 
-def _rewrites(comparator: Comparator, small: Case, whole: Case, places: Places) -> Iterator[Change]:
-    """Each is proven on the reference before it is tried on the target."""
+def _find_rewrites(comparator: Comparator, small: Case, whole: Case, places: Places) -> Iterator[Change]:
+    """Yield the rewrites that cure the small case. Each is proven on the reference before the target tries it."""
     if comparator.reference is None:
         return
     on_reference = replace(comparator, target=comparator.reference, repeat=1)
@@ -106,10 +109,10 @@ def _rewrites(comparator: Comparator, small: Case, whole: Case, places: Places) 
 
 
 def _edits(comparator: Comparator, case: Case) -> Iterator[tuple[Edit, list[NodeProto]]]:
-    """Each that this target allows, with the nodes that it can be made to."""
+    """Yield each kind of edit that this target allows, with the nodes that it can be made to."""
     side = comparator.target.side
     if in_low_precision(comparator, case):
-        # Casts bind nothing while TensorRT is told to choose its own types. So the model gets them, and the flag goes.
+        # TensorRT may ignore Casts while a flag lets it choose types. So we type the model and remove the flag.
         typed = tuple(side_settings.strongly_typed(side))
         others_in = (HALF_TYPE[comparator.target.lowered],) if typed else ()
         kinds = {*tensors.HALF_TYPES, *([TensorProto.FLOAT] if typed else [])}
@@ -121,10 +124,14 @@ def _edits(comparator: Comparator, case: Case) -> Iterator[tuple[Edit, list[Node
         yield (lambda keys: Change(on_cpu=tuple(sorted(keys)))), case.nodes
 
 
-def _fewest(
+def _edit_fewest_nodes(
     bases: Sequence[Change], edit: Edit, nodes: Sequence[NodeProto], suspects: Sequence[NodeProto], works: Works
 ) -> Change | None:
-    """The suspects, else all nodes of their operators, else all nodes. Of those, whole operators go first."""
+    """Return one of `bases` plus the edit of the fewest nodes that works, or None.
+
+    The suspects are tried first, then all nodes with their operators, then all nodes. The set that works is reduced by
+    whole operators first, and then by single nodes.
+    """
     operator_of = {key_of(node): node.op_type for node in nodes}
     suspected = [key_of(node) for node in suspects if key_of(node) in operator_of]
     suspected_operators = {operator_of[key] for key in suspected}

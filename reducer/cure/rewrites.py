@@ -1,4 +1,4 @@
-"""The same mathematics in other nodes. It is the cure that works on any engine, and from any language.
+"""A rewrite computes the same mathematics with other nodes. This cure works on any engine, and from any language.
 
 A rewrite is a function in the table at the end. It gets one node, and gives the nodes that take its place, or None
 where it does not apply. It relies only on sizes that the model declares, so it holds for all inputs.
@@ -18,16 +18,19 @@ from ..model.graph import key_of
 from ..model.names import rename_all
 
 POOLS = ("AveragePool", "MaxPool")
-PADS_ARE_AN_OPERAND, ALLOWS_ZERO, AXES_ARE_AN_OPERAND = 11, 14, 18  # the first opsets
+# The first opset in which each of these holds.
+PADS_ARE_AN_OPERAND = 11
+ALLOWS_ZERO = 14
+AXES_ARE_AN_OPERAND = 18
 
 
 class CannotRewrite(Exception):
-    pass
+    """A rewrite does not apply to the node that it was chosen for, or that node is missing."""
 
 
 @dataclass(frozen=True)
 class Place:
-    """A node, and what its model declares."""
+    """A place is a node to rewrite, with the types that its model declares."""
 
     node: NodeProto
     types: Mapping[str, TypeProto]
@@ -43,24 +46,26 @@ class Place:
         return defs.get_schema(self.node.op_type, self.opset) if is_standard else None
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return the value of one of the node's attributes."""
         given = graph.attribute(self.node, name)
         return helper.get_attribute_value(given) if given else default
 
     def dims(self, operand: int) -> list[int | None] | None:
-        """None for an open size, or for all of them if the rank is open too."""
+        """Return an operand's sizes, with None for each open one. Return None if its rank is open too."""
         declared = self.types.get(self.node.input[operand], TypeProto()).tensor_type
         sizes = [dim.dim_value if tensors.is_fixed(dim) else None for dim in declared.shape.dim]
         return sizes if declared.HasField("shape") else None
 
     def value(self, word: str) -> str:
-        """A name for a new value."""
+        """Return a name for a new value."""
         return f"{key_of(self.node)}_{word}"
 
     def new(self, op_type: str, inputs: list[str], output: str, **attributes: Any) -> NodeProto:
+        """Return a new node, which is named after its output."""
         return helper.make_node(op_type, inputs, [output], f"{output}_{op_type}", **attributes)
 
     def copy(self, **attributes: Any) -> NodeProto:
-        """With these attributes. One that is None goes."""
+        """Return a copy of the node with these attributes. An attribute that is None is removed."""
         node = NodeProto.FromString(self.node.SerializeToString())
         graph.retain(node.attribute, [given.name not in attributes for given in node.attribute])
         node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items() if pair[1] is not None)
@@ -71,7 +76,10 @@ Nodes = list[NodeProto] | None
 
 
 def apply(model: ModelProto, chosen: Mapping[str, str]) -> None:
-    """`chosen` has the name of a rewrite for some nodes, at any depth of the main graph. Raises CannotRewrite."""
+    """Rewrite nodes in place, at any depth of the main graph, or raise CannotRewrite.
+
+    `chosen` maps each of these nodes to the name of its rewrite.
+    """
     types, left = graph.inferred_types(model), set(chosen)
     for scope in reversed(list(graph.nested(model.graph))):  # a body first, since its node is copied with its graph
         if left.isdisjoint(map(key_of, scope.node)):
@@ -89,7 +97,7 @@ def apply(model: ModelProto, chosen: Mapping[str, str]) -> None:
 
 
 def with_defaults(place: Place) -> Nodes:
-    """An engine may take another default than ONNX's."""
+    """Write out the node's default attributes, since an engine may take another default than ONNX's."""
     attributes = place.schema.attributes.values() if place.schema else ()
     defaults = [one.default_value for one in attributes if one.default_value.type != AttributeProto.UNDEFINED]
     missing = {one.name: helper.get_attribute_value(one) for one in defaults if place.get(one.name) is None}
@@ -97,6 +105,7 @@ def with_defaults(place: Place) -> Nodes:
 
 
 def with_pads(place: Place) -> Nodes:
+    """Replace `auto_pad` by explicit `pads`."""
     mode = place.get("auto_pad", b"NOTSET").decode()
     if mode == "NOTSET" or place.node.op_type not in ("Conv", "ConvTranspose", *POOLS) or place.get("output_shape"):
         return None
@@ -106,9 +115,8 @@ def with_pads(place: Place) -> Nodes:
     ones, sizes = [1] * len(kernel), (place.dims(0) or [None] * (len(kernel) + 2))[2:]
     spans = [(width - 1) * step + 1 for width, step in zip(kernel, place.get("dilations", ones))]
     totals = []
-    for span, stride, size, extra in zip(
-        spans, place.get("strides", ones), sizes, place.get("output_padding", [0] * 9)
-    ):
+    strides, output_padding = place.get("strides", ones), place.get("output_padding", [0] * 9)
+    for span, stride, size, extra in zip(spans, strides, sizes, output_padding):
         if mode == "VALID":
             totals.append(0)
         elif place.node.op_type == "ConvTranspose":
@@ -122,7 +130,10 @@ def with_pads(place: Place) -> Nodes:
 
 
 def apart_by_reshape(place: Place) -> Nodes:
-    """Nodes that change nothing keep a fusion from forming. An Identity, or a Reshape alone, would be taken out."""
+    """Follow the node by a Flatten and a Reshape, which change nothing but keep a fusion from forming.
+
+    An optimizer would remove an Identity, or a Reshape alone.
+    """
     node, result, made = place.copy(), key_of(place.node), place.value("apart")
     node.output[list(node.output).index(result)] = made
     shape, flat = place.value("shape"), place.value("flat")
@@ -132,14 +143,14 @@ def apart_by_reshape(place: Place) -> Nodes:
 
 
 def apart_by_max(place: Place) -> Nodes:
-    """For an engine that sees through a Reshape."""
+    """Follow the node by Max(x, x), which keeps a fusion from forming on an engine that sees through a Reshape."""
     node, result, made = place.copy(), key_of(place.node), place.value("apart")
     node.output[list(node.output).index(result)] = made
     return [node, place.new("Max", [made, made], result)]
 
 
 def as_two_pools(place: Place) -> Nodes:
-    """For windows that tile the input. Kernels have limits on a window's size."""
+    """Split a pool whose windows tile the input into two pools, since kernels limit the size of a window."""
     kernel = place.get("kernel_shape", [])
     is_plain = not any(place.get("pads", [])) and set(place.get("dilations", [])) <= {1} and not place.get("ceil_mode")
     if place.node.op_type not in POOLS or len(place.node.output) > 1 or not is_plain:
@@ -157,7 +168,7 @@ def as_two_pools(place: Place) -> Nodes:
 
 
 def as_conv(place: Place) -> Nodes:
-    """An average is a Conv of equal weights, as long as every window has the same number of terms."""
+    """Turn an AveragePool into a Conv of equal weights, as long as every window has the same number of terms."""
     if place.node.op_type != "AveragePool" or place.get("ceil_mode"):
         return None
     is_padded = any(place.get("pads", [])) or place.get("auto_pad", b"NOTSET").startswith(b"SAME")
@@ -186,10 +197,8 @@ def padded_first(place: Place) -> Nodes:
     if place.opset < PADS_ARE_AN_OPERAND or any(map(_may_start_in_padding, sizes, kernel, strides, before, after)):
         return None
     amounts = numpy_helper.from_array(np.array([0, 0, *before, 0, 0, *after], np.int64))
-    listed, pool = (
-        place.new("Constant", [], place.value("pads"), value=amounts),
-        place.copy(pads=None, count_include_pad=None),
-    )
+    listed = place.new("Constant", [], place.value("pads"), value=amounts)
+    pool = place.copy(pads=None, count_include_pad=None)
     padding = place.new("Pad", [place.node.input[0], listed.output[0]], place.value("padded"))
     # The Max keeps an optimizer from folding the Pad back into the pool.
     apart = place.new("Max", [padding.output[0]] * 2, place.value("apart"))
@@ -205,7 +214,7 @@ def _may_start_in_padding(size: int | None, width: int, stride: int, before: int
 
 
 def centred_first(place: Place) -> Nodes:
-    """A layer norm does not change when its input is shifted, and a kernel loses digits far from zero."""
+    """Subtract the mean before a layer norm. The result is the same, and a kernel loses digits far from zero."""
     if place.node.op_type != "LayerNormalization" or len(place.node.output) > 1:
         return None
     axis, rank = place.get("axis", -1), len(place.dims(0) or ())
@@ -218,23 +227,21 @@ def centred_first(place: Place) -> Nodes:
 
 
 def largest_first(place: Place) -> Nodes:
-    """A sum of exponentials cannot overflow once the largest exponent is taken out."""
+    """Subtract the largest exponent before a ReduceLogSumExp and add it afterwards, so the sum cannot overflow."""
     if place.node.op_type != "ReduceLogSumExp":
         return None
     x, kept, largest, node = place.node.input[0], place.copy(keepdims=1), place.copy(), place.copy()
     for reduction, word in ((kept, "peak"), (largest, "largest")):
-        reduction.op_type, reduction.name, reduction.output[0] = (
-            "ReduceMax",
-            place.value(f"{word}_Max"),
-            place.value(word),
-        )
+        reduction.op_type = "ReduceMax"
+        reduction.name = place.value(f"{word}_Max")
+        reduction.output[0] = place.value(word)
     node.input[0], node.output[0] = place.value("shifted"), place.value("rest")
     shift = place.new("Sub", [x, kept.output[0]], node.input[0])
     return [kept, largest, shift, node, place.new("Add", [node.output[0], largest.output[0]], key_of(place.node))]
 
 
 def by_definition(place: Place) -> Nodes:
-    """ONNX defines many operators in terms of others. A definition may depend on its operands' types."""
+    """Replace the node by ONNX's definition of it in other operators, which may depend on the operands' types."""
     node, schema = place.node, place.schema
     operands = list(dict.fromkeys(filter(None, node.input)))
     if not schema or not (schema.has_function or schema.has_context_dependent_function):

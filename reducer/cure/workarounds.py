@@ -1,4 +1,4 @@
-"""The smallest change of settings that makes a case pass, and what keeps a search from slipping to another bug."""
+"""Find the smallest change of settings that makes a case pass, and keep a search from slipping to another bug."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -25,14 +25,14 @@ REWRITE_RULES = (
 INFO = 1  # a log level
 OPTIMIZER_RAN = re.compile(r"GraphTransformer (\S+) modified: (\d)")
 ATTRIBUTES_TO_TRY = 8
-WHAT_IS_JUDGED = ("build_only", "browser", "backend")  # without one of these it is another side, and no cure
+WHAT_IS_JUDGED = ("build_only", "browser", "backend")  # removing one of these gives another side, not a cure
 
 Works = Callable[[Change], bool]
 
 
 @dataclass(frozen=True)
 class Remedies:
-    """What cures some nodes with the user's values, and so must cure their repro.
+    """Remedies are what cures some nodes with the user's values, and so must also cure their repro.
 
     An Attention that is wrong only with `softcap` can, on other values, also be wrong without it. That is another bug,
     even if one setting cures both.
@@ -40,26 +40,32 @@ class Remedies:
 
     change: Change | None = None
     attributes: tuple[tuple[str, str], ...] = ()  # a node and its attribute, without which the case passes
-    users: Case | None = None  # those nodes; a repro that passes with their axes shows another bug
+    users: Case | None = None  # the user's nodes; a repro that passes with their axes shows another bug
 
     def cure(self, comparator: Comparator, case: Case) -> bool:
-        """One that no longer applies, since the case would be invalid with it, does not count against the case."""
+        """Return whether the remedies cure this case too.
+
+        A remedy that no longer applies, since the case would be invalid with it, does not count against the case.
+        """
         if self.change and comparator.on(self.change.on_side(comparator.target.side)).trial(case).failure:
             return False
         restored = _with_axes_of(self.users, case) if self.users else None
         if restored and comparator.trial(restored).passed:
             return False
         present = (pair for pair in self.attributes if graph.find_node(case.model, pair[0]))
-        return not any(comparator.trial(_without(case, *pair)).failure for pair in present)
+        return not any(comparator.trial(_without_attribute(case, *pair)).failure for pair in present)
 
 
 def find(comparator: Comparator, case: Case, works: Works | None = None) -> Change | None:
-    """`works` judges a change to the run's target. By default, the case has to pass with it."""
+    """Return the smallest change of the target's settings that works, or None.
+
+    `works` judges a change to the comparator's target. By default, the case has to pass with it.
+    """
     side, levels = comparator.target.side, list(LEVELS)
     works = works or (lambda change: comparator.on(change.on_side(side)).passes(case))
     lower_levels = levels[: levels.index(side.opt)] if side.engine.optimizes else []
     if lower_levels and works(Change(added=(("opt", "none"),))):
-        if culprits := _culprits(case, comparator, works):
+        if culprits := _find_culprits(case, comparator, works):
             return _disabling(culprits)
         changes = [Change(added=(("opt", level),)) for level in reversed(lower_levels)]
     else:
@@ -68,16 +74,16 @@ def find(comparator: Comparator, case: Case, works: Works | None = None) -> Chan
 
 
 def needed_attributes(comparator: Comparator, case: Case, repro: Case) -> tuple[tuple[str, str], ...]:
-    """Of those that the repro has lost, the ones without which the user's nodes pass.
+    """Return the attributes that the repro has lost, and without which the user's nodes pass.
 
-    For a mismatch. An error has its text to keep it the same one.
+    This is for a mismatch. An error needs no such check, since its text shows whether it is still the same one.
     """
     if len(case.nodes) > SMALL_NODES or comparator.repeat > 1 or comparator.has_users_tolerance:
         return ()
     kept = {node.name: {given.name for given in node.attribute} for node in graph.all_nodes(repro.model)}
     remaining = [node for node in case.nodes if node.name in kept]
     lost = [(node.name, one.name) for node in remaining for one in node.attribute if one.name not in kept[node.name]]
-    return tuple(pair for pair in lost[:ATTRIBUTES_TO_TRY] if comparator.trial(_without(case, *pair)).passed)
+    return tuple(pair for pair in lost[:ATTRIBUTES_TO_TRY] if comparator.trial(_without_attribute(case, *pair)).passed)
 
 
 def _with_axes_of(users: Case, case: Case) -> Case | None:
@@ -95,7 +101,7 @@ def _with_axes_of(users: Case, case: Case) -> Case | None:
     return case.edited(model) if is_changed else None
 
 
-def _without(case: Case, node_name: str, attribute_name: str) -> Case:
+def _without_attribute(case: Case, node_name: str, attribute_name: str) -> Case:
     model = graph.copy_of(case.model)
     for node in graph.all_nodes(model):
         if node.name == node_name:
@@ -107,8 +113,8 @@ def _disabling(optimizers: Sequence[str]) -> Change:
     return Change(added=tuple(("disable", name) for name in optimizers))
 
 
-def _culprits(case: Case, comparator: Comparator, works: Works) -> list[str]:
-    """The fewest optimizers that have to be off."""
+def _find_culprits(case: Case, comparator: Comparator, works: Works) -> list[str]:
+    """Return the fewest optimizers that have to be off."""
 
     def cures(optimizers: Sequence[str]) -> bool:
         return works(_disabling(optimizers))
@@ -121,7 +127,7 @@ def _culprits(case: Case, comparator: Comparator, works: Works) -> list[str]:
 
 
 def _with_single_rules(culprits: list[str], cures: Callable[[Sequence[str]], bool]) -> list[str]:
-    """In place of a whole rule-based transformer, the fewest of its rules."""
+    """Return the culprits with a whole rule-based transformer replaced by the fewest of its rules."""
     others = [name for name in culprits if "RuleBased" not in name]
     if others == culprits:
         return culprits
@@ -130,7 +136,7 @@ def _with_single_rules(culprits: list[str], cures: Callable[[Sequence[str]], boo
 
 
 def _suspects(case: Case, comparator: Comparator) -> Iterator[list[str]]:
-    """The optimizers that say they changed the graph; then all, in their order, since not every one says so."""
+    """Yield the optimizers that say they changed the graph, and then all optimizers, since not every one says so."""
     logging = replace(comparator.target, log_level=INFO)
     outcome = logging.run(case, comparator.timeout)
     ran = OPTIMIZER_RAN.findall(outcome.log)
@@ -141,7 +147,7 @@ def _suspects(case: Case, comparator: Comparator) -> Iterator[list[str]]:
 
 
 def _other_changes(side: Side) -> Iterator[Change]:
-    """Without each of the user's own settings, then with each of the provider's switches."""
+    """Yield changes that remove each of the user's own settings, then changes that add each provider switch."""
     for key, _ in side.settings():
         part, _ = split_key(key)
         if part == "env":
