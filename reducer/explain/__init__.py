@@ -1,1 +1,1 @@
-"""Experiments that give findings. Each statement comes from a run."""
+"""This package has findings as data, and the experiments on a repro. Each statement comes from a run."""

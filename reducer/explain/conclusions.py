@@ -16,12 +16,14 @@ from .observed import InputChange, Match
 
 
 class UsersNode(NamedTuple):
+    """A user's node is a node of their model, under their own name for it."""
+
     name: str
     operator: str  # with its PyTorch module, where the exporter has noted that
 
 
 class Conclusion:
-    """What a finding says about the user's model."""
+    """A conclusion is what a finding says about the user's model."""
 
     @property
     def verdict(self) -> Verdict:
@@ -29,7 +31,7 @@ class Conclusion:
 
     @property
     def nodes(self) -> Sequence[str]:
-        """The user's names of the nodes that it is about, other than those of a repro."""
+        """The user's names of the nodes that the conclusion is about, other than those of a repro."""
         return ()
 
 
@@ -59,7 +61,7 @@ class Unshared(Conclusion):
 
 @dataclass(frozen=True)
 class Stopped(Conclusion):
-    """The run was stopped before it could tell rounding from a bug."""
+    """The command was stopped before it could tell rounding from a bug."""
 
     passes: bool
     is_random: bool
@@ -83,11 +85,13 @@ class Agreement(Conclusion):
 
     relative_error: float
     tolerance: Tolerance
-    in_doubt: bool = False  # not every part of the model could be tried alone
+    in_doubt: bool = False  # not every subgraph of the model could be tried alone
 
 
 @dataclass(frozen=True)
 class MeetsMetric(Conclusion):
+    """The model is right by the user's metric."""
+
     relative_error: float
 
 
@@ -115,7 +119,7 @@ class Rounded(Conclusion):
     relative_error: float
     tolerance: Tolerance
     side: Side
-    exact_side: Side  # the same without the coarser types that it chooses by itself
+    exact_side: Side  # `side` without the coarser types that it chooses by itself
     lowered: str  # the coarser type in which a side computes float32 tensors
     is_low_precision: bool
     at: Sequence[UsersNode] = ()
@@ -141,7 +145,7 @@ class Rounded(Conclusion):
 
 @dataclass(frozen=True)
 class JustBeyondTolerance(Conclusion):
-    """Normal rounding makes most of the error, and nodes that are slightly wrong take it across the limit."""
+    """Normal rounding makes most of the error, and nodes that are slightly wrong take it beyond the tolerance."""
 
     relative_error: float
     without_them: float
@@ -166,6 +170,8 @@ class RandomNumbers(Conclusion):
 
 @dataclass(frozen=True)
 class StaleCache(Conclusion):
+    """The side's cache is stale, and the setting `cache_off` avoids it."""
+
     side: Side
     cache_off: Setting
 
@@ -176,6 +182,8 @@ class StaleCache(Conclusion):
 
 @dataclass(frozen=True)
 class Unexplained(Conclusion):
+    """The sides differ, and neither a bug nor rounding was shown to be the cause."""
+
     relative_error: float
 
     @property
@@ -193,6 +201,8 @@ class AboutConversion(Conclusion):
 
 @dataclass(frozen=True)
 class BadConversion(AboutConversion):
+    """The conversion has broken the model."""
+
     found: Conversion
     error_text: str
 
@@ -203,6 +213,8 @@ class BadConversion(AboutConversion):
 
 @dataclass(frozen=True)
 class BadExport(AboutConversion):
+    """The exported model does not give the outputs of its PyTorch original."""
+
     found: Conversion
     error_text: str
     is_lossy: bool
@@ -223,8 +235,10 @@ class BadExport(AboutConversion):
 
 @dataclass(frozen=True)
 class InvalidConversion(AboutConversion):
+    """The converted model does not load."""
+
     complaint: Complaint
-    by_checker: bool  # else it is only the runtime that refuses the model
+    by_checker: bool  # False if only the runtime refuses the model
 
     @property
     def nodes(self) -> Sequence[str]:
@@ -233,10 +247,10 @@ class InvalidConversion(AboutConversion):
 
 @dataclass(frozen=True)
 class ErrorsAddUp(AboutConversion):
-    """The conversion and the target are each within the limit, but not together."""
+    """The conversion and the target are each within the tolerance, but not together."""
 
     relative_error: float  # of the target against the original
-    of_target: float  # against the reference
+    of_target: float  # the target's relative error against the reference
 
 
 @dataclass(frozen=True)
@@ -252,11 +266,11 @@ class OpenConversion(Conclusion):
 
 @dataclass(frozen=True)
 class Observed(Conclusion):
-    """What explains the outputs that the user's program has saved."""
+    """This conclusion explains the outputs that the user's program has saved."""
 
     between_sides: Conclusion
     match: Match
-    inputs: Sequence[str] = ()  # those to which the program must have made the changes
+    inputs: Sequence[str] = ()  # the inputs to which the program must have made the changes
     changes: Sequence[InputChange] = ()
     evaluator_agrees_with: str = ""  # "observed" or "sides", if either
 

@@ -1,4 +1,4 @@
-"""What was found about a conversion or an export, as plain data."""
+"""What was found about a conversion or an export, as plain data in the user's names."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -13,17 +13,20 @@ from ..oracle.metric import Measures
 from . import locate
 from .locate import Point
 
-ERRORS_MEASURED = 8  # with more regions, only the error with all of them is
+ERRORS_MEASURED = 8  # with more regions, the error is measured only once all are restored
 
 
 class Region(NamedTuple):
-    converted: Sequence[str]  # its nodes in each model
+    """A region is a subgraph of a converted model, with its counterpart in the original."""
+
+    converted: Sequence[str]  # the names of its nodes in each model
     original: Sequence[str]
-    error_left: float | None  # with it and those before it restored; None if that was not measured, or does not run
+    # The error once this region and all earlier ones are restored; None if that was not measured, or does not run.
+    error_left: float | None
 
 
 class Reason(enum.Enum):
-    """Why a module's export is wrong, as a run has shown it."""
+    """A reason says why a module's export is wrong, as a run has shown it."""
 
     TRAINING = enum.auto()
     RANDOM = enum.auto()
@@ -38,25 +41,29 @@ class Reason(enum.Enum):
 
 
 class WrongModule(NamedTuple):
+    """A wrong module is a PyTorch module whose exported nodes do not give its results."""
+
     name: str  # qualified; empty for the model's own code
     kind: str
     relative_error: float  # the error of its nodes on PyTorch's own inputs
     nodes: Sequence[str]
     reason: Reason
-    operators: Sequence[str]  # PyTorch's, with their arguments, if those are at fault
+    operators: Sequence[str]  # PyTorch's operators with their arguments, if they are at fault
 
 
 @dataclass(frozen=True)
 class Conversion:
+    """A conversion holds how far the converted model is from its original, and what is to blame."""
+
     relative_error: float | None  # the converted model's error; None if it does not run
     measures: Measures | None
     kind: Literal["quantization", "float16", "export", "other"]
-    regions: Sequence[Region] = ()  # the fewest that make it right
-    option: str = ""  # of the user's tool, which takes a list of nodes to leave alone; empty if there is none
-    renamed: Sequence[str] = ()  # what that tool calls some of those nodes by the time that it reads the list
+    regions: Sequence[Region] = ()  # the fewest regions whose restoring makes the model right
+    option: str = ""  # the option of the user's converter that lists nodes to leave alone; empty if there is none
+    renamed: Sequence[str] = ()  # the names that the converter has given some nodes before it reads that list
     errors: Sequence[Point] = ()
     local_errors: Sequence[Point] = ()
-    region_ways: Sequence[float] = ()
+    region_ways: Sequence[float] = ()  # how far through the model each region lies, from 0 to 1
     modules: Sequence[WrongModule] = ()  # with a PyTorch original
 
     @property
@@ -68,11 +75,8 @@ class Conversion:
         return list(dict.fromkeys([*(node for region in self.regions for node in region.original), *self.renamed]))
 
 
-# The restored regions of a conversion, in the user's names.
-
-
 def describe_regions(measured: Conversion, chosen: Sequence[str], trials: Restorations) -> Conversion:
-    """They are added to those that it has."""
+    """Return `measured` with the `chosen` regions added to its own, and with the errors along the model."""
     regions, pair = trials.regions, trials.regions.pair
     described = list(measured.regions)
     for count, name in enumerate(chosen, 1):
@@ -104,6 +108,6 @@ def describe_regions(measured: Conversion, chosen: Sequence[str], trials: Restor
 
 
 def _names(case: Case, indices: set[int]) -> list[str]:
-    """Without the nodes that only prepare weights. One without a name goes by its first output."""
+    """Return the names of these nodes, except those that only prepare weights. An unnamed one goes by its output."""
     nodes = [case.nodes[index] for index in sorted(indices)]
     return [node.name or key_of(node) for node in nodes if not case.varying.isdisjoint(node.output)]

@@ -1,4 +1,10 @@
-"""Ask ONNX's own reference implementation which side is right."""
+"""Run the experiments on a repro that give evidence about its bug.
+
+- `third_opinion` asks ONNX's own reference implementation which side is right.
+- `optimized_graph` shows what ONNX Runtime's optimizers make of the repro.
+- `find_twins` tries the same case with one change each, derived from the operators' schemas.
+- `what_spares` and `is_spared_alike` tell two bugs in one operator apart, by the attributes that avoid them.
+"""
 
 import itertools
 import re
@@ -48,7 +54,11 @@ MOST_TRIED = 8
 def third_opinion(
     comparator: Comparator, case: Case, trial: Trial, specification: Specification, own: Case | None = None
 ) -> Opinion:
-    """`own` is the same case with the user's values and sizes. Shrinking can wake a bug of the evaluator's."""
+    """Ask ONNX's evaluator which side is right.
+
+    `own` is the same case with the user's values and sizes. It is asked about too, since shrinking can expose a bug of
+    the evaluator's.
+    """
     try:
         onnx.checker.check_model(case.model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
@@ -56,13 +66,13 @@ def third_opinion(
         return Opinion("invalid", text)
     if any(runner and runner.side.engine is ONNX_REFERENCE for runner in (comparator.reference, comparator.target)):
         return Opinion("unknown", "")  # no engine is evidence for itself
-    found = _opinion(case, trial, comparator.tolerance, specification)
+    found = _ask_evaluator(case, trial, comparator.tolerance, specification)
     if found.agrees_with != "target":
         return found
     trials = [(case, trial)]
     if own is not None:
         trials.append((own, comparator.trial(own)))
-        if _opinion(*trials[-1], comparator.tolerance, specification).agrees_with in ("reference", "neither"):
+        if _ask_evaluator(*trials[-1], comparator.tolerance, specification).agrees_with in ("reference", "neither"):
             return Opinion("unknown", "onnx.reference gives no clear answer, since it changes sides with the sizes.")
     if any(_contradicts_itself(*pair, comparator, specification) for pair in trials):
         text = "onnx.reference has the target's fault too: it gives the reference's results once a node is rewritten."
@@ -71,7 +81,7 @@ def third_opinion(
 
 
 def _contradicts_itself(case: Case, trial: Trial, comparator: Comparator, specification: Specification) -> bool:
-    """Return whether the evaluator sides with the reference once a node is rewritten. It may share the target's bug."""
+    """Return whether the evaluator sides with the reference once a node is rewritten. It may have the target's bug."""
     # ONNX's definitions are left out, since some lose digits that the operators keep.
     exact = [name for name, rewrite in REWRITES.items() if rewrite is not by_definition]
     for name, node in product(exact, case.nodes[:MOST_REWRITTEN]):
@@ -79,7 +89,7 @@ def _contradicts_itself(case: Case, trial: Trial, comparator: Comparator, specif
             _, rewritten = Change(rewritten=((key_of(node), name),)).applied(comparator, case)
         except CannotRewrite:
             continue
-        if _opinion(rewritten, trial, comparator.tolerance, specification).agrees_with == "reference":
+        if _ask_evaluator(rewritten, trial, comparator.tolerance, specification).agrees_with == "reference":
             return True
     return False
 
@@ -94,7 +104,7 @@ def by_original(right_side: str, evaluators: Opinion) -> Opinion:
     return Opinion(right_side, text, is_originals=True)
 
 
-def _opinion(case: Case, trial: Trial, tolerance: Tolerance, specification: Specification) -> Opinion:
+def _ask_evaluator(case: Case, trial: Trial, tolerance: Tolerance, specification: Specification) -> Opinion:
     evaluated = specification.evaluate(case, known_to_end=trial.expected is not None)
     if evaluated is None:
         return Opinion("unknown", "onnx.reference was not asked, since it might take too long.")
@@ -117,11 +127,8 @@ def _agree(side: Outcome, evaluated: Outcome, tolerance: Tolerance) -> bool:
     return True
 
 
-# The graph that ONNX Runtime's optimizers make of the repro.
-
-
 def optimized_graph(case: Case, runner: Runner, timeout: float | None) -> list[str]:
-    """A line for each node. Empty if the runtime does not get as far as saving it."""
+    """Return a line for each node that ONNX Runtime's optimizers make of the case, or none if it is not saved."""
     path = Path(tempfile.mkdtemp(dir=runner.pool.folder), "optimized.onnx")
     if replace(runner, optimized_path=path).open(case, timeout, None).fault or not path.exists():
         return []
@@ -130,29 +137,28 @@ def optimized_graph(case: Case, runner: Runner, timeout: float | None) -> list[s
     # The names that optimizers make up would be the user's too, if they had saved an optimized model.
     made_up = dict.fromkeys(name for node in nodes for name in (*node.input, *node.output) if name not in known)
     renamed = {name: f"a{number}" for number, name in enumerate(made_up)}
-    return [_line(node, renamed) for node in nodes]
+    return [_format_node(node, renamed) for node in nodes]
 
 
-def _line(node: NodeProto, renamed: dict[str, str]) -> str:
+def _format_node(node: NodeProto, renamed: dict[str, str]) -> str:
     inputs, outputs = (", ".join(renamed.get(name, name) for name in names) for names in (node.input, node.output))
     operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
     shown = sorted((one for one in node.attribute if one.type in SHOWN_TYPES), key=lambda one: one.name)
-    attributes = f" <{', '.join(f'{one.name} = {_value(one)}' for one in shown)}>" if shown else ""
+    attributes = f" <{', '.join(f'{one.name} = {_format_value(one)}' for one in shown)}>" if shown else ""
     return f"{outputs} = {operator}{attributes} ({inputs})"
 
 
-def _value(attribute: AttributeProto) -> str:
+def _format_value(attribute: AttributeProto) -> str:
     if attribute.type == AttributeProto.STRING:
         return f'"{attribute.s.decode(errors="replace")}"'
-    return (
-        f"{attribute.f:.5g}" if attribute.type == AttributeProto.FLOAT else str(helper.get_attribute_value(attribute))
-    )
-
-
-# The repro's nearest passing twins: the same case with one change, derived from the operators' schemas.
+    if attribute.type == AttributeProto.FLOAT:
+        return f"{attribute.f:.5g}"
+    return str(helper.get_attribute_value(attribute))
 
 
 class Variant(NamedTuple):
+    """A variant is the repro with one change."""
+
     change: str  # in words
     case: Case
 
@@ -160,9 +166,16 @@ class Variant(NamedTuple):
 def find_twins(
     case: Case, failure: Failure, comparator: Comparator, specification: Specification, sessions: int
 ) -> list[Twin]:
-    kinds = (_sizes(case, comparator, specification), _runs(case), _attributes(case), _operands(case), _types(case))
+    """Try variants of the repro, about `sessions` at most, and return whether each one passes."""
+    kinds = (
+        _vary_sizes(case, comparator, specification),
+        _vary_runs(case),
+        _vary_attributes(case),
+        _vary_operands(case),
+        _vary_types(case),
+    )
     found: list[Twin] = []
-    for variant in _taking_turns(kinds):
+    for variant in _take_turns(kinds):
         trial = comparator.trial(variant.case)
         if trial.status is not Status.UNKNOWN and _ran_on(comparator.target.side.provider, trial):
             found.append(Twin(variant.change, trial.passed))
@@ -173,14 +186,14 @@ def find_twins(
     return found
 
 
-def _taking_turns(kinds: Iterable[Iterator[Variant]]) -> Iterator[Variant]:
-    """So that each kind of change gets some of the sessions."""
+def _take_turns(kinds: Iterable[Iterator[Variant]]) -> Iterator[Variant]:
+    """Yield one variant of each kind in turn, so that each kind of change gets some of the sessions."""
     for one_of_each in itertools.zip_longest(*kinds):
         yield from (variant for variant in one_of_each if variant)
 
 
 def _ran_on(provider: str, trial: Trial) -> bool:
-    """A twin that the provider leaves to the CPU says nothing about the provider."""
+    """Return whether the provider took any node. A twin that it leaves to the CPU says nothing about it."""
     return trial.actual is not None and (not trial.actual.providers or provider in trial.actual.providers)
 
 
@@ -192,8 +205,8 @@ def _passes_on_second_run(case: Case, comparator: Comparator) -> bool:
     return not any(one.difference.kind for one in second)
 
 
-def _sizes(case: Case, comparator: Comparator, specification: Specification) -> Iterator[Variant]:
-    """Where a size had to stay large, one less shows the boundary."""
+def _vary_sizes(case: Case, comparator: Comparator, specification: Specification) -> Iterator[Variant]:
+    """Yield variants in which a size that had to stay large is one smaller, which shows the boundary."""
     everything = list(sizes.sizes(case))
     large = [size for size in everything if size.place == "dimension" and size.value > SMALL]
     first_of_each_value = {size.value: size for size in reversed(large)}
@@ -206,13 +219,16 @@ def _sizes(case: Case, comparator: Comparator, specification: Specification) -> 
                 break
 
 
-def _runs(case: Case) -> Iterator[Variant]:
+def _vary_runs(case: Case) -> Iterator[Variant]:
     if len(case.feeds) > 1:
         yield Variant("with the last inputs alone in a new session", slots.only_runs(case, [len(case.feeds) - 1]))
 
 
-def _attributes(case: Case) -> Iterator[Variant]:
-    """Attributes that the repro sets come first: the search has found them to matter."""
+def _vary_attributes(case: Case) -> Iterator[Variant]:
+    """Yield variants with one attribute changed.
+
+    The attributes that the repro sets come first, since the search has found that they matter.
+    """
     for is_set in (True, False):
         for index, node in enumerate(case.nodes):
             for name, value in other_values(case, node):
@@ -221,7 +237,7 @@ def _attributes(case: Case) -> Iterator[Variant]:
 
 
 def with_attribute(case: Case, index: int, name: str, value: str | int | None) -> Variant:
-    """None takes the attribute away."""
+    """Return the variant in which a node's attribute has this value. None removes the attribute."""
     model = graph.copy_of(case.model)
     node = model.graph.node[index]
     is_only_one = [other.op_type for other in case.nodes].count(node.op_type) == 1
@@ -234,6 +250,7 @@ def with_attribute(case: Case, index: int, name: str, value: str | int | None) -
 
 
 def other_values(case: Case, node: NodeProto) -> Iterator[tuple[str, str | int | None]]:
+    """Yield the name of an attribute and another value to try for it. None stands for leaving it out."""
     opset = case.opsets.get(node.domain, 1)
     schema = next((v for v in onnx_versions(node.domain, node.op_type) if v.since_version <= opset), None)
     if schema is None:
@@ -252,9 +269,10 @@ def other_values(case: Case, node: NodeProto) -> Iterator[tuple[str, str | int |
 
 
 def _alternatives(schema: defs.OpSchema, name: str, current: str) -> list[str]:
-    """Schemas list an attribute's choices in prose only, quoted or in capitals.
+    """Guess the other choices for a string attribute.
 
-    That prose also quotes the other attributes and operands. The reference refuses only a guess that it reads.
+    Schemas list the choices only in prose, quoted or in capitals. That prose also quotes other attributes and operands,
+    which are left out here, since the reference refuses a wrong guess only if it reads the attribute.
     """
     quoted = re.findall(r"""["'`](\w+)["'`]|\b([A-Z]{3,}(?:_[A-Z]+)*)\b""", schema.attributes[name].description)
     own_default = schema.attributes[name].default_value.s.decode()
@@ -263,8 +281,8 @@ def _alternatives(schema: defs.OpSchema, name: str, current: str) -> list[str]:
     return [word for word in dict.fromkeys(map("".join, quoted)) if word not in no_choices]
 
 
-def _operands(case: Case) -> Iterator[Variant]:
-    """Each input as a constant, and each constant as an input."""
+def _vary_operands(case: Case) -> Iterator[Variant]:
+    """Yield variants with each input as a constant, and with each constant as an input."""
     top_level = {tensor.name for tensor in case.model.graph.initializer} | set(case.feeds[0])
     for slot in slots.slots(case):
         if slot.key not in top_level or not slot.uses:
@@ -283,7 +301,7 @@ def _operands(case: Case) -> Iterator[Variant]:
             yield Variant(f"with {operand} as a constant", constant)
 
 
-def _types(case: Case) -> Iterator[Variant]:
+def _vary_types(case: Case) -> Iterator[Variant]:
     used = edits.element_types(case)
     if half := used.intersection(tensors.HALF_TYPES):
         yield Variant("in float32", edits.retype(case, half, TensorProto.FLOAT))
@@ -293,11 +311,8 @@ def _types(case: Case) -> Iterator[Variant]:
         yield Variant("in float32", edits.retype(case, [TensorProto.DOUBLE], TensorProto.FLOAT))
 
 
-# Tell two bugs in one operator apart, by the attributes that spare them.
-
-
 class Sparing(NamedTuple):
-    """A value of an attribute with which some failing nodes pass. None stands for leaving the attribute out."""
+    """A sparing is a value of an attribute with which some failing nodes pass. None leaves the attribute out."""
 
     operator: str
     attribute: str
@@ -315,7 +330,7 @@ class Sparing(NamedTuple):
 
 
 def what_spares(comparator: Comparator, case: Case) -> list[Sparing]:
-    """Return the changes of one attribute with which a failing case passes. Those that it sets are tried first."""
+    """Return the changes of one attribute with which a failing case passes. Attributes that it sets go first."""
     changes = [(node, *change) for node in case.nodes for change in other_values(case, node)]
     changes.sort(key=lambda change: graph.attribute(change[0], change[1]) is None)
     tried = (Sparing(node.op_type, name, value) for node, name, value in itertools.islice(changes, MOST_TRIED))
@@ -332,6 +347,6 @@ def spares(comparator: Comparator, case: Case, sparing: Sparing) -> bool:
 
 def is_spared_alike(first: Sequence[Sparing], comparator: Comparator, second: Case) -> bool:
     """Return whether something that spares a first bug spares this second case too, or nothing spares either."""
-    return (
-        any(spares(comparator, second, sparing) for sparing in first) if first else not what_spares(comparator, second)
-    )
+    if first:
+        return any(spares(comparator, second, sparing) for sparing in first)
+    return not what_spares(comparator, second)

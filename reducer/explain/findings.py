@@ -29,13 +29,15 @@ from .locate import Diagram, Point
 
 @dataclass(frozen=True)
 class Twin:
+    """A twin is the repro with one small change. This holds the change in words, and whether it then passes."""
+
     change: str
     passes: bool
 
 
 @dataclass(frozen=True)
 class Opinion:
-    """What onnx.reference makes of the repro."""
+    """An opinion says which side onnx.reference, or the user's original, agrees with on the repro."""
 
     agrees_with: str  # "reference", "target", "both", "neither", "invalid", or "unknown" if it cannot run the repro
     text: str
@@ -43,12 +45,14 @@ class Opinion:
 
 
 class Rate(NamedTuple):
+    """A rate says in how many sessions the repro has failed."""
+
     failed: int
     sessions: int
 
 
 class Behind(NamedTuple):
-    """How the repro does on the provider that takes the nodes which the target leaves."""
+    """This says how the repro does on the provider that takes the nodes which the target leaves."""
 
     label: str
     fails: bool
@@ -56,6 +60,8 @@ class Behind(NamedTuple):
 
 @dataclass(frozen=True)
 class Explanation:
+    """An explanation holds what the experiments on a repro have shown."""
+
     workaround: Change | None = None
     cures_model: bool = False  # the user's whole model is right with that workaround alone
     twins: Sequence[Twin] = ()
@@ -68,6 +74,8 @@ class Explanation:
 
 @dataclass(frozen=True)
 class PublicSetup:
+    """A public setup is a side and its release, as shared files may name them."""
+
     side: Side
     release: str
     needs: Sequence[str] = ()  # a placeholder for each private setting that the failure needs
@@ -75,11 +83,11 @@ class PublicSetup:
 
 @dataclass(frozen=True)
 class Repro:
-    """All that the writers of shared files may know. Nothing in here comes from the original."""
+    """A repro holds all that the writers of shared files may know. Nothing in it comes from the user's model."""
 
     case: Case
     failure: Failure  # its text is cleaned
-    providers: Sequence[str]  # those that ran its nodes, where the release tells
+    providers: Sequence[str]  # the providers that ran its nodes, where the release tells
     reference: PublicSetup | None
     target: PublicSetup | None  # None for the user's own command
     tolerance: Tolerance
@@ -91,13 +99,13 @@ class Repro:
     # The failing output on each side, as repro.py saw it.
     expected: np.ndarray | None = None
     actual: np.ndarray | None = None
-    is_plainly_wrong: bool = False  # by a share of each output's largest value, which takes few lines to check
+    is_plainly_wrong: bool = False  # wrong by its relative error, which a short script can check
     snippet: str = ""  # a short script that has shown the failure
     model_is_invalid: bool = False  # ONNX's checker refuses both the repro and the user's model
 
     @property
     def operators(self) -> list[str]:
-        """Each once."""
+        """The names of the repro's operators, each listed once."""
         return [name.partition(" ")[0] for name in self.disclosure.operators]
 
     @property
@@ -141,7 +149,7 @@ class Repro:
 
 
 class Measured(NamedTuple):
-    """A model on the target, over all the user's samples."""
+    """This holds the error, speed and size of a model on the target, over all the user's samples."""
 
     relative_error: float | None  # the worst error; None without a reference, or if it does not run
     seconds: float | None  # of one run; None if it does not run
@@ -151,15 +159,17 @@ class Measured(NamedTuple):
 
 @dataclass(frozen=True)
 class Fix:
+    """A fix describes the fixed model that was written, and how it compares with the user's."""
+
     files: Sequence[Path]
     side: Side  # what to run it on
     before: Measured
     after: Measured
-    is_right: bool  # else its bugs are cured, and rounding or random numbers leave it beyond the limit
+    is_right: bool  # if False, its bugs are cured, but rounding or random numbers leave it beyond the tolerance
     checked_on: str  # which inputs, in words
-    nodes: Mapping[str, Sequence[str]]  # the user's, by what was done to them
+    nodes: Mapping[str, Sequence[str]]  # the user's names of nodes, by what was done to them
     in_float32: Sequence[str] = ()
-    weights_in_8_bits: int = 0  # of those that restored nodes have brought along
+    weights_in_8_bits: int = 0  # how many of the restored nodes' weights are stored in 8 bits
 
 
 class Bug(NamedTuple):
@@ -185,13 +195,13 @@ Culprit = Bug
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause, in the user's own names."""
+    """A finding is one cause with its nodes, its change and its repro, in the user's own names."""
 
     conclusion: Conclusion
     failure: Failure | None = None  # of the model, once the causes that were found before it are cured
-    error: float = 0.0  # what it adds to the outputs, as a share of their scale; infinite where that has no size
-    change: Change = field(default_factory=Change)  # takes it away, so that the next cause shows
-    nodes: Sequence[UsersNode] = ()  # those that still fail
+    error: float = 0.0  # the relative error that it adds to the outputs; infinite where that has no size
+    change: Change = field(default_factory=Change)  # takes the cause away, so that the next cause shows
+    nodes: Sequence[UsersNode] = ()  # the nodes that still fail
     same_pattern: Sequence[str] = ()
     profile: Sequence[Point] = ()
     fault_ways: Sequence[float] = ()
@@ -199,10 +209,10 @@ class Finding:
     notes: Sequence[str] = ()
     bug: Bug | None = None
     repro: Repro | None = None
-    files: Mapping[str, bytes] = field(default_factory=dict)  # the repro's, by suffix
+    files: Mapping[str, bytes] = field(default_factory=dict)  # the repro's files, by suffix
     receipt: Sequence[Item] = ()
     unshared: Case | None = None  # the best case so far, where no repro was reached
-    sessions: int = 0  # of the target, to find and reduce it
+    sessions: int = 0  # how many of the target's sessions it took to find and reduce
 
     @property
     def node_names(self) -> list[str]:
@@ -215,19 +225,19 @@ class Finding:
 
 @dataclass(frozen=True)
 class Workaround:
-    """The settings of all causes together."""
+    """A workaround holds the settings of all causes together."""
 
     change: Change
-    side: Side  # the user's, with that change
+    side: Side  # the user's side, with that change
     cures_model: bool | None  # None if no run could tell
     error_left: float | None  # the error of the user's model with it
 
 
 @dataclass(frozen=True)
 class Report:
-    """All that a reduction has found."""
+    """A report holds all that a reduction has found."""
 
-    findings: Sequence[Finding]  # the gravest first
+    findings: Sequence[Finding]  # the most severe first
     reference: str | None
     target: str
     nodes_before: int
@@ -237,7 +247,7 @@ class Report:
     fix: Fix | None = None
     measures: Measures | None = None  # of the target against the reference, by the user's metric
     output_errors: Mapping[str, float] = field(default_factory=dict)  # the worst over all samples
-    tried: Sequence[str] = ()  # where there was nothing to reduce
+    tried: Sequence[str] = ()  # what was tried, where there was nothing to reduce
     target_sessions: int = 0  # before the explanation
     passes: bool = False  # whether the user's model, as it is, passes on the target
     given_flags: frozenset[str] = frozenset()
@@ -251,7 +261,10 @@ class Report:
         return [finding for finding in self.findings if finding.conclusion.verdict is not Verdict.AGREE]
 
     def portion_of(self, finding: Finding) -> float | None:
-        """Its part in the errors of all causes together; None for a crash, a NaN or another label among several."""
+        """Return a finding's fraction of the errors of all causes together.
+
+        Among several causes, that is None for one whose error has no size: a crash, a NaN or another label.
+        """
         total = sum(cause.error for cause in self.causes if math.isfinite(cause.error))
         if len(self.causes) == 1:
             return 1.0
@@ -260,9 +273,11 @@ class Report:
 
 @dataclass(frozen=True)
 class SampleResult:
+    """A sample result says how one sample did in `compare`."""
+
     name: str
     ok: bool
-    errors: Mapping[str, float]  # of each output, as a share
+    errors: Mapping[str, float]  # the relative error of each output
     fault: Fault | None  # of the target
     is_whole_file: bool
     score: Score = field(default_factory=Score)
@@ -275,11 +290,13 @@ class SampleResult:
 
 @dataclass(frozen=True)
 class Compared:
+    """This holds all that `compare` has found."""
+
     reference: str
     target: str
     measures: Measures
     samples: Sequence[SampleResult]
-    command: str  # reduces the worst
+    command: str  # the command that reduces the worst sample
     notes: Sequence[str]
 
     @property
@@ -289,6 +306,8 @@ class Compared:
 
 @dataclass(frozen=True)
 class ChangedOutput:
+    """A changed output is one whose shape is different after anonymizing."""
+
     name: str
     shape_before: list[int]
     shape_after: list[int]
@@ -296,7 +315,7 @@ class ChangedOutput:
 
 @dataclass(frozen=True)
 class Work:
-    """One run of the original on its inputs, and one of the anonymized model on the inputs that come with it."""
+    """This compares one run of the user's model with one of the anonymized model, each on its own inputs."""
 
     seconds_before: float
     seconds_after: float
@@ -305,8 +324,10 @@ class Work:
 
 @dataclass(frozen=True)
 class Anonymized:
+    """This holds all that `anonymize` has to report."""
+
     disclosure: Disclosure
     receipt: Sequence[Item]
     work: Work
     has_target: bool
-    failure_survived: bool | None  # None if there was none to keep
+    failure_survived: bool | None  # None if there was no failure to keep

@@ -1,4 +1,4 @@
-"""Where the fault lies in the user's model, and where else it could."""
+"""Find where the fault lies in the user's model and where else it could, and choose the nodes to draw."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ Place = dict[str, NodeProto]  # nodes of the whole model, by the names of a patt
 
 MOST_BOXES = 40
 MOST_NEIGHBOURS = 4  # of one node, in one direction
-REACH = 2
+REACH = 2  # how many steps from a blamed node a neighbour may be
 
 
 @dataclass(frozen=True)
 class Point:
-    """The error at one node of the user's model."""
+    """A point holds the error at one node of the user's model."""
 
     way: float  # how far through the model, from 0 to 1
     node: str
@@ -34,14 +34,16 @@ class Box(NamedTuple):
 
 
 class Diagram(NamedTuple):
+    """A diagram holds the boxes and the edges that a page draws."""
+
     boxes: Sequence[Box] = ()  # each after those that it reads
     edges: Sequence[tuple[int, int]] = ()  # from a box to its reader
 
 
 def places(whole: Case, small: Case, simplest: Case | None = None) -> list[Place]:
-    """Where the model has the small case's operators, wired alike. The case's own place comes first.
+    """Return the places where the model has the small case's operators, wired alike. The case's own comes first.
 
-    Of their attributes, only those count that the `simplest` form of the case still has, since it needs no others.
+    Only the attributes that the `simplest` form of the case still has must match, since the failure needs no others.
     """
     producers = {name: node for node in graph.all_nodes(whole.model) for name in node.output if name}
     needed = {node.name: node.attribute for node in graph.all_nodes(simplest.model)} if simplest else {}
@@ -71,7 +73,10 @@ def places(whole: Case, small: Case, simplest: Case | None = None) -> list[Place
 
 
 def _with_ranks_of_the_first(found: list[Place], whole: Case) -> list[Place]:
-    """The search keeps the operands' ranks, so no run has shown the failure with others."""
+    """Keep the places whose operands may have the same ranks as those of the first place.
+
+    The search keeps the operands' ranks, so no run has shown the failure with others.
+    """
     types = graph.inferred_types(whole.model)
 
     def ranks(node: NodeProto) -> list[int | None]:
@@ -86,7 +91,7 @@ def _with_ranks_of_the_first(found: list[Place], whole: Case) -> list[Place]:
 
 
 def holders(whole: Case, names: Collection[str]) -> list[int]:
-    """The nodes of the main graph that are these nodes, or hold or call them."""
+    """Return the indices of the main graph's nodes that are these nodes, or hold or call them."""
     functions = {function.name: function for function in whole.model.functions}
 
     def holds(node: NodeProto) -> bool:
@@ -99,28 +104,23 @@ def holders(whole: Case, names: Collection[str]) -> list[int]:
 
 
 def named(whole: Case, users_names: Collection[str], names: Names) -> list[int]:
+    """Return the indices of the nodes that the user calls by these names."""
     return [index for index, node in enumerate(whole.nodes) if names.restore(node.name) in users_names]
 
 
 def way(whole: Case, index: int) -> float:
+    """Return how far through the model a node lies, from 0 to 1."""
     return index / max(len(whole.nodes) - 1, 1)
 
 
 def profile(whole: Case, errors: Mapping[str, float], names: Names) -> list[Point]:
-    points = sorted(
-        (whole.producers[name], relative_error) for name, relative_error in errors.items() if name in whole.producers
-    )
-    return [
-        Point(way(whole, index), names.restore(whole.nodes[index].name), relative_error)
-        for index, relative_error in points
-    ]
-
-
-# The nodes to draw: all of a repro, or some of the user's model among their neighbours.
+    """Turn the errors of values into points along the model, in its order."""
+    points = sorted((whole.producers[name], error) for name, error in errors.items() if name in whole.producers)
+    return [Point(way(whole, index), names.restore(whole.nodes[index].name), error) for index, error in points]
 
 
 def diagram_of_repro(case: Case) -> Diagram:
-    """With its inputs, weights and outputs."""
+    """Return a diagram of the repro's nodes, with its inputs, weights and outputs."""
     nodes = list(range(len(case.nodes)))[:MOST_BOXES]
     given = list(dict.fromkeys(name for index in nodes for name in case.reads[index] if name not in case.producers))
     boxes = [Box(name, "input" if name in case.feeds[0] else "weight", "value") for name in given]
@@ -139,6 +139,8 @@ def diagram_of_repro(case: Case) -> Diagram:
 
 
 def diagram_among_neighbours(whole: Case, blamed: Collection[int], restore: Callable[[str], str]) -> Diagram:
+    """Return a diagram of the blamed nodes of the user's model, with their nearest neighbours."""
+
     def before(index: int) -> list[int]:
         return [whole.producers[name] for name in whole.reads[index] if name in whole.producers]
 

@@ -1,4 +1,7 @@
-"""Compare the outputs that the user's own program saved with those of each side."""
+"""Compare the outputs that the user's own program saved with those of each side.
+
+Where they match neither side, the program may prepare its inputs wrongly. The usual mistakes are listed here too.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +29,8 @@ CHANNELS = (3, 1, 4)
 
 
 class Match(NamedTuple):
+    """A match says which sides give the outputs that the user's program has saved."""
+
     roles: list[str]  # of the sides that the observed outputs match
     relative_error: float  # how far they are from the nearer side
 
@@ -54,10 +59,9 @@ def _differences(observed: Observed, outputs: Sequence[str], runs: Runs, toleran
             yield difference(wanted, shaped, tolerance)
 
 
-# The usual mistakes in preparing an input, alone and in pairs.
-
-
 class InputChange(NamedTuple):
+    """An input change is one of the usual mistakes in preparing an input."""
+
     kind: str  # as JSON has it
     in_words: str  # to follow "Your program feeds 'image'"
     apply: Callable[[np.ndarray], np.ndarray]
@@ -67,8 +71,11 @@ Changes = tuple[InputChange, ...]
 
 
 def alone_then_in_pairs(shape: tuple[int, ...]) -> Iterator[list[Changes]]:
-    """Both orders of a pair are there, since most do not commute."""
-    single = list(_for_shape(shape))
+    """Yield a list of the single changes for an input of this shape, and then a list of their pairs.
+
+    Both orders of a pair are listed, since most changes do not commute.
+    """
+    single = list(_changes_for_shape(shape))
     yield [(change,) for change in single]
     yield [pair for pair in itertools.permutations(single, 2) if pair[0].kind != pair[1].kind]
 
@@ -80,19 +87,19 @@ def apply_changes(changes: Changes, array: np.ndarray, element_type: int) -> np.
     return tensors.convert(np.ascontiguousarray(changed), element_type)
 
 
-def _for_shape(shape: tuple[int, ...]) -> Iterator[InputChange]:
+def _changes_for_shape(shape: tuple[int, ...]) -> Iterator[InputChange]:
     yield InputChange("scale", "with values 255 times as large, as from 0 to 255", lambda array: array * 255)
     yield InputChange("scale", "divided by 255", lambda array: array / 255)
     if len(shape) < 3:
         return
     axis = next((axis for count in CHANNELS for axis in (-3, -1) if shape[axis] == count), -3)
     if shape[axis] in (3, 4):
-        yield InputChange("channels_reversed", "as blue, green, red", partial(_reversed, axis))
+        yield InputChange("channels_reversed", "as blue, green, red", partial(_reverse_channels, axis))
     for name, (mean, spread) in NORMALIZATIONS.items():
         if shape[axis] == 3 or (shape[axis] == 1 and len(set(mean)) == 1):
             statistics = [np.reshape(one[: shape[axis]], (-1, *[1] * (-1 - axis))) for one in (mean, spread)]
-            yield InputChange("normalized", f"normalized by {name}", partial(_normalized, *statistics))
-            yield InputChange("normalized", f"without being normalized by {name}", partial(_restored, *statistics))
+            yield InputChange("normalized", f"normalized by {name}", partial(_normalize, *statistics))
+            yield InputChange("normalized", f"without being normalized by {name}", partial(_denormalize, *statistics))
     own, other = ("first", "last") if axis == -3 else ("last", "first")
     yield InputChange("layout", f"with its channels {other}, and not {own}", partial(_in_other_layout, axis))
     yield InputChange(
@@ -105,23 +112,23 @@ def _for_shape(shape: tuple[int, ...]) -> Iterator[InputChange]:
         yield InputChange("transposed", words, lambda array: array.swapaxes(*plane).reshape(array.shape))
 
 
-def _reversed(axis: int, array: np.ndarray) -> np.ndarray:
+def _reverse_channels(axis: int, array: np.ndarray) -> np.ndarray:
     return array.take([2, 1, 0, 3][: array.shape[axis]], axis)
 
 
-def _normalized(mean: np.ndarray, spread: np.ndarray, array: np.ndarray) -> np.ndarray:
+def _normalize(mean: np.ndarray, spread: np.ndarray, array: np.ndarray) -> np.ndarray:
     return (array - mean) / spread
 
 
-def _restored(mean: np.ndarray, spread: np.ndarray, array: np.ndarray) -> np.ndarray:
+def _denormalize(mean: np.ndarray, spread: np.ndarray, array: np.ndarray) -> np.ndarray:
     return array * spread + mean
 
 
 def _in_other_layout(axis: int, array: np.ndarray) -> np.ndarray:
-    """The buffer is in the other order, and the model reads it in its own."""
+    """Return what the model reads if the buffer has the channels at the other end."""
     return np.moveaxis(array, axis, -4 - axis).reshape(array.shape)
 
 
 def _from_other_layout(axis: int, array: np.ndarray) -> np.ndarray:
-    """The inverse, for a sample that has the mistake itself."""
+    """Undo `_in_other_layout`, for a sample that has the mistake itself."""
     return np.moveaxis(array.reshape(np.moveaxis(array, axis, -4 - axis).shape), -4 - axis, axis)
