@@ -1,1 +1,1 @@
-"""Find what a converter broke, by taking parts of the original model back. Start at `blame.py`."""
+"""Find what a converter broke, by restoring regions of the original model. Start at `blame.py`."""

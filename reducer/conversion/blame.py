@@ -1,6 +1,7 @@
 """Find the fewest regions that, taken from the original, make the converted model right.
 
-A ranking only says what to try first. A region is blamed because the model is wrong without it.
+The regions are ranked by their own error, by its effect on the outputs, or by the text of an error. A ranking only says
+what to try first. A region is blamed because the model is wrong without it.
 """
 
 import contextlib
@@ -25,19 +26,25 @@ from . import match, restore, tolerance
 from .pair import Pair, distance
 from .restore import Regions
 
-SESSIONS, SESSIONS_FOR_WEIGHTS = 32, 12
+SESSIONS = 32
+SESSIONS_FOR_WEIGHTS = 12
 FEW_REGIONS = 16
-# The fewest regions only just pass, so other inputs would fail. The model has to be right with errors so much larger.
-MARGIN, MARGIN_WITH_8_BITS = 1.6, 1.3
-HELD_OUT = 4  # one sample in so many
-ENOUGH_ROWS, NEARBY_SAMPLES = 256, 24
+# The fewest regions only just pass, so other inputs would fail. The model must pass with its errors times a margin.
+MARGIN = 1.6
+MARGIN_WITH_8_BITS = 1.3
+HELD_OUT = 4  # one in this many samples is held out of the search
+ENOUGH_ROWS = 256
+NEARBY_SAMPLES = 24
 
-FEW_REGIONS_TO_RANK, MOST_RUNS = 8, 160
-COST_OF_A_PRODUCT = 8  # against another node. A conversion is mostly done for the sake of the products
+FEW_REGIONS_TO_RANK = 8
+MOST_RUNS = 160
+COST_OF_A_PRODUCT = 8  # relative to another node, since a conversion is mostly done for the sake of the products
 
 
 @dataclass(frozen=True)
 class Samples:
+    """Samples are feeds, together with the outputs that the original gives for them."""
+
     feeds: Sequence[Feed]
     truth: Outcome
 
@@ -47,32 +54,38 @@ class Samples:
 
 
 class Restorations:
-    """Runs the model with some regions restored, on the run's target."""
+    """Restorations run the model with some regions restored on the comparator's target, and remember the trials."""
 
     def __init__(
         self, regions: Regions, samples: Samples, comparator: Comparator, also: "Restorations | None" = None
     ) -> None:
-        """What works has to work on the samples of `also` too."""
-        self.regions, self.was_cut_short = regions, False
+        """Start with no trials. A choice of regions works only if it works on the samples of `also` too."""
+        self.regions = regions
+        self.was_cut_short = False
         self._samples, self._also = samples, also
         self._comparator = comparator.judging(feeds=samples.feeds)
         self._known: dict[tuple[frozenset[str], frozenset[str]], tuple[Trial, list[float]]] = {}
 
     def trial(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Trial:
-        return self._tried(chosen, in_8_bits)[0]
+        return self._try(chosen, in_8_bits)[0]
 
     def works(self, chosen: Collection[str], margin: float = 1, in_8_bits: Collection[str] = ()) -> bool:
-        is_right = margin in self._tried(chosen, in_8_bits)[1]
+        """Return whether the model passes with these regions restored, even with errors `margin` times as large."""
+        is_right = margin in self._try(chosen, in_8_bits)[1]
         return is_right and (self._also is None or self._also.works(chosen, margin, in_8_bits))
 
     def runs(self, chosen: Collection[str]) -> bool:
+        """Return whether the model gives outputs with these regions restored."""
         return self.trial(chosen).relative_error is not None
 
     def is_known(self, chosen: Collection[str]) -> bool:
         return any(regions == frozenset(chosen) for regions, _ in self._known)
 
     def fewest(self, ranked: Sequence[str], holds: Callable[[Sequence[str]], bool]) -> list[str]:
-        """The shortest start of the ranking that holds, and then as few of those as a budget of sessions finds."""
+        """Return the fewest regions for which `holds` is true, or none if it is not true even for all.
+
+        This finds a short start of the ranking that holds, and then removes regions within a budget of sessions.
+        """
         low, high = 0, 1
         while high < len(ranked) and not holds(ranked[:high]):
             low, high = high, min(high * (2 if high < FEW_REGIONS else 4), len(ranked))
@@ -93,15 +106,16 @@ class Restorations:
             return holds([*cheap, *some])
 
         products = smallest_subset([name for name in kept if name not in cheap], holds_in_budget)
-        kept, cheap = [name for name in kept if name in cheap or name in products], []
+        kept = [name for name in kept if name in cheap or name in products]
+        cheap = []  # from here on, `holds_in_budget` may drop the cheap regions too
         return smallest_subset(kept, holds_in_budget) or kept
 
     def weights_of(self, chosen: Collection[str]) -> list[str]:
-        """Those that the regions bring along, and that could be stored in 8 bits."""
+        """Return the weights that these regions bring along, and that could be stored in 8 bits."""
         return restore.weights_fit_for_8_bits(self.regions.own_weights(chosen))
 
     def weights_in_8_bits(self, chosen: Sequence[str]) -> list[str]:
-        """As many as leave a margin."""
+        """Return as many of the regions' weights as can be stored in 8 bits while the model keeps a margin."""
         weights = self.weights_of(chosen)
         margin = MARGIN_WITH_8_BITS if self.works(chosen, MARGIN) else 1
         budget = self._comparator.within(SESSIONS_FOR_WEIGHTS)
@@ -116,31 +130,33 @@ class Restorations:
     def _multiplies(self, region: str) -> bool:
         return any(multiplies(self.regions.pair.original.nodes[index]) for index in self.regions.in_original[region])
 
-    def _tried(self, chosen: Collection[str], in_8_bits: Collection[str]) -> tuple[Trial, list[float]]:
-        """The trial without its outputs, and the margins with which it passes."""
+    def _try(self, chosen: Collection[str], in_8_bits: Collection[str]) -> tuple[Trial, list[float]]:
+        """Return the trial without its outputs, and the margins with which it passes."""
         key = frozenset(chosen), frozenset(in_8_bits)
         if key not in self._known:
             try:
                 case = self.regions.restored(chosen, in_8_bits)
-                self._known[key] = self._judged(replace(case, feeds=tuple(self._samples.feeds)))
+                self._known[key] = self._judge(replace(case, feeds=tuple(self._samples.feeds)))
             except InvalidGraph:
                 self._known[key] = Trial(Status.UNKNOWN), []
         return self._known[key]
 
-    def _judged(self, case: Case) -> tuple[Trial, list[float]]:
+    def _judge(self, case: Case) -> tuple[Trial, list[float]]:
         truth = self._samples.truth
         trial = self._comparator.against(case, truth)
         margins = [1.0] if trial.passed else []
-        for margin in (MARGIN_WITH_8_BITS, MARGIN) if trial.passed and trial.actual else ():
-            assert trial.actual
-            margins += [margin] * self._comparator.judging(margin=margin).judge(case, truth, trial.actual).passed
+        if trial.passed and trial.actual:
+            for margin in (MARGIN_WITH_8_BITS, MARGIN):
+                if self._comparator.judging(margin=margin).judge(case, truth, trial.actual).passed:
+                    margins.append(margin)
         return replace(trial, actual=None), margins
 
 
 def find_fewest_regions(trials: Restorations, ranked: Sequence[str], wants_8_bits: bool) -> tuple[list[str], list[str]]:
-    """The regions, and those of their weights that can be stored in 8 bits. Empty if not even all regions help.
+    """Return the fewest regions to restore, and those of their weights that can be stored in 8 bits.
 
-    One more region in 8 bits costs far fewer bytes than a weight in float32, so that is tried first.
+    Both are empty if not even all regions help. One more region in 8 bits costs far fewer bytes than a weight in
+    float32, so that is tried first.
     """
 
     def works_in_8_bits(some: Sequence[str]) -> bool:
@@ -156,17 +172,21 @@ def find_fewest_regions(trials: Restorations, ranked: Sequence[str], wants_8_bit
 
 
 def searched_samples(case: Case, worst: int) -> list[int]:
-    """The others show whether a result holds beyond those. With a state, each sample needs those before it."""
+    """Return the samples to search on. The others are held out, to show whether a result holds beyond these.
+
+    With a state none is held out, since each sample needs the ones before it.
+    """
     samples = range(len(case.feeds))
     held_out = [] if case.state else [sample for sample in samples if sample != worst][HELD_OUT - 2 :: HELD_OUT]
     return [sample for sample in samples if sample not in held_out]
 
 
 def nearby_samples(pair: Pair, truth: Outcome, worst: int, comparator: Comparator) -> Samples | None:
-    """The largest error of a few rows says little of the next ones, so variations of the worst sample add more.
+    """Return variations of the worst sample with their truth, or None if they are not needed or not safe.
 
-    They must be inputs that the model is meant for. That is unknown where it has a state or calibrated ranges, or
-    where the user's own function reads the inputs.
+    The largest error of a few rows says little about further rows, so the variations add more. They must be inputs that
+    the model is meant for. That is unknown where it has a state or calibrated ranges, or where the user's own function
+    reads the inputs.
     """
     rows = sum(max((math.prod(array.shape[:-1]) for array in outputs), default=0) for outputs in truth.runs)
     if (
@@ -184,25 +204,23 @@ def nearby_samples(pair: Pair, truth: Outcome, worst: int, comparator: Comparato
     return None if outcome.fault else Samples(feeds, outcome)
 
 
-# Rank the regions by what each one's error does to the outputs that are judged, in a single session.
-#
-# The original gets an input that is added to each matched tensor. Each run feeds one region's own error, and zeros.
-
-
 def rank_by_local_error(regions: Regions) -> list[str]:
     return sorted(regions.in_original, key=lambda name: -regions.matches.local_errors[name])
 
 
 def rank_by_effect(regions: Regions, original: Case, comparator: Comparator) -> list[str]:
-    """`original` has the one sample on which the regions were matched, and so has the run's metric."""
+    """Rank the regions by what each one's error does to the outputs that are judged.
+
+    `original` has the one sample on which the regions were matched, and so has the comparator's metric.
+    """
     ranked, values = rank_by_local_error(regions), regions.matches.local_values
     sizeless = [name for name in ranked if math.isinf(regions.matches.local_errors[name])]
     sized = [name for name in ranked if name not in sizeless and values[name][0].dtype.kind == "f"]
     noisiest = sorted(sized, key=lambda name: -distance(*values[name]))[:MOST_RUNS]
-    effects = _effects(regions, original, noisiest, comparator) if len(ranked) > FEW_REGIONS_TO_RANK else {}
+    effects = _measure_effects(regions, original, noisiest, comparator) if len(ranked) > FEW_REGIONS_TO_RANK else {}
 
     def together(name: str) -> list[str]:
-        """A tensor stays quantized as long as any node around it is."""
+        """Return a region with its readers if it is quantized, since it stays so as long as any node around it is."""
         return [name, *sorted(regions.readers[name])] if regions.matches.taps[name].grid else [name]
 
     def worth(name: str) -> float:
@@ -214,14 +232,20 @@ def rank_by_effect(regions: Regions, original: Case, comparator: Comparator) -> 
     return list(dict.fromkeys([*floats, *worthy, *ranked]))
 
 
-def _effects(regions: Regions, original: Case, names: Sequence[str], comparator: Comparator) -> dict[str, float]:
+def _measure_effects(
+    regions: Regions, original: Case, names: Sequence[str], comparator: Comparator
+) -> dict[str, float]:
+    """Measure how far each region's own error moves the outputs, in a single session.
+
+    The original gets an input that is added to each matched tensor. Each run feeds one region's own error, and zeros
+    for the others.
+    """
     assert comparator.reference
     values = regions.matches.local_values
     zeros = {f"{name}_error": np.zeros((), values[name][0].dtype) for name in names}
     feed = {**original.feeds[0], **zeros}
-    opened = comparator.reference.open(
-        replace(_with_errors(original, names, regions), feeds=(feed,)), comparator.timeout, None
-    )
+    with_errors = replace(_with_errors(original, names, regions), feeds=(feed,))
+    opened = comparator.reference.open(with_errors, comparator.timeout, None)
     plain = opened if opened.fault else comparator.reference.resume(opened, [feed], comparator.timeout)
     effects = {}
     for name in names if not plain.fault else ():
@@ -238,7 +262,7 @@ def _effects(regions: Regions, original: Case, names: Sequence[str], comparator:
 
 
 def _moved_by(wanted: np.ndarray, got: np.ndarray) -> float:
-    """Without each row's mean, which may be far larger than what tells its labels apart."""
+    """Return the distance of two outputs without each row's mean, which may dwarf what tells the labels apart."""
     if wanted.shape == got.shape and wanted.dtype.kind == "f" and wanted.ndim and wanted.shape[-1] > 1:
         with np.errstate(all="ignore"):
             wanted, got = (array - array.mean(axis=-1, keepdims=True, dtype=float) for array in (wanted, got))
@@ -257,15 +281,18 @@ def _with_errors(case: Case, names: Sequence[str], regions: Regions) -> Case:
     return case.edited(model)
 
 
-# The regions of a converted model that does not load or run. It gives no values, so they are matched by name.
-
-
 def regions_by_name(pair: Pair, recorder: Recorder) -> Regions:
-    return Regions(pair, match.by_names(pair, _types(pair.original, recorder), _types(pair.converted, recorder)))
+    """Return the regions of a converted model that does not load or run. It gives no values to match them by."""
+    return Regions(
+        pair, match.by_names(pair, _varying_types(pair.original, recorder), _varying_types(pair.converted, recorder))
+    )
 
 
 def rank_by_error_text(regions: Regions, message: str) -> list[str]:
-    """Those that the error names come first. A converter makes its mistake wherever it meets that operator."""
+    """Rank first the regions that the error names, and then those with the same operators.
+
+    A converter makes its mistake wherever it meets that operator.
+    """
     pair = regions.pair
     named = set(validity.naming_nodes(message, pair.converted.model).nodes)
 
@@ -280,8 +307,11 @@ def rank_by_error_text(regions: Regions, message: str) -> list[str]:
     return sorted(regions.in_original, key=lambda region: (not is_named(region), operator(region) not in operators))
 
 
-def _types(case: Case, recorder: Recorder) -> dict[str, int]:
-    """Of the inputs and all that depends on them, in the order of the graph. A declared type is what readers expect."""
+def _varying_types(case: Case, recorder: Recorder) -> dict[str, int]:
+    """Return the element types of the inputs and of all that depends on them, in the order of the graph.
+
+    A declared type wins over an inferred one, since it is what the readers expect.
+    """
     found = {value.name: value.type.tensor_type.elem_type for value in graph.declarations(case.model.graph)}
     if loaded := recorder.types(case):
         found |= loaded

@@ -1,7 +1,9 @@
-"""The places in a converted model where a tensor of the original can be read or written.
+"""Match the tensors of an original with taps, the places in its conversion where they can be read or written.
 
 A converter carries one tensor through several values. In MatMul -> m -> QuantizeLinear -> q -> DequantizeLinear -> d,
 the tensor is written at m, and the nodes behind read it at d. Between QLinear operators it exists only as integers.
+
+Start at `match_tensors`. The functions at the end pair the tensors of two models by their values or their weights.
 """
 
 from collections import defaultdict
@@ -19,16 +21,16 @@ from ..standalone.compare import Tolerance, difference
 from .pair import Pair, distance, sample_elements
 
 ROUNDS = 4
-UNRELATED = 0.7  # a distance
+UNRELATED = 0.7  # tensors further apart than this `distance` are unrelated
 WHOLE_SUFFIX = "_quantized"  # ONNX Runtime's quantizer adds it where only the whole numbers are left
 
 Arrays = Mapping[str, np.ndarray]
-LEAST_VALUES = 4  # with fewer different ones, two tensors may be alike by chance
+LEAST_VALUES = 4  # with fewer different values, two tensors may be alike by chance
 LEAST_WEIGHT = 16
 
 
 class Grid(NamedTuple):
-    """A tensor's quantization."""
+    """A grid is a tensor's quantization."""
 
     operands: tuple[str, ...]  # the names of the scale and the zero point
     scale: float
@@ -43,32 +45,39 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Tap:
+    """A tap is the place in a converted model where one tensor of the original is written and read."""
+
     written: str
     element_type: int  # of `written`
     read: str
     read_type: int
     carried: tuple[str, ...] = ()  # all the values that follow from `written` by Casts and quantizers alone
     grid: Grid | None = None
-    axes: tuple[int, ...] = ()  # what transposes the original's tensor into this one
+    axes: tuple[int, ...] = ()  # the axes that transpose the original's tensor into this one
 
     @property
     def is_whole(self) -> bool:
+        """Whether the tensor is written as quantized whole numbers."""
         return self.grid is not None and not tensors.is_float(self.element_type)
 
     def as_original(self, array: np.ndarray) -> np.ndarray:
-        """What the readers make of an array that was written here."""
+        """Return what the readers make of an array that was written here, in the original's layout."""
         if self.grid:
             whole = array if self.is_whole else self.grid.quantized(array)
             array = (whole.astype(np.float32) - self.grid.zero) * np.float32(self.grid.scale)
         return array.transpose(np.argsort(self.axes)) if self.axes else array
 
     def as_written(self, array: np.ndarray) -> np.ndarray:
+        """Return an array of the original in the layout and the type in which it is written here."""
         array = array.transpose(self.axes) if self.axes else array
         return tensors.convert(self.grid.quantized(array) if self.grid and self.is_whole else array, self.element_type)
 
 
 def find_taps(pair: Pair, types: Mapping[str, int]) -> list[Tap]:
-    """`types` has each input and computed value that depends on the inputs, in the order of the graph."""
+    """Return the taps of the converted model.
+
+    `types` has each input, and each computed value that depends on the inputs, in the order of the graph.
+    """
     case = pair.converted
     in_original = {(node.op_type, pair.users_name(name)) for node in pair.original.nodes for name in node.output}
     carriers = [
@@ -82,10 +91,11 @@ def find_taps(pair: Pair, types: Mapping[str, int]) -> list[Tap]:
             root = sources[root]
         carried[root].append(name)
     weights = {tensor.name: tensor for tensor in case.model.graph.initializer}
-    return [_tap(case, root, later, types, weights) for root, later in carried.items()]
+    return [_make_tap(case, root, later, types, weights) for root, later in carried.items()]
 
 
 def _carries(node: NodeProto, types: Mapping[str, int]) -> bool:
+    """Return whether the node only hands a tensor on in another type."""
     if node.op_type not in ("Cast", "QuantizeLinear", "DequantizeLinear"):
         return False
     if node.input[0] not in types or node.output[0] not in types or any(name in types for name in node.input[1:]):
@@ -93,21 +103,26 @@ def _carries(node: NodeProto, types: Mapping[str, int]) -> bool:
     return node.op_type != "Cast" or all(tensors.is_float(types[name]) for name in (node.input[0], node.output[0]))
 
 
-def _tap(
+def _make_tap(
     case: Case, root: str, carried: list[str], types: Mapping[str, int], weights: Mapping[str, TensorProto]
 ) -> Tap:
     read, grid = root, None
     if not tensors.is_float(types[root]):
-        grid = _grid(case, root, types[root], weights)
+        grid = _find_grid(case, root, types[root], weights)
     for node in (case.nodes[case.producers[name]] for name in carried if tensors.is_float(types[root])):
-        if node.op_type == "DequantizeLinear" and (grid := _grid(case, node.input[0], types[node.input[0]], weights)):
+        if node.op_type == "DequantizeLinear" and (
+            grid := _find_grid(case, node.input[0], types[node.input[0]], weights)
+        ):
             read = node.output[0]
             break
     return Tap(root, types[root], read, types[read], tuple(carried), grid)
 
 
-def _grid(case: Case, name: str, whole_type: int, weights: Mapping[str, TensorProto]) -> Grid | None:
-    """Every operator that reads a quantized tensor has its scale and its zero point as the next operands."""
+def _find_grid(case: Case, name: str, whole_type: int, weights: Mapping[str, TensorProto]) -> Grid | None:
+    """Return a quantized tensor's grid, or None if it has no single constant scale.
+
+    Every operator that reads a quantized tensor has its scale and its zero point as the next operands.
+    """
     if not tensors.is_integer(whole_type):
         return None
     for node in (case.nodes[index] for index in case.readers.get(name, ())):
@@ -117,21 +132,15 @@ def _grid(case: Case, name: str, whole_type: int, weights: Mapping[str, TensorPr
         operands = tuple(filter(None, node.input[start : start + 2]))
         arrays = [tensors.to_array(weights[operand], case.folder) for operand in operands if operand in weights]
         if operands and len(arrays) == len(operands) and all(array.size == 1 for array in arrays):
-            scale, zero = float(arrays[0].flat[0]), int(arrays[1].flat[0]) if len(arrays) > 1 else 0
+            scale = float(arrays[0].flat[0])
+            zero = int(arrays[1].flat[0]) if len(arrays) > 1 else 0
             return Grid(operands, scale, zero, weights[operands[0]].data_type, whole_type)
     return None
 
 
-# Match the tensors of the original with taps in the converted model, on one sample.
-#
-# Names are tried first. Then the converted model runs with each matched tap fed the original's value. That shows the
-# error that arises between taps, exposes names that now mean something else, and makes the values behind a fault right
-# again, so that they can be matched by value.
-
-
 @dataclass(frozen=True)
 class Matches:
-    """All by the original's names."""
+    """Matches hold the tap and the errors of each matched tensor, all by the original's names."""
 
     taps: Mapping[str, Tap]  # in the order of the graph, the inputs first
     types: Mapping[str, int]
@@ -141,7 +150,12 @@ class Matches:
 
 
 def match_tensors(pair: Pair, fetch: Fetch, near: float) -> Matches:
-    """Tensors within the distance `near` are taken for the same."""
+    """Match the original's tensors with taps, on one sample. Tensors within the distance `near` count as the same.
+
+    Names are tried first. Then the converted model runs with each matched tap fed the original's value. That shows the
+    error that arises between taps, exposes names that now mean something else, and makes the values behind a fault
+    right again, so that they can be matched by value.
+    """
     matcher = _Matcher(pair, fetch, near)
     as_it_is = latest = matcher.converted
     matcher.add_ends()
@@ -169,7 +183,10 @@ def match_tensors(pair: Pair, fetch: Fetch, near: float) -> Matches:
 
 
 def by_names(pair: Pair, original_types: Mapping[str, int], converted_types: Mapping[str, int]) -> Matches:
-    """For a converted model that gives no values. Both mappings have the inputs and all that depends on them."""
+    """Match tensors by their names alone, for a converted model that gives no values.
+
+    Both mappings have the inputs and all that depends on them.
+    """
     tap_with = {name: tap for tap in find_taps(pair, converted_types) for name in (tap.written, *tap.carried)}
     ends = dict((*pair.inputs.items(), *zip(pair.original.outputs, pair.converted.outputs)))
     found: dict[str, Tap] = {}
@@ -188,7 +205,7 @@ def by_names(pair: Pair, original_types: Mapping[str, int], converted_types: Map
 
 
 def regions(case: Case, ends: Mapping[str, str], stops: set[str]) -> dict[str, set[int]]:
-    """For each key, the nodes that compute that value of the case from the `stops`."""
+    """Return, for each key of `ends`, the nodes that compute its value from the `stops`."""
     found = {}
     for key, name in ends.items():
         if name in case.producers:
@@ -198,6 +215,8 @@ def regions(case: Case, ends: Mapping[str, str], stops: set[str]) -> dict[str, s
 
 
 class _Matcher:
+    """A matcher holds the matches so far, and has a method for each way of finding more."""
+
     def __init__(self, pair: Pair, fetch: Fetch, near: float) -> None:
         self.pair, self.fetch, self.near = pair, fetch, near
         self.original, self.converted = self._values(pair.original), self._values(pair.converted)
@@ -211,7 +230,7 @@ class _Matcher:
         self.refuted: set[tuple[str, str]] = set()
 
     def add_ends(self) -> None:
-        """Inputs and outputs belong together whatever they hold."""
+        """Match the inputs and outputs, which belong together whatever they hold."""
         outputs = zip(self.pair.original.outputs, self.pair.converted.outputs)
         for name, other in (*self.pair.inputs.items(), *outputs):
             tap = self.tap_with.get(other)
@@ -228,7 +247,7 @@ class _Matcher:
                     self._add(name, tap)
 
     def names_survived(self) -> bool:
-        """A tool that numbers its values anew may use the old names for other tensors."""
+        """Return whether names can be trusted. A tool that renumbers values may give old names to other tensors."""
         alike = [(self.tap_with.get(self.pair.users_name(name)), tap) for name, tap in self._alike(self.converted)]
         kept = [named.written == tap.written for named, tap in alike if named]
         return kept.count(True) >= kept.count(False)
@@ -243,7 +262,10 @@ class _Matcher:
                 self._add(name, self.tap_with[other])
 
     def add_by_operator(self, values: Mapping[str, Value]) -> None:
-        """Where both compute a wrong tensor from one other by the same operator, the fault may lie before that."""
+        """Match the operands where both models compute a wrong tensor from one operand by the same operator.
+
+        The fault may then lie before that operator.
+        """
         original, converted = self.pair.original, self.pair.converted
         for name, tap in list(self.matched.items()):
             if name not in original.producers or tap.written not in converted.producers or self.is_near(name, values):
@@ -258,7 +280,10 @@ class _Matcher:
         return both is not None and distance(*both) < self.near
 
     def drop_unrelated(self, values: Mapping[str, Value]) -> None:
-        """Behind a real fault, the original's value makes things right. Behind a false match it spoils them."""
+        """Remove the matches that turn out to be false.
+
+        Behind a real fault, the original's value makes later values right. Behind a false match it spoils them.
+        """
         own = regions(self.pair.original, {name: name for name in self.matched}, set(self.matched))
         unrelated = {name for name in own if self.is_unrelated(name, values)}
         spoiling = {read for name in unrelated for index in own[name] for read in self.pair.original.reads[index]}
@@ -272,6 +297,7 @@ class _Matcher:
         return both is None or distance(*both) > UNRELATED
 
     def run_pinned(self) -> dict[str, Value]:
+        """Return the converted model's values when each matched tap is fed the original's value."""
         case = self.pair.converted
         fed = {
             tap.written: Value(tap.element_type, [tap.as_written(self.original[name].arrays[0])])
@@ -296,6 +322,7 @@ class _Matcher:
         return [(name, replace(self.taps[other], axes=axes)) for name, other, axes in found]
 
     def both(self, name: str, values: Mapping[str, Value]) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return a matched tensor from the original and from the converted model, or None if one is missing."""
         tap = self.matched[name]
         if name not in self.original or tap.written not in values:
             return None
@@ -327,18 +354,15 @@ class _Matcher:
         return {name: Value(types[name], [array]) for name, array in case.feeds[0].items()}
 
 
-# Pair tensors of two models by what they hold.
-
-
 def layouts(rank: int) -> list[tuple[int, ...]]:
-    """As it is, with the channels last, and with the channels first."""
+    """Return the transposes to try: none, to channels last, and to channels first."""
     if rank < 3:
         return [()]
     return list(dict.fromkeys([(), (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))]))
 
 
 def by_value(original: Arrays, converted: Arrays, near: float) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    """Tensors that are each other's nearest, with the axes that transpose the first into the second."""
+    """Yield the tensors that are each other's nearest, with the axes that transpose the first into the second."""
     candidates = _by_shape(converted)
     for shape, names in _by_shape(original).items():
         for axes in layouts(len(shape)):
@@ -357,7 +381,7 @@ def by_value(original: Arrays, converted: Arrays, near: float) -> Iterator[tuple
 
 
 class Index:
-    """Finds an array among many."""
+    """An index finds the nearest array among many."""
 
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         self._positions: dict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -370,7 +394,7 @@ class Index:
         }
 
     def nearest(self, array: np.ndarray, near: float) -> int | None:
-        """Its position, if it is within that distance."""
+        """Return the position of the nearest array, if it is within the distance `near`."""
         if array.shape not in self._samples or array.dtype.kind not in "fiub":
             return None
         samples = self._samples[array.shape]
@@ -379,7 +403,10 @@ class Index:
 
 
 def by_weights(original: Case, converted: Case) -> Iterator[tuple[str, str]]:
-    """What one weight is applied to in both models. This holds even behind a fault, where the values differ."""
+    """Yield the pairs of tensors to which both models apply the same weight.
+
+    This holds even behind a fault, where the values differ.
+    """
     theirs = _applied_to(converted)
     for mark, names in _applied_to(original).items():
         if len(names) == len(theirs.get(mark, ())) == 1:
@@ -387,7 +414,7 @@ def by_weights(original: Case, converted: Case) -> Iterator[tuple[str, str]]:
 
 
 def _applied_to(case: Case) -> dict[tuple[int, float, float], list[str]]:
-    """By a mark of each weight that a transpose, or a rounding to float16, leaves as it is."""
+    """Return the tensors that weights are applied to, by a mark that survives a transpose or rounding to float16."""
     found = defaultdict(list)
     for tensor in case.model.graph.initializer:
         readers = case.readers.get(tensor.name, ())
@@ -396,9 +423,8 @@ def _applied_to(case: Case) -> dict[tuple[int, float, float], list[str]]:
         weight, operands = tensors.to_array(tensor, case.folder), set(case.reads[readers[0]]) & case.varying
         if weight.size >= LEAST_WEIGHT and len(operands) == 1:
             with np.errstate(over="ignore"):
-                found[weight.size, float(np.float16(weight.min())), float(np.float16(weight.max()))].append(
-                    operands.pop()
-                )
+                mark = weight.size, float(np.float16(weight.min())), float(np.float16(weight.max()))
+            found[mark].append(operands.pop())
     return found
 
 

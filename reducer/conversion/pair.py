@@ -1,4 +1,4 @@
-"""Which inputs and outputs of two models belong together."""
+"""Pair a converted model with its original: link their inputs and outputs, and put both into one form."""
 
 import contextlib
 import os
@@ -19,14 +19,14 @@ from ..model.names import rename_all
 from ..oracle.comparator import Comparator
 from ..oracle.prepare import UserModel, input_ports, reference_timeout
 
-NEARLY_THE_SAME = 0.5  # a distance
+NEARLY_THE_SAME = 0.5  # tensors within this `distance` are taken for the same output
 SAMPLE = 1024  # elements of a tensor that a distance is measured on
 Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class Link:
-    """For each input and output of the converted model, in its order, the original's."""
+    """A link gives the original's port for each input and output of the converted model, in the latter's order."""
 
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
@@ -34,7 +34,7 @@ class Link:
     notes: Sequence[str] = ()
 
     def feed(self, given: Feed) -> Feed:
-        """For the original, with the very values that the converted model gets."""
+        """Return the feed for the original, with the very values that the converted model gets."""
         linked = {name: array for name, array in given.items() if name in self.inputs}
         return {
             self.inputs[name].name: tensors.convert(a, self.inputs[name].element_type) for name, a in linked.items()
@@ -48,10 +48,13 @@ class Link:
 
 
 def link_ports(original: ModelFile, converted: UserModel, comparator: Comparator) -> Link:
-    """By name, or else by order, unless the outputs' values tell otherwise. Raises UsageError if nothing fits."""
+    """Link the ports by name, or else by order, unless the outputs' values tell otherwise.
+
+    Raise UsageError if the two models do not correspond.
+    """
     theirs, ours = input_ports(original), input_ports(converted.file)
-    inputs = _paired("inputs", *([port for port in known.values() if port.required] for known in (theirs, ours)))
-    for name in converted.feeds[0].keys() - inputs.keys():  # they have a default
+    inputs = _pair_ports("inputs", *([port for port in known.values() if port.required] for known in (theirs, ours)))
+    for name in converted.feeds[0].keys() - inputs.keys():  # these inputs have a default
         if name not in theirs:
             raise UsageError(f"'{name}' is fed, but the original has no such input; leave it out of the samples")
         inputs[name] = theirs[name]
@@ -61,14 +64,14 @@ def link_ports(original: ModelFile, converted: UserModel, comparator: Comparator
     def linking(paired: Mapping[str, Port]) -> Link:
         return Link(inputs, paired, [order.index(port.name) for port in paired.values()])
 
-    by_order = linking(_paired("outputs", *outputs))
-    by_values = linking(_by_values(by_order, original, converted, comparator))
+    by_order = linking(_pair_ports("outputs", *outputs))
+    by_values = linking(_pair_by_values(by_order, original, converted, comparator))
     pairs = ", ".join(f"{name} with {port.name}" for name, port in by_values.outputs.items() if name != port.name)
     note = f"The outputs have new names and another order, so they were paired by their values: {pairs}."
     return by_order if by_values == by_order else replace(by_values, notes=[note])
 
 
-def _paired(kind: str, original: Sequence[Port], converted: Sequence[Port]) -> dict[str, Port]:
+def _pair_ports(kind: str, original: Sequence[Port], converted: Sequence[Port]) -> dict[str, Port]:
     by_name = {port.name: port for port in original}
     renamed = [port for port in original if port.name not in {other.name for other in converted}]
     pairs = {}
@@ -83,8 +86,10 @@ def _paired(kind: str, original: Sequence[Port], converted: Sequence[Port]) -> d
     raise UsageError(f"the {kind} of the two models do not correspond. The model's: {ours}. The original's: {theirs}")
 
 
-def _by_values(by_order: Link, original: ModelFile, converted: UserModel, comparator: Comparator) -> dict[str, Port]:
-    """Renamed outputs that are nearly the same on the first sample belong together. The rest keep their order."""
+def _pair_by_values(
+    by_order: Link, original: ModelFile, converted: UserModel, comparator: Comparator
+) -> dict[str, Port]:
+    """Pair the renamed outputs that are nearly the same on the first sample. The rest keep their order."""
     paired = dict(by_order.outputs)
     renamed = [name for name, port in paired.items() if name != port.name]
     if len(renamed) < 2 or comparator.reference is None:
@@ -110,20 +115,23 @@ def _correspond(first: Port, second: Port) -> bool:
     return (types[0] == types[1] or is_same_kind) and first.may_have_shape_of(second)
 
 
-# The original and the converted model, in a form in which nodes of one can be put into the other.
-#
-# Nothing made of them is ever shared, so they keep the user's names. The original's get a suffix.
-
-
 @dataclass(frozen=True)
 class Pair:
+    """A pair holds the original and the converted model, in a form in which nodes of one can be put into the other.
+
+    Nothing made of them is ever shared, so they keep the user's names. The original's names get a suffix.
+    """
+
     original: Case  # with its outputs in the order of the converted model's
     converted: Case
-    inputs: dict[str, str]  # the converted model's, by the original's
+    inputs: dict[str, str]  # the converted model's name for each input of the original
     suffix: str
 
     def for_matching(self, run: int) -> "Pair":
-        """On one sample, whose zeros are stirred: a product would pass for its sum with a state of zeros."""
+        """Return the pair on one sample, in which each float input that is all zeros gets random values.
+
+        With a state of zeros, a product could not be told from its sum with that state.
+        """
         random, feed = np.random.default_rng(0), dict(self.converted.feeds[run])
         for name, array in feed.items():
             if array.dtype.kind == "f" and not array.any():
@@ -131,7 +139,7 @@ class Pair:
         return self.fed_like(run, [feed])
 
     def fed_like(self, run: int, feeds: Sequence[Feed]) -> "Pair":
-        """With other values for the inputs that this sample gives."""
+        """Return the pair with these feeds, which have other values for the inputs of sample `run`."""
         original, converted = self.original, self.converted
         types = {name: array.dtype for name, array in original.feeds[run].items()}
         theirs = [{name: feed[self.inputs[name]].astype(types[name]) for name in types} for feed in feeds]
@@ -164,7 +172,7 @@ def pair_of(original: ModelFile, converted: ModelFile, link: Link, feeds: Sequen
 
 
 def _rename_functions(model: ModelProto, suffix: str) -> None:
-    """The conversion may have changed their bodies."""
+    """Add the suffix to the names of the model's functions, since the conversion may have changed their bodies."""
     defined = {(function.domain, function.name) for function in model.functions}
     for node in graph.all_nodes(model):
         if (node.domain, node.op_type) in defined:
@@ -174,7 +182,7 @@ def _rename_functions(model: ModelProto, suffix: str) -> None:
 
 
 def _common_folder(original: ModelFile, converted: ModelFile) -> Path:
-    """A session finds all its weights below one folder."""
+    """Return a folder that holds the weights of both models, since a session finds all its weights below one."""
     folders = [model.folder for model in (original, converted) if model.weight_paths]
     try:
         return Path(os.path.commonpath(folders or [converted.folder]))
@@ -183,6 +191,7 @@ def _common_folder(original: ModelFile, converted: ModelFile) -> Path:
 
 
 def _plain(source: ModelFile, folder: Path) -> ModelProto:
+    """Return a sorted copy of the user's model, whose external weights are located relative to `folder`."""
     model = graph.copy_of(source.as_written)
     edits.gather_constants(model)
     inline_attributes(model, source.folder)
@@ -196,7 +205,10 @@ def _plain(source: ModelFile, folder: Path) -> ModelProto:
 
 
 def _in_opset_of(converted: ModelProto, original: ModelProto) -> ModelProto:
-    """Converters often raise the opset. Where ONNX cannot follow, most nodes still mean the same."""
+    """Return the original in the converted model's opset, since converters often raise the opset.
+
+    Where ONNX cannot convert it, it stays as it is, and most nodes still mean the same.
+    """
     wanted, own = (Case(model, ()).opsets.get("") for model in (converted, original))
     if wanted and wanted != own and not original.functions:
         with contextlib.suppress(RuntimeError, version_converter.ConvertError):
@@ -207,7 +219,7 @@ def _in_opset_of(converted: ModelProto, original: ModelProto) -> ModelProto:
 
 
 def distance(wanted: np.ndarray, got: np.ndarray) -> float:
-    """The size of the difference, as a share of the size of `wanted`. Unrelated tensors are about 1.4 apart."""
+    """Return the norm of the difference, relative to the norm of `wanted`. Unrelated tensors are about 1.4 apart."""
     if wanted.shape != got.shape:
         return np.inf
     if wanted.dtype.kind not in "fiub" or got.dtype.kind not in "fiub":
@@ -218,6 +230,7 @@ def distance(wanted: np.ndarray, got: np.ndarray) -> float:
 
 
 def sample_elements(array: np.ndarray) -> np.ndarray:
-    stride = 2 * (array.size // (2 * SAMPLE)) + 1  # an odd one visits every column
+    """Return evenly spaced elements of the array, as finite float64 numbers."""
+    stride = 2 * (array.size // (2 * SAMPLE)) + 1  # an odd stride visits every column
     largest = float(np.finfo(np.float32).max)
     return np.nan_to_num(array.flat[::stride].astype(np.float64), posinf=largest, neginf=-largest)

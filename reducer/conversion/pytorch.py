@@ -1,4 +1,8 @@
-"""The outputs that a PyTorch model gives, in the order and the types of its export's."""
+"""Compare an exported model with its PyTorch original.
+
+`TorchTruth` gives the outputs that the export should have. `Calls` and `scopes_of` tell which module each node came
+from, and `ModuleSearch` finds the modules whose export is wrong.
+"""
 
 import itertools
 import re
@@ -37,6 +41,8 @@ ROUNDS = 4
 
 @dataclass
 class TorchTruth:
+    """A torch truth gives a PyTorch model's outputs, in the order and the types of its export's."""
+
     module: Module
     export: ModelFile
     sample: Sequence[np.ndarray]  # the export's outputs for the first feed, if it runs, to pair the outputs by
@@ -45,15 +51,15 @@ class TorchTruth:
     _state: Feed = field(default_factory=dict)
 
     def run(self, feeds: Sequence[Feed], timeout: float | None = None) -> Outcome:
-        """With a state, it goes on from the last feed of the last call."""
+        """Return PyTorch's outputs for these feeds. A state goes on from the last feed of the last call."""
         declared, runs = ports(self.export.as_written.graph.output), []
         for feed in feeds:
             given = self.in_order({**feed, **self._state})
-            told, arrays = self.module.ask({"for": "outputs", "inputs": list(given)}, list(given.values()))
+            answer, arrays = self.module.ask({"for": "outputs", "inputs": list(given)}, list(given.values()))
             if not self.positions:
-                self.positions = _paired(list(declared.values()), told["outputs"], arrays, self.sample)
-                self.notes = [IN_TRAINING] if told["was_training"] else []
-            runs.append([_typed(arrays[at], port) for at, port in zip(self.positions, declared.values())])
+                self.positions = _pair_outputs(list(declared.values()), answer["outputs"], arrays, self.sample)
+                self.notes = [IN_TRAINING] if answer["was_training"] else []
+            runs.append([_in_type_of(arrays[at], port) for at, port in zip(self.positions, declared.values())])
             self._state = {name: runs[-1][list(declared).index(output)] for name, output in self.export.state.items()}
         return Outcome(runs)
 
@@ -61,16 +67,16 @@ class TorchTruth:
         return {value.name: feed[value.name] for value in self.export.as_written.graph.input if value.name in feed}
 
 
-def _typed(array: np.ndarray, port: Port) -> np.ndarray:
-    """Floats keep all their digits, which are the truth."""
+def _in_type_of(array: np.ndarray, port: Port) -> np.ndarray:
+    """Convert whole numbers to the port's type. Floats keep all their digits, which are the truth."""
     is_whole = array.dtype.kind != "f" and tensors.is_integer(port.element_type)
     return tensors.convert(array, port.element_type) if is_whole else array
 
 
-def _paired(
+def _pair_outputs(
     declared: Sequence[Port], names: Sequence[str], arrays: Sequence[np.ndarray], sample: Sequence[np.ndarray]
 ) -> list[int]:
-    """By name, else by their values where those are nearly the same, else in order."""
+    """Return the position of each declared output among PyTorch's: by name, else by near values, else in order."""
     if len(arrays) < len(declared):
         raise UsageError(
             f"the PyTorch model gives {len(arrays)} tensors, and the ONNX model has {len(declared)} outputs"
@@ -89,12 +95,12 @@ def _paired(
     return [found[ours] for ours in range(len(declared))]
 
 
-# The calls of a PyTorch model's modules in one run, and which of them each node of its export came from.
-
-
 @dataclass(frozen=True)
 class Call:
-    """Its tensors are positions in the list of all that were recorded, which is in the order of their making."""
+    """A call is one call of a PyTorch module.
+
+    Its tensors are positions in the list of all recorded tensors, which is in the order in which they were made.
+    """
 
     name: str  # qualified; empty for the model itself
     kind: str
@@ -104,18 +110,20 @@ class Call:
 
 
 class Calls:
-    def __init__(self, told: Sequence[Mapping[str, Any]]) -> None:
-        self.all = [Call(one["name"], one["class"], one["parent"], one["inputs"], one["outputs"]) for one in told]
+    """Calls are all the calls of a PyTorch model's modules in one run."""
+
+    def __init__(self, answer: Sequence[Mapping[str, Any]]) -> None:
+        self.all = [Call(one["name"], one["class"], one["parent"], one["inputs"], one["outputs"]) for one in answer]
 
     def around(self, call: int | None) -> Iterator[int]:
-        """That call, and those that it lies in."""
+        """Yield this call, and then the calls that it lies in."""
         while call is not None:
             yield call
             call = self.all[call].parent
 
     @cached_property
     def tensors_within(self) -> list[set[int]]:
-        """Of each call, all that it or a call in it has read or made."""
+        """For each call, all the tensors that it or a call inside it has read or made."""
         found: list[set[int]] = [set() for _ in self.all]
         for index, call in enumerate(self.all):
             for outer in self.around(index):
@@ -132,27 +140,34 @@ class Calls:
 
 @dataclass(frozen=True)
 class Scope:
-    modules: frozenset[str]  # those around the node that were called
-    is_astray: bool  # it lies in one that was not called
+    """A scope says which modules an exported node came from."""
+
+    modules: frozenset[str]  # the modules around the node that were called
+    is_astray: bool  # the node lies in a module that was not called
 
 
 def scopes_of(nodes: Sequence[NodeProto], calls: Calls) -> list[Scope]:
-    """`nodes` are as the exporter wrote them."""
+    """Return the scope of each node. The `nodes` must be as the exporter wrote them."""
     if any(dynamo_scopes(node) is not None for node in nodes):
         paths = [[name.split(".") for name in dynamo_scopes(node) or () if name] for node in nodes]
-        return _resolved(paths, lambda atoms: ".".join(atoms) if ".".join(atoms) in calls.by_module else None)
+        return _resolve_scopes(paths, lambda atoms: ".".join(atoms) if ".".join(atoms) in calls.by_module else None)
     known = {_traced_path(calls, index): call.name for index, call in enumerate(calls.all)}
 
     def module_at(segments: Sequence[str]) -> str | None:
-        """A module that is called again gets a number."""
+        """Return the module with this path. The exporter adds a number to a module that is called again."""
         return known.get(tuple(segments)) or known.get(tuple(re.sub(r"_\d+$", "", one) for one in segments))
 
     segments = [node.name.split("/")[1:-1] for node in nodes]
-    return _resolved([[path[: end + 1] for end in range(len(path))] for path in segments], module_at)
+    return _resolve_scopes([[path[: end + 1] for end in range(len(path))] for path in segments], module_at)
 
 
-def _resolved(paths: Sequence[Sequence[list[str]]], module_at: Callable[[Sequence[str]], str | None]) -> list[Scope]:
-    """Each node has a path for each module around it. All begin with the wrappers' names, if there were any."""
+def _resolve_scopes(
+    paths: Sequence[Sequence[list[str]]], module_at: Callable[[Sequence[str]], str | None]
+) -> list[Scope]:
+    """Turn the nodes' paths into scopes.
+
+    Each node has a path for each module around it. All paths begin with the wrappers' names, if there were any.
+    """
     distinct = {tuple(path) for path in itertools.chain(*paths)}
     hits = Counter({skip: sum(bool(module_at(path[skip:])) for path in distinct) for skip in range(MOST_WRAPPERS + 1)})
     [(skip, _)] = hits.most_common(1)
@@ -164,19 +179,15 @@ def _resolved(paths: Sequence[Sequence[list[str]]], module_at: Callable[[Sequenc
 
 
 def _traced_path(calls: Calls, call: int) -> tuple[str, ...]:
-    """The tracing exporter calls blocks.0.mixer.0 "/blocks/blocks.0/mixer/mixer.0"."""
+    """Return a call's path as the tracing exporter writes it: blocks.0.mixer.0 is /blocks/blocks.0/mixer/mixer.0."""
     names = [calls.all[index].name for index in calls.around(call)][::-1]
     return tuple(re.sub(r"^.*\.(?=[^.]*[^.\d])", "", name) for name in names if name)
 
 
-# Find the innermost PyTorch modules whose export is wrong, in a few runs of the whole export.
-#
-# Its values are matched with the tensors that the modules have read and made. Each matched value is then fed PyTorch's
-# tensor, so an error shows where it arises and nowhere else, even behind another.
-
-
 @dataclass(frozen=True)
 class WrongExport:
+    """A wrong export is a call whose exported nodes do not give PyTorch's result."""
+
     call: int
     nodes: Sequence[int]  # none if the export has dropped all that the module does
     relative_error: float  # the error on PyTorch's own inputs
@@ -186,10 +197,16 @@ class WrongExport:
 
 
 class ModuleSearch:
+    """A module search finds the innermost PyTorch modules whose export is wrong, in a few runs of the whole export.
+
+    The export's values are matched with the tensors that the modules have read and made. Each matched value is then fed
+    PyTorch's tensor, so an error shows where it arises and nowhere else, even behind another.
+    """
+
     def __init__(
         self, case: Case, scopes: Sequence[Scope], calls: Calls, arrays: Sequence[np.ndarray], tolerance: Tolerance
     ) -> None:
-        """`case` has the one sample on which PyTorch has made the `arrays`."""
+        """Start a search. `case` has the one sample on which PyTorch has made the `arrays`."""
         self.case, self.scopes, self.calls, self.arrays, self.tolerance = case, scopes, calls, arrays, tolerance
         self.near = max(tolerance.share, 1e-3)
         self.index = match.Index(arrays)
@@ -200,7 +217,7 @@ class ModuleSearch:
         self.pins: dict[str, Value] = {}
 
     def wrong_exports(self, fetch: Fetch, outputs: Sequence[int]) -> list[WrongExport]:
-        """`outputs` are the tensors that the export's outputs should be."""
+        """Return the calls whose export is wrong. `outputs` are the tensors that the export's outputs should be."""
         self.values = fetch(self.case, self.case.producers.keys() & self.case.varying)
         ends = {name: tensor for name, tensor in zip(self.case.outputs, outputs) if name in self.values}
         self.matched = dict(self._by_structure()) | ends
@@ -213,7 +230,10 @@ class ModuleSearch:
         return list({one.call: one for one in reversed(found)}.values())[::-1]
 
     def _by_structure(self) -> Iterator[tuple[str, int]]:
-        """What leaves a call's nodes is its result, if the shapes leave no doubt. This holds even behind a fault."""
+        """Match the values that leave a call's nodes with its results, if the shapes leave no doubt.
+
+        This holds even behind a fault.
+        """
         working = sorted({self.case.producers[name] for name in self.computed})
         positions_in: dict[str, list[int]] = {}
         for position, index in enumerate(working):
@@ -222,7 +242,7 @@ class ModuleSearch:
         # An outer module comes later, and wins: it knows of a batch norm that was folded into its last node.
         for module, positions in sorted(positions_in.items(), key=lambda entry: (len(entry[1]), -len(entry[0]))):
             calls = self.calls.by_module[module]
-            runs = _unbroken(positions) if len(calls) > 1 else [positions]
+            runs = _split_consecutive(positions) if len(calls) > 1 else [positions]
             for call, run in zip(calls, runs) if len(runs) == len(calls) else ():
                 yield from self._results(call, {working[position] for position in run})
 
@@ -236,7 +256,7 @@ class ModuleSearch:
                 yield fitting[0], tensor
 
     def _readers(self, name: str) -> set[int]:
-        """Without those that only read its shape."""
+        """Return the nodes that read this value, without those that only read its shape."""
         return set(self._working(set(self.case.readers.get(name, ()))))
 
     def _fits(self, name: str, tensor: int) -> bool:
@@ -244,7 +264,10 @@ class ModuleSearch:
         return ours.shape == theirs.shape and (ours.dtype.kind == "f") == (theirs.dtype.kind == "f")
 
     def _match_by_value(self, keep: set[str]) -> bool:
-        """Whether a match was false: with a batch norm folded in, a Conv gives a later tensor than its own."""
+        """Match values with their nearest tensors, and return whether an earlier match was false.
+
+        With a batch norm folded in, a Conv gives a later tensor than its own.
+        """
         has_changed = False
         for name in (name for name in self.computed if name in self.values and name not in keep):
             array, own = self.values[name].arrays[0], self.matched.get(name)
@@ -278,26 +301,27 @@ class ModuleSearch:
         errors = {
             name: difference(self.arrays[known[name]], self.values[name].arrays[0], self.tolerance) for name in known
         }
-        parts = regions(self.case, {name: name for name in known}, set(known))
+        subgraphs = regions(self.case, {name: name for name in known}, set(known))
         # An exporter computes a mask once for all layers, so nodes that have given a right result may be anywhere.
-        acquitted = {index for name in parts if not errors[name].kind for index in parts[name]}
-        for name in sorted((name for name in parts if errors[name].kind), key=self.case.producers.__getitem__):
-            nodes = self._working(parts[name] - acquitted) or [self.case.producers[name]]
+        acquitted = {index for name in subgraphs if not errors[name].kind for index in subgraphs[name]}
+        for name in sorted((name for name in subgraphs if errors[name].kind), key=self.case.producers.__getitem__):
+            nodes = self._working(subgraphs[name] - acquitted) or [self.case.producers[name]]
             wanted, got = self.arrays[known[name]], self.values[name].arrays[0]
             yield self._blame(WrongExport(0, nodes, errors[name].share, self._given(nodes), wanted, got), known[name])
 
     def _errors(self) -> Iterator[WrongExport]:
-        """The nodes that have all their operands and give nothing."""
+        """Yield a wrong export for each node that has all its operands and gives no result."""
         lost = (self.case.producers.keys() & self.case.varying) - self.values.keys()
         outputs = self.case.ancestors([name for name in self.case.outputs if name in lost])
         for index in sorted(outputs):
             results = set(self.case.nodes[index].output)
+            # A sequence has no recorded value either, but its readers do.
             is_read_further = any(
                 not self.values.keys().isdisjoint(self.case.nodes[reader].output)
                 for name in results
                 for reader in self.case.readers.get(name, ())
             )
-            if results & lost and lost.isdisjoint(self.case.reads[index]) and not is_read_further:  # as a sequence is
+            if results & lost and lost.isdisjoint(self.case.reads[index]) and not is_read_further:
                 yield self._blame(WrongExport(0, [index], np.inf, {}, None, None), None)
 
     def _working(self, nodes: set[int]) -> list[int]:
@@ -309,8 +333,8 @@ class ModuleSearch:
         return {name: self.pins.get(name) or self.values[name] for name in read if name in self.values}
 
     def _blame(self, found: WrongExport, tensor: int | None) -> WrongExport:
-        """The innermost call that holds the nodes, has made the tensor, and has seen all that the nodes were fed."""
-        if tensor is not None and found.got is not None and (dropped := self._dropped([tensor], found.got)):
+        """Blame the innermost call that holds the nodes, has made the tensor, and has seen all that they were fed."""
+        if tensor is not None and found.got is not None and (dropped := self._find_dropped([tensor], found.got)):
             return dropped
         modules = frozenset.intersection(*(self.scopes[index].modules for index in found.nodes))
         holding = [
@@ -328,14 +352,14 @@ class ModuleSearch:
         for index in sorted(holding, key=lambda index: -len(list(self.calls.around(index)))):
             within = self.calls.tensors_within[index]
             lost = within - set(self.matched.values())
-            if dropped := next(filter(None, (self._dropped(lost, array) for array in fed)), None):
+            if dropped := next(filter(None, (self._find_dropped(lost, array) for array in fed)), None):
                 return dropped
             if all(self._is_among(array, within) for array in fed):
                 return replace(found, call=index)
         return found
 
-    def _dropped(self, results: Collection[int], got: np.ndarray) -> WrongExport | None:
-        """A call without nodes that has made one of these tensors, where the export still has that call's input."""
+    def _find_dropped(self, results: Collection[int], got: np.ndarray) -> WrongExport | None:
+        """Find a call without nodes that has made one of these tensors, where the export still has its input."""
         for index, call in reversed(list(enumerate(self.calls.all))):
             made = [self.arrays[tensor] for tensor in call.outputs if tensor in results]
             if call.name in self.with_nodes or not made or not self._is_among(got, set(call.inputs)):
@@ -348,8 +372,8 @@ class ModuleSearch:
         return any(distance(self.arrays[tensor], array) < self.near for tensor in some)
 
 
-def _unbroken(numbers: Sequence[int]) -> list[list[int]]:
-    """[1, 2, 5] gives [[1, 2], [5]]."""
+def _split_consecutive(numbers: Sequence[int]) -> list[list[int]]:
+    """Split the numbers into consecutive sequences: [1, 2, 5] gives [[1, 2], [5]]."""
     runs: list[list[int]] = []
     for number in numbers:
         if not runs or runs[-1][-1] != number - 1:

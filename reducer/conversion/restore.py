@@ -1,4 +1,7 @@
-"""Put regions of the original into the converted model. A region is known by the matched tensor that it computes."""
+"""Put regions of the original into the converted model. A region is known by the matched tensor that it computes.
+
+A restored weight can be stored in 8 bits. Its node still computes in float32, which is mostly all that it needed.
+"""
 
 import math
 from collections import defaultdict
@@ -20,6 +23,8 @@ LARGEST_CODE = 127
 
 
 class Regions:
+    """Regions hold the nodes that compute each matched tensor, in the original and in the converted model."""
+
     def __init__(self, pair: Pair, matches: Matches) -> None:
         self.pair, self.matches = pair, matches
         self._in_8_bits: dict[str, list[TensorProto]] = {}
@@ -29,7 +34,10 @@ class Regions:
         self.in_converted = regions(pair.converted, {name: taps[name].written for name in self.in_original}, stops)
 
     def restored(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Case:
-        """`in_8_bits` are weights. Raises InvalidGraph if false matches have made a cycle."""
+        """Return the converted model with these regions restored, and the weights `in_8_bits` stored in 8 bits.
+
+        Raise InvalidGraph if false matches have made a cycle.
+        """
         original, converted = self.pair.original, self.pair.converted
         model = graph.copy_of(converted.model)
         indices = sorted(set().union(*(self.in_original[name] for name in chosen)))
@@ -48,7 +56,7 @@ class Regions:
         return store_in_8_bits(converted.edited(model), in_8_bits, self._in_8_bits)
 
     def own_weights(self, chosen: Collection[str]) -> list[TensorProto]:
-        """What these regions bring along."""
+        """Return the original's weights that these regions need, and that the converted model lacks."""
         original = self.pair.original
         read = {name for region in chosen for index in self.in_original[region] for name in original.reads[index]}
         read -= {*self._shared_weights, *self.pair.inputs}
@@ -56,7 +64,7 @@ class Regions:
 
     @cached_property
     def _shared_weights(self) -> dict[str, str]:
-        """Those that the converted model still has: a table that is tied to a head, or an input's default."""
+        """The converted model's name for each weight that it still has, such as a tied table or an input's default."""
         original, converted = self.pair.original, self.pair.converted
         by_form = defaultdict(list)
         for tensor in converted.model.graph.initializer:
@@ -80,7 +88,7 @@ class Regions:
         return found
 
     def _bridges_in(self, names: list[str], chosen: Collection[str], nodes: list[NodeProto]) -> list[NodeProto]:
-        """What hands these tensors to the restored `nodes`, which are made to read that.
+        """Return the nodes that hand these tensors to the restored `nodes`, and make those read their results.
 
         As in a quantizer, a pair of Q and DQ stays for all readers as long as any node around it is quantized.
         """
@@ -99,7 +107,7 @@ class Regions:
         return bridges
 
     def _bridges_out(self, name: str, model: ModelProto) -> list[NodeProto]:
-        """What writes a restored tensor to its tap, and to the outputs that it is. Their old nodes are left dead."""
+        """Return the nodes that write a restored tensor to its tap and its outputs. Their old nodes are left unused."""
         tap, own_type = self.matches.taps[name], self.matches.types.get(name, 0)
         places = {tap.written: _to_tap(tap, own_type)}
         for output, declared in zip(self.pair.original.outputs, self.pair.converted.model.graph.output):
@@ -115,7 +123,7 @@ class Regions:
 
 
 def _are_equal(first: TensorProto, second: TensorProto, folder: Path) -> bool:
-    """Most differ at once, which spares reading their files."""
+    """Return whether two weights are equal. Most differ in their first elements, which spares reading their files."""
     ours, theirs = (tensors.to_array(tensor, folder).ravel() for tensor in (first, second))
     return np.array_equal(ours[:16], theirs[:16]) and np.array_equal(ours, theirs)
 
@@ -139,7 +147,7 @@ def _to_tap(tap: Tap, element_type: int) -> list[NodeProto]:
 
 
 def _cast(element_type: int, wanted_type: int) -> list[NodeProto]:
-    """A type of 0 is not known."""
+    """Return a Cast if the types differ. A type of 0 is unknown, and gets no Cast."""
     differs = element_type and wanted_type and element_type != wanted_type
     return [helper.make_node("Cast", [], [], to=wanted_type)] if differs else []
 
@@ -162,24 +170,23 @@ def _add_definitions(model: ModelProto, original: ModelProto) -> None:
     model.functions.extend(function for function in original.functions if (function.domain, function.name) not in known)
 
 
-# Store a restored weight in 8 bits. It is computed with in float32, which is mostly all that its node needed.
-
-
 def weights_fit_for_8_bits(weights: Sequence[TensorProto]) -> list[str]:
-    """The smallest first, and no more than one file can hold."""
+    """Return the weights that could be stored in 8 bits, the smallest first, and no more than one file can hold."""
     found, total = [], 0
     for tensor in sorted(weights, key=lambda tensor: math.prod(tensor.dims)):
         size = math.prod(tensor.dims)
         if tensor.data_type == TensorProto.FLOAT and len(tensor.dims) > 1 and size >= LARGE_WEIGHT:
             total += size
-            found += [tensor.name] if total <= MAX_INLINE_BYTES else []
+            if total <= MAX_INLINE_BYTES:
+                found.append(tensor.name)
     return found
 
 
 def store_in_8_bits(case: Case, names: Collection[str], known: dict[str, list[TensorProto]]) -> Case:
-    """With a Cast and two Muls, which need no particular opset, and which a runtime folds as it loads the model.
+    """Return the case with these weights stored in 8 bits.
 
-    `known` keeps each weight's parts for the next call.
+    Each is computed by a Cast and two Muls, which need no particular opset, and which a runtime folds as it loads the
+    model. `known` keeps each weight's codes and scales for the next call.
     """
     if not names:
         return case
@@ -189,7 +196,7 @@ def store_in_8_bits(case: Case, names: Collection[str], known: dict[str, list[Te
     for tensor in [tensor for tensor in model.graph.initializer if tensor.name in chosen]:
         codes, rows, columns = parts = [f"{tensor.name}_{part}" for part in ("codes", "rows", "columns")]
         if tensor.name not in known:
-            known[tensor.name] = list(map(numpy_helper.from_array, _parts(tensor, case.folder), parts))
+            known[tensor.name] = list(map(numpy_helper.from_array, _quantize(tensor, case.folder), parts))
         model.graph.initializer.extend(known[tensor.name])
         model.graph.node.extend(
             [
@@ -203,8 +210,11 @@ def store_in_8_bits(case: Case, names: Collection[str], known: dict[str, list[Te
     return case.edited(model)
 
 
-def _parts(tensor: TensorProto, folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A scale for each channel in and each channel out, since a layer with a huge feature has tiny weights for it."""
+def _quantize(tensor: TensorProto, folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Split a weight into 8-bit codes, a scale for each row and a scale for each column.
+
+    Both scales are needed, since a layer with a huge feature has tiny weights for it.
+    """
     weight = tensors.to_array(tensor, folder)
     # One outlier must not set the scale of both its row and its column, so each takes the root of it at first.
     rows = _largest_along(weight / np.sqrt(_largest_along(weight, 1)), 0)

@@ -1,4 +1,4 @@
-"""How far a converted model may be from its original. That depends on what the conversion has added."""
+"""Decide how far a converted model may be from its original. That depends on what the conversion has added."""
 
 import math
 import re
@@ -20,6 +20,7 @@ PLAIN = Case(ModelProto(), ())  # stands for an original in float32 that is no O
 
 
 def for_conversion(comparator: Comparator, original: Case, converted: Case) -> Comparator:
+    """Return the comparator that judges a converted model against its original."""
     if comparator.has_users_tolerance:
         return comparator
     added = added_tolerance(original, converted)
@@ -39,13 +40,11 @@ def default_tolerance(original: Case, converted: Case) -> float:
 
 
 def added_tolerance(original: Case, converted: Case) -> float:
-    """The error that the conversion's coarser types may cause; zero if it has brought none."""
+    """Return the relative error that the conversion's coarser types may cause, or zero if it has brought none."""
     if adds_quantization(original, converted):
-        return (
-            thresholds.FOUR_BIT_CONVERSION_TOLERANCE
-            if _four_bit_weights(converted) > _four_bit_weights(original)
-            else thresholds.EIGHT_BIT_CONVERSION_TOLERANCE
-        )
+        if _four_bit_weights(converted) > _four_bit_weights(original):
+            return thresholds.FOUR_BIT_CONVERSION_TOLERANCE
+        return thresholds.EIGHT_BIT_CONVERSION_TOLERANCE
     is_narrower = has_half_types(converted) and not has_half_types(original)
     if is_narrower or (has_half_types(converted) and _wide_weights(converted) < 0.9 * _wide_weights(original)):
         return max(TOLERANCE_BY_TYPE.get(found, 0) for found in edits.element_types(converted))
@@ -57,9 +56,8 @@ def adds_quantization(original: Case, converted: Case) -> bool:
         return False
     has_more_steps = _count(converted, QUANTIZES_A_VALUE) > _count(original, QUANTIZES_A_VALUE)
     has_fewer_bits = _four_bit_weights(converted) > _four_bit_weights(original) and not _four_bit_weights(original)
-    has_more_codes = _weights(converted, TensorProto.INT8, TensorProto.UINT8) > 1.1 * _weights(
-        original, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4
-    )
+    codes_before = _count_elements(original, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4)
+    has_more_codes = _count_elements(converted, TensorProto.INT8, TensorProto.UINT8) > 1.1 * codes_before
     return not _count(original, QUANTIZED) or has_more_steps or has_fewer_bits or has_more_codes
 
 
@@ -76,7 +74,7 @@ def _count(case: Case, operators: re.Pattern[str]) -> int:
 
 
 def _four_bit_weights(case: Case) -> int:
-    """How many tensors."""
+    """Count the weight tensors that have 4 bits or fewer."""
     packed = [node for node in graph.all_nodes(case.model) if node.op_type in ("MatMulNBits", "MatMulBnb4")]
     bits = [graph.attribute(node, "bits") for node in packed]
     stored = [one for one in graph.stored_tensors(case.model) if one.data_type in (TensorProto.INT4, TensorProto.UINT4)]
@@ -84,9 +82,9 @@ def _four_bit_weights(case: Case) -> int:
 
 
 def _wide_weights(case: Case) -> int:
-    return _weights(case, TensorProto.FLOAT, TensorProto.DOUBLE)
+    return _count_elements(case, TensorProto.FLOAT, TensorProto.DOUBLE)
 
 
-def _weights(case: Case, *types: int) -> int:
-    """How many elements."""
+def _count_elements(case: Case, *types: int) -> int:
+    """Count the elements of all weights of these types."""
     return sum(math.prod(tensor.dims) for tensor in graph.stored_tensors(case.model) if tensor.data_type in types)
