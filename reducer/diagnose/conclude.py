@@ -20,14 +20,17 @@ from .whole_model import WholeModel
 
 
 def users_nodes(case: Case, whole: WholeModel) -> list[UsersNode]:
+    """Return the nodes of a case under the user's names, except for Constants."""
     names = whole.user_model.names
     nodes = (node for node in graph.all_nodes(case.model) if node.op_type != "Constant")
     return [UsersNode(names.restore(node.name), names.kind_of(node)) for node in nodes]
 
 
 def on_nodes(conclusion: Conclusion, whole: WholeModel, progress: Progress, comparator: Comparator) -> Finding:
-    """With the failure, and where it lies in the user's model."""
-    model, names, small, notes = whole.user_model.case, whole.user_model.names, progress.with_own_values, []
+    """Make a finding about the nodes that a search has reached, with the failure and their place in the model."""
+    model, names = whole.user_model.case, whole.user_model.names
+    small = progress.with_own_values
+    notes = []
     if progress.stopped:
         notes.append("The search was stopped early, so the repro may not be minimal.")
     if comparator.shortages:
@@ -54,7 +57,10 @@ def on_nodes(conclusion: Conclusion, whole: WholeModel, progress: Progress, comp
 def without_repro(
     job: Job, whole: WholeModel, progress: Progress, reason: str, comparator: Comparator | None = None
 ) -> Finding:
-    """`run` is the one on which the nodes have failed alone, if they have."""
+    """Make the finding for a round that has reached no repro, for this `reason`.
+
+    `comparator` is the one on which the nodes have failed alone, if they have.
+    """
     failure = whole.trial.failure
     was_stopped = job.control.should_stop()
     if not progress.has_begun or (failure is None and not progress.is_bug):
@@ -69,6 +75,7 @@ def without_repro(
 
 
 def on_repro(repro: Repro, whole: WholeModel, invalid: Complaint | None) -> NodesFail:
+    """Return the conclusion for nodes that have a repro."""
     if whole.comparator.has_users_tolerance and repro.failure.is_mismatch:
         return NodesFail(Verdict.BEYOND_TOLERANCE, invalid)
     if whole.reference_fault:
@@ -77,6 +84,7 @@ def on_repro(repro: Repro, whole: WholeModel, invalid: Complaint | None) -> Node
 
 
 def stopped(whole: WholeModel, resume: str = "") -> Stopped:
+    """Return the conclusion for a command that was stopped early."""
     return Stopped(whole.trial.passed, any(map(is_random, whole.user_model.case.nodes)), resume)
 
 
@@ -87,7 +95,7 @@ def named_nodes(names: Sequence[str], whole: WholeModel) -> list[UsersNode]:
 
 
 def _how_to_resume(job: Job, whole: WholeModel, best: Case) -> str:
-    """From the private files, with all of the user's options that still apply."""
+    """Return the command that goes on from the private files, with all of the user's options that still apply."""
     restore = whole.user_model.names.restore
     again = replace(
         job.options,

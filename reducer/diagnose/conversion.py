@@ -33,36 +33,36 @@ from . import notes
 from .experiment import AgainstOriginal, model_as_truth
 from .loop import sort_by_severity
 
-NEAR = 5  # tensors are matched within so many times the normal error
+NEAR = 5  # tensors are matched within this many times the tolerance
 LEAST_NEAR = 0.01
 MOST_NEAR = 0.3
 
 
 @dataclass(frozen=True)
 class RankedRegions:
-    """What is needed to restore regions for another side."""
+    """Ranked regions hold what is needed to restore regions again for another side."""
 
     start: UserModel  # the model whose regions they are
     regions: Regions
     ranked: Sequence[str]
-    worst: int  # the sample
+    worst: int  # the index of the worst sample
 
 
 @dataclass(frozen=True)
 class Converted:
-    """The converted model against its original."""
+    """This holds what comparing a converted model with its original has shown."""
 
     given: UserModel
     user_model: UserModel  # with the chosen regions restored
     truth: Outcome
-    on_target: Comparator  # with the limit of a conversion, for cases with the user's names
+    on_target: Comparator  # with the tolerance of a conversion, for cases with the user's names
     measured: Conversion | None  # None if the model cannot be loaded
     finding: Finding | None = None  # None if the conversion is right
     notes: Sequence[str] = ()
     search: RankedRegions | None = None
     chosen: Sequence[str] = ()
     in_8_bits: Sequence[str] = ()  # weights, by the user's names
-    unseen: int = 0  # the samples on which it is right, although the search never ran them
+    unseen: int = 0  # how many samples the model is right on, although the search never ran them
     runs: bool = True
     sessions: int = 0
 
@@ -72,11 +72,12 @@ class Converted:
 
     @property
     def against_original(self) -> AgainstOriginal | None:
-        """What the runtime is judged by. A conversion that stays wrong would fail whatever the runtime does."""
+        """The truth that the runtime is judged by, or None if the conversion stays wrong and would fail anyway."""
         stays_wrong = self.finding is not None and self.user_model is self.given
         return None if stays_wrong else AgainstOriginal(self.truth, self.on_target)
 
     def added_to(self, report: Report | None) -> Report:
+        """Return the report with the conversion's finding and notes added, or a new report if there is none."""
         comparator = self.on_target
         assert comparator.reference
         sides = str(comparator.reference.side.own_settings()), str(comparator.target.side.own_settings())
@@ -95,19 +96,19 @@ class Converted:
         return replace(report, findings=findings, passes=False, target_sessions=self.sessions + report.target_sessions)
 
     def with_more_regions(self, job: Job, comparator: Comparator) -> "Converted | None":
-        """For a target that rounds more than the reference does, or fuses."""
+        """Search again for a target that rounds more than the reference, or fuses. Return None if nothing changes."""
         if self.search is None or self.measured is None:
             return None
         search = replace(self.search, ranked=list(dict.fromkeys([*self.chosen, *self.search.ranked])))
         own = len(self.measured.regions) - len(self.chosen)
         before = replace(self, measured=replace(self.measured, regions=self.measured.regions[:own]))
         more = _with_regions(job, before, search, comparator)
-        return (
-            more if more.chosen and (set(more.chosen), more.in_8_bits) != (set(self.chosen), self.in_8_bits) else None
-        )
+        has_changed = (set(more.chosen), more.in_8_bits) != (set(self.chosen), self.in_8_bits)
+        return more if more.chosen and has_changed else None
 
 
 def judge_conversion(job: Job, path: Path, user_model: UserModel) -> Converted:
+    """Compare the user's model with the original at `path`, and restore regions if it fails."""
     job.control.show("original")
     original = model_file.load(path)
     if job.options.fix:
@@ -138,18 +139,17 @@ def judge_conversion(job: Job, path: Path, user_model: UserModel) -> Converted:
     job.control.show("restore")
     job.control.wrap_up_on_interrupt()
     if trial.mismatch:
-        converted = _with_regions(
-            job, converted, _search(job, user_model, pair, trial.mismatch, comparator), comparator
-        )
+        search = _rank_regions(job, user_model, pair, trial.mismatch, comparator)
+        converted = _with_regions(job, converted, search, comparator)
     else:
-        converted = _repaired(job, converted, original, link, trial.failure, comparator)
-    finding = converted.finding or _finding(converted, trial.failure)
-    remarks = [*converted.notes, *_on_samples(converted, trial.failure, comparator)]
+        converted = _restore_until_it_runs(job, converted, original, link, trial.failure, comparator)
+    finding = converted.finding or _make_finding(converted, trial.failure)
+    remarks = [*converted.notes, *_notes_on_samples(converted, trial.failure, comparator)]
     return replace(converted, finding=finding, notes=remarks, sessions=comparator.target.sessions)
 
 
 def unloadable(job: Job, said: str) -> Report:
-    """For a converted model whose nodes make no graph."""
+    """Return the report for a converted model whose nodes make no graph."""
     model = model_file.parse(job.options.model)
     found = validity.ask_checker(model)
     finding = Finding(InvalidConversion(found or validity.naming_nodes(said, model), bool(found)), error=math.inf)
@@ -172,10 +172,11 @@ def first_trial(converted: Case, truth: Outcome, on_target: Comparator) -> tuple
     return comparator, trial
 
 
-def _search(job: Job, user_model: UserModel, pair: Pair, failure: Failure, comparator: Comparator) -> RankedRegions:
-    recorder = job.recorder(
-        comparator.timeout, None if comparator.target is comparator.reference else comparator.target
-    )
+def _rank_regions(
+    job: Job, user_model: UserModel, pair: Pair, failure: Failure, comparator: Comparator
+) -> RankedRegions:
+    target = None if comparator.target is comparator.reference else comparator.target
+    recorder = job.recorder(comparator.timeout, target)
     near = min(max(NEAR * tolerance.default_tolerance(pair.original, pair.converted), LEAST_NEAR), MOST_NEAR)
     on_one = pair.for_matching(failure.run)
     regions = Regions(pair, match.match_tensors(on_one, recorder.fetch, near))
@@ -186,7 +187,11 @@ def _search(job: Job, user_model: UserModel, pair: Pair, failure: Failure, compa
 
 
 def _with_regions(job: Job, converted: Converted, search: RankedRegions, comparator: Comparator) -> Converted:
-    """Search on most samples. If the others fail, they join the search, and none are left to show that it holds."""
+    """Return `converted` with the fewest regions restored that make it right.
+
+    The search uses most samples. If the others then fail, they join the search, and none are left to show that its
+    result holds beyond them.
+    """
     regions, pair = search.regions, search.regions.pair
     given = Samples(pair.converted.feeds, converted.truth)
     searched = blame.searched_samples(pair.converted, search.worst)
@@ -199,12 +204,11 @@ def _with_regions(job: Job, converted: Converted, search: RankedRegions, compara
     chosen, weights = blame.find_fewest_regions(trials, search.ranked, wants_8_bits)
     if unseen and not (on_all := Restorations(regions, given, comparator, on_nearby)).works(chosen, in_8_bits=weights):
         trials, unseen = on_all, 0
-        chosen, weights = blame.find_fewest_regions(
-            trials, list(dict.fromkeys([*chosen, *search.ranked])), wants_8_bits
-        )
+        chosen_first = list(dict.fromkeys([*chosen, *search.ranked]))
+        chosen, weights = blame.find_fewest_regions(trials, chosen_first, wants_8_bits)
     assert converted.measured
     cut_short = ["The search was cut short, so fewer regions may do."] if trials.was_cut_short and chosen else []
-    restored = _written(job, search.start, regions.restored(chosen, weights)) if chosen else None
+    restored = _write_model(job, search.start, regions.restored(chosen, weights)) if chosen else None
     return replace(
         converted,
         user_model=restored or converted.user_model,
@@ -218,16 +222,19 @@ def _with_regions(job: Job, converted: Converted, search: RankedRegions, compara
 
 
 def _on_nearby_samples(search: RankedRegions, truth: Outcome, comparator: Comparator) -> Restorations | None:
-    """They are not the user's, so they count only if restoring can make the model right on them."""
+    """Return the restorations on variations of the worst sample, or None.
+
+    These samples are not the user's, so they count only if restoring can make the model right on them.
+    """
     nearby = blame.nearby_samples(search.regions.pair, truth, search.worst, comparator)
     trials = Restorations(search.regions, nearby, comparator) if nearby else None
     return trials if trials and trials.works(search.ranked, blame.MARGIN) else None
 
 
-def _repaired(
+def _restore_until_it_runs(
     job: Job, converted: Converted, original: ModelFile, link: pair.Link, failure: Failure, comparator: Comparator
 ) -> Converted:
-    """Restore what keeps the model from running. It may then still be wrong."""
+    """Restore the regions that keep the model from running, and then more if it is still wrong."""
     given = converted.given
     pair = pair_of(original, given.file, link, given.feeds)
     regions = blame.regions_by_name(pair, comparator.recorder)
@@ -236,22 +243,21 @@ def _repaired(
     if not chosen:
         return replace(converted, measured=None if failure.stage != "run" else converted.measured, runs=False)
     assert converted.measured
-    running = _written(job, given, regions.restored(chosen))
-    converted = replace(
-        converted, user_model=running, measured=describing.describe_regions(converted.measured, chosen, trials)
-    )
+    running = _write_model(job, given, regions.restored(chosen))
+    measured = describing.describe_regions(converted.measured, chosen, trials)
+    converted = replace(converted, user_model=running, measured=measured)
     if still_wrong := trials.trial(chosen).mismatch:
         pair = pair_of(original, running.file, link, given.feeds)
-        return _with_regions(job, converted, _search(job, running, pair, still_wrong, comparator), comparator)
+        return _with_regions(job, converted, _rank_regions(job, running, pair, still_wrong, comparator), comparator)
     return converted
 
 
 def without_regions(converted: Converted, failure: Failure) -> Converted:
-    """For a model that does not load, where nothing can be restored."""
-    return replace(converted, measured=None, finding=_finding(converted, failure), runs=False)
+    """Add the finding for a model that does not load, where nothing can be restored."""
+    return replace(converted, measured=None, finding=_make_finding(converted, failure), runs=False)
 
 
-def _finding(converted: Converted, failure: Failure) -> Finding:
+def _make_finding(converted: Converted, failure: Failure) -> Finding:
     measured = converted.measured
     if failure.is_mismatch or failure.stage == "run":
         assert measured
@@ -265,7 +271,7 @@ def _finding(converted: Converted, failure: Failure) -> Finding:
     return Finding(InvalidConversion(complaint, by_checker=found is not None), error=math.inf)
 
 
-def _on_samples(converted: Converted, failure: Failure, comparator: Comparator) -> list[str]:
+def _notes_on_samples(converted: Converted, failure: Failure, comparator: Comparator) -> list[str]:
     given, remarks = converted.given, []
     if len(given.sample_names) > 1:
         remarks.append(f"Of your {len(given.sample_names)} samples, the worst is {given.sample_names[failure.run]}.")
@@ -275,20 +281,18 @@ def _on_samples(converted: Converted, failure: Failure, comparator: Comparator) 
 
 
 def _lost_shapes(given: UserModel, restored: UserModel, comparator: Comparator) -> str:
-    """Of inputs that the model declares open and does take, but that its original does not."""
+    """Name the input shapes that the user's model takes and the restored model does not, if any."""
     known = input_ports(given.file)
     doubled = generate.with_double_batch(given.feeds[0], known)
     for feed in [*doubled, *generate.reshaped(given.feeds[0], known)][:1]:
         after, before = (user_model.file.case([feed]) for user_model in (restored, given))
-        if (
-            comparator.target.run(after, comparator.timeout).fault
-            and not comparator.target.run(before, comparator.timeout).fault
-        ):
+        target, timeout = comparator.target, comparator.timeout
+        if target.run(after, timeout).fault and not target.run(before, timeout).fault:
             return wording.some([f"{name}{list(array.shape)}" for name, array in feed.items()], 3)
     return ""
 
 
-def _written(job: Job, user_model: UserModel, case: Case) -> UserModel:
+def _write_model(job: Job, user_model: UserModel, case: Case) -> UserModel:
     path = Path(mkdtemp(dir=job.pool.folder), user_model.file.path.name)
     save.write_model(case.model, case.folder, path)
     return user_model.with_model(path)

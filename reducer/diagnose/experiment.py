@@ -1,4 +1,7 @@
-"""The one check behind every claim about the user's model: run it with some edits, and judge it against the truth."""
+"""The one check behind every claim about the user's model: run it with some edits, and judge it against the truth.
+
+`compare` and a reduction both get the truth, and the tolerance that goes with it, from here.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -21,12 +24,12 @@ from ..runtime.pytorch import Module
 from ..runtime.runner import Outcome, Runner
 from ..values import slots
 
-CHECKS_WITH_OUTPUTS = 3  # the older ones keep only their results, since outputs can be large
+CHECKS_WITH_OUTPUTS = 3  # older checks keep only their results, since outputs can be large
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """The user's model and samples, their target, the truth, and the limit that they have set."""
+    """An experiment holds the user's model and samples, their target, the truth, and their tolerance or metric."""
 
     case: Case
     comparator: Comparator  # its target, tolerance and metric count; its reference does not
@@ -70,24 +73,21 @@ class Experiment:
 
 
 class AgainstOriginal(NamedTuple):
-    """The outputs of an --original, and the run whose limit and metric judge a conversion of it."""
+    """This holds the outputs of an --original, and the comparator that judges a conversion of it."""
 
     outputs: Outcome
     comparator: Comparator
 
     def experiment(self, case: Case, on_target: Comparator, user_model: UserModel) -> Experiment:
-        """Return the experiment for a case of this subject, which is the converted model or a restored one."""
+        """Return the experiment for a case of this user model, which is the converted model or a restored one."""
         metric = replace(self.comparator.metric, users_name=user_model.names.restore)
         tolerance = max(self.comparator.tolerance, on_target.tolerance)  # another target may round more
         return Experiment(case, replace(on_target, tolerance=tolerance, metric=metric), self.outputs, has_original=True)
 
 
-# The truth: what the user's outputs should be. It is the reference, an original ONNX model, or a PyTorch module.
-#
-# `compare` and a reduction both get an original's outputs, and the limit that goes with them, from here.
-
-
 class Truth(Protocol):
+    """A truth gives what the user's outputs should be. It is the reference, an original ONNX model, or PyTorch."""
+
     @property
     def notes(self) -> Sequence[str]:
         """What the user should know about the way in which it was run."""
@@ -97,10 +97,10 @@ class Truth(Protocol):
 
 
 class OpenModel:
-    """A model in one session for all samples. After a failure in a run, the next sample gets a new session."""
+    """An open model runs all samples in one session. After a failure in a run, the next sample gets a new session."""
 
     def __init__(self, runner: Runner, model: ModelFile, link: pair.Link | None = None) -> None:
-        """With a link, the model is an original, which takes and gives what its conversion does."""
+        """Open no session yet. With a `link`, the model is an original, run with the ports of its conversion."""
         self.runner, self.model, self.link = runner, model, link
         self.notes = link.notes if link else ()
         self._session: Outcome | None = None
@@ -123,7 +123,7 @@ class OpenModel:
 
 
 def truth_for(job: Job, user_model: UserModel, comparator: Comparator) -> tuple[Truth, Comparator]:
-    """Return the truth that the user has named, and the run that judges their model by it."""
+    """Return the truth that the user has named, and the comparator that judges their model by it."""
     assert comparator.reference
     original = job.options.original
     if original is None:
@@ -134,17 +134,18 @@ def truth_for(job: Job, user_model: UserModel, comparator: Comparator) -> tuple[
 
 
 def model_as_truth(original: ModelFile, user_model: UserModel, comparator: Comparator) -> tuple[OpenModel, Comparator]:
+    """Return an ONNX original as the truth, and the comparator that judges its conversion."""
     assert comparator.reference
     link = pair.link_ports(original, user_model, comparator)
-    truth = OpenModel(
-        comparator.reference, replace(original, state=link.state_of_original(user_model.file.state)), link
-    )
+    with_state = replace(original, state=link.state_of_original(user_model.file.state))
+    truth = OpenModel(comparator.reference, with_state, link)
     return truth, tolerance.for_conversion(comparator, Case(original.neutral, ()), user_model.case)
 
 
 def module_as_truth(
     job: Job, source: TorchModel, user_model: UserModel, comparator: Comparator
 ) -> tuple[TorchTruth, Comparator]:
+    """Return a PyTorch original as the truth, and the comparator that judges its export."""
     assert comparator.reference
     has_several = len(user_model.case.outputs) > 1  # they are then paired by their values
     first = slots.only_runs(user_model.case, [0])

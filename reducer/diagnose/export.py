@@ -30,11 +30,12 @@ from . import notes
 from .conversion import Converted, first_trial, without_regions
 from .experiment import module_as_truth
 
-MOST_EXPLAINED = 8  # each takes an export
+MOST_EXPLAINED = 8  # each module that is explained takes an export
 OPERATORS_NAMED = 3
 
 
 def judge_export(job: Job, source: TorchModel, user_model: UserModel) -> Converted:
+    """Compare the user's model with its PyTorch original, and find the wrong modules if it fails."""
     job.control.show("original")
     truth, on_target = module_as_truth(job, source, user_model, job.run_on(user_model, job.plan.required_target))
     on_target = replace(on_target, timeout=reference_timeout(on_target.timeout))
@@ -53,7 +54,7 @@ def judge_export(job: Job, source: TorchModel, user_model: UserModel) -> Convert
 
     job.control.show("modules")
     job.control.wrap_up_on_interrupt()
-    measured = replace(measured, modules=_wrong_modules(job, user_model, truth, comparator, failure.run))
+    measured = replace(measured, modules=_find_wrong_modules(job, user_model, truth, comparator, failure.run))
     conclusion = BadExport(measured, failure.text, comparator.metric.is_lossy)
     finding = Finding(conclusion, error=math.inf if trial.relative_error is None else trial.relative_error)
     return replace(
@@ -61,24 +62,22 @@ def judge_export(job: Job, source: TorchModel, user_model: UserModel) -> Convert
     )
 
 
-def _wrong_modules(
+def _find_wrong_modules(
     job: Job, user_model: UserModel, truth: TorchTruth, comparator: Comparator, sample: int
 ) -> list[WrongModule]:
-    feed, case, names = (
-        truth.in_order(user_model.feeds[sample]),
-        slots.only_runs(user_model.case, [sample]),
-        user_model.names,
-    )
-    told, arrays = truth.module.ask({"for": "calls", "inputs": list(feed)}, list(feed.values()))
-    calls, written = Calls(told["calls"]), {graph.key_of(node): node for node in user_model.file.as_written.graph.node}
+    feed = truth.in_order(user_model.feeds[sample])
+    case = slots.only_runs(user_model.case, [sample])
+    names = user_model.names
+    answer, arrays = truth.module.ask({"for": "calls", "inputs": list(feed)}, list(feed.values()))
+    calls = Calls(answer["calls"])
+    written = {graph.key_of(node): node for node in user_model.file.as_written.graph.node}
     nodes = [written.get(names.restore(graph.key_of(node)), node) for node in case.nodes]
     scopes = scopes_of(nodes, calls)
     has_names = len(calls.all) == 1 or any(len(scope.modules) > 1 for scope in scopes)
     if not calls.all or not has_names or len(calls.all[0].outputs) <= max(truth.positions):
         return []
-    recorder = job.recorder(
-        comparator.timeout, None if comparator.target is comparator.reference else comparator.target
-    )
+    target = None if comparator.target is comparator.reference else comparator.target
+    recorder = job.recorder(comparator.timeout, target)
     tolerance = Tolerance(default_tolerance(PLAIN, case))
     outputs = [calls.all[0].outputs[position] for position in truth.positions]
     found = ModuleSearch(case, scopes, calls, arrays, tolerance).wrong_exports(recorder.fetch, outputs)
@@ -97,6 +96,8 @@ def _wrong_modules(
 
 @dataclass(frozen=True)
 class _ReasonFinder:
+    """A reason finder runs the experiments that show why a module's export is wrong."""
+
     job: Job
     case: Case
     scopes: Sequence[Scope]
@@ -108,8 +109,8 @@ class _ReasonFinder:
     is_dynamo: bool
 
     def reason(self, found: WrongExport, may_export: bool) -> tuple[Reason, list[str]]:
-        """With the module's operators, where those are at fault."""
-        told, in_training = self.module.ask({"for": "reasons", "call": found.call, "export_to": "", "flags": {}})
+        """Return why this export is wrong, with the module's operators where those are at fault."""
+        answer, in_training = self.module.ask({"for": "reasons", "call": found.call, "export_to": "", "flags": {}})
         nodes = [self.case.nodes[index] for index in found.nodes]
         if found.got is not None and any(self._is_near(array, found.got) for array in in_training):
             return Reason.TRAINING, []
@@ -118,39 +119,43 @@ class _ReasonFinder:
         if any(self.scopes[index].is_astray for index in found.nodes):
             return Reason.BRANCH, []
         # The dynamo exporter freezes nothing silently, and takes seconds.
-        is_settled = self.is_dynamo and not told["has_weights"] and found.got is not None
-        opset = None if self.is_dynamo else self.case.opsets.get("")  # dynamo writes one, and converts to the others
-        is_right_anew = False if is_settled else self._is_right_anew(found.call, opset) if may_export else None
+        is_settled = self.is_dynamo and not answer["has_weights"] and found.got is not None
+        opset = None if self.is_dynamo else self.case.opsets.get("")  # dynamo writes one opset and converts it
+        is_right_anew: bool | None = False
+        if not is_settled:
+            is_right_anew = self._is_right_anew(found.call, opset) if may_export else None
         if is_right_anew is None:
             return Reason.UNKNOWN, []
         if is_right_anew:
             has_other_shape = found.wanted is None or found.got is None or found.wanted.shape != found.got.shape
-            return Reason.SIZE if has_other_shape else Reason.EXAMPLE if told["has_weights"] else Reason.FROZEN, []
+            if has_other_shape:
+                return Reason.SIZE, []
+            return Reason.EXAMPLE if answer["has_weights"] else Reason.FROZEN, []
         if self._evaluator_agrees(found):
             return Reason.REFERENCE, []
         if opset and self._is_right_anew(found.call, None):
             return Reason.OPSET, []
-        operators = list(dict.fromkeys(told["operators"]))
+        operators = list(dict.fromkeys(answer["operators"]))
         return Reason.OPERATOR, operators if len(operators) <= OPERATORS_NAMED else []
 
     def _is_right_anew(self, call: int, opset: int | None) -> bool | None:
-        """Export it alone, with this very input as the example, and judge that. None if that cannot be tried."""
+        """Export one call alone, with this very input as the example, and return whether that export is right.
+
+        Return None if that cannot be tried.
+        """
         path = self.job.pool.folder / f"{uuid.uuid4().hex}.onnx"
         flags = {"dynamo": self.is_dynamo, "opset_version": opset}
-        told, _ = self.module.ask({"for": "reasons", "call": call, "export_to": str(path), "flags": flags})
-        if not told["exported"]:
+        answer, _ = self.module.ask({"for": "reasons", "call": call, "export_to": str(path), "flags": flags})
+        if not answer["exported"]:
             return None
         try:
             export = model_file.load(path)
         except UsageError:
             return None
-        inputs = export.as_written.graph.input
-        feed = {
-            one.name: tensors.convert(
-                self.arrays[int(one.name.removeprefix("given").partition(".")[0])], one.type.tensor_type.elem_type
-            )
-            for one in inputs
-        }
+        feed = {}
+        for value in export.as_written.graph.input:
+            tensor = int(value.name.removeprefix("given").partition(".")[0])
+            feed[value.name] = tensors.convert(self.arrays[tensor], value.type.tensor_type.elem_type)
         runs = self.comparator.target.run(export.as_written_case([feed]), self.comparator.timeout).runs
         wanted = [self.arrays[tensor] for tensor in self.calls.all[call].outputs]
         return all(any(self._is_near(one, got) for got in runs[0]) for one in wanted) if runs else None

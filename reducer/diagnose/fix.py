@@ -31,8 +31,9 @@ from .notes import checked_on, measured
 from .whole_model import WholeModel, run_as_written, run_users_model, seconds_of_a_run
 
 SESSIONS = 96
-# Where sessions are slow, a cure that works is not made smaller beyond so many sessions and seconds.
-SESSIONS_IF_SLOW, SECONDS_IF_SLOW = 32, 30
+# Where sessions are slow, a cure that works is not made smaller once both of these are spent.
+SESSIONS_IF_SLOW = 32
+SECONDS_IF_SLOW = 30
 NO_CURE = "no setting, and no nodes in float32, on the CPU or in another form, made the model right on the target"
 NOT_AS_A_FILE = "a cure worked in our workers, but not as a file in a new process"
 STOPPED = "it was stopped before a cure was found"
@@ -40,11 +41,12 @@ NO_REGIONS = "none with regions of the original was right on the target"
 
 
 def with_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: Converted | None) -> Report:
+    """Write the fixed model, and return the report with that fix or with a note on why there is none."""
     assert job.options.fix
     job.control.show("fix")
     broken = converted if converted and converted.finding else None
     try:
-        found = _fix(job, job.options.fix, diagnosis or _undiagnosed(job, broken), broken)
+        found = _write_fix(job, job.options.fix, diagnosis or _undiagnosed(job, broken), broken)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -56,13 +58,13 @@ def with_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: C
 
 
 def _undiagnosed(job: Job, broken: Converted | None) -> Diagnosis | None:
-    """Return the first runs of a restored model whose target the run had no time for. They are all that a fix needs."""
+    """Return the first runs of a restored model that there was no time to diagnose. They are all that a fix needs."""
     if broken is None or broken.user_model is broken.given or not job.control.should_stop():
         return None
     return Diagnosis(run_users_model(job, broken.user_model, job.plan.required_target, broken.against_original))
 
 
-def _fix(
+def _write_fix(
     job: Job, path: Path, diagnosis: Diagnosis | None, broken: Converted | None
 ) -> tuple[Fix, Converted | None] | str:
     """Write and check a fixed model, or return the reason why there is none."""
@@ -74,7 +76,7 @@ def _fix(
         return "the target could not be tried"
     whole, bugs = diagnosis.first, [finding for finding in diagnosis.findings if finding.bug]
     if broken:
-        return _with_regions(job, path, diagnosis, broken) or (STOPPED if job.control.should_stop() else NO_REGIONS)
+        return _fix_with_regions(job, path, diagnosis, broken) or (STOPPED if job.control.should_stop() else NO_REGIONS)
     if bugs and not any(finding.blames_target for finding in bugs):
         return "the target is the side that is right"
     if whole.is_right and not bugs and not diagnosis.settings:
@@ -84,51 +86,50 @@ def _fix(
     before = Measured(whole.experiment.check(Change()).relative_error, whole.seconds, whole.user_model.file.size)
     goal = _Goal(whole, whole.user_model, whole.experiment, before, _rounding_left(diagnosis))
     for change in _proven_on_nodes(diagnosis):
-        if fix := goal.written(change, path):
+        if fix := goal.write(change, path):
             return fix, None
-    searched = list(_searched(diagnosis))
+    searched = list(_search_whole_model(diagnosis))
     for change in searched:
-        if fix := replace(goal, left={}).written(change, path):
+        if fix := replace(goal, left={}).write(change, path):
             return fix, None
     if searched:
         return NOT_AS_A_FILE
     return STOPPED if job.control.should_stop() else NO_CURE
 
 
-def _with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted) -> tuple[Fix, Converted] | None:
-    """The file is judged against the original."""
+def _fix_with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted) -> tuple[Fix, Converted] | None:
+    """Write the model with its regions restored and its bugs cured. The file is judged against the original."""
     whole, given = diagnosis.first, broken.given
     comparator, original = whole.experiment.comparator, AgainstOriginal(broken.truth, broken.on_target)
-    as_it_was = run_as_written(comparator.target.on(whole.side), given.file, given.feeds, comparator.timeout)
-    seconds = (
-        None
-        if as_it_was.fault
-        else seconds_of_a_run(comparator.target.on(whole.side), as_it_was, given, comparator.timeout)
-    )
-    before = Measured(
-        original.experiment(given.case, comparator, given).judge(as_it_was).relative_error, seconds, given.file.size
-    )
+    target = comparator.target.on(whole.side)
+    as_it_was = run_as_written(target, given.file, given.feeds, comparator.timeout)
+    seconds = None if as_it_was.fault else seconds_of_a_run(target, as_it_was, given, comparator.timeout)
+    trial = original.experiment(given.case, comparator, given).judge(as_it_was)
+    before = Measured(trial.relative_error, seconds, given.file.size)
     cures = list(_proven_on_nodes(diagnosis)) or [Change()]
 
     def with_regions_of(converted: Converted | None) -> tuple[Fix, Converted] | None:
         if converted is None:
             return None
         user_model = converted.user_model
-        goal = _Goal(
-            whole, user_model, original.experiment(user_model.case, comparator, user_model), before, {}, converted
-        )
-        fix = next(filter(None, (goal.written(change, path) for change in cures)), None)
+        experiment = original.experiment(user_model.case, comparator, user_model)
+        goal = _Goal(whole, user_model, experiment, before, {}, converted)
+        fix = next(filter(None, (goal.write(change, path) for change in cures)), None)
         return (fix, converted) if fix else None
 
-    cured_target = replace(
-        broken.on_target, target=comparator.target.on(diagnosis.settings.on_side(comparator.target.side))
-    )
+    cured_side = diagnosis.settings.on_side(comparator.target.side)
+    cured_target = replace(broken.on_target, target=comparator.target.on(cured_side))
     return with_regions_of(broken) or with_regions_of(broken.with_more_regions(job, cured_target))
 
 
 def _proven_on_nodes(diagnosis: Diagnosis) -> Iterator[Change]:
-    """Sums of a cure for each bug: at all places like it, at all with its operators, and by settings alone."""
-    bugs, tried = [finding for finding in diagnosis.findings if finding.blames_target], []
+    """Yield changes that add up one cure for each bug.
+
+    The first is made at all places like the bug's, the second at all places with its operators, and the third uses
+    settings alone.
+    """
+    bugs = [finding for finding in diagnosis.findings if finding.blames_target]
+    tried = []
     of_bugs = sum((finding.change.settings for finding in bugs), Change())
     of_others = Change(added=tuple(setting for setting in diagnosis.settings.added if setting not in of_bugs.added))
     for is_wide in (False, True):
@@ -149,15 +150,15 @@ def _cure_for(finding: Finding, model: Case, is_wide: bool) -> Change | None:
     return next(find.for_bug(finding.bug.comparator, small, model, places, setting), None)
 
 
-def _searched(diagnosis: Diagnosis) -> Iterator[Change]:
-    """What a search on the whole model finds.
+def _search_whole_model(diagnosis: Diagnosis) -> Iterator[Change]:
+    """Yield the cures that a search on the whole model finds.
 
-    The fewest nodes are those that only just pass, so on a GPU the next run may be beyond the limit. The last other
-    change that left at most half as large an error follows it.
+    The fewest nodes only just pass, so on a GPU the next run may be beyond the tolerance. They are therefore followed
+    by the last other change that left at most half as large an error.
     """
     whole, names = diagnosis.first, diagnosis.first.user_model.names
-    budgeted, errors = whole.comparator.within(SESSIONS), dict[Change, float | None]()
-
+    budgeted = whole.comparator.within(SESSIONS)
+    errors: dict[Change, float | None] = {}  # None for a change that does not cure the model
     started = time.monotonic()
 
     def is_good_enough() -> bool:
@@ -182,11 +183,12 @@ def _searched(diagnosis: Diagnosis) -> Iterator[Change]:
     if found := find.for_model(budgeted, whole.case, diagnosis.settings, suspects, works, settings_may_help):
         yield found
         passing = {change: error for change, error in errors.items() if error is not None}
-        yield from [change for change, error in passing.items() if change != found and error <= passing[found] / 2][-1:]
+        safer = [change for change, error in passing.items() if change != found and error <= passing[found] / 2]
+        yield from safer[-1:]
 
 
 def _cures(whole: WholeModel, change: Change) -> bool:
-    """Return whether the model passes with this change. The wide limit of a lossy conversion must not excuse a bug."""
+    """Return whether the model passes with this change. A lossy conversion's wide tolerance must not excuse a bug."""
     experiment = whole.experiment
     if not experiment.check(change).passed:
         return False
@@ -196,7 +198,7 @@ def _cures(whole: WholeModel, change: Change) -> bool:
 
 
 def _rounding_left(diagnosis: Diagnosis) -> dict[str, float]:
-    """The error of each output that rounding or random numbers have been shown to leave, once the bugs are gone."""
+    """Return the error that rounding or random numbers were shown to leave in each output, once the bugs are gone."""
     rounding = [finding for finding in diagnosis.findings if finding.conclusion.verdict.exit_code == 1]
     if diagnosis.is_healthy or not rounding:
         return {}
@@ -209,16 +211,16 @@ def _rounding_left(diagnosis: Diagnosis) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class _Goal:
-    """What a written file has to give."""
+    """A goal holds what a written file has to give."""
 
-    whole: WholeModel  # whose names the changes have
+    whole: WholeModel  # the changes use this model's neutral names
     user_model: UserModel  # the model to change
     experiment: Experiment  # judges the written file
     before: Measured
-    left: dict[str, float]  # by output: an error that is no bug's
+    left: dict[str, float]  # for each output, the error that is allowed since no bug causes it
     converted: Converted | None = None
 
-    def written(self, change: Change, path: Path) -> Fix | None:
+    def write(self, change: Change, path: Path) -> Fix | None:
         """Write the file, and keep it if it is right."""
         file, restore = self.user_model.file, self.whole.user_model.names.restore
         as_written = graph.copy_of(file.as_written)
@@ -234,25 +236,18 @@ class _Goal:
         side = settings.on_side(self.whole.side)
         with fixed_file.drafting(path) as draft:
             fixed_file.write(graph.copy_of(model), file.folder, draft)
-            outcome = self._run_file(
-                Case(model, tuple(self.user_model.feeds), file.folder, state=file.state), side, draft
-            )
+            fixed = Case(model, tuple(self.user_model.feeds), file.folder, state=file.state)
+            outcome = self._run_file(fixed, side, draft)
             trial = self.experiment.judge(outcome)
             if not trial.passed and not self._has_only_rounding_left(trial):
                 return None
             files = fixed_file.publish(draft, path)
         size = sum(file.stat().st_size for file in files)
-        after = Measured(
-            trial.relative_error,
-            outcome.last_run_seconds,
-            size,
-            measured(self.experiment.comparator, self.user_model.case, trial),
-        )
-        unseen = (
-            f", {self.converted.unseen} of which the search never saw"
-            if self.converted and self.converted.unseen
-            else ""
-        )
+        measures = measured(self.experiment.comparator, self.user_model.case, trial)
+        after = Measured(trial.relative_error, outcome.last_run_seconds, size, measures)
+        unseen = ""
+        if self.converted and self.converted.unseen:
+            unseen = f", {self.converted.unseen} of which the search never saw"
         nodes = self._nodes(change)
         return Fix(
             files,
@@ -262,7 +257,7 @@ class _Goal:
             trial.passed,
             checked_on(self.whole) + unseen,
             nodes,
-            self._named(change.in_float32),
+            self._users_names(change.in_float32),
             len(self.converted.in_8_bits) if self.converted else 0,
         )
 
@@ -276,31 +271,30 @@ class _Goal:
             outcome = comparator.reference.run(fixed, comparator.timeout, draft)
             comparator.reference.release()
         elif not outcome.fault:
-            outcome = replace(
-                outcome, last_run_seconds=seconds_of_a_run(runner, outcome, self.user_model, comparator.timeout)
-            )
+            seconds = seconds_of_a_run(runner, outcome, self.user_model, comparator.timeout)
+            outcome = replace(outcome, last_run_seconds=seconds)
         runner.pool.stop_workers(only_role=FIXED_ROLE)
         return outcome
 
     def _has_only_rounding_left(self, trial: Trial) -> bool:
         if not (self.left and trial.mismatch and trial.expected and trial.actual):
             return False
-        compared = self.experiment.comparator.compare(
-            self.user_model.case.outputs, trial.expected.runs, trial.actual.runs
-        )
+        outputs = self.user_model.case.outputs
+        compared = self.experiment.comparator.compare(outputs, trial.expected.runs, trial.actual.runs)
         return all(one.difference.share <= 2 * self.left.get(one.output, 0) for one in compared if one.difference.kind)
 
     def _nodes(self, change: Change) -> dict[str, Sequence[str]]:
+        """Return the user's names of the changed nodes, by what was done to them."""
         found: dict[str, Sequence[str]] = {
             "replaced by the original's": self.converted.restored_nodes if self.converted else []
         }
         for rewrite in dict.fromkeys(name for _, name in change.rewritten):
-            found[rewrite] = self._named([key for key, name in change.rewritten if name == rewrite])
+            found[rewrite] = self._users_names([key for key, name in change.rewritten if name == rewrite])
         wide = "in float32, and the others in 16 bits by the model's own types" if change.others_in else "in float32"
-        found |= {wide: self._named(change.in_float32), "on the CPU": self._named(change.on_cpu)}
+        found |= {wide: self._users_names(change.in_float32), "on the CPU": self._users_names(change.on_cpu)}
         return {what: nodes for what, nodes in found.items() if nodes}
 
-    def _named(self, keys: Sequence[str]) -> list[str]:
+    def _users_names(self, keys: Sequence[str]) -> list[str]:
         user_model = self.whole.user_model
         return [
             user_model.names.restore(node.name)

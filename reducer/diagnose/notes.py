@@ -1,4 +1,4 @@
-"""What the first runs show besides a cause: remarks on inputs, settings and where the nodes ran."""
+"""Write notes on what the first runs show besides a cause: inputs, settings and where the nodes ran."""
 
 from ..model import graph, inputs, state
 from ..model.case import Case
@@ -19,10 +19,12 @@ from ..standalone.settings import runtime_variables
 from .observed import matching
 from .whole_model import WholeModel, run_as_written
 
-INPUTS_NAMED, STATES_NAMED = 6, 2
+INPUTS_NAMED = 6
+STATES_NAMED = 2
 
 
 def if_healthy(whole: WholeModel) -> list[str]:
+    """Return the notes for a model with nothing to reduce."""
     user_model, notes = whole.user_model, [*on_placement(whole.side, whole.trial.actual), *_on_inputs(whole)]
     if whole.side.gives_outputs:
         notes += _not_tried(whole.side, bool(user_model.generated), in_low_precision(whole.comparator, user_model.case))
@@ -31,6 +33,7 @@ def if_healthy(whole: WholeModel) -> list[str]:
 
 
 def on_placement(side: Side, actual: Outcome | None) -> list[str]:
+    """Return a note on how many nodes ran on each provider."""
     if not side.engine.optimizes or side.is_on_cpu or actual is None:
         return []
     counts, total = actual.node_counts, sum(actual.node_counts.values())
@@ -47,6 +50,7 @@ def on_placement(side: Side, actual: Outcome | None) -> list[str]:
 
 
 def on_state(user_model: UserModel) -> list[str]:
+    """Return a note that suggests --state, if an output looks like a state."""
     likely = [] if user_model.file.state else state.likely(user_model.file.as_written.graph)
     if not likely:
         return []
@@ -61,6 +65,7 @@ def on_skipped_files(options: Options) -> list[str]:
 
 
 def if_failing(whole: WholeModel, observed: list[Sample]) -> list[str]:
+    """Return the notes for a model that fails."""
     notes = [*on_placement(whole.side, whole.trial.actual), *_on_inputs(whole)]
     if whole.unvaried:
         notes.append("Your inputs pass. The failure came with a variation of them, fed later to the same session.")
@@ -74,13 +79,14 @@ def if_failing(whole: WholeModel, observed: list[Sample]) -> list[str]:
 
 
 def output_errors(whole: WholeModel) -> dict[str, float]:
-    """The worst of each output, under the user's name for it."""
+    """Return the worst relative error of each output, under the user's name for it."""
     errors, names = whole.errors(), graph.output_names(whole.user_model.file.as_written.graph)
     pairs = zip(names, whole.case.outputs) if errors else ()
     return {name: max(sample[neutral] for sample in errors) for name, neutral in pairs}
 
 
 def checked_on(whole: WholeModel) -> str:
+    """Return the words for the inputs that the model ran on."""
     user_model = whole.user_model
     if not user_model.sample_names:
         return "generated inputs"
@@ -89,12 +95,12 @@ def checked_on(whole: WholeModel) -> str:
 
 
 def tried(whole: WholeModel) -> list[str]:
+    """Return the lines that say which runs the verdict rests on."""
     actual = whole.trial.actual
     if not whole.side.gives_outputs or actual is None:
         return []
-    lines = [
-        f"Your file ran on {checked_on(whole)}, in one session. {measures.describe_tolerance(whole.comparator.metric, whole.comparator.tolerance)}"
-    ]
+    tolerance = measures.describe_tolerance(whole.comparator.metric, whole.comparator.tolerance)
+    lines = [f"Your file ran on {checked_on(whole)}, in one session. {tolerance}"]
     if more := max(len(actual.runs) - len(whole.case.feeds), 0):
         lines.append(f"That session went on for {wording.count(more, 'run')}, in case a failure needs an earlier one.")
     if experiments := whole.comparator.target.sessions - 1:
@@ -159,15 +165,14 @@ def _on_nan(whole: WholeModel) -> list[str]:
     runs = expected.runs[: len(whole.user_model.feeds)] if expected else []
     unseen = list(dict.fromkeys(name for run in runs for name, array in zip(names, run) if is_all_nan(array)))
     unseen = [name for name in unseen if name not in whole.comparator.metric.ignored]
-    return (
-        [f"These outputs are all NaN on the reference, and show nothing: {wording.some(unseen, 3)}."] if unseen else []
-    )
+    if not unseen:
+        return []
+    return [f"These outputs are all NaN on the reference, and show nothing: {wording.some(unseen, 3)}."]
 
 
 def measured(comparator: Comparator, case: Case, trial: Trial) -> Measures | None:
-    """None where the model has not run on both sides."""
+    """Return the trial's measures, or None where the model has not run on both sides."""
     if trial.expected is None or trial.actual is None or trial.relative_error is None:
         return None
-    return Measures(
-        comparator.metric, comparator.tolerance, sum(comparator.scores(case, trial.expected, trial.actual), Score())
-    )
+    total = sum(comparator.scores(case, trial.expected, trial.actual), Score())
+    return Measures(comparator.metric, comparator.tolerance, total)

@@ -1,4 +1,4 @@
-"""With --observed: what explains the outputs that the user's own program has saved."""
+"""With --observed: find what explains the outputs that the user's own program has saved."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -23,11 +23,14 @@ from .whole_model import WholeModel
 
 
 def explained(conclusion: Conclusion, whole: WholeModel, saved: Sequence[Sample], job: Job) -> Conclusion:
-    """Outputs that match neither side are put to ONNX's evaluator too, since a kernel can be wrong on both."""
+    """Return the conclusion with what explains the saved outputs: a side, a changed input, or ONNX's evaluator.
+
+    Outputs that match neither side are put to the evaluator too, since a kernel can be wrong on both sides.
+    """
     match = matching(whole, whole.trial, saved)
     if match.roles:
         return Observed(conclusion, match)
-    if found := _input_change(whole, saved, job):
+    if found := _find_input_change(whole, saved, job):
         return Observed(conclusion, match, *found)
     evaluated = Specification(job.pool).evaluate_whole(whole.user_model.case)
     sides_with = ""
@@ -40,6 +43,7 @@ def explained(conclusion: Conclusion, whole: WholeModel, saved: Sequence[Sample]
 
 
 def matching(whole: WholeModel, trial: Trial, saved: Sequence[Sample]) -> observed.Match:
+    """Return which sides of the trial give the saved outputs."""
     outputs = graph.output_names(whole.user_model.file.as_written.graph)
     return observed.matching_sides(saved, outputs, trial, whole.comparator.tolerance)
 
@@ -48,14 +52,16 @@ def _gives(whole: WholeModel, outcome: Outcome, saved: Sequence[Sample]) -> bool
     return not outcome.fault and bool(matching(whole, Trial(Status.PASSED, expected=outcome), saved).roles)
 
 
-def _input_change(whole: WholeModel, saved: Sequence[Sample], job: Job) -> tuple[list[str], Changes] | None:
-    """The fewest changes that give all that was saved. If different ones do, none is named."""
+def _find_input_change(whole: WholeModel, saved: Sequence[Sample], job: Job) -> tuple[list[str], Changes] | None:
+    """Return the inputs and the fewest changes to them that give all saved outputs.
+
+    If changes of different kinds give them, none is named.
+    """
     reference, user_model, timeout = whole.comparator.reference, whole.user_model, whole.comparator.timeout
     arrays = [array for sample in saved for array in sample.values()]
-    is_telling = (
-        sum(array.size * (thresholds.LEAST_TELLING_LABELS if array.dtype.kind == "f" else 1) for array in arrays)
-        >= thresholds.LEAST_TELLING_LABELS
-    )
+    # One float tells as much as many labels do.
+    labels = sum(array.size * (thresholds.LEAST_TELLING_LABELS if array.dtype.kind == "f" else 1) for array in arrays)
+    is_telling = labels >= thresholds.LEAST_TELLING_LABELS
     if reference is None or not user_model.sample_names or not is_telling:
         return None
     file, feeds = user_model.file, user_model.feeds[: len(saved)]
@@ -81,7 +87,10 @@ def _input_change(whole: WholeModel, saved: Sequence[Sample], job: Job) -> tuple
 
 
 def _candidates(feed: Feed) -> Iterator[list[tuple[list[str], Changes]]]:
-    """Single changes and then pairs, of each input that may be a picture or a sound, and of all with one shape."""
+    """Yield a list of single changes and then one of pairs, each with the inputs to make it to.
+
+    These are each input that may be a picture or a sound, and all such inputs of one shape together.
+    """
     names = [
         name for name, array in feed.items() if array.size > 1 and (array.dtype.kind == "f" or array.dtype == np.uint8)
     ]
@@ -94,6 +103,7 @@ def _candidates(feed: Feed) -> Iterator[list[tuple[list[str], Changes]]]:
             for changes in listed:
                 result = observed.apply_changes(changes, feed[group[0]], TensorProto.FLOAT)
                 mark = *group, result.shape, hashlib.sha256(result.tobytes()).digest()
-                fresh += [] if mark in seen else [(group, changes)]
+                if mark not in seen:
+                    fresh.append((group, changes))
                 seen.add(mark)
         yield fresh

@@ -24,24 +24,28 @@ from .whole_model import WholeModel
 
 
 class Weight(NamedTuple):
-    error: float  # in the user's outputs, relative to their scale
-    spoils: bool  # whether it alone takes them beyond what is normal, or makes them miss the user's metric
+    """A weight is what one bug does to the user's outputs."""
+
+    error: float  # the relative error in the user's outputs
+    spoils: bool  # whether the bug alone takes them beyond the tolerance, or makes them miss the user's metric
 
 
 class _Errors(NamedTuple):
-    added: Mapping[str, Value]  # to these computed values
-    replaced: Mapping[str, Value]  # where a difference has no size
+    """Errors hold what the target gets wrong in the outputs of a subgraph."""
+
+    added: Mapping[str, Value]  # the differences to add to these computed values
+    replaced: Mapping[str, Value]  # the target's own values, where a difference has no size
 
 
 def weigh(whole: WholeModel, nodes: Sequence[int], on_nodes: Comparator) -> Weight | None:
     """Return the effect of these nodes of the user's unchanged model, or None if no run can tell.
 
-    `on_nodes` is the run on which they fail.
+    `on_nodes` is the comparator on which they fail.
     """
     subgraph = cut.keep(whole.case, nodes, on_nodes.fetch, Style())
     trial = on_nodes.trial(subgraph)
-    errors = _errors(subgraph, trial, on_nodes.recorder.types(subgraph))
-    spoiled = _on_reference(whole, errors) if errors else None
+    errors = _extract_errors(subgraph, trial, on_nodes.recorder.types(subgraph))
+    spoiled = _run_on_reference(whole, errors) if errors else None
     if errors is None or spoiled is None:
         return None
     error = spoiled.relative_error or 0.0
@@ -49,13 +53,13 @@ def weigh(whole: WholeModel, nodes: Sequence[int], on_nodes: Comparator) -> Weig
         return Weight(error, spoils=False)
     if errors.replaced or math.isinf(error) or not errors.added:
         return Weight(error, spoils=True)
-    control = _on_reference(whole, _as_rounding(errors, subgraph, trial))
-    return Weight(
-        error, spoils=control is None or error > thresholds.LEAST_LEAD_OVER_ROUNDING * (control.relative_error or 0)
-    )
+    control = _run_on_reference(whole, _as_rounding(errors, subgraph, trial))
+    if control is None:
+        return Weight(error, spoils=True)
+    return Weight(error, spoils=error > thresholds.LEAST_LEAD_OVER_ROUNDING * (control.relative_error or 0))
 
 
-def _errors(subgraph: Case, trial: Trial, types: Mapping[str, int]) -> _Errors | None:
+def _extract_errors(subgraph: Case, trial: Trial, types: Mapping[str, int]) -> _Errors | None:
     if not trial.mismatch or not trial.expected or not trial.actual or not types.keys() >= set(subgraph.outputs):
         return None
     added, replaced = {}, {}
@@ -85,7 +89,7 @@ def _as_rounding(errors: _Errors, subgraph: Case, trial: Trial) -> _Errors:
     return _Errors(added, {})
 
 
-def _on_reference(whole: WholeModel, errors: _Errors) -> Trial | None:
+def _run_on_reference(whole: WholeModel, errors: _Errors) -> Trial | None:
     """Run the whole model on the reference with these errors in it, and judge that as the target's run is judged."""
     case, comparator = whole.case, replace(whole.comparator, excuses=None)
     assert comparator.reference

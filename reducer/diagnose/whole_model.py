@@ -1,4 +1,4 @@
-"""The user's whole model on a target: first their own file, as their program would run it, then with changes."""
+"""Run the user's whole model on a target: first their own file, as their program would run it, then with changes."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -24,25 +24,29 @@ from ..runtime.sides import Side
 from .experiment import AgainstOriginal, Experiment
 
 SLOW_SECONDS = 20
-SMALL_BUILDS, FEW_NODES, LEAST_BUILD_SECONDS = 40, 4, 2
+# For the forecast of a reduction's time.
+SMALL_BUILDS = 40
+FEW_NODES = 4
+LEAST_BUILD_SECONDS = 2
 
 
 class OnlyTheTargetRuns(UsageError):
-    """So there is nothing to compare it with."""
+    """The target runs the model and no reference does, so there is nothing to compare it with."""
 
 
 @dataclass(frozen=True)
 class WholeModel:
+    """A whole model is the user's model on one target, with the changes so far and its latest trial."""
+
     user_model: UserModel
     case: Case  # with all the user's samples, and any of ours that the failure needs
-    side: Side  # the target with all the user's settings; the run's has those that suit any model
+    side: Side  # the target with all the user's settings; the comparator's has only those that suit any model
     comparator: Comparator
     trial: Trial  # against the reference, with no difference excused
     experiment: Experiment  # says whether the user's outputs are right
     reference_fault: Fault | None = None  # why there is no reference, if one was asked for
-    unvaried: "WholeModel | None" = (
-        None  # the user's own samples, which pass, if the failing feed is a variation of ours
-    )
+    # The model on the user's own samples, which pass, if the failing feed is a variation of ours.
+    unvaried: "WholeModel | None" = None
     seconds: float | None = None  # of one run
     is_random: bool = True  # False once the reference has given the same outputs twice
 
@@ -71,7 +75,7 @@ class WholeModel:
         return max((max(errors.values(), default=0) for errors in self.errors()), default=0)
 
     def errors(self) -> list[dict[str, float]]:
-        """For each feed, the error of each output."""
+        """Return the relative error of each output, for each feed."""
         if self.trial.expected is None or self.trial.actual is None or not self.side.gives_outputs:
             return []
         count, outputs = len(self.case.feeds), self.case.outputs
@@ -81,16 +85,15 @@ class WholeModel:
         return errors
 
     def by_arithmetic(self) -> "WholeModel":
-        """The same runs, judged by what the types allow. The metric says whether to look, and not what is found."""
-        return self._under(self.comparator.metric.selecting_only()) if self.comparator.metric.decides else self
+        """Return the same runs, judged by the tolerance. The metric says whether to look, and not what is found."""
+        return self._judge_under(self.comparator.metric.selecting_only()) if self.comparator.metric.decides else self
 
     def judged_like(self, other: "WholeModel") -> "WholeModel":
         """Return the same runs under another's metric. That undoes `by_arithmetic`, unless nodes are pinned."""
-        return (
-            self._under(other.comparator.metric) if other.comparator.metric.decides and not self.change.pinned else self
-        )
+        metric = other.comparator.metric
+        return self._judge_under(metric) if metric.decides and not self.change.pinned else self
 
-    def _under(self, metric: Metric) -> "WholeModel":
+    def _judge_under(self, metric: Metric) -> "WholeModel":
         if self.trial.actual is None:
             return self
         comparator = replace(self.comparator, metric=metric)
@@ -108,7 +111,7 @@ class WholeModel:
         changed = replace(
             self, case=case, side=change.on_side(self.side), comparator=comparator, change=self.change + change
         )
-        return changed._tried(None if change.pinned else self.trial.expected)
+        return changed._run(None if change.pinned else self.trial.expected)
 
     def _metric_without(self, pinned: Collection[str], rest: Case) -> Metric:
         """Choose the outputs that count in the rest of a model whose nodes are pinned.
@@ -124,7 +127,10 @@ class WholeModel:
         return replace(metric.selecting_only(), ignored=(metric.ignored | new) - counting, masks=masks)
 
     def in_float32(self) -> "WholeModel | None":
-        """With both sides told not to round float32 tensors to a coarser type. None if they do not anyway."""
+        """Run again with both sides told not to round float32 tensors to a coarser type.
+
+        Return None if neither side does so anyway, if the user has set the tolerance, or if no run can tell.
+        """
         comparator, change = self.comparator, self.change_to_float32()
         reference = comparator.reference
         if reference and reference.lowered:
@@ -134,28 +140,25 @@ class WholeModel:
         exact = replace(comparator.on(change.on_side(comparator.target.side)), reference=reference)
         exact = replace(exact, tolerance=number_types.tolerance_by_types(self.case, exact.lowered))
         changed = replace(self, side=change.on_side(self.side), comparator=exact, change=self.change + change)
-        return changed._tried(self.trial.expected if reference is comparator.reference else None)
+        return changed._run(self.trial.expected if reference is comparator.reference else None)
 
     def change_to_float32(self) -> Change:
-        """In a model of 16 bits, TF32 adds nothing that matters."""
+        """Return the settings that keep the target from rounding float32 tensors to a coarser type.
+
+        TF32 stays on for a 16-bit model, where it adds nothing that matters.
+        """
         side = self.comparator.target.side
         exact = side_settings.in_float32(side) if self.comparator.target.lowered else side
         added = [setting for setting in exact.settings() if setting not in side.settings()]
-        if (
-            side.tf32_off
-            and number_types.uses_tf32(self.comparator, self.case)
-            and not number_types.has_half_types(self.case)
-        ):
+        comparator, case = self.comparator, self.case
+        if side.tf32_off and number_types.uses_tf32(comparator, case) and not number_types.has_half_types(case):
             added.append(side.tf32_off)
-        if (
-            self.comparator.target.lowered
-            and side.facts.exact_operands
-            and number_types.may_quantize_operands(self.case)
-        ):
+        if comparator.target.lowered and side.facts.exact_operands and number_types.may_quantize_operands(case):
             added.append(side.facts.exact_operands)
         return Change(added=tuple(added))
 
     def in_fresh_processes(self) -> "WholeModel":
+        """Return the same model with a new process for each of the target's sessions."""
         target = replace(self.comparator.target, fresh_process=True)
         on_users_side = replace(self.experiment.comparator, target=target.on(self.experiment.comparator.target.side))
         return replace(
@@ -164,7 +167,7 @@ class WholeModel:
             experiment=replace(self.experiment, comparator=on_users_side),
         )
 
-    def _tried(self, expected: Outcome | None) -> "WholeModel | None":
+    def _run(self, expected: Outcome | None) -> "WholeModel | None":
         """Run this model. Unless nodes are pinned, the target's run is that of the experiment's check."""
         strict = replace(self.comparator, excuses=None)
         try:
@@ -253,10 +256,12 @@ def _start_experiment(whole: WholeModel, original: AgainstOriginal | None, actua
 
 
 def _forecast(first: float, whole: WholeModel, fixes: bool) -> str:
-    """A build's time is taken to grow with its nodes."""
+    """Return a message on how long the remaining builds may take, given that a build's time grows with its nodes."""
     if whole.trial.passed:
         return f"the first build took {duration(first)}. The model seems right, and one more like it will tell."
-    large = (2 if whole.trial.mismatch else 3) + fixes
+    large = 2 if whole.trial.mismatch else 3
+    if fixes:
+        large += 1
     small = max(first * FEW_NODES / max(whole.case.node_count, FEW_NODES), LEAST_BUILD_SECONDS)
     return (
         f"the first build took {duration(first)}. One bug takes about {large} more like it, and some {SMALL_BUILDS} of "
@@ -266,7 +271,10 @@ def _forecast(first: float, whole: WholeModel, fixes: bool) -> str:
 
 
 def _varies(whole: WholeModel) -> bool:
-    """Noise that is multiplied by zero, as a speech model's can be, has no part in the result."""
+    """Return whether the reference may give other outputs when it runs again.
+
+    Noise that is multiplied by zero, as a speech model's can be, has no part in the result.
+    """
     comparator, expected = whole.comparator, whole.trial.expected
     assert comparator.reference and expected
     again = comparator.reference.resume(Outcome(), whole.case.feeds, comparator.timeout)
@@ -274,18 +282,25 @@ def _varies(whole: WholeModel) -> bool:
 
 
 def run_as_written(runner: Runner, file: ModelFile, feeds: list[Feed], timeout: float | None) -> Outcome:
+    """Run the user's own file under their own names."""
     return runner.run(file.as_written_case(feeds), timeout, file.loadable_path)
 
 
 def seconds_of_a_run(runner: Runner, session: Outcome, user_model: UserModel, timeout: float | None) -> float:
-    """A session's first run says little about its speed, so a model with one sample runs that again."""
+    """Return how long one run takes.
+
+    A session's first run says little about its speed, so a model with one sample runs that again.
+    """
     if len(user_model.feeds) > 1:
         return session.last_run_seconds
     return runner.resume(session, user_model.feeds, timeout).last_run_seconds
 
 
 def refuse_if_file_is_at_fault(whole: WholeModel) -> None:
-    """For an error at load that the same graph has not shown under neutral names."""
+    """Raise UsageError if the reference cannot load the user's file either.
+
+    This is for an error at load that the same graph has not shown under neutral names.
+    """
     file, reference, failure = whole.user_model.file, whole.comparator.reference, whole.trial.failure
     if failure is None or failure.kind != "error" or failure.stage == "run" or reference is None:
         return
@@ -298,7 +313,7 @@ def refuse_if_file_is_at_fault(whole: WholeModel) -> None:
 
 
 def _without_placement(trial: Trial) -> Trial:
-    """It has the user's names for the nodes, and the search has others."""
+    """Drop the failure's list of nodes on the provider, which has the user's names where the search has others."""
     return replace(trial, failure=replace(trial.failure, on_provider=None)) if trial.failure else trial
 
 
@@ -333,7 +348,10 @@ def _with_more_runs(passed: WholeModel) -> WholeModel:
 
 
 def _variations(feed: Feed, file: ModelFile, target: Side, reference: Runner) -> Iterator[Feed]:
-    """So many that each thread has other values. A side that builds for its shapes is asked for no others."""
+    """Yield variations of a feed, enough for each thread to have other values.
+
+    A side that builds for its shapes is asked for no other shapes.
+    """
     keeps_shapes = any(side.replays_graph or side.facts.builds for side in (target, reference.side))
     whole_numbers = {name: array for name, array in feed.items() if array.dtype.kind == "i" and array.ndim == 1}
     for places in range(1, max(target.threads, 2)):
