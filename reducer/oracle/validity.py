@@ -167,7 +167,7 @@ def ask_checker(model: ModelProto) -> Complaint | None:
 def naming_nodes(message: str, model: ModelProto) -> Complaint:
     """Make a complaint of an error message, with the nodes that it names, or whose outputs it names."""
     reason = " ".join(message.split())
-    words = {word.strip("()'\",:;[]") for word in reason.replace(":'", ": '").split()}
+    words = {word.strip("()'\",.:;[]") for word in reason.replace(":'", ": '").split()}
     named = [node.name for node in graph.all_nodes(model) if node.name and node.name in words]
     if not named:
         for node in graph.all_nodes(model):
