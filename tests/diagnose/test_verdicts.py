@@ -32,7 +32,7 @@ def test_the_sides_agree_and_the_user_learns_what_was_not_tried(monkeypatch):
     assert_dismissed(result, "agree")
     for phrase in (
         "inputs were generated",
-        "up to 0.1% is normal",
+        "the tolerance is 0.1%",
         "your real inputs",
         "I/O binding",
         "ORT_SOMETHING=1",
