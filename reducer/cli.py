@@ -62,8 +62,8 @@ FLAGS: dict[str, dict[str, Any]] = {
     },
     "--outputs": {**MANY, "metavar": "NAME", "help": "judge only these outputs"},
     "--mask": {**REPEATED, "metavar": "OUTPUT=INPUT", "help": "ignore the positions where that input is 0"},
-    "--atol": {"type": float, "help": "your own absolute limit; any difference beyond it is reduced"},
-    "--rtol": {"type": float, "help": "your own relative limit"},
+    "--atol": {"type": float, "help": "your own absolute tolerance; any difference beyond it is reduced"},
+    "--rtol": {"type": float, "help": "your own relative tolerance"},
     "--repeat": {"type": int, "default": 1, "metavar": "N", "help": "for a flaky failure: try each candidate N times"},
     "--timeout": {"type": float, "metavar": "SECONDS", "help": "when one run counts as a hang"},
     "--time-limit": {"type": float, "metavar": "SECONDS", "help": "stop searching then, and deliver the best so far"},
@@ -105,7 +105,7 @@ COMMANDS = {
     ),
     "compare": Command(
         "ortreduce compare MODEL [options]",
-        "Run every sample on the reference and the target. Exit 0 if all are within the limit, and 1 if not.",
+        "Run every sample on the reference and the target. Exit 0 if the model passes, and 1 if it fails.",
         [
             *("--inputs", "--shape", "--reference", "--target", "--original", "--state", "--atol", "--rtol"),
             *("--check", "--torch-python", "--metric", "--outputs", "--mask", "--timeout", "--seed", "--verbose"),

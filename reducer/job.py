@@ -44,7 +44,7 @@ class Job:
     def of(options: Options, plan: Plan, pool: Pool, control: Control) -> "Job":
         return Job(options, plan, pool, control, OutputSet(options.out))
 
-    def run_on(self, user_model: UserModel, target: Side) -> Comparator:
+    def make_comparator(self, user_model: UserModel, target: Side) -> Comparator:
         """Return the comparator of the reference and this target, with the tolerance for the user's model.
 
         Its sides have only those of the user's settings that suit any model.

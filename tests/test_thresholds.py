@@ -111,7 +111,7 @@ def test_a_quantized_model_may_be_off_by_what_is_normal_for_its_bits(code_type, 
 def test_a_difference_within_the_rounding_of_float32_needs_no_cause(off_by, error, cause):
     model = parse("g (float16[200] x) => (float[200] y) { s = Sin (x) y = Cast <to = 1> (s) }")
     comparator, case = off_by(lambda y: y * (1 + error), model, np.ones(200, np.float16))
-    assert cause_of(causes.of_small_difference(comparator, case, comparator.trial(case))) is cause
+    assert cause_of(causes.name_small_difference(comparator, case, comparator.trial(case))) is cause
 
 
 # --- Rounding or a bug?
@@ -135,14 +135,14 @@ def test_an_error_is_rounding_up_to_five_times_the_noise_of_its_type(off_by, low
     model = doubling("float16" if lowered == FLOAT16 else "float")
     x = np.ones(200, np.float16 if lowered == FLOAT16 else np.float32)
     comparator, case = off_by(in_first_element(error), model, x, tolerance=1e-7, lowered=lowered)
-    assert cause_of(causes.in_nodes(comparator, case, comparator.trial(case))) is cause
+    assert cause_of(causes.find_in_nodes(comparator, case, comparator.trial(case))) is cause
 
 
 @pytest.mark.parametrize(("error", "cause"), [(3.3e-5, Cause.AMPLIFIED), (4.1e-5, None)])
 def test_a_sum_of_1600_terms_may_round_seven_times_as_far(off_by, error, cause):
     model = parse("g (float[200,1600] x) => (float[200] y) { y = ReduceMean <axes = [1], keepdims = 0> (x) }")
     comparator, case = off_by(in_first_element(error), model, np.ones((200, 1600), np.float32), tolerance=1e-7)
-    assert cause_of(causes.in_nodes(comparator, case, comparator.trial(case))) is cause
+    assert cause_of(causes.find_in_nodes(comparator, case, comparator.trial(case))) is cause
 
 
 @pytest.mark.parametrize(("between_runs", "cause"), [(1.1e-4, Cause.JITTER), (0.9e-4, None)])
@@ -151,14 +151,14 @@ def test_jitter_is_the_cause_if_it_is_a_quarter_of_the_difference(off_by, betwee
     comparator, case = off_by(None, doubling(), right / 2)
     actual = Outcome([[right + 4e-4], [right + 4e-4 + between_runs]])
     trial = Trial(Status.PASSED, expected=Outcome([[right]]), actual=actual)
-    assert cause_of(causes.of_small_difference(comparator, case, trial)) is cause
+    assert cause_of(causes.name_small_difference(comparator, case, trial)) is cause
 
 
 @pytest.mark.parametrize(("left", "searched"), [(0.9e-3, "as given"), (1.1e-3, "in float32")])
 def test_the_search_moves_to_float32_if_an_eighth_of_the_error_is_left_there(monkeypatch, left, searched):
     in_float32 = SimpleNamespace(name="in float32", relative_error=left, trial=FAILED)
     whole = SimpleNamespace(
-        name="as given", relative_error=8e-3, trial=FAILED, side=Side("cpu"), in_float32=lambda: in_float32
+        name="as given", relative_error=8e-3, trial=FAILED, side=Side("cpu"), run_in_float32=lambda: in_float32
     )
 
     def naming_its_model(job, model, progress):
@@ -179,7 +179,7 @@ def test_rounding_may_flip_twenty_values_in_a_thousand(off_by, flipped, passes):
 @pytest.mark.parametrize(("gain", "cause"), [(1.14, Cause.FLIP), (1.16, None)])
 def test_a_flipped_quantizer_explains_only_a_small_error(off_by, gain, cause):
     comparator, case = off_by(lambda y: y * gain, DEQUANTIZED, noise(200))
-    found = causes.of_large_difference(comparator, case, comparator.trial(case), [], [case.nodes[1].name])
+    found = causes.name_large_difference(comparator, case, comparator.trial(case), [], [case.nodes[1].name])
     assert cause_of(found) is cause
 
 
@@ -219,7 +219,7 @@ def test_a_cure_that_leaves_nearly_all_of_the_error_has_shown_nothing(left, is_c
 def test_a_setting_hides_another_bug_if_it_halves_what_pinning_leaves(monkeypatch, left_by_setting, hides_another):
     setting, pinning = Change(added=(("opt", "none"),)), Change(pinned=("n0",))
     monkeypatch.setattr(bugs, "_pin_all_places", lambda whole, bug: pinning)
-    whole = SimpleNamespace(trial=FAILED, after=lambda change: SimpleNamespace(relative_error=0.2, trial=FAILED))
+    whole = SimpleNamespace(trial=FAILED, run_with=lambda change: SimpleNamespace(relative_error=0.2, trial=FAILED))
     cure = bugs.Remedy(setting, SimpleNamespace(relative_error=left_by_setting))
     remedy = bugs._prefer_pinning_if_more_is_hidden(whole, SimpleNamespace(suspected=[]), cure)
     assert remedy.change is (pinning if hides_another else setting)

@@ -68,7 +68,7 @@ def _anonymize(
     survived = None
     if plan.targets:
         comparator = replace(
-            Job.of(options, plan, pool, control).run_on(user_model, plan.targets[0]), timeout=SECONDS_FOR_A_RUN
+            Job.of(options, plan, pool, control).make_comparator(user_model, plan.targets[0]), timeout=SECONDS_FOR_A_RUN
         )
         survived = failure_survives(user_model.case, rebuilt.case, comparator, runner)
 

@@ -51,7 +51,7 @@ def command(options: Options, pool: Pool, control: Control) -> Result:
     control.show("load")
     user_model = load_user_model(options, plan, pool)
     case = user_model.case
-    comparator = Job.of(options, plan, pool, control).run_on(user_model, side)
+    comparator = Job.of(options, plan, pool, control).make_comparator(user_model, side)
     comparator = replace(comparator, timeout=options.timeout or side.facts.patience.seconds)
     if settings:
         comparator = replace(comparator, tolerance=Tolerance(**settings["tolerance"]), repeat=settings["sessions"])
@@ -91,7 +91,7 @@ def _swap_if_reference_is_wrong(case: Case, comparator: Comparator, pool: Pool) 
     trial = comparator.trial(case)
     if not (trial.failure and trial.failure.is_mismatch):
         return None
-    if evidence.third_opinion(comparator, case, trial, Specification(pool)).agrees_with != "target":
+    if evidence.ask_third_opinion(comparator, case, trial, Specification(pool)).agrees_with != "target":
         return None
     return replace(
         comparator,

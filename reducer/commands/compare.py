@@ -17,7 +17,7 @@ from ..options import Options, TorchModel
 from ..oracle import prepare
 from ..oracle.comparator import Comparator
 from ..oracle.metric import Measures, Ruling, Score
-from ..oracle.prepare import UserModel, input_ports, load_model_file, with_samples
+from ..oracle.prepare import UserModel, input_ports, load_model_file, make_user_model
 from ..report import compared
 from ..result import Result, Verdict, result_of
 from ..runtime.defaults import Plan
@@ -37,7 +37,7 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
     model = load_model_file(options, pool)
     known = input_ports(model)
     first = list(itertools.islice(inputs.named_samples(options.inputs, known), 1))
-    user_model = with_samples(model, first, options, plan, pool)
+    user_model = make_user_model(model, first, options, plan, pool)
     for side in plan.targets:
         try:
             found = _compare(user_model, side, options, plan, pool, control)
@@ -57,7 +57,7 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
 def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, pool: Pool, control: Control) -> Compared:
     """Run the samples on the reference and on one target, a few at a time, and judge each."""
     job = Job.of(options, plan, pool, control)
-    comparator = replace(job.run_on(user_model, side), excuses=None)
+    comparator = replace(job.make_comparator(user_model, side), excuses=None)
     reference, comparator = truth_for(job, user_model, comparator)
     target = OpenModel(comparator.target.on(side), user_model.file)
     results: list[SampleResult] = []

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..control import Control
 from ..diagnose import conversion, export, notes
 from ..diagnose.conversion import Converted
-from ..diagnose.fix import with_fix
+from ..diagnose.fix import add_fix
 from ..diagnose.loop import Diagnosis, diagnose
 from ..diagnose.whole_model import OnlyTheTargetRuns, WholeModel, run_users_model
 from ..errors import InvalidGraph, SideCannotStart, UsageError
@@ -35,7 +35,7 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
     except InvalidGraph as error:
         if options.original is None:
             raise
-        return publish(_with_note_on_earlier_fix(conversion.unloadable(job, str(error)), options), job.outputs)
+        return publish(_with_note_on_earlier_fix(conversion.report_unloadable(job, str(error)), options), job.outputs)
     if options.fix:
         fixed_file.check(options.fix, user_model.file.weight_paths)
     return _Reduction(job, user_model).result()
@@ -61,7 +61,7 @@ class _Reduction:
         had_fix = job.options.fix is not None and fixed_file.is_earlier_fix(job.options.fix)
         if job.options.fix:
             self._publish_interim(report)  # the fixed model may be large, and the disk may not have room for it
-            report = with_fix(job, report, diagnosis, self.converted)
+            report = add_fix(job, report, diagnosis, self.converted)
         job.control.show("publish")
         if had_fix and report.fix:
             report = replace(report, notes=[*report.notes, f"Replaced, from an earlier run: {job.options.fix}."])
@@ -151,7 +151,7 @@ class _Reduction:
 
     def _report(self, diagnosis: Diagnosis | None) -> Report:
         report = diagnosis.report(self.job, self.observed) if diagnosis else None
-        report = self.converted.added_to(report) if self.converted else report
+        report = self.converted.add_to(report) if self.converted else report
         assert report
         return replace(report, notes=[*self.notes, *report.notes], given_flags=self.job.options.given_flags)
 

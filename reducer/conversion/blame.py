@@ -63,7 +63,7 @@ class Restorations:
         self.regions = regions
         self.was_cut_short = False
         self._samples, self._also = samples, also
-        self._comparator = comparator.judging(feeds=samples.feeds)
+        self._comparator = comparator.with_metric(feeds=samples.feeds)
         self._known: dict[tuple[frozenset[str], frozenset[str]], tuple[Trial, list[float]]] = {}
 
     def trial(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Trial:
@@ -81,7 +81,7 @@ class Restorations:
     def is_known(self, chosen: Collection[str]) -> bool:
         return any(regions == frozenset(chosen) for regions, _ in self._known)
 
-    def fewest(self, ranked: Sequence[str], holds: Callable[[Sequence[str]], bool]) -> list[str]:
+    def find_fewest(self, ranked: Sequence[str], holds: Callable[[Sequence[str]], bool]) -> list[str]:
         """Return the fewest regions for which `holds` is true, or none if it is not true even for all.
 
         This finds a short start of the ranking that holds, and then removes regions within a budget of sessions.
@@ -135,7 +135,7 @@ class Restorations:
         key = frozenset(chosen), frozenset(in_8_bits)
         if key not in self._known:
             try:
-                case = self.regions.restored(chosen, in_8_bits)
+                case = self.regions.restore(chosen, in_8_bits)
                 self._known[key] = self._judge(replace(case, feeds=tuple(self._samples.feeds)))
             except InvalidGraph:
                 self._known[key] = Trial(Status.UNKNOWN), []
@@ -143,11 +143,11 @@ class Restorations:
 
     def _judge(self, case: Case) -> tuple[Trial, list[float]]:
         truth = self._samples.truth
-        trial = self._comparator.against(case, truth)
+        trial = self._comparator.run_against(case, truth)
         margins = [1.0] if trial.passed else []
         if trial.passed and trial.actual:
             for margin in (MARGIN_WITH_8_BITS, MARGIN):
-                if self._comparator.judging(margin=margin).judge(case, truth, trial.actual).passed:
+                if self._comparator.with_metric(margin=margin).judge(case, truth, trial.actual).passed:
                     margins.append(margin)
         return replace(trial, actual=None), margins
 
@@ -163,11 +163,11 @@ def find_fewest_regions(trials: Restorations, ranked: Sequence[str], wants_8_bit
         return trials.works(some, MARGIN, trials.weights_of(some))
 
     if wants_8_bits and works_in_8_bits(ranked):
-        chosen = trials.fewest(ranked, works_in_8_bits)
+        chosen = trials.find_fewest(ranked, works_in_8_bits)
         return chosen, trials.weights_of(chosen)
-    chosen = trials.fewest(ranked, lambda some: trials.works(some, MARGIN))
+    chosen = trials.find_fewest(ranked, lambda some: trials.works(some, MARGIN))
     if not chosen and trials.works(ranked):  # no set has a margin
-        chosen = trials.fewest(ranked, trials.works)
+        chosen = trials.find_fewest(ranked, trials.works)
     return chosen, trials.weights_in_8_bits(chosen) if chosen and wants_8_bits else []
 
 
@@ -256,7 +256,7 @@ def _measure_effects(
             break
         outputs = zip(regions.pair.converted.outputs, plain.runs[0], moved.runs[0])
         effects[name] = max(
-            _moved_by(*comparator.metric.seen(output, 0, right, given)) for output, right, given in outputs
+            _moved_by(*comparator.metric.select(output, 0, right, given)) for output, right, given in outputs
         )
     return effects
 
@@ -284,7 +284,8 @@ def _with_errors(case: Case, names: Sequence[str], regions: Regions) -> Case:
 def regions_by_name(pair: Pair, recorder: Recorder) -> Regions:
     """Return the regions of a converted model that does not load or run. It gives no values to match them by."""
     return Regions(
-        pair, match.by_names(pair, _varying_types(pair.original, recorder), _varying_types(pair.converted, recorder))
+        pair,
+        match.match_by_names(pair, _varying_types(pair.original, recorder), _varying_types(pair.converted, recorder)),
     )
 
 
@@ -294,7 +295,7 @@ def rank_by_error_text(regions: Regions, message: str) -> list[str]:
     A converter makes its mistake wherever it meets that operator.
     """
     pair = regions.pair
-    named = set(validity.naming_nodes(message, pair.converted.model).nodes)
+    named = set(validity.make_complaint(message, pair.converted.model).nodes)
 
     def is_named(region: str) -> bool:
         nodes = [pair.converted.nodes[index] for index in regions.in_converted.get(region, ())]

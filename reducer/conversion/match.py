@@ -182,7 +182,7 @@ def match_tensors(pair: Pair, fetch: Fetch, near: float) -> Matches:
     return Matches(in_order, types, matcher.errors(latest), matcher.errors(as_it_is), local_values)
 
 
-def by_names(pair: Pair, original_types: Mapping[str, int], converted_types: Mapping[str, int]) -> Matches:
+def match_by_names(pair: Pair, original_types: Mapping[str, int], converted_types: Mapping[str, int]) -> Matches:
     """Match tensors by their names alone, for a converted model that gives no values.
 
     Both mappings have the inputs and all that depends on them.

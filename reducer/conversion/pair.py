@@ -151,7 +151,7 @@ class Pair:
         return name.removesuffix(self.suffix)
 
 
-def pair_of(original: ModelFile, converted: ModelFile, link: Link, feeds: Sequence[Feed]) -> Pair:
+def make_pair(original: ModelFile, converted: ModelFile, link: Link, feeds: Sequence[Feed]) -> Pair:
     folder = _common_folder(original, converted)
     ours, theirs = _plain(converted, folder), _plain(original, folder)
     theirs = _in_opset_of(ours, theirs)

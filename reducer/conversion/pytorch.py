@@ -216,7 +216,7 @@ class ModuleSearch:
         self.values: Mapping[str, Value] = {}
         self.pins: dict[str, Value] = {}
 
-    def wrong_exports(self, fetch: Fetch, outputs: Sequence[int]) -> list[WrongExport]:
+    def find_wrong_exports(self, fetch: Fetch, outputs: Sequence[int]) -> list[WrongExport]:
         """Return the calls whose export is wrong. `outputs` are the tensors that the export's outputs should be."""
         self.values = fetch(self.case, self.case.producers.keys() & self.case.varying)
         ends = {name: tensor for name, tensor in zip(self.case.outputs, outputs) if name in self.values}

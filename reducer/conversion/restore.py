@@ -33,7 +33,7 @@ class Regions:
         stops = {value for tap in taps.values() for value in (tap.written, *tap.carried)}
         self.in_converted = regions(pair.converted, {name: taps[name].written for name in self.in_original}, stops)
 
-    def restored(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Case:
+    def restore(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Case:
         """Return the converted model with these regions restored, and the weights `in_8_bits` stored in 8 bits.
 
         Raise InvalidGraph if false matches have made a cycle.

@@ -24,7 +24,7 @@ def for_conversion(comparator: Comparator, original: Case, converted: Case) -> C
     if comparator.has_users_tolerance:
         return comparator
     added = added_tolerance(original, converted)
-    comparator = comparator.judging(is_lossy=bool(added))
+    comparator = comparator.with_metric(is_lossy=bool(added))
     return replace(comparator, tolerance=Tolerance(share=max(comparator.tolerance.share, added)), excuses=None)
 
 

@@ -63,7 +63,7 @@ class Change:
         """Return the side with this change's settings."""
         return side.without(self.removed).with_settings(self.added)
 
-    def renamed(self, rename: Callable[[str], str]) -> "Change":
+    def with_names(self, rename: Callable[[str], str]) -> "Change":
         return replace(
             self,
             rewritten=tuple((rename(node), rewrite) for node, rewrite in self.rewritten),
@@ -84,7 +84,7 @@ class Change:
             widen(model, set(self.in_float32), types, folder)
         return model, settings
 
-    def applied(self, comparator: Comparator, case: Case) -> tuple[Comparator, Case]:
+    def apply(self, comparator: Comparator, case: Case) -> tuple[Comparator, Case]:
         """Return the comparator and the case with this change made. Raise CannotRewrite if that is not possible."""
         if self == self.settings:
             return comparator.on(self.on_side(comparator.target.side)), case

@@ -27,7 +27,7 @@ Places = Sequence[Mapping[str, NodeProto]]  # for each place with a pattern: its
 Edit = Callable[[tuple[str, ...]], Change]  # makes the change for the nodes with these keys
 
 
-def for_bug(
+def cures_for_bug(
     comparator: Comparator, small: Case, whole: Case, places: Places, setting: Change | None
 ) -> Iterator[Change]:
     """Yield changes to all places in the whole model, each of which cures the `small` case that shows the bug.
@@ -46,7 +46,7 @@ def for_bug(
             yield edit(tuple(dict.fromkeys(everywhere)))
 
 
-def for_model(
+def cure_for_model(
     comparator: Comparator,
     case: Case,
     base: Change,
@@ -79,7 +79,7 @@ def gives_up_speed(setting: Change, side: Side) -> bool:
 
 def _cures(comparator: Comparator, small: Case, change: Change) -> bool:
     """Return whether the changed case gives the outputs that the unchanged case has on the reference."""
-    changed, case = change.applied(comparator, small)
+    changed, case = change.apply(comparator, small)
     return changed.passes(case, comparator.outcome(comparator.reference, small) if comparator.reference else None)
 
 
@@ -102,7 +102,7 @@ def _find_rewrites(comparator: Comparator, small: Case, whole: Case, places: Pla
         everywhere = Change(rewritten=tuple(dict.fromkeys((key_of(other), name) for other in alike)))
         try:
             if _cures(on_reference, small, here) and _cures(comparator, small, here):
-                everywhere.applied(comparator, whole)  # a size that the cut has made fixed may be open in the model
+                everywhere.apply(comparator, whole)  # a size that the cut has made fixed may be open in the model
                 yield everywhere
         except CannotRewrite:
             continue

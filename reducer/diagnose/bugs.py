@@ -107,8 +107,10 @@ def _make_finding(
     except Lost:
         raise
     except NotShareable as refusal:
-        return conclude.without_repro(job, whole, progress, str(refusal), bug.comparator)
-    finding = conclude.on_nodes(conclude.on_repro(made.repro, whole, made.invalid), whole, progress, made.comparator)
+        return conclude.make_finding_without_repro(job, whole, progress, str(refusal), bug.comparator)
+    finding = conclude.make_finding(
+        conclude.on_repro(made.repro, whole, made.invalid), whole, progress, made.comparator
+    )
     return replace(finding, repro=made.repro, files=made.files, receipt=made.receipt, sessions=made.sessions)
 
 
@@ -145,11 +147,11 @@ def _find_remedy(whole: WholeModel, bug: Bug, progress: Progress) -> Remedy:
     setting = workarounds.find(bug.comparator, bug.case) if len(bug.case.nodes) <= SMALL_NODES else None
     if setting:
         _refuse_cure_by_new_process(bug, setting)
-        after = whole.after(setting)
+        after = whole.run_with(setting)
         if not stops_running(after):
             return Remedy(setting, after)
     pinning = _pin_all_places(whole, bug)
-    after = whole.after(pinning) if pinning else None
+    after = whole.run_with(pinning) if pinning else None
     return Remedy(pinning, None if stops_running(after) else after)
 
 
@@ -170,7 +172,7 @@ def _prefer_pinning_if_more_is_hidden(whole: WholeModel, bug: Bug, cure: Remedy)
     covers_all_suspects = bug.suspected and not any(nodes.isdisjoint(pinning.pinned) for nodes in bug.suspected)
     if not pinning or covers_all_suspects:
         return cure
-    pinned = whole.after(pinning)
+    pinned = whole.run_with(pinning)
     if pinned is None or not pinned.trial.mismatch or cure.after is None:
         return cure
     setting_cures_more = cure.after.relative_error < pinned.relative_error * thresholds.MOST_LEFT_BY_MAIN_CAUSE
@@ -185,10 +187,10 @@ def _pin_all_places(whole: WholeModel, bug: Bug) -> Change:
     """
     if whole.comparator.has_users_tolerance or whole.comparator.reference is None:
         return Change()
-    own, *others = locate.places(whole.case, bug.case)
+    own, *others = locate.find_places(whole.case, bug.case)
     if any(node.attribute != own.get(name, node).attribute for place in others for name, node in place.items()):
         # A place is left alone if it has an attribute with which the bug's own nodes pass.
-        sparings = evidence.what_spares(bug.comparator, bug.case)
+        sparings = evidence.find_what_spares(bug.comparator, bug.case)
         others = [
             place for place in others if not any(one.is_set_in(node) for one in sparings for node in place.values())
         ]
@@ -208,7 +210,7 @@ def _measure_effect(first: WholeModel, whole: WholeModel, bug: Bug, remedy: Reme
         if is_all_gone or not after.change.pinned:
             return whole.relative_error
 
-    places = locate.places(first.case, bug.case)
+    places = locate.find_places(first.case, bug.case)
     names = remedy.change.pinned or {node.name for place in places for node in place.values()}
     weight = weigh(first, locate.holders(first.case, names), bug.comparator)
     if weight is None:
@@ -240,7 +242,7 @@ def _is_same_bug(earlier: Finding, bug: Bug, cure: Change) -> bool:
         return False
     if not bug.failure.same_as(other.failure, upstream=True):
         return False
-    return evidence.is_spared_alike(evidence.what_spares(other.comparator, other.case), bug.comparator, bug.case)
+    return evidence.is_spared_alike(evidence.find_what_spares(other.comparator, other.case), bug.comparator, bug.case)
 
 
 def _operators(case: Case) -> set[str]:

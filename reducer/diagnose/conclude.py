@@ -26,7 +26,7 @@ def users_nodes(case: Case, whole: WholeModel) -> list[UsersNode]:
     return [UsersNode(names.restore(node.name), names.kind_of(node)) for node in nodes]
 
 
-def on_nodes(conclusion: Conclusion, whole: WholeModel, progress: Progress, comparator: Comparator) -> Finding:
+def make_finding(conclusion: Conclusion, whole: WholeModel, progress: Progress, comparator: Comparator) -> Finding:
     """Make a finding about the nodes that a search has reached, with the failure and their place in the model."""
     model, names = whole.user_model.case, whole.user_model.names
     small = progress.with_own_values
@@ -38,7 +38,7 @@ def on_nodes(conclusion: Conclusion, whole: WholeModel, progress: Progress, comp
             f"{len(comparator.shortages)} candidates ran out of memory or disk, which was not taken for the failure."
         )
     blamed = locate.holders(model, {node.name for node in graph.all_nodes(small.model)})
-    _, *others = locate.places(model, small, progress.best)
+    _, *others = locate.find_places(model, small, progress.best)
     failure = whole.trial.failure or Failure("values", stage="run", relative_error=whole.relative_error)
     return Finding(
         conclusion,
@@ -54,7 +54,7 @@ def on_nodes(conclusion: Conclusion, whole: WholeModel, progress: Progress, comp
     )
 
 
-def without_repro(
+def make_finding_without_repro(
     job: Job, whole: WholeModel, progress: Progress, reason: str, comparator: Comparator | None = None
 ) -> Finding:
     """Make the finding for a round that has reached no repro, for this `reason`.
@@ -71,7 +71,9 @@ def without_repro(
     resume, best = _how_to_resume(job, whole, progress.best), progress.best_with_edges()
     if not progress.is_bug and whole.trial.mismatch and was_stopped:
         return Finding(stopped(whole, resume), failure, whole.relative_error, unshared=best)
-    return replace(on_nodes(Unshared(reason, resume), whole, progress, comparator or whole.comparator), unshared=best)
+    return replace(
+        make_finding(Unshared(reason, resume), whole, progress, comparator or whole.comparator), unshared=best
+    )
 
 
 def on_repro(repro: Repro, whole: WholeModel, invalid: Complaint | None) -> NodesFail:

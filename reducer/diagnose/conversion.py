@@ -11,7 +11,7 @@ from tempfile import mkdtemp
 
 from ..conversion import blame, match, pair, tolerance
 from ..conversion.blame import Restorations, Samples
-from ..conversion.pair import Pair, pair_of
+from ..conversion.pair import Pair, make_pair
 from ..conversion.restore import Regions
 from ..errors import UsageError, last_words
 from ..explain import conversions as describing
@@ -76,7 +76,7 @@ class Converted:
         stays_wrong = self.finding is not None and self.user_model is self.given
         return None if stays_wrong else AgainstOriginal(self.truth, self.on_target)
 
-    def added_to(self, report: Report | None) -> Report:
+    def add_to(self, report: Report | None) -> Report:
         """Return the report with the conversion's finding and notes added, or a new report if there is none."""
         comparator = self.on_target
         assert comparator.reference
@@ -95,14 +95,14 @@ class Converted:
         findings = sort_by_severity([self.finding, *others])
         return replace(report, findings=findings, passes=False, target_sessions=self.sessions + report.target_sessions)
 
-    def with_more_regions(self, job: Job, comparator: Comparator) -> "Converted | None":
+    def restore_more_regions(self, job: Job, comparator: Comparator) -> "Converted | None":
         """Search again for a target that rounds more than the reference, or fuses. Return None if nothing changes."""
         if self.search is None or self.measured is None:
             return None
         search = replace(self.search, ranked=list(dict.fromkeys([*self.chosen, *self.search.ranked])))
         own = len(self.measured.regions) - len(self.chosen)
         before = replace(self, measured=replace(self.measured, regions=self.measured.regions[:own]))
-        more = _with_regions(job, before, search, comparator)
+        more = _restore_fewest_regions(job, before, search, comparator)
         has_changed = (set(more.chosen), more.in_8_bits) != (set(self.chosen), self.in_8_bits)
         return more if more.chosen and has_changed else None
 
@@ -113,18 +113,20 @@ def judge_conversion(job: Job, path: Path, user_model: UserModel) -> Converted:
     original = model_file.load(path)
     if job.options.fix:
         fixed_file.check(job.options.fix, original.weight_paths)
-    as_truth, on_target = model_as_truth(original, user_model, job.run_on(user_model, job.plan.required_target))
-    on_target = replace(on_target.judging(users_name=str), timeout=reference_timeout(on_target.timeout))
+    as_truth, on_target = model_as_truth(
+        original, user_model, job.make_comparator(user_model, job.plan.required_target)
+    )
+    on_target = replace(on_target.with_metric(users_name=str), timeout=reference_timeout(on_target.timeout))
     link, truth = as_truth.link, as_truth.run(user_model.feeds, on_target.timeout)
     assert link
     if truth.fault:
         said = last_words(truth.fault.text)
         raise UsageError(f"the reference cannot run {original.path} ({said}); choose another --reference")
-    pair = pair_of(original, user_model.file, link, user_model.feeds)
-    comparator, trial = first_trial(pair.converted, truth, on_target)
+    pair = make_pair(original, user_model.file, link, user_model.feeds)
+    comparator, trial = run_first_trial(pair.converted, truth, on_target)
     measured = Conversion(
         trial.relative_error,
-        notes.measured(comparator, pair.converted, trial),
+        notes.measure_trial(comparator, pair.converted, trial),
         tolerance.kind_of(pair.original, pair.converted),
     )
     converted = Converted(user_model, user_model, truth, on_target, measured, notes=link.notes)
@@ -140,7 +142,7 @@ def judge_conversion(job: Job, path: Path, user_model: UserModel) -> Converted:
     job.control.wrap_up_on_interrupt()
     if trial.mismatch:
         search = _rank_regions(job, user_model, pair, trial.mismatch, comparator)
-        converted = _with_regions(job, converted, search, comparator)
+        converted = _restore_fewest_regions(job, converted, search, comparator)
     else:
         converted = _restore_until_it_runs(job, converted, original, link, trial.failure, comparator)
     finding = converted.finding or _make_finding(converted, trial.failure)
@@ -148,23 +150,23 @@ def judge_conversion(job: Job, path: Path, user_model: UserModel) -> Converted:
     return replace(converted, finding=finding, notes=remarks, sessions=comparator.target.sessions)
 
 
-def unloadable(job: Job, said: str) -> Report:
+def report_unloadable(job: Job, said: str) -> Report:
     """Return the report for a converted model whose nodes make no graph."""
     model = model_file.parse(job.options.model)
     found = validity.ask_checker(model)
-    finding = Finding(InvalidConversion(found or validity.naming_nodes(said, model), bool(found)), error=math.inf)
+    finding = Finding(InvalidConversion(found or validity.make_complaint(said, model), bool(found)), error=math.inf)
     remarks = ["No fixed model was written: its nodes make no graph."] if job.options.fix else []
     return Report([finding], str(job.plan.reference), str(job.plan.required_target), len(model.graph.node), remarks)
 
 
-def first_trial(converted: Case, truth: Outcome, on_target: Comparator) -> tuple[Comparator, Trial]:
+def run_first_trial(converted: Case, truth: Outcome, on_target: Comparator) -> tuple[Comparator, Trial]:
     """Judge the converted model on the reference, unless it does better on the target, where it is meant to run."""
     assert on_target.reference
     comparator = replace(on_target, target=on_target.reference, repeat=1)
-    trial = comparator.against(converted, truth)
+    trial = comparator.run_against(converted, truth)
     side = on_target.target.side
     if trial.failure and side.gives_outputs and (not trial.mismatch or not side.facts.builds):
-        other = on_target.against(converted, truth)
+        other = on_target.run_against(converted, truth)
         if other.passed or (not trial.mismatch and other.actual and not other.actual.fault):
             comparator, trial = on_target, other
     if trial.failure is None and not trial.passed:
@@ -182,11 +184,13 @@ def _rank_regions(
     regions = Regions(pair, match.match_tensors(on_one, recorder.fetch, near))
     if not tolerance.added_tolerance(pair.original, pair.converted):  # nearly all regions are exact
         return RankedRegions(user_model, regions, blame.rank_by_local_error(regions), failure.run)
-    ranked = blame.rank_by_effect(regions, on_one.original, comparator.judging(feeds=[user_model.feeds[failure.run]]))
+    ranked = blame.rank_by_effect(
+        regions, on_one.original, comparator.with_metric(feeds=[user_model.feeds[failure.run]])
+    )
     return RankedRegions(user_model, regions, ranked, failure.run)
 
 
-def _with_regions(job: Job, converted: Converted, search: RankedRegions, comparator: Comparator) -> Converted:
+def _restore_fewest_regions(job: Job, converted: Converted, search: RankedRegions, comparator: Comparator) -> Converted:
     """Return `converted` with the fewest regions restored that make it right.
 
     The search uses most samples. If the others then fail, they join the search, and none are left to show that its
@@ -208,7 +212,7 @@ def _with_regions(job: Job, converted: Converted, search: RankedRegions, compara
         chosen, weights = blame.find_fewest_regions(trials, chosen_first, wants_8_bits)
     assert converted.measured
     cut_short = ["The search was cut short, so fewer regions may do."] if trials.was_cut_short and chosen else []
-    restored = _write_model(job, search.start, regions.restored(chosen, weights)) if chosen else None
+    restored = _write_model(job, search.start, regions.restore(chosen, weights)) if chosen else None
     return replace(
         converted,
         user_model=restored or converted.user_model,
@@ -236,23 +240,25 @@ def _restore_until_it_runs(
 ) -> Converted:
     """Restore the regions that keep the model from running, and then more if it is still wrong."""
     given = converted.given
-    pair = pair_of(original, given.file, link, given.feeds)
+    pair = make_pair(original, given.file, link, given.feeds)
     regions = blame.regions_by_name(pair, comparator.recorder)
     trials = Restorations(regions, Samples(pair.converted.feeds, converted.truth), comparator)
-    chosen = trials.fewest(blame.rank_by_error_text(regions, failure.text), trials.runs)
+    chosen = trials.find_fewest(blame.rank_by_error_text(regions, failure.text), trials.runs)
     if not chosen:
         return replace(converted, measured=None if failure.stage != "run" else converted.measured, runs=False)
     assert converted.measured
-    running = _write_model(job, given, regions.restored(chosen))
+    running = _write_model(job, given, regions.restore(chosen))
     measured = describing.describe_regions(converted.measured, chosen, trials)
     converted = replace(converted, user_model=running, measured=measured)
     if still_wrong := trials.trial(chosen).mismatch:
-        pair = pair_of(original, running.file, link, given.feeds)
-        return _with_regions(job, converted, _rank_regions(job, running, pair, still_wrong, comparator), comparator)
+        pair = make_pair(original, running.file, link, given.feeds)
+        return _restore_fewest_regions(
+            job, converted, _rank_regions(job, running, pair, still_wrong, comparator), comparator
+        )
     return converted
 
 
-def without_regions(converted: Converted, failure: Failure) -> Converted:
+def blame_without_regions(converted: Converted, failure: Failure) -> Converted:
     """Add the finding for a model that does not load, where nothing can be restored."""
     return replace(converted, measured=None, finding=_make_finding(converted, failure), runs=False)
 
@@ -265,7 +271,7 @@ def _make_finding(converted: Converted, failure: Failure) -> Finding:
         return Finding(BadConversion(measured, failure.text), error=error)
     model = converted.given.file.as_written
     found = validity.ask_checker(model)
-    complaint = found or validity.naming_nodes(failure.text, model)
+    complaint = found or validity.make_complaint(failure.text, model)
     if restored := converted.restored_nodes:  # a complaint may also name all that follows from the fault
         complaint = complaint._replace(nodes=[name for name in complaint.nodes if name in restored] or restored)
     return Finding(InvalidConversion(complaint, by_checker=found is not None), error=math.inf)
@@ -275,12 +281,12 @@ def _notes_on_samples(converted: Converted, failure: Failure, comparator: Compar
     given, remarks = converted.given, []
     if len(given.sample_names) > 1:
         remarks.append(f"Of your {len(given.sample_names)} samples, the worst is {given.sample_names[failure.run]}.")
-    if converted.user_model is not given and (shapes := _lost_shapes(given, converted.user_model, comparator)):
+    if converted.user_model is not given and (shapes := _name_lost_shapes(given, converted.user_model, comparator)):
         remarks.append(f"The restored nodes have a fixed size: with them the model no longer takes {shapes}.")
     return remarks
 
 
-def _lost_shapes(given: UserModel, restored: UserModel, comparator: Comparator) -> str:
+def _name_lost_shapes(given: UserModel, restored: UserModel, comparator: Comparator) -> str:
     """Name the input shapes that the user's model takes and the restored model does not, if any."""
     known = input_ports(given.file)
     doubled = generate.with_double_batch(given.feeds[0], known)

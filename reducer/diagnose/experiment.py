@@ -45,8 +45,8 @@ class Experiment:
         assert not change.pinned
         if change not in self._checks:
             try:
-                comparator, case = change.applied(replace(self.comparator, excuses=None), self.case)
-                self._keep(change, comparator.against(case, self.truth))
+                comparator, case = change.apply(replace(self.comparator, excuses=None), self.case)
+                self._keep(change, comparator.run_against(case, self.truth))
             except SideCannotStart:  # this release lacks an option
                 self._keep(change, Trial(Status.UNKNOWN))
         return self._checks[change]

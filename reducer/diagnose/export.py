@@ -27,7 +27,7 @@ from ..runtime.pytorch import Module
 from ..standalone.compare import Tolerance, difference
 from ..values import slots
 from . import notes
-from .conversion import Converted, first_trial, without_regions
+from .conversion import Converted, blame_without_regions, run_first_trial
 from .experiment import module_as_truth
 
 MOST_EXPLAINED = 8  # each module that is explained takes an export
@@ -37,11 +37,13 @@ OPERATORS_NAMED = 3
 def judge_export(job: Job, source: TorchModel, user_model: UserModel) -> Converted:
     """Compare the user's model with its PyTorch original, and find the wrong modules if it fails."""
     job.control.show("original")
-    truth, on_target = module_as_truth(job, source, user_model, job.run_on(user_model, job.plan.required_target))
+    truth, on_target = module_as_truth(
+        job, source, user_model, job.make_comparator(user_model, job.plan.required_target)
+    )
     on_target = replace(on_target, timeout=reference_timeout(on_target.timeout))
     expected = truth.run(user_model.feeds)
-    comparator, trial = first_trial(user_model.case, expected, on_target)
-    measured = Conversion(trial.relative_error, notes.measured(comparator, user_model.case, trial), "export")
+    comparator, trial = run_first_trial(user_model.case, expected, on_target)
+    measured = Conversion(trial.relative_error, notes.measure_trial(comparator, user_model.case, trial), "export")
     converted = Converted(user_model, user_model, expected, on_target, measured, notes=truth.notes)
     failure = trial.failure
     if failure is None:
@@ -50,7 +52,7 @@ def judge_export(job: Job, source: TorchModel, user_model: UserModel) -> Convert
     if trial.is_open and measured.measures:
         return replace(converted, finding=Finding(OpenConversion(measured.measures), error=trial.relative_error or 0))
     if not failure.is_mismatch and failure.stage != "run":
-        return without_regions(converted, failure)
+        return blame_without_regions(converted, failure)
 
     job.control.show("modules")
     job.control.wrap_up_on_interrupt()
@@ -80,7 +82,7 @@ def _find_wrong_modules(
     recorder = job.recorder(comparator.timeout, target)
     tolerance = Tolerance(default_tolerance(PLAIN, case))
     outputs = [calls.all[0].outputs[position] for position in truth.positions]
-    found = ModuleSearch(case, scopes, calls, arrays, tolerance).wrong_exports(recorder.fetch, outputs)
+    found = ModuleSearch(case, scopes, calls, arrays, tolerance).find_wrong_exports(recorder.fetch, outputs)
     is_dynamo = any(dynamo_scopes(node) is not None for node in nodes)
     experiments = _ReasonFinder(job, case, scopes, calls, arrays, truth.module, comparator, tolerance, is_dynamo)
     modules: dict[str, WrongModule] = {}

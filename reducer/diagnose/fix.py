@@ -27,7 +27,7 @@ from ..runtime.sides import Side
 from .conversion import Converted
 from .experiment import AgainstOriginal, Experiment
 from .loop import Diagnosis
-from .notes import checked_on, measured
+from .notes import checked_on, measure_trial
 from .whole_model import WholeModel, run_as_written, run_users_model, seconds_of_a_run
 
 SESSIONS = 96
@@ -40,13 +40,13 @@ STOPPED = "it was stopped before a cure was found"
 NO_REGIONS = "none with regions of the original was right on the target"
 
 
-def with_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: Converted | None) -> Report:
+def add_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: Converted | None) -> Report:
     """Write the fixed model, and return the report with that fix or with a note on why there is none."""
     assert job.options.fix
     job.control.show("fix")
     broken = converted if converted and converted.finding else None
     try:
-        found = _write_fix(job, job.options.fix, diagnosis or _undiagnosed(job, broken), broken)
+        found = _write_fix(job, job.options.fix, diagnosis or _run_without_diagnosis(job, broken), broken)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -57,7 +57,7 @@ def with_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: C
     return replace(report, fix=fix, conversion=restored.measured if restored else report.conversion)
 
 
-def _undiagnosed(job: Job, broken: Converted | None) -> Diagnosis | None:
+def _run_without_diagnosis(job: Job, broken: Converted | None) -> Diagnosis | None:
     """Return the first runs of a restored model that there was no time to diagnose. They are all that a fix needs."""
     if broken is None or broken.user_model is broken.given or not job.control.should_stop():
         return None
@@ -82,10 +82,10 @@ def _write_fix(
     if whole.is_right and not bugs and not diagnosis.settings:
         if whole.side.build_only:
             return "the model already builds"
-        return "the model is already within the limit on the target"
+        return "the model already passes on the target"
     before = Measured(whole.experiment.check(Change()).relative_error, whole.seconds, whole.user_model.file.size)
     goal = _Goal(whole, whole.user_model, whole.experiment, before, _rounding_left(diagnosis))
-    for change in _proven_on_nodes(diagnosis):
+    for change in _combine_cures(diagnosis):
         if fix := goal.write(change, path):
             return fix, None
     searched = list(_search_whole_model(diagnosis))
@@ -106,7 +106,7 @@ def _fix_with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Conver
     seconds = None if as_it_was.fault else seconds_of_a_run(target, as_it_was, given, comparator.timeout)
     trial = original.experiment(given.case, comparator, given).judge(as_it_was)
     before = Measured(trial.relative_error, seconds, given.file.size)
-    cures = list(_proven_on_nodes(diagnosis)) or [Change()]
+    cures = list(_combine_cures(diagnosis)) or [Change()]
 
     def with_regions_of(converted: Converted | None) -> tuple[Fix, Converted] | None:
         if converted is None:
@@ -119,10 +119,10 @@ def _fix_with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Conver
 
     cured_side = diagnosis.settings.on_side(comparator.target.side)
     cured_target = replace(broken.on_target, target=comparator.target.on(cured_side))
-    return with_regions_of(broken) or with_regions_of(broken.with_more_regions(job, cured_target))
+    return with_regions_of(broken) or with_regions_of(broken.restore_more_regions(job, cured_target))
 
 
-def _proven_on_nodes(diagnosis: Diagnosis) -> Iterator[Change]:
+def _combine_cures(diagnosis: Diagnosis) -> Iterator[Change]:
     """Yield changes that add up one cure for each bug.
 
     The first is made at all places like the bug's, the second at all places with its operators, and the third uses
@@ -133,7 +133,7 @@ def _proven_on_nodes(diagnosis: Diagnosis) -> Iterator[Change]:
     of_bugs = sum((finding.change.settings for finding in bugs), Change())
     of_others = Change(added=tuple(setting for setting in diagnosis.settings.added if setting not in of_bugs.added))
     for is_wide in (False, True):
-        cures = [_cure_for(finding, diagnosis.first.user_model.case, is_wide) for finding in bugs]
+        cures = [_find_cure(finding, diagnosis.first.user_model.case, is_wide) for finding in bugs]
         if all(cures) and (total := sum(filter(None, cures), of_others)) and total not in tried:
             tried.append(total)
             yield total
@@ -141,13 +141,13 @@ def _proven_on_nodes(diagnosis: Diagnosis) -> Iterator[Change]:
         yield diagnosis.settings
 
 
-def _cure_for(finding: Finding, model: Case, is_wide: bool) -> Change | None:
+def _find_cure(finding: Finding, model: Case, is_wide: bool) -> Change | None:
     assert finding.bug
     small, setting = finding.bug.case, finding.change.settings or None
-    places = locate.places(model, small, None if is_wide else finding.bug.simplest)
+    places = locate.find_places(model, small, None if is_wide else finding.bug.simplest)
     if setting and find.gives_up_speed(setting, finding.bug.comparator.target.side):
         setting = None
-    return next(find.for_bug(finding.bug.comparator, small, model, places, setting), None)
+    return next(find.cures_for_bug(finding.bug.comparator, small, model, places, setting), None)
 
 
 def _search_whole_model(diagnosis: Diagnosis) -> Iterator[Change]:
@@ -180,7 +180,7 @@ def _search_whole_model(diagnosis: Diagnosis) -> Iterator[Change]:
     bugs = [finding for finding in diagnosis.findings if finding.blames_target]
     # Where no setting cures a bug's nodes, none can cure the model.
     settings_may_help = all(finding.change.settings for finding in bugs)
-    if found := find.for_model(budgeted, whole.case, diagnosis.settings, suspects, works, settings_may_help):
+    if found := find.cure_for_model(budgeted, whole.case, diagnosis.settings, suspects, works, settings_may_help):
         yield found
         passing = {change: error for change, error in errors.items() if error is not None}
         safer = [change for change, error in passing.items() if change != found and error <= passing[found] / 2]
@@ -228,7 +228,7 @@ class _Goal:
         edits.sort_nodes(as_written.graph)
         types = value_types(self.whole.comparator, self.whole.case) if change.in_float32 else {}
         try:
-            model, settings = change.renamed(restore).on_model(
+            model, settings = change.with_names(restore).on_model(
                 as_written, file.folder, {restore(name): kind for name, kind in types.items()}
             )
         except CannotRewrite:
@@ -243,7 +243,7 @@ class _Goal:
                 return None
             files = fixed_file.publish(draft, path)
         size = sum(file.stat().st_size for file in files)
-        measures = measured(self.experiment.comparator, self.user_model.case, trial)
+        measures = measure_trial(self.experiment.comparator, self.user_model.case, trial)
         after = Measured(trial.relative_error, outcome.last_run_seconds, size, measures)
         unseen = ""
         if self.converted and self.converted.unseen:

@@ -79,7 +79,7 @@ def _find_stale_cache(whole: WholeModel) -> Round | None:
 def _pin_random_nodes(whole: WholeModel, random: Sequence[str]) -> Round:
     """Give both sides the same random numbers. Those excuse only the outputs that they reach."""
     change = Change(pinned=tuple(random))
-    after = whole.after(change)
+    after = whole.run_with(change)
     drawn = [name for node in whole.case.nodes if node.name in random for name in node.output]
     reached = graph.computed_from(whole.case.model, drawn)
     elsewhere = [error for sample in whole.errors() for name, error in sample.items() if name not in reached]
@@ -96,7 +96,7 @@ def _investigate_difference(job: Job, whole: WholeModel, progress: Progress) -> 
     # A run in float32 only names the rounding, which is not worth a build of the whole model until it is needed.
     if whole.side.facts.builds and (not fails or investigation.bug_in_a_subgraph):
         return investigation.find_cause_of_difference()
-    in_float32 = whole.in_float32() if whole.relative_error > thresholds.FLOAT32_ROUNDING else None
+    in_float32 = whole.run_in_float32() if whole.relative_error > thresholds.FLOAT32_ROUNDING else None
     if in_float32 is None or (in_float32.trial.failure and not in_float32.trial.mismatch):
         return investigation.find_cause_of_difference()
     has_fallen = in_float32.relative_error < whole.relative_error / thresholds.LEAST_FALL_IN_FLOAT32
@@ -162,7 +162,7 @@ class _Investigation:
         if in_float32:
             rounding: Rounding | None = self._name_coarser_type(in_float32)
         else:
-            rounding = causes.of_small_difference(self._comparator, self._whole.case, self._whole.trial)
+            rounding = causes.name_small_difference(self._comparator, self._whole.case, self._whole.trial)
         return self._conclude(rounding, in_float32, is_cleared=not needs_clearing or self._subgraphs.were_tried)
 
     def _explain_large_difference(self, failure: Failure, in_float32: WholeModel | None) -> Bug | Round:
@@ -199,7 +199,7 @@ class _Investigation:
         for count in dict.fromkeys([min(len(errors), MOST_SAMPLES), 1]):
             keeps_all = count == len(whole.case.feeds) or whole.case.state
             case = whole.case if keeps_all else slots.only_runs(whole.case, sorted(worst_first[:count]))
-            yield from self._subgraphs.suspects(case, differing or case.outputs, whole.relative_error, is_thorough)
+            yield from self._subgraphs.find_suspects(case, differing or case.outputs, whole.relative_error, is_thorough)
             if self._subgraphs.were_tried:
                 return
 
@@ -234,7 +234,7 @@ class _Investigation:
         """Remove nodes for as long as the case still fails. Every value stays as it was in the user's run."""
         progress = self._progress
         progress.begin()
-        oracle = replace(make_oracle(self._job, comparator), suspects=self._subgraphs.shorter)
+        oracle = replace(make_oracle(self._job, comparator), suspects=self._subgraphs.find_shorter)
         # A corner of a tensor has other values than the whole, so it is checked for rounding as synthetic values are.
         cropping = Search(start, ignore_rounding(oracle, comparator), progress.should_stop, progress.cutting)
         if comparator.reference and comparator.target.side.engine.has_sessions:
@@ -259,7 +259,7 @@ class _Investigation:
         if self._comparator.has_users_tolerance:
             return None
         flipped = self._subgraphs.flipped
-        return causes.of_large_difference(whole.comparator, whole.case, whole.trial, in_subgraphs, flipped)
+        return causes.name_large_difference(whole.comparator, whole.case, whole.trial, in_subgraphs, flipped)
 
     def _is_harmful(self, overflow: Rounding) -> bool:
         """Return whether most of the error goes once the values that overflow are kept in float32.
@@ -272,8 +272,8 @@ class _Investigation:
         values = {name for node in whole.case.nodes if node.name in overflow.nodes for name in node.output}
         around = [node for node in whole.case.nodes if not values.isdisjoint([*node.input, *node.output])]
         change = Change(in_float32=tuple(key_of(node) for node in around if not has_bodies(node)))
-        comparator, case = change.applied(whole.comparator, whole.case)
-        left = comparator.against(case, whole.trial.expected).relative_error
+        comparator, case = change.apply(whole.comparator, whole.case)
+        left = comparator.run_against(case, whole.trial.expected).relative_error
         return left is not None and left < whole.relative_error * thresholds.MOST_LEFT_BY_MAIN_CAUSE
 
     def _name_coarser_type(self, in_float32: WholeModel) -> Rounding:

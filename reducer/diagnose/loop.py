@@ -26,7 +26,7 @@ from ..rounding.number_types import in_low_precision
 from . import conclude, notes
 from .bugs import finish_round, retry_in_new_processes
 from .investigate import Round, investigate
-from .observed import explained
+from .observed import explain_observed
 from .whole_model import WholeModel, refuse_if_file_is_at_fault
 
 MOST_ROUNDS = 12
@@ -68,7 +68,7 @@ def _run_round(
         if known:
             progress.begin()
             progress.cutting(known.failing)
-        cause = known or investigate(job, whole.by_arithmetic(), progress)
+        cause = known or investigate(job, whole.judge_by_tolerance(), progress)
         if isinstance(cause, Bug):
             return finish_round(job, first, whole, cause, earlier, progress)
         return _restate_for_metric(cause, whole)
@@ -83,7 +83,7 @@ def _run_round(
         reason = STOPPED_EARLY
     finally:
         job.pool.meter.relax()
-    return Round(conclude.without_repro(job, whole, progress, reason))
+    return Round(conclude.make_finding_without_repro(job, whole, progress, reason))
 
 
 def _has_users_metric(whole: WholeModel) -> bool:
@@ -95,7 +95,7 @@ def _restate_for_metric(investigated: Round, whole: WholeModel) -> Round:
     finding, after = investigated.finding, investigated.after
     if finding and _has_users_metric(whole) and not finding.change.pinned:
         finding = replace(finding, conclusion=MissesMetric(finding.conclusion, whole.checked_error))
-    return Round(finding, after.judged_like(whole) if after else None)
+    return Round(finding, after.judge_like(whole) if after else None)
 
 
 @dataclass
@@ -173,13 +173,13 @@ class Diagnosis:
             list(dict.fromkeys(filter(None, remarks))),
             self._check_workaround(),
             passes=whole.is_right,
-            measures=notes.measured(comparator, whole.case, whole.trial) if comparator.metric.is_users else None,
+            measures=notes.measure_trial(comparator, whole.case, whole.trial) if comparator.metric.is_users else None,
             target_sessions=findings[0].sessions or comparator.target.sessions,
         )
         if not self.is_healthy:
             return report
         if observed:
-            conclusion = explained(findings[0].conclusion, whole, observed, job)
+            conclusion = explain_observed(findings[0].conclusion, whole, observed, job)
             report = replace(report, findings=[replace(findings[0], conclusion=conclusion), *findings[1:]])
         return replace(report, output_errors=notes.output_errors(whole), tried=notes.tried(whole))
 

@@ -16,7 +16,7 @@ from ..runtime.providers import ONNX_RUNTIME, Setting
 from ..runtime.runner import Outcome
 from ..runtime.sides import Side
 from ..standalone.settings import runtime_variables
-from .observed import matching
+from .observed import match_observed
 from .whole_model import WholeModel, run_as_written
 
 INPUTS_NAMED = 6
@@ -72,7 +72,7 @@ def if_failing(whole: WholeModel, observed: list[Sample]) -> list[str]:
     if fault := whole.reference_fault:
         notes.append(f"The reference cannot run the model either: {whole.user_model.names.quote(fault.text)}")
     if observed:
-        notes.append(f"Your program's outputs match {matching(whole, whole.trial, observed).in_words}.")
+        notes.append(f"Your program's outputs match {match_observed(whole, whole.trial, observed).in_words}.")
     if variables := whole.side.provider_variables():
         notes.append(f"Set in the environment: {', '.join(variables)}; {_effect_of(variables, whole)}.")
     return notes
@@ -170,7 +170,7 @@ def _on_nan(whole: WholeModel) -> list[str]:
     return [f"These outputs are all NaN on the reference, and show nothing: {wording.some(unseen, 3)}."]
 
 
-def measured(comparator: Comparator, case: Case, trial: Trial) -> Measures | None:
+def measure_trial(comparator: Comparator, case: Case, trial: Trial) -> Measures | None:
     """Return the trial's measures, or None where the model has not run on both sides."""
     if trial.expected is None or trial.actual is None or trial.relative_error is None:
         return None

@@ -22,12 +22,12 @@ from ..runtime.runner import Outcome
 from .whole_model import WholeModel
 
 
-def explained(conclusion: Conclusion, whole: WholeModel, saved: Sequence[Sample], job: Job) -> Conclusion:
+def explain_observed(conclusion: Conclusion, whole: WholeModel, saved: Sequence[Sample], job: Job) -> Conclusion:
     """Return the conclusion with what explains the saved outputs: a side, a changed input, or ONNX's evaluator.
 
     Outputs that match neither side are put to the evaluator too, since a kernel can be wrong on both sides.
     """
-    match = matching(whole, whole.trial, saved)
+    match = match_observed(whole, whole.trial, saved)
     if match.roles:
         return Observed(conclusion, match)
     if found := _find_input_change(whole, saved, job):
@@ -42,14 +42,14 @@ def explained(conclusion: Conclusion, whole: WholeModel, saved: Sequence[Sample]
     return Observed(conclusion, match, evaluator_agrees_with=sides_with)
 
 
-def matching(whole: WholeModel, trial: Trial, saved: Sequence[Sample]) -> observed.Match:
+def match_observed(whole: WholeModel, trial: Trial, saved: Sequence[Sample]) -> observed.Match:
     """Return which sides of the trial give the saved outputs."""
     outputs = graph.output_names(whole.user_model.file.as_written.graph)
     return observed.matching_sides(saved, outputs, trial, whole.comparator.tolerance)
 
 
 def _gives(whole: WholeModel, outcome: Outcome, saved: Sequence[Sample]) -> bool:
-    return not outcome.fault and bool(matching(whole, Trial(Status.PASSED, expected=outcome), saved).roles)
+    return not outcome.fault and bool(match_observed(whole, Trial(Status.PASSED, expected=outcome), saved).roles)
 
 
 def _find_input_change(whole: WholeModel, saved: Sequence[Sample], job: Job) -> tuple[list[str], Changes] | None:

@@ -84,12 +84,12 @@ class WholeModel:
             errors[one.run][one.output] = one.difference.share
         return errors
 
-    def by_arithmetic(self) -> "WholeModel":
+    def judge_by_tolerance(self) -> "WholeModel":
         """Return the same runs, judged by the tolerance. The metric says whether to look, and not what is found."""
-        return self._judge_under(self.comparator.metric.selecting_only()) if self.comparator.metric.decides else self
+        return self._judge_under(self.comparator.metric.without_limits()) if self.comparator.metric.decides else self
 
-    def judged_like(self, other: "WholeModel") -> "WholeModel":
-        """Return the same runs under another's metric. That undoes `by_arithmetic`, unless nodes are pinned."""
+    def judge_like(self, other: "WholeModel") -> "WholeModel":
+        """Return the same runs under another's metric. That undoes `judge_by_tolerance`, unless nodes are pinned."""
         metric = other.comparator.metric
         return self._judge_under(metric) if metric.decides and not self.change.pinned else self
 
@@ -100,7 +100,7 @@ class WholeModel:
         trial = replace(comparator, excuses=None).judge(self.case, self.trial.expected, self.trial.actual)
         return replace(self, comparator=comparator, trial=_without_placement(trial))
 
-    def after(self, change: Change) -> "WholeModel | None":
+    def run_with(self, change: Change) -> "WholeModel | None":
         """Return the same model with this change of settings or these nodes pinned, or None if no run can tell."""
         case = cut.without(self.case, change.pinned, self.comparator.fetch) if change.pinned else self.case
         if case is None:
@@ -124,9 +124,9 @@ class WholeModel:
         counting = {metric.users_name(name) for name in read}
         new = {metric.users_name(name) for name in rest.outputs if name not in case.outputs}
         masks = {name: mask for name, mask in metric.masks.items() if name not in counting}
-        return replace(metric.selecting_only(), ignored=(metric.ignored | new) - counting, masks=masks)
+        return replace(metric.without_limits(), ignored=(metric.ignored | new) - counting, masks=masks)
 
-    def in_float32(self) -> "WholeModel | None":
+    def run_in_float32(self) -> "WholeModel | None":
         """Run again with both sides told not to round float32 tensors to a coarser type.
 
         Return None if neither side does so anyway, if the user has set the tolerance, or if no run can tell.
@@ -172,7 +172,7 @@ class WholeModel:
         strict = replace(self.comparator, excuses=None)
         try:
             if self.change.pinned:
-                trial = strict.against(self.case, expected) if expected else strict.trial(self.case)
+                trial = strict.run_against(self.case, expected) if expected else strict.trial(self.case)
             else:
                 if expected is None and strict.reference:
                     expected = strict.outcome(strict.reference, self.case)
@@ -209,7 +209,7 @@ def _run_reference(job: Job, user_model: UserModel, side: Side) -> tuple[Compara
 
     A reference that cannot run the model is dropped. The target's timeout follows from the reference's time.
     """
-    comparator, given_timeout = job.run_on(user_model, side), job.options.timeout
+    comparator, given_timeout = job.make_comparator(user_model, side), job.options.timeout
     expected, fault = None, None
     if reference := comparator.reference:
         expected = reference.run(user_model.case, prepare.reference_timeout(given_timeout))
@@ -243,7 +243,7 @@ def _question_a_pass(passed: WholeModel, actual: Outcome) -> WholeModel:
     prepare.prove_placement(passed.side, actual)
     metric = passed.comparator.metric
     # Our own feeds would not follow from the last one's state, and are no part of the user's task.
-    return passed if passed.case.state or metric.decides or metric.masks else _with_more_runs(passed)
+    return passed if passed.case.state or metric.decides or metric.masks else _run_more_feeds(passed)
 
 
 def _start_experiment(whole: WholeModel, original: AgainstOriginal | None, actual: Outcome) -> WholeModel:
@@ -326,7 +326,7 @@ def _nothing_to_compare(fault: Fault | None, user_model: UserModel) -> str:
     )
 
 
-def _with_more_runs(passed: WholeModel) -> WholeModel:
+def _run_more_feeds(passed: WholeModel) -> WholeModel:
     """Go on in the target's session: the last feed again, then with other values and shapes."""
     comparator, expected, actual = passed.comparator, passed.trial.expected, passed.trial.actual
     file, feeds = passed.user_model.file, passed.user_model.feeds

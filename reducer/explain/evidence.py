@@ -51,7 +51,7 @@ WORDS_TO_TRY = 3
 MOST_TRIED = 8
 
 
-def third_opinion(
+def ask_third_opinion(
     comparator: Comparator, case: Case, trial: Trial, specification: Specification, own: Case | None = None
 ) -> Opinion:
     """Ask ONNX's evaluator which side is right.
@@ -86,7 +86,7 @@ def _contradicts_itself(case: Case, trial: Trial, comparator: Comparator, specif
     exact = [name for name, rewrite in REWRITES.items() if rewrite is not by_definition]
     for name, node in product(exact, case.nodes[:MOST_REWRITTEN]):
         try:
-            _, rewritten = Change(rewritten=((key_of(node), name),)).applied(comparator, case)
+            _, rewritten = Change(rewritten=((key_of(node), name),)).apply(comparator, case)
         except CannotRewrite:
             continue
         if _ask_evaluator(rewritten, trial, comparator.tolerance, specification).agrees_with == "reference":
@@ -127,7 +127,7 @@ def _agree(side: Outcome, evaluated: Outcome, tolerance: Tolerance) -> bool:
     return True
 
 
-def optimized_graph(case: Case, runner: Runner, timeout: float | None) -> list[str]:
+def read_optimized_graph(case: Case, runner: Runner, timeout: float | None) -> list[str]:
     """Return a line for each node that ONNX Runtime's optimizers make of the case, or none if it is not saved."""
     path = Path(tempfile.mkdtemp(dir=runner.pool.folder), "optimized.onnx")
     if replace(runner, optimized_path=path).open(case, timeout, None).fault or not path.exists():
@@ -329,7 +329,7 @@ class Sparing(NamedTuple):
         return (value.decode(errors="replace") if isinstance(value, bytes) else value) == self.value
 
 
-def what_spares(comparator: Comparator, case: Case) -> list[Sparing]:
+def find_what_spares(comparator: Comparator, case: Case) -> list[Sparing]:
     """Return the changes of one attribute with which a failing case passes. Attributes that it sets go first."""
     changes = [(node, *change) for node in case.nodes for change in other_values(case, node)]
     changes.sort(key=lambda change: graph.attribute(change[0], change[1]) is None)
@@ -349,4 +349,4 @@ def is_spared_alike(first: Sequence[Sparing], comparator: Comparator, second: Ca
     """Return whether something that spares a first bug spares this second case too, or nothing spares either."""
     if first:
         return any(spares(comparator, second, sparing) for sparing in first)
-    return not what_spares(comparator, second)
+    return not find_what_spares(comparator, second)

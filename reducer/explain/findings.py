@@ -190,9 +190,6 @@ class Bug(NamedTuple):
         return self.failing.failure
 
 
-Culprit = Bug
-
-
 @dataclass(frozen=True)
 class Finding:
     """A finding is one cause with its nodes, its change and its repro, in the user's own names."""

@@ -40,7 +40,7 @@ class Diagram(NamedTuple):
     edges: Sequence[tuple[int, int]] = ()  # from a box to its reader
 
 
-def places(whole: Case, small: Case, simplest: Case | None = None) -> list[Place]:
+def find_places(whole: Case, small: Case, simplest: Case | None = None) -> list[Place]:
     """Return the places where the model has the small case's operators, wired alike. The case's own comes first.
 
     Only the attributes that the `simplest` form of the case still has must match, since the failure needs no others.
@@ -69,10 +69,10 @@ def places(whole: Case, small: Case, simplest: Case | None = None) -> list[Place
         place: Place = {}
         if node.name != small.nodes[-1].name and matches(small.nodes[-1], node, place):
             found.append(place)
-    return _with_ranks_of_the_first(found, whole) if simplest and len(found) > 1 else found
+    return _keep_same_ranks(found, whole) if simplest and len(found) > 1 else found
 
 
-def _with_ranks_of_the_first(found: list[Place], whole: Case) -> list[Place]:
+def _keep_same_ranks(found: list[Place], whole: Case) -> list[Place]:
     """Keep the places whose operands may have the same ranks as those of the first place.
 
     The search keeps the operands' ranks, so no run has shown the failure with others.

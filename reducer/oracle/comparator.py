@@ -83,7 +83,7 @@ class Comparator:
         """Return a variant whose target is this side."""
         return replace(self, target=self.target.on(side))
 
-    def judging(self, **changes: Any) -> "Comparator":
+    def with_metric(self, **changes: Any) -> "Comparator":
         """Return a variant with these fields of its metric changed."""
         return replace(self, metric=replace(self.metric, **changes))
 
@@ -115,9 +115,9 @@ class Comparator:
             expected = self.outcome(self.reference, case)
         if expected and expected.fault:
             return Trial(Status.UNKNOWN, expected=expected, remark="the reference refuses it")
-        return self.against(case, expected, actual)
+        return self.run_against(case, expected, actual)
 
-    def against(self, case: Case, expected: Outcome | None, first: Outcome | None = None) -> Trial:
+    def run_against(self, case: Case, expected: Outcome | None, first: Outcome | None = None) -> Trial:
         """Run the target until it differs from `expected`, at most `repeat` times.
 
         `first` is an outcome of the target that the caller already has.
@@ -139,7 +139,7 @@ class Comparator:
         if self.is_spent and self._key(self.target, case) not in self._outcomes:
             return False
         try:
-            return (self.against(case, expected) if expected else self.trial(case)).passed
+            return (self.run_against(case, expected) if expected else self.trial(case)).passed
         except SideCannotStart:  # this release lacks an option
             return False
 
@@ -224,7 +224,7 @@ class Comparator:
         """Yield a comparison for each output of each run."""
         for run, (expected_run, actual_run) in enumerate(zip(expected, actual)):
             for name, right, given in zip(outputs, expected_run, actual_run):
-                wanted, got = self.metric.seen(name, run, right, given)
+                wanted, got = self.metric.select(name, run, right, given)
                 yield Comparison(run, name, wanted, got, difference(wanted, got, self.tolerance))
 
     def wrong(self, case: Case, compared: Iterable[Comparison]) -> list[Comparison]:

@@ -118,6 +118,6 @@ class Trial:
         both = {"reference": self.expected, "target": self.actual}
         return {role: outcome for role, outcome in both.items() if outcome}
 
-    def excused(self, remark: str) -> "Trial":
+    def excuse(self, remark: str) -> "Trial":
         """Return this trial as passed, with the reason why its difference is no failure after all."""
         return Trial(Status.PASSED, None, self.expected, self.actual, remark, self.relative_error)

@@ -101,11 +101,11 @@ class Metric:
         """Whether the metric decides if the model is right. Otherwise the tolerance does."""
         return self.is_users or self.is_lossy
 
-    def selecting_only(self) -> "Metric":
+    def without_limits(self) -> "Metric":
         """Return a metric that selects the same outputs and elements, but leaves the decision to the tolerance."""
         return replace(self, limits=(), functions=(), is_lossy=False)
 
-    def seen(self, output: str, run: int, wanted: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def select(self, output: str, run: int, wanted: np.ndarray, got: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the two arrays as they are judged, which is equal wherever they do not count."""
         name = self.users_name(output)
         if name in self.ignored:
@@ -132,7 +132,7 @@ class Metric:
         figures, expected, actual = {}, {}, {}
         for output, right, given in zip(outputs, wanted, got):
             if (name := self.users_name(output)) not in self.ignored:
-                expected[name], actual[name] = both = self.seen(output, run, right, given)
+                expected[name], actual[name] = both = self.select(output, run, right, given)
                 found = difference(*both, tolerance)
                 plain = Figures(bool(found.kind), found.share)
                 figures[name] = measure(*both, self._counts(name, run, right), found) if self.decides else plain
@@ -220,10 +220,10 @@ def parse_metric(options: Options, outputs: Ports, fed: Ports) -> Metric:
     limits, functions = [], []
     for spec in options.metric:
         if callable(spec):
-            functions.append(_with_checks(spec, getattr(spec, "__name__", "given")))
+            functions.append(_wrap_function(spec, getattr(spec, "__name__", "given")))
         elif in_a_file := FUNCTION_IN_A_FILE.fullmatch(spec.strip()):
             functions.append(
-                _with_checks(_load_function(Path(os.path.expanduser(in_a_file[1])), in_a_file[2]), in_a_file[2])
+                _wrap_function(_load_function(Path(os.path.expanduser(in_a_file[1])), in_a_file[2]), in_a_file[2])
             )
         else:
             limits.append(_parse_limit(spec, outputs))
@@ -275,7 +275,7 @@ def _load_function(path: Path, name: str) -> Any:
     return function
 
 
-def _with_checks(function: Callable[..., Any], name: str) -> Function:
+def _wrap_function(function: Callable[..., Any], name: str) -> Function:
     """Wrap the user's function, so that it gets copies of the arrays and has to return True or False."""
 
     def judge(*given: Feed) -> bool:

@@ -60,8 +60,8 @@ def load_user_model(options: Options, plan: Plan, pool: Pool) -> UserModel:
     samples = list(inputs.named_samples(options.inputs, input_ports(file)))
     if file.state and len(samples) < 2:
         raise UsageError("--state acts from the second sample on; give at least two with --inputs")
-    user_model = with_samples(file, samples, options, plan, pool)
-    return _with_recorded_state(user_model, runner_for(plan.recording[-1], "reference", pool), options.timeout)
+    user_model = make_user_model(file, samples, options, plan, pool)
+    return _record_state(user_model, runner_for(plan.recording[-1], "reference", pool), options.timeout)
 
 
 def load_model_file(options: Options, pool: Pool) -> ModelFile:
@@ -72,7 +72,7 @@ def load_model_file(options: Options, pool: Pool) -> ModelFile:
     return replace(file, state=state.parse(options.state, file.as_written.graph))
 
 
-def with_samples(
+def make_user_model(
     file: ModelFile, samples: Sequence[NamedSample], options: Options, plan: Plan, pool: Pool
 ) -> UserModel:
     """Make a user model of a file and its samples. Inputs that are missing are generated."""
@@ -89,7 +89,7 @@ def with_samples(
     return UserModel(file, feeds, generated, [sample.name for sample in samples], case, metric)
 
 
-def _with_recorded_state(user_model: UserModel, runner: Runner, timeout: float | None) -> UserModel:
+def _record_state(user_model: UserModel, runner: Runner, timeout: float | None) -> UserModel:
     """Put the reference's states into the feeds, so that a cut through the loop leaves every value as it was."""
     file = user_model.file
     if not file.state:

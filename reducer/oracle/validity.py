@@ -160,11 +160,11 @@ def ask_checker(model: ModelProto) -> Complaint | None:
     try:
         onnx.checker.check_model(_without_weights(model), full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        return naming_nodes(str(error), model)
+        return make_complaint(str(error), model)
     return None
 
 
-def naming_nodes(message: str, model: ModelProto) -> Complaint:
+def make_complaint(message: str, model: ModelProto) -> Complaint:
     """Make a complaint of an error message, with the nodes that it names, or whose outputs it names."""
     reason = " ".join(message.split())
     words = {word.strip("()'\",.:;[]") for word in reason.replace(":'", ": '").split()}

@@ -20,7 +20,7 @@ from . import issue, script, snippet, web_page, wording
 def by_suffix() -> dict[str, str]:
     """Return, for each kind of shared file, a text with all the words that our own code can put into it."""
     issue_writers = (issue, snippet, api_lines, trackers, wording, compare, machine)
-    experiments = (evidence, evidence, workarounds)
+    experiments = (evidence, workarounds)
     folder = Path(standalone.__file__).parent
     copied = [path.read_text("utf-8") for path in (*folder.glob("*.py"), *folder.glob("engines/*.py"))]
     return {

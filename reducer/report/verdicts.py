@@ -11,13 +11,14 @@ from ..explain import conclusions as kinds
 from ..explain.conclusions import Conclusion, UsersNode
 from ..explain.conversions import Conversion, Reason
 from ..explain.findings import Finding, Report, Repro
-from ..oracle.failure import LARGE_ERRORS, Failure
+from ..oracle.failure import Failure
 from ..result import Verdict
 from ..rounding.causes import Cause
 from ..runtime import trackers
 from ..runtime.providers import SPECIFICATION
 from ..standalone.compare import Tolerance
 from ..standalone.settings import split_key
+from ..thresholds import LARGE_ERRORS
 from . import conversion, measures, wording
 from .wording import describe_error, percent
 

@@ -13,7 +13,7 @@ from ..model import cut, save
 from ..model.case import Case
 from ..options import Options
 from ..oracle.comparator import Comparator
-from ..oracle.failure import LARGE_ERRORS, Failure, Trial
+from ..oracle.failure import Failure, Trial
 from ..privacy import rebuild as builder
 from ..privacy import receipt
 from ..privacy.rebuild import Rebuilt
@@ -30,6 +30,7 @@ from ..search.state import FailingCase
 from ..standalone.compare import Tolerance, gist
 from ..standalone.replay import Ending, is_plainly_wrong
 from ..standalone.settings import runtime_variables
+from ..thresholds import LARGE_ERRORS
 
 PAGE_ROLE = "page's reference"
 EXPECTED_FAILURES = 10  # repro.py tries a flaky failure often enough to expect this many failures
@@ -136,7 +137,7 @@ def _describe(
     """Return the Repro, which holds all that may be said of the case in public."""
     assert trial.failure and trial.actual
     failure, provider = trial.failure, comparator.target.side.facts
-    rate, sessions = _failure_rate(comparator, case, trial), 1
+    rate, sessions = _count_failures(comparator, case, trial), 1
     if rate:
         sessions = max(comparator.repeat, math.ceil(EXPECTED_FAILURES * rate.sessions / max(rate.failed, 1)))
     tolerance = _script_tolerance(comparator.tolerance, failure)
@@ -173,7 +174,7 @@ def _is_plainly_wrong(trial: Trial, tolerance: Tolerance) -> bool:
     return is_plainly_wrong({"tolerance": tolerance._asdict()}, expected, Ending("outputs", "", actual))
 
 
-def _failure_rate(comparator: Comparator, case: Case, trial: Trial) -> Rate | None:
+def _count_failures(comparator: Comparator, case: Case, trial: Trial) -> Rate | None:
     """Count how often a flaky case fails in many sessions. Return None if the comparator does not repeat."""
     if comparator.repeat == 1:
         return None

@@ -15,8 +15,8 @@ from ..cure.change import Change
 from ..cure.workarounds import Remedies
 from ..errors import Lost, OutOfTime, SideCannotStart
 from ..explain import evidence
-from ..explain.evidence import optimized_graph
-from ..explain.findings import Behind, Culprit, Explanation, Repro
+from ..explain.evidence import read_optimized_graph
+from ..explain.findings import Behind, Bug, Explanation, Repro
 from ..job import Job, Progress
 from ..model import save
 from ..model.case import Case
@@ -74,7 +74,7 @@ class VerifiedRepro(NamedTuple):
 class ReproRequest(NamedTuple):
     """A ReproRequest holds what the diagnosis knows about a bug, as far as its repro needs it."""
 
-    culprit: Culprit
+    bug: Bug
     users_target: Runner  # the search may have had TF32 off, but the repro is for the user's own side
     setting: Change | None  # a change of settings that cures the failing nodes
     cures_model: bool  # whether that setting alone makes the user's whole model right
@@ -84,15 +84,15 @@ class ReproRequest(NamedTuple):
 
 def make_repro(job: Job, user_model: UserModel, request: ReproRequest, progress: Progress) -> VerifiedRepro:
     """Replace the values of failing nodes, shrink and rebuild them, then explain, verify and audit the result."""
-    culprit, options = request.culprit, job.options
+    bug, options = request.bug, job.options
     auditor = Auditor(user_model.file, job.plan.sides, options, job.pool.folder)
-    secrets = auditor.secrets(user_model.feeds, private_values(culprit.failing.case, culprit.comparator.recorder))
+    secrets = auditor.secrets(user_model.feeds, private_values(bug.failing.case, bug.comparator.recorder))
     prepare_in_background(secrets)
-    rewritten, sessions = _rewrite(job, culprit, request.setting, progress)
+    rewritten, sessions = _rewrite(job, bug, request.setting, progress)
     refuse_real_values(rewritten, user_model.names, progress.stopped, options.allow_real_values)
 
     job.control.show("rebuild", rewritten.case.node_count)
-    comparator = replace(culprit.comparator, target=request.users_target)
+    comparator = replace(bug.comparator, target=request.users_target)
     draft = draft_repro(rewritten, comparator, auditor.public_message, options)
     repro = draft.repro
     job.pool.meter.refuse_if_late()
@@ -103,7 +103,7 @@ def make_repro(job: Job, user_model: UserModel, request: ReproRequest, progress:
             if not job.control.should_stop():
                 explanation = _explain(
                     draft,
-                    culprit._replace(comparator=comparator),
+                    bug._replace(comparator=comparator),
                     request.setting,
                     Specification(job.pool),
                     request.right_side,
@@ -135,9 +135,9 @@ def _find_invalidity(repro: Repro, file: ModelFile) -> Complaint | None:
     return None if found is None or found.is_about_unknown_operator else found
 
 
-def _rewrite(job: Job, culprit: Culprit, setting: Change | None, progress: Progress) -> tuple[FailingCase, int]:
-    """Replace the culprit's values and shrink it. Return the result, and the number of target sessions so far."""
-    comparator, start = culprit.comparator, culprit.failing
+def _rewrite(job: Job, bug: Bug, setting: Change | None, progress: Progress) -> tuple[FailingCase, int]:
+    """Replace the bug's values and shrink it. Return the result, and the number of target sessions so far."""
+    comparator, start = bug.comparator, bug.failing
     oracle = require_valid(ignore_rounding(make_oracle(job, comparator), comparator), start.case, comparator, job.pool)
     failing, sessions = simplify(start, oracle, comparator.recorder, progress), comparator.target.sessions
     if progress.stopped:
@@ -156,17 +156,17 @@ def _rewrite(job: Job, culprit: Culprit, setting: Change | None, progress: Progr
 
 
 def _explain(
-    draft: Draft, culprit: Culprit, setting: Change | None, specification: Specification, right_side: str
+    draft: Draft, bug: Bug, setting: Change | None, specification: Specification, right_side: str
 ) -> Explanation:
     """Run the experiments that maintainers would ask for, and return their results."""
     repro = draft.repro
-    comparator = replace(culprit.comparator, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
+    comparator = replace(bug.comparator, tolerance=repro.tolerance)  # "passes" means what it does in repro.py
     side = comparator.target.side
-    third = evidence.third_opinion(comparator, repro.case, draft.trial, specification, culprit.failing.case)
+    third = evidence.ask_third_opinion(comparator, repro.case, draft.trial, specification, bug.failing.case)
     if right_side and repro.failure.is_mismatch:
         third = evidence.by_original(right_side, third)
     target_is_right = repro.failure.is_mismatch and third.agrees_with == "target"
-    if len(culprit.failing.case.nodes) > SMALL_NODES and side.engine.has_sessions:  # too large for an earlier try
+    if len(bug.failing.case.nodes) > SMALL_NODES and side.engine.has_sessions:  # too large for an earlier try
         setting = workarounds.find(comparator, repro.case)
     sessions = COSTLY_TWIN_SESSIONS.get(repro.failure.kind, TWIN_SESSIONS)
     if side.facts.builds:
@@ -178,16 +178,16 @@ def _explain(
     )
     return replace(
         repro.explanation,
-        optimized=optimized_graph(repro.case, comparator.target, comparator.timeout) if is_optimizers_bug else (),
+        optimized=read_optimized_graph(repro.case, comparator.target, comparator.timeout) if is_optimizers_bug else (),
         workaround=setting,
         twins=evidence.find_twins(repro.case, repro.failure, comparator, specification, sessions),
         opinion=third,
-        behind=None if target_is_right else _on_provider_behind(repro.case, comparator),
-        needs=_feeding_needed(repro.case, comparator),
+        behind=None if target_is_right else _try_provider_behind(repro.case, comparator),
+        needs=_find_needed_feeding(repro.case, comparator),
     )
 
 
-def _feeding_needed(case: Case, comparator: Comparator) -> dict[str, bool]:
+def _find_needed_feeding(case: Case, comparator: Comparator) -> dict[str, bool]:
     """Return, for threads= and io=binding, whether the failure needs that setting."""
     side, sides_without = comparator.target.side, {}
     if side.threads > 1:
@@ -198,7 +198,7 @@ def _feeding_needed(case: Case, comparator: Comparator) -> dict[str, bool]:
     return {setting: trial.passed for setting, trial in trials.items() if trial.status is not Status.UNKNOWN}
 
 
-def _on_provider_behind(case: Case, comparator: Comparator) -> Behind | None:
+def _try_provider_behind(case: Case, comparator: Comparator) -> Behind | None:
     """Try the case on the provider behind the target, as CUDA is behind TensorRT. Return None if that cannot tell."""
     side = comparator.target.side.behind()
     if side is None:

@@ -56,7 +56,7 @@ def ignore_rounding(oracle: Oracle, comparator: Comparator) -> Oracle:
 
     def test(case: Case) -> Trial:
         trial = oracle.test(case)
-        return trial.excused("rounding") if causes.in_nodes(comparator, case, trial) else trial
+        return trial.excuse("rounding") if causes.find_in_nodes(comparator, case, trial) else trial
 
     return replace(oracle, test=test)
 
@@ -96,7 +96,7 @@ def require_same_bug(oracle: Oracle, remedies: Remedies, comparator: Comparator)
 
     def test(case: Case) -> Trial:
         trial = oracle.test(case)
-        return trial.excused("another bug") if trial.failure and not remedies.cure(comparator, case) else trial
+        return trial.excuse("another bug") if trial.failure and not remedies.cure(comparator, case) else trial
 
     return replace(oracle, test=test)
 
@@ -122,7 +122,7 @@ def simplify(start: FailingCase, oracle: Oracle, recorder: Recorder, progress: P
         hasty = Search(failing, oracle)
         hasty.run_once(shrink.replace_fed_sizes)
         failing = hasty.failing
-    steered = _with_shapes_kept(failing, oracle, recorder)
+    steered = _keep_shapes(failing, oracle, recorder)
     if steered.case.model is not failing.case.model:  # what the real values held up can now shrink
         search = Search(steered, oracle, progress.should_stop, on_attempt)
         search.run(table.REWRITE)
@@ -175,7 +175,7 @@ def _mark_sizes(failing: FailingCase, recorder: Recorder) -> FailingCase:
     return failing._replace(case=with_sizes_marked(failing.case, SizeProbe(failing.case, recorder)))
 
 
-def _with_shapes_kept(failing: FailingCase, oracle: Oracle, recorder: Recorder) -> FailingCase:
+def _keep_shapes(failing: FailingCase, oracle: Oracle, recorder: Recorder) -> FailingCase:
     """Mark the sizes, and replace other real values that steer a shape by the plainest that give that shape."""
     experiment = SizeProbe(failing.case, recorder)
     case = with_sizes_marked(failing.case, experiment)
@@ -200,9 +200,7 @@ def _replace_in_haste(failing: FailingCase, oracle: Oracle, recorder: Recorder) 
     pruning = Search(failing, oracle)
     pruning.run_once(_drop_dead_nodes)
     last_session = oracle.sessions() + HASTY_SESSIONS
-    search = Search(
-        _with_shapes_kept(pruning.failing, oracle, recorder), oracle, lambda: oracle.sessions() > last_session
-    )
+    search = Search(_keep_shapes(pruning.failing, oracle, recorder), oracle, lambda: oracle.sessions() > last_session)
     search.run_once(synthesize.synthesize if len(search.best.nodes) <= SMALL_NODES else synthesize.synthesize_at_once)
     return search.failing
 

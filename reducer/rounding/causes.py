@@ -39,7 +39,7 @@ class Rounding:
     against_float32: tuple[float, float] | None = None  # of the reference and of the target
 
 
-def in_nodes(comparator: Comparator, case: Case, trial: Trial) -> Rounding | None:
+def find_in_nodes(comparator: Comparator, case: Case, trial: Trial) -> Rounding | None:
     """Return the rounding that explains a trial of a few nodes, or None if they are off by more, which is a bug."""
     failure = trial.mismatch
     if failure is None or comparator.has_users_tolerance:
@@ -84,7 +84,7 @@ def find_in_subgraph(comparator: Comparator, subgraph: Case, whole: Case) -> Rou
     """
     if comparator.has_users_tolerance:
         return None
-    if found := in_nodes(comparator, subgraph, comparator.trial(subgraph)):
+    if found := find_in_nodes(comparator, subgraph, comparator.trial(subgraph)):
         return found
     if not in_low_precision(comparator, subgraph) or not number_types.is_out_of_range(comparator, subgraph):
         return None
@@ -95,7 +95,7 @@ def find_in_subgraph(comparator: Comparator, subgraph: Case, whole: Case) -> Rou
     return Rounding(Cause.OVERFLOW, tuple(dict.fromkeys(whole.nodes[whole.producers[name]].name for name in beyond)))
 
 
-def of_small_difference(comparator: Comparator, case: Case, trial: Trial) -> Rounding | None:
+def name_small_difference(comparator: Comparator, case: Case, trial: Trial) -> Rounding | None:
     """Name the rounding behind a difference within the tolerance, or return None.
 
     If the trial has a run after the case's feeds, that run repeats the last feed.
@@ -114,7 +114,7 @@ def of_small_difference(comparator: Comparator, case: Case, trial: Trial) -> Rou
     return Rounding(Cause.HALF_PRECISION, against_float32=errors if precise else None)
 
 
-def of_large_difference(
+def name_large_difference(
     comparator: Comparator, case: Case, trial: Trial, in_subgraphs: Sequence[Rounding], flipped: Sequence[str]
 ) -> Rounding | None:
     """Name the rounding behind a difference beyond the tolerance, in a model whose subgraphs are all right.
@@ -179,7 +179,7 @@ def _find_built_up(
     comparator: Comparator, case: Case, trial: Trial, in_subgraphs: Sequence[Rounding]
 ) -> Rounding | None:
     """Name the rounding that builds up over the whole model, or return None if neither noise nor float32 shows it."""
-    if rounding := in_nodes(comparator, case, trial):
+    if rounding := find_in_nodes(comparator, case, trial):
         located = [other for other in in_subgraphs if other.cause is not Cause.OVERFLOW]
         if located:
             return located[0]

@@ -51,7 +51,9 @@ class SubgraphTest:
         self.were_tried = False  # whether any way of cutting has run to its end
         self.were_too_many = False  # whether some subgraphs that are off were left unexamined
 
-    def suspects(self, case: Case, outputs: Sequence[str], relative_error: float, is_thorough: bool) -> Iterator[Case]:
+    def find_suspects(
+        self, case: Case, outputs: Sequence[str], relative_error: float, is_thorough: bool
+    ) -> Iterator[Case]:
         """Yield the subgraphs behind these outputs that are off, the worst first. No session runs before it is needed.
 
         `relative_error` is that of the whole model. Unless the test `is_thorough`, as it is for a model that fails, one
@@ -116,7 +118,7 @@ class SubgraphTest:
             edges = self._edges(case, outputs, LEAST_NODES, offset)
             yield from itertools.islice(across._find_off(case, outputs, edges), SUSPECTS_ACROSS_QUANTIZERS)
 
-    def shorter(self, case: Case, output: str) -> Iterator[Case]:
+    def find_shorter(self, case: Case, output: str) -> Iterator[Case]:
         """Return the suspects in a case that is itself a subgraph, for a search to try."""
         if len(case.nodes) > 2 * LEAST_NODES:
             cuttings = self._overlapping_edges(case, [output])
@@ -179,7 +181,7 @@ class SubgraphTest:
         batches, errors = self._batches(case, ends), dict[str, float]()
         ran = bool(batches)
         for batch in batches:
-            wrong = self._wrong_ends(case, batch, edges, errors)
+            wrong = self._find_wrong_ends(case, batch, edges, errors)
             if not self.errors or (wrong and not self._has_shown_a_wrong_one):
                 self.errors, self._has_shown_a_wrong_one = errors, bool(wrong)
             ran = ran and wrong is not None
@@ -206,7 +208,7 @@ class SubgraphTest:
         batches = [ends[start : start + size] for start in range(0, len(ends), size)]
         return batches if len(batches) <= MOST_SESSIONS else []
 
-    def _wrong_ends(
+    def _find_wrong_ends(
         self, case: Case, ends: Sequence[str], edges: set[Edge], errors: dict[str, float]
     ) -> list[str] | None:
         """Run the subgraphs behind `ends` in one session, and return the ends that are off.
@@ -256,7 +258,7 @@ class SubgraphTest:
         """Run the joined subgraphs and compare each output, or return None if the target does not run them."""
         comparator = self._comparator
         is_recorded = comparator.reference is None or comparator.recorder.records_as(comparator.reference.side)
-        actual = (comparator.against(together, recorded) if is_recorded else comparator.trial(together)).outcomes
+        actual = (comparator.run_against(together, recorded) if is_recorded else comparator.trial(together)).outcomes
         if "target" not in actual or actual["target"].fault:
             return None
         return list(comparator.compare(together.outputs, actual["reference"].runs, actual["target"].runs))

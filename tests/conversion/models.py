@@ -69,7 +69,7 @@ def linked(comparator, original, converted, feed=FEED):
 
 
 def paired(comparator, original, converted, feed=FEED):
-    return pair.pair_of(*linked(comparator, original, converted, feed), [feed])
+    return pair.make_pair(*linked(comparator, original, converted, feed), [feed])
 
 
 def regions_of(comparator, original, converted, feed=FEED, near=0.05):

@@ -73,7 +73,7 @@ def test_the_region_that_keeps_a_model_from_loading_is_found_by_names(on_cpu):
     ranked = blame.rank_by_error_text(regions, on_cpu.reference.run(pair.converted, 60).fault.text)
     assert ranked == of_original("caby")
     trials = restorations(on_cpu, regions)
-    assert trials.fewest(ranked, trials.runs) == ["c_original"]
+    assert trials.find_fewest(ranked, trials.runs) == ["c_original"]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from tests.support import noise, parse
 @pytest.mark.parametrize(("region", "still_wrong"), [("a", "w"), ("c", "u")])
 def test_restoring_a_region_takes_away_its_fault_and_no_other(on_cpu, region, still_wrong):
     wrong = {name: weight * 1.2 for name, weight in WEIGHTS.items()}
-    restored = regions_of(on_cpu, layers(), layers(**wrong)).restored(of_original(region)).model
+    restored = regions_of(on_cpu, layers(), layers(**wrong)).restore(of_original(region)).model
     np.testing.assert_allclose(output_of(restored), output_of(layers(**{still_wrong: wrong[still_wrong]})), atol=1e-5)
     assert {tensor.name for tensor in restored.graph.initializer} == {
         still_wrong,
@@ -35,7 +35,7 @@ def test_restoring_all_regions_gives_the_originals_values(on_cpu, form):
     converted = layers_in_float16() if form == "float16" else quantized(layers(), form)
     regions, right = regions_of(on_cpu, layers(), converted), output_of(layers())
     assert np.abs(output_of(converted) - right).max() > 1e-4
-    restored = regions.restored(list(regions.in_original)).model
+    restored = regions.restore(list(regions.in_original)).model
     np.testing.assert_allclose(output_of(restored), right, atol=1e-5)
     assert [node.op_type for node in restored.graph.node if node.op_type != "Identity"] == [
         "MatMul",
@@ -47,7 +47,7 @@ def test_restoring_all_regions_gives_the_originals_values(on_cpu, form):
 
 def test_a_region_is_restored_across_a_transposed_layout(on_cpu):
     original, converted, feed = in_both_layouts(gain=1.03)
-    restored = regions_of(on_cpu, original, converted, feed).restored(of_original("b")).model
+    restored = regions_of(on_cpu, original, converted, feed).restore(of_original("b")).model
     np.testing.assert_allclose(output_of(restored, feed), np.cos(3 * np.sin(feed["x"])), atol=1e-5)
 
 
@@ -58,7 +58,7 @@ def test_a_weight_that_the_conversion_still_has_is_not_copied(on_cpu):
 
 def test_a_restored_weight_can_be_stored_in_8_bits(on_cpu):
     regions = regions_of(on_cpu, layers(), layers(w=WEIGHTS["w"] * 1.2))
-    restored = regions.restored(of_original("c"), in_8_bits=["w_original"]).model
+    restored = regions.restore(of_original("c"), in_8_bits=["w_original"]).model
     large = {tensor.name: tensor.data_type for tensor in restored.graph.initializer if list(tensor.dims) == [32, 32]}
     assert large == {"u": TensorProto.FLOAT, "w_original_codes": TensorProto.INT8}
     np.testing.assert_allclose(output_of(restored), output_of(layers()), atol=0.03)

@@ -117,7 +117,7 @@ def test_a_model_too_large_for_one_file_and_a_second_run(monkeypatch):
     assert_still_the_users_model()
 
 
-@pytest.mark.parametrize(("op", "said"), [("Tanh", "no setting, and no nodes"), ("Absent", "already within the limit")])
+@pytest.mark.parametrize(("op", "said"), [("Tanh", "no setting, and no nodes"), ("Absent", "already passes")])
 def test_without_a_cure_nothing_is_written(op, said):
     result = reducer.reduce(**hidden(blocks=3), target=standin(op=op), fix="fixed.onnx")
     assert result.findings["fix"] is None and said in result.summary and support.files("*fixed*") == []

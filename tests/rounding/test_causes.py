@@ -58,7 +58,7 @@ def off_by(cpu):
 def cause_in_nodes(run, case):
     trial = run.trial(case)
     assert trial.failure
-    found = causes.in_nodes(run, case, trial)
+    found = causes.find_in_nodes(run, case, trial)
     return found and found.cause
 
 
@@ -129,7 +129,7 @@ def test_overflow_begins_where_float16_ends(off_by, largest, overflows):
 def test_rounding_has_built_up_only_if_float32_is_right(off_by, in_float32, cause):
     text = "g (float16[9] x) => (float16[9] y) { y = Neg (x) }"
     run, case = off_by(lambda y: y * (1.05 if y.itemsize == 2 else in_float32), text, {"x": np.float16(noise(9))})
-    found = causes.of_large_difference(run, case, run.trial(case), [], [])
+    found = causes.name_large_difference(run, case, run.trial(case), [], [])
     assert (found and found.cause) is cause
 
 
@@ -143,7 +143,7 @@ def test_noise_spares_the_sizes_that_a_model_computes(off_by):
 def test_rounding_that_builds_up_is_blamed_on_no_node(off_by):
     text = "g (float[9] x) => (float[9] y) <float big = {1e6}> { high = Add (x, big) y = Sub (high, big) }"
     run, case = off_by(lambda y: y + 0.1, text, {"x": noise(9)})
-    found = causes.of_large_difference(run, case, run.trial(case), [], [])
+    found = causes.name_large_difference(run, case, run.trial(case), [], [])
     assert (found.cause, found.nodes) == (Cause.AMPLIFIED, ())
 
 
