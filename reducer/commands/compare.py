@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..control import Control
 from ..diagnose import notes
-from ..diagnose.experiment import OpenModel, truth_for
+from ..diagnose.experiment import ModelSession, truth_for
 from ..errors import SideCannotStart, UsageError, last_words
 from ..explain.findings import Compared, SampleResult
 from ..job import Job
@@ -59,7 +59,7 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
     job = Job.of(options, plan, pool, control)
     comparator = replace(job.make_comparator(user_model, side), excuses=None)
     reference, comparator = truth_for(job, user_model, comparator)
-    target = OpenModel(comparator.target.on(side), user_model.file)
+    target = ModelSession(comparator.target.on(side), user_model.file)
     results: list[SampleResult] = []
     samples = _samples(user_model, options)
     while batch := list(itertools.islice(samples, side.threads)):

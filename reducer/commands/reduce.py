@@ -76,7 +76,7 @@ class _Reduction:
                 self.notes.append(f"{side.provider} was not tried, since the time was up.")
             elif whole := self._run_whole_model(side):
                 diagnosis = self._diagnose_target(whole)
-                if not diagnosis.is_healthy:
+                if not diagnosis.has_nothing_to_reduce:
                     return diagnosis
                 healthy.append(diagnosis)
         reports = [(diagnosis, diagnosis.report(self.job, [])) for diagnosis in healthy]
@@ -142,7 +142,7 @@ class _Reduction:
         if whole.unvaried and all(one.conclusion.verdict.exit_code == NOTHING_TO_REDUCE for one in diagnosis.findings):
             self.notes.append("Your inputs pass. On a variation of them, rounding made a larger difference.")
             return self._diagnose_target(whole.unvaried)  # rounding on inputs of our own is no answer about the user's
-        if not diagnosis.is_healthy:
+        if not diagnosis.has_nothing_to_reduce:
             diagnosis.notes[:0] = notes.if_failing(whole, self.observed)
         elif not self._has_broken_conversion:  # remarks on a healthy runtime would hide the broken conversion
             diagnosis.notes[:0] = notes.if_healthy(whole)

@@ -96,8 +96,8 @@ class Truth(Protocol):
         """Return the outputs for these samples, in the model's order. A state goes on from the last call."""
 
 
-class OpenModel:
-    """An open model runs all samples in one session. After a failure in a run, the next sample gets a new session."""
+class ModelSession:
+    """A model session runs all samples with one loading of a model. After a failure in a run, it loads it again."""
 
     def __init__(self, runner: Runner, model: ModelFile, link: pair.Link | None = None) -> None:
         """Open no session yet. With a `link`, the model is an original, run with the ports of its conversion."""
@@ -107,6 +107,7 @@ class OpenModel:
         self._built_for: object = None
 
     def run(self, feeds: Sequence[Feed], timeout: float | None) -> Outcome:
+        """Run the feeds in the open session. An engine that was built for other shapes is built again first."""
         side, link = self.runner.side, self.link
         feeds = [link.feed(feed) for feed in feeds] if link else feeds
         needs_these_shapes = side.engine.builds_for_feeds and not profiles.is_given(side) and not self.model.state
@@ -127,18 +128,20 @@ def truth_for(job: Job, user_model: UserModel, comparator: Comparator) -> tuple[
     assert comparator.reference
     original = job.options.original
     if original is None:
-        return OpenModel(comparator.reference, user_model.file), comparator
+        return ModelSession(comparator.reference, user_model.file), comparator
     if isinstance(original, TorchModel):
         return module_as_truth(job, original, user_model, comparator)
     return model_as_truth(model_file.load(original), user_model, comparator)
 
 
-def model_as_truth(original: ModelFile, user_model: UserModel, comparator: Comparator) -> tuple[OpenModel, Comparator]:
+def model_as_truth(
+    original: ModelFile, user_model: UserModel, comparator: Comparator
+) -> tuple[ModelSession, Comparator]:
     """Return an ONNX original as the truth, and the comparator that judges its conversion."""
     assert comparator.reference
     link = pair.link_ports(original, user_model, comparator)
     with_state = replace(original, state=link.state_of_original(user_model.file.state))
-    truth = OpenModel(comparator.reference, with_state, link)
+    truth = ModelSession(comparator.reference, with_state, link)
     return truth, tolerance.for_conversion(comparator, Case(original.neutral, ()), user_model.case)
 
 

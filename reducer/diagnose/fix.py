@@ -200,7 +200,7 @@ def _cures(whole: WholeModel, change: Change) -> bool:
 def _rounding_left(diagnosis: Diagnosis) -> dict[str, float]:
     """Return the error that rounding or random numbers were shown to leave in each output, once the bugs are gone."""
     rounding = [finding for finding in diagnosis.findings if finding.conclusion.verdict.exit_code == 1]
-    if diagnosis.is_healthy or not rounding:
+    if diagnosis.has_nothing_to_reduce or not rounding:
         return {}
     errors, case = diagnosis.last.errors(), diagnosis.first.case
     left = {name: max(sample[name] for sample in errors) for name in (errors[0] if errors else ())}

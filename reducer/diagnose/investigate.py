@@ -1,7 +1,7 @@
 """Find one cause of what the whole model does on the target: a bug in some of its nodes, or else a kind of rounding.
 
-Only the test of subgraphs can clear the target. So a bug is always looked for first, and the other experiments, such as
-a run in float32, merely give the rounding its name.
+Only the test of subgraphs can show that the target has no bug. So a bug is always looked for first, and the other
+experiments, such as a run in float32, merely give the rounding its name.
 """
 
 import math
@@ -62,7 +62,7 @@ def investigate(job: Job, whole: WholeModel, progress: Progress) -> Bug | Round:
         return stale_cache
     if not failure.is_mismatch:
         return _Investigation(job, whole, progress).find_cause_of_fault(failure)
-    if whole.is_random and (random := step_functions.random_nodes(whole.case, whole.comparator.recorder)):
+    if whole.may_be_random and (random := step_functions.random_nodes(whole.case, whole.comparator.recorder)):
         return _pin_random_nodes(whole, random)
     return _investigate_difference(job, whole, progress)
 

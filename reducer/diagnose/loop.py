@@ -111,7 +111,7 @@ class Diagnosis:
         return [one.finding for one in self.rounds if one.finding]
 
     @property
-    def is_healthy(self) -> bool:
+    def has_nothing_to_reduce(self) -> bool:
         """Whether no round has found anything to reduce."""
         return not any(finding.bug or finding.unshared for finding in self.findings)
 
@@ -130,7 +130,7 @@ class Diagnosis:
         """End the diagnosis, so that its findings agree with the check of the user's own model."""
         first = self.first
         has_ended_early = self.rounds[-1].after is not None and not self.last.is_settled
-        if not self.is_healthy:
+        if not self.has_nothing_to_reduce:
             if has_ended_early:
                 self.notes.append("The model is still wrong without these causes, and the run ended before the next.")
             return
@@ -176,7 +176,7 @@ class Diagnosis:
             measures=notes.measure_trial(comparator, whole.case, whole.trial) if comparator.metric.is_users else None,
             target_sessions=findings[0].sessions or comparator.target.sessions,
         )
-        if not self.is_healthy:
+        if not self.has_nothing_to_reduce:
             return report
         if observed:
             conclusion = explain_observed(findings[0].conclusion, whole, observed, job)

@@ -48,7 +48,7 @@ class WholeModel:
     # The model on the user's own samples, which pass, if the failing feed is a variation of ours.
     unvaried: "WholeModel | None" = None
     seconds: float | None = None  # of one run
-    is_random: bool = True  # False once the reference has given the same outputs twice
+    may_be_random: bool = True  # False once the reference has given the same outputs twice
 
     change: Change = field(default_factory=Change)  # all that has been done to the user's model and side
 
@@ -192,7 +192,7 @@ def run_users_model(job: Job, user_model: UserModel, side: Side, original: Again
     experiment = Experiment(user_model.case, comparator, expected)
     whole = WholeModel(user_model, user_model.case, side, comparator, trial, experiment, reference_fault)
     if trial.mismatch and any(map(is_random, user_model.case.nodes)):
-        whole = replace(whole, is_random=_varies(whole))
+        whole = replace(whole, may_be_random=_varies(whole))
     if job.options.fix and not actual.fault:
         whole = replace(whole, seconds=seconds_of_a_run(target, actual, user_model, comparator.timeout))
     if side.gives_outputs and not trial.failure:

@@ -27,6 +27,7 @@ class Conclusion:
 
     @property
     def verdict(self) -> Verdict:
+        """This gives the name in JSON and the exit status. A conclusion that is no agreement overrides it."""
         return Verdict.AGREE
 
     @property

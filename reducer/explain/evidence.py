@@ -118,11 +118,12 @@ def _ask_evaluator(case: Case, trial: Trial, tolerance: Tolerance, specification
     return Opinion("neither", TEXTS["neither"] if trial.expected else "onnx.reference runs the repro without an error.")
 
 
-def _agree(side: Outcome, evaluated: Outcome, tolerance: Tolerance) -> bool:
-    if side.fault:
+def _agree(outcome: Outcome, evaluated: Outcome, tolerance: Tolerance) -> bool:
+    """Return whether a side has run, and all its outputs are within the tolerance of the evaluator's."""
+    if outcome.fault:
         return False
-    for side_run, evaluated_run in zip(side.runs, evaluated.runs):
-        if any(difference(ours, theirs, tolerance).kind for ours, theirs in zip(side_run, evaluated_run)):
+    for side_run, evaluated_run in zip(outcome.runs, evaluated.runs):
+        if any(difference(given, other, tolerance).kind for given, other in zip(side_run, evaluated_run)):
             return False
     return True
 

@@ -1,8 +1,7 @@
 """Replace every value in a whole model and in its inputs, so that it still runs and does the same work.
 
-All values are replaced before the first run, and each later choice is judged on our values alone. If one real value
-stayed, a choice might be kept because it matches that value, such as the categories that the user's inputs happen to
-have.
+All values are replaced before the first run, so that no real value can influence a later choice. Otherwise a choice
+might be kept because it matches a real value, such as the categories that the user's inputs happen to have.
 
 A choice is judged by the `Flaws` of its run. The results on the user's values are not consulted, since values that were
 picked for giving similar results would reveal something about the user's values.

@@ -136,7 +136,7 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
         "answer": verdicts.answer(report),
         "passes": report.passes,
         "explanation": verdicts.in_words(found).text,
-        "cure": verdicts.in_words(found).cure(report.given_flags) or None,
+        "cure": verdicts.in_words(found).advice_text(report.given_flags) or None,
         "causes": [_cause_as_json(cause, report.portion_of(cause), paths) for cause, paths in with_files],
         "reference": report.reference,
         "target": report.target,
@@ -231,7 +231,7 @@ def without_repro(report: Report) -> str:
     """Return the next step for a report whose most severe finding has no repro."""
     if report.fix:
         return f"Use {report.fix.files[0]} in the place of your model, with the lines under 'Load it'."
-    return verdicts.in_words(report.most_severe).cure(report.given_flags) or _if_no_advice(report)
+    return verdicts.in_words(report.most_severe).advice_text(report.given_flags) or _if_no_advice(report)
 
 
 def _if_no_advice(report: Report) -> str:

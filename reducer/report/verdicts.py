@@ -49,7 +49,7 @@ class Words(NamedTuple):
     def text(self) -> str:
         return f"{self.answer} {self.evidence}".strip()
 
-    def cure(self, given_flags: Collection[str]) -> str:
+    def advice_text(self, given_flags: Collection[str]) -> str:
         """Return the advice that does not ask for a flag which was given."""
         return " ".join(one.text for one in self.advice if not any(flag in given_flags for flag in one.flags))
 
@@ -168,7 +168,7 @@ def _agreement(found: kinds.Agreement, finding: Finding) -> Words:
     )
     words = Words(
         "The target agrees with the reference.",
-        _size(found.relative_error, found.tolerance),
+        _error_sentence(found.relative_error, found.tolerance),
         (closer,) if found.relative_error else (),
     )
     return _with_doubt(words, found.in_doubt)
@@ -199,7 +199,7 @@ def _rounded(found: kinds.Rounded, finding: Finding) -> Words:
 def _in_the_whole(found: kinds.Rounded) -> Words:
     """Word a kind of rounding that no single node causes."""
     cause = found.rounding.cause
-    size = _size(found.relative_error, found.tolerance)
+    size = _error_sentence(found.relative_error, found.tolerance)
     left = percent(found.rounding.left)
     if cause is Cause.TF32:
         assert found.side.tf32_off
@@ -404,9 +404,10 @@ def _measured(relative_error: float) -> str:
     return _sentence(text).removesuffix(".")
 
 
-def _size(relative_error: float, tolerance: Tolerance) -> str:
+def _error_sentence(relative_error: float, tolerance: Tolerance) -> str:
     """Return a sentence that gives the relative error, and the tolerance if the error is within it."""
-    if not relative_error or relative_error > (tolerance.share or relative_error):
+    is_beyond = 0 < tolerance.share < relative_error  # the share is 0 if the user has given --atol or --rtol
+    if not relative_error or is_beyond:
         return f"{_measured(relative_error)}."
     if tolerance.share:
         return f"{_measured(relative_error)}, and the tolerance is {percent(tolerance.share)}."

@@ -117,7 +117,7 @@ def simplify(start: FailingCase, oracle: Oracle, recorder: Recorder, progress: P
     search.run(table.REWRITE)
     failing = search.failing
     if search.stopped and not synthetic:
-        failing = _replace_in_haste(failing, oracle, recorder)
+        failing = _replace_values_after_stop(failing, oracle, recorder)
     if search.stopped and len(failing.case.nodes) <= SMALL_NODES:  # for more nodes it would take too long
         hasty = Search(failing, oracle)
         hasty.run_once(shrink.replace_fed_sizes)
@@ -192,10 +192,10 @@ def _keep_shapes(failing: FailingCase, oracle: Oracle, recorder: Recorder) -> Fa
     return search.failing
 
 
-def _replace_in_haste(failing: FailingCase, oracle: Oracle, recorder: Recorder) -> FailingCase:
+def _replace_values_after_stop(failing: FailingCase, oracle: Oracle, recorder: Recorder) -> FailingCase:
     """Replace as many values as a few sessions allow, after the search was stopped.
 
-    Values that give a shape are settled first, since one of them among the data would spoil replacing it all at once.
+    Values that give a shape are handled first, since a random number in their place would break the model.
     """
     pruning = Search(failing, oracle)
     pruning.run_once(_drop_dead_nodes)

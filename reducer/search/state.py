@@ -272,7 +272,7 @@ def _declarations(case: Case) -> int:
     """Count the open sizes of inputs, and whatever is declared about computed values."""
     model = case.model
     open_sizes = [dim for value in model.graph.input for dim in _dims(value) if not isinstance(dim, int)]
-    stated_sizes = [dim for value in sizes.inner_declarations(model) for dim in _dims(value) if dim is not None]
+    stated_sizes = [dim for value in sizes.declarations_except_inputs(model) for dim in _dims(value) if dim is not None]
     return len(open_sizes) + len(stated_sizes) + sum(len(scope.value_info) for scope in graph.scopes(model))
 
 

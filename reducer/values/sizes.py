@@ -108,7 +108,7 @@ def resize(case: Case, changes: Mapping[Size, int], other_end: bool = False) -> 
 def loosened(case: Case) -> Case:
     """Return the case without the sizes that it declares for computed values, since they may now be untrue."""
     model = graph.copy_of(case.model)
-    for value in inner_declarations(model):
+    for value in declarations_except_inputs(model):
         tensors.loosen(value)
     return case.edited(model)
 
@@ -130,7 +130,7 @@ def _resized(shape: Shape, run: int, changes: Mapping[Size, int]) -> Shape:
     return tuple(new_sizes.get(axis, size) for axis, size in enumerate(shape))
 
 
-def inner_declarations(model: ModelProto) -> list[ValueInfoProto]:
+def declarations_except_inputs(model: ModelProto) -> list[ValueInfoProto]:
     """Return every declaration except those of the model's inputs."""
     _, *inner_scopes = graph.scopes(model)
     inner = [value for scope in inner_scopes for value in graph.declarations(scope)]

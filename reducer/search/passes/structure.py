@@ -355,9 +355,9 @@ def _without(case: Case, parts: Sequence[Part]) -> Case:
 
 def simplify_declarations(search: Search) -> None:
     """Give inputs fixed shapes, and drop what the model declares about its other values."""
-    if search.attempt(_without_annotations(_with_fixed_inputs(search.best))):
+    if search.attempt(_without_declared_sizes(_with_fixed_inputs(search.best))):
         return
-    search.attempt(_without_annotations(search.best))
+    search.attempt(_without_declared_sizes(search.best))
     fixed = _with_fixed_inputs(search.best)
     if fixed.model.graph.input != search.best.model.graph.input and not search.attempt(fixed):
         search.keep_shapes_open()
@@ -372,10 +372,11 @@ def _with_fixed_inputs(case: Case) -> Case:
     return case.edited(model, same_values=True)
 
 
-def _without_annotations(case: Case) -> Case:
+def _without_declared_sizes(case: Case) -> Case:
+    """Return the case without `value_info`, and with open sizes in its outputs and in the ports of its bodies."""
     model = graph.copy_of(case.model)
     for scope in graph.scopes(model):
         del scope.value_info[:]
-    for value in sizes.inner_declarations(model):
+    for value in sizes.declarations_except_inputs(model):
         tensors.loosen(value)
     return case.edited(model, same_values=True)
