@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from .control import Control
 from .errors import UsageError
 from .folders import claimed
-from .options import InputSpec, MetricSpec, Options, TorchModel, torch_model
+from .options import REPEATED, InputSpec, MetricSpec, Options, TorchModel, torch_model
 from .result import Result, Verdict
 from .runtime import defaults, pytorch, side_settings
 from .runtime.owner import without_core_files
@@ -52,6 +52,11 @@ def reduce(
     metric: "MetricSpec | Sequence[MetricSpec]" = (),
     outputs: Sequence[str] = (),
     mask: Sequence[str] = (),
+    padding: Sequence[str] = (),
+    class_axis: int | Sequence[str | int] = (),
+    threshold: float | Sequence[str | float] = (),
+    generate: int | None = None,
+    prompt: Sequence[str] = (),
     verbose: bool = False,
 ) -> Result:
     """Reduce a failing model to a repro that is safe to post. The arguments are the command line's options.
@@ -81,6 +86,11 @@ def compare(
     metric: "MetricSpec | Sequence[MetricSpec]" = (),
     outputs: Sequence[str] = (),
     mask: Sequence[str] = (),
+    padding: Sequence[str] = (),
+    class_axis: int | Sequence[str | int] = (),
+    threshold: float | Sequence[str | float] = (),
+    generate: int | None = None,
+    prompt: Sequence[str] = (),
     atol: float | None = None,
     rtol: float | None = None,
     timeout: float | None = None,
@@ -155,7 +165,7 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
 
     A lack of memory or disk space, or an error about a file, becomes a UsageError.
     """
-    for name in given.keys() & {"inputs", "observed", "shapes", "forbid", "state", "metric", "outputs", "mask"}:
+    for name in given.keys() & {"inputs", "observed", "shapes", "metric", *REPEATED}:
         given[name] = _as_list(given[name])
     if given.get("fix") is not None:
         given["fix"] = Path(given["fix"])
@@ -182,7 +192,9 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
 def _as_list(given: Any) -> list[Any]:
     if given is None:
         return []
-    is_single = isinstance(given, str | os.PathLike | Mapping) or hasattr(given, "__array__") or callable(given)
+    is_single = (
+        isinstance(given, str | int | float | os.PathLike | Mapping) or hasattr(given, "__array__") or callable(given)
+    )
     return [given] if is_single else list(given)
 
 

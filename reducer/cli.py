@@ -54,14 +54,31 @@ FLAGS: dict[str, dict[str, Any]] = {
         "help": "what this model was made from: an .onnx file, or PyTorch's as MODEL.pt2 or FILE.py:FUNCTION",
     },
     "--torch-python": {"metavar": "PATH", "help": "the interpreter that runs a PyTorch --original"},
-    "--state": {**REPEATED, "metavar": "OUTPUT=INPUT", "help": "feed each side its own last OUTPUT; repeatable"},
+    "--state": {
+        **REPEATED,
+        "metavar": "OUTPUT=INPUT",
+        "help": "feed each side its own last OUTPUT; both may hold a *; repeatable",
+    },
+    "--generate": {
+        "type": int,
+        "metavar": "N",
+        "help": "for a decoder: each side writes N tokens, and we compare the texts",
+    },
+    "--prompt": {
+        **REPEATED,
+        "metavar": "TEXT",
+        "help": "gives input_ids, through the model's tokenizer.json; repeatable",
+    },
     "--metric": {
         **REPEATED,
         "metavar": "[OUTPUT=]KIND:LIMIT",
-        "help": "when the model is right: max, cosine, top1 or kl, as in top1:0.99, or FILE.py:FUNCTION; repeatable",
+        "help": "when the model is right: max, cosine, top1, kl or rank, as in top1:0.99, or FILE.py:FUNCTION",
     },
     "--outputs": {**MANY, "metavar": "NAME", "help": "judge only these outputs"},
     "--mask": {**REPEATED, "metavar": "OUTPUT=INPUT", "help": "ignore the positions where that input is 0"},
+    "--padding": {**REPEATED, "metavar": "OUTPUT=INPUT", "help": "ignore the positions where that input is not 0"},
+    "--class-axis": {**REPEATED, "metavar": "[OUTPUT=]AXIS", "help": "the axis along which the largest score wins"},
+    "--threshold": {**REPEATED, "metavar": "[OUTPUT=]NUMBER", "help": "a score above it counts as a yes"},
     "--atol": {"type": float, "help": "your own absolute tolerance; any difference beyond it is reduced"},
     "--rtol": {"type": float, "help": "your own relative tolerance"},
     "--repeat": {"type": int, "default": 1, "metavar": "N", "help": "for a flaky failure: try each candidate N times"},
@@ -77,9 +94,18 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--verbose": {"action": "store_true", "help": "print each stage and each candidate to stderr"},
 }
 GROUPS = {  # the sections of --help
-    "what to feed it": ("--inputs", "--shape", "--state"),
+    "what to feed it": ("--inputs", "--shape", "--state", "--generate", "--prompt"),
     "what to compare": ("--target", "--reference", "--check", "--match", "--original", "--torch-python", "--observed"),
-    "when it is right": ("--metric", "--outputs", "--mask", "--atol", "--rtol"),
+    "when it is right": (
+        "--metric",
+        "--outputs",
+        "--mask",
+        "--padding",
+        "--class-axis",
+        "--threshold",
+        "--atol",
+        "--rtol",
+    ),
     "what to write": ("--out", "--fix", "--seed", "--json", "--verbose"),
     "a failure that hangs, comes and goes, or takes long": ("--timeout", "--repeat", "--time-limit"),
     "what may be shared": ("--forbid", "--allow-real-values", "--allow-custom-ops"),
@@ -109,6 +135,7 @@ COMMANDS = {
         [
             *("--inputs", "--shape", "--reference", "--target", "--original", "--state", "--atol", "--rtol"),
             *("--check", "--torch-python", "--metric", "--outputs", "--mask", "--timeout", "--seed", "--verbose"),
+            *("--padding", "--class-axis", "--threshold", "--generate", "--prompt"),
         ],
     ),
     "anonymize": Command(

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 InputSpec: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | np.ndarray"
 MetricSpec: TypeAlias = str | Callable[..., Any]
 NO_REFERENCE = "none"
+MOST_TOKENS = 4096
+# These may be given several times. Each has the flag of its name.
+REPEATED = ("state", "forbid", "outputs", "mask", "padding", "class_axis", "threshold", "prompt")
 FUNCTION_IN_A_FILE = re.compile(r"(.+\.py)\s*:\s*(\w+)", re.IGNORECASE)
 
 
@@ -78,18 +81,30 @@ class Options:
     metric: Sequence[MetricSpec] = ()
     outputs: Sequence[str] = ()
     mask: Sequence[str] = ()
+    padding: Sequence[str] = ()
+    class_axis: Sequence[str | int] = ()
+    threshold: Sequence[str | float] = ()
+    generate: int | None = None
+    prompt: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("atol", "rtol", "seed", "time_limit"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
-                raise UsageError(f"--{name.replace('_', '-')} must be zero or more")
+                raise UsageError(f"{_flag(name)} must be zero or more")
         if self.repeat < 1 or not (self.timeout is None or 0 < self.timeout < math.inf):
             raise UsageError("--repeat and --timeout must be more than zero")
         if self.check is not None and self.target:
             raise UsageError("--check replaces the target, so it does not go with --target")
-        for flag in ("observed", "fix", "state", "original", "metric", "outputs", "mask"):
+        for flag in ("observed", "fix", "state", "original", "metric", "outputs", "mask", "padding", "generate"):
             if self.check is not None and "{outputs}" not in self.check and getattr(self, flag):
                 raise UsageError(f"--{flag} needs outputs; have the --check command write them into {{outputs}}")
+        if self.generate is not None and not 1 <= self.generate <= MOST_TOKENS:
+            raise UsageError(f"--generate takes a number of tokens from 1 to {MOST_TOKENS:,}")
+        if self.generate and not (self.prompt or self.inputs):
+            raise UsageError("--generate continues a text; give --prompt TEXT, or input_ids with --inputs")
+        for flag in ("outputs", "mask", "padding", "class_axis", "threshold", "observed", "shapes"):
+            if self.generate and getattr(self, flag):
+                raise UsageError(f"--generate judges the next token, so it does not go with {_flag(flag)}")
         if self.match is not None and self.check is None:
             raise UsageError("--match looks at the output of a --check command; give one")
         if any(len(word.strip()) < 2 for word in self.forbid):
@@ -110,7 +125,7 @@ class Options:
         defaults = Options(self.model, self.out)
         names = ("fix", "atol", "rtol", "metric", "reference", "time_limit", "original")
         given = (name for name in names if getattr(self, name) not in (getattr(defaults, name), []))
-        return frozenset(f"--{name.replace('_', '-')}" for name in given)
+        return frozenset(map(_flag, given))
 
     @property
     def out_to_resume(self) -> Path:
@@ -121,20 +136,25 @@ class Options:
         """Return the words of the command that reduces this model with these options, without --out."""
         words = ["ortreduce", str(self.model), *([] if self.check else ["--target", target])]
         defaults = Options(self.model, self.out)
-        for flag in ("reference", "check", "match", "original", "atol", "rtol", "timeout", "repeat", "seed"):
-            if getattr(self, flag) != getattr(defaults, flag):
-                words += [f"--{flag}", str(getattr(self, flag))]
+        for name in (
+            *("reference", "check", "match", "original", "atol", "rtol", "timeout", "repeat", "seed", "generate"),
+        ):
+            if getattr(self, name) != getattr(defaults, name):
+                words += [_flag(name), str(getattr(self, name))]
         if isinstance(self.original, TorchModel) and self.original.python:
             words += ["--torch-python", self.original.python]
         metrics = [spec if isinstance(spec, str) else "FILE.py:FUNCTION" for spec in self.metric]
-        repeated = {"--shape": self.shapes, "--state": self.state, "--forbid": self.forbid, "--metric": metrics}
-        for flag, values in {**repeated, "--outputs": self.outputs, "--mask": self.mask}.items():
-            for value in values:
-                words += [flag, value]
-        for flag in ("allow_real_values", "allow_custom_ops"):
-            if getattr(self, flag):
-                words.append(f"--{flag.replace('_', '-')}")
+        repeated = {"shapes": self.shapes, "metric": metrics} | {name: getattr(self, name) for name in REPEATED}
+        for name, values in repeated.items():
+            for value in map(str, values):
+                words += [f"{_flag(name)}={value}"] if value.startswith("-") else [_flag(name), value]
+        words += [_flag(name) for name in ("allow_real_values", "allow_custom_ops") if getattr(self, name)]
         if self.inputs:
             specs = (str(spec) if isinstance(spec, str | os.PathLike) else "INPUTS.npz" for spec in self.inputs)
             words += ["--inputs", *specs]
         return words
+
+
+def _flag(name: str) -> str:
+    """Return the command line's flag for a field of the options."""
+    return "--shape" if name == "shapes" else f"--{name.replace('_', '-')}"

@@ -65,3 +65,20 @@ CHANGED_CENTRED_ERROR = 0.25
 CHANGED_KL = 0.1
 # Fewer labels than this can all agree by chance.
 LEAST_TELLING_LABELS = 32
+# An embedding that is beyond the tolerance may still be right if each row's cosine is at least this.
+SAME_DIRECTION = 0.99
+# A state is no result, and its harm shows in the other outputs. By itself it is wrong only beyond this `max`.
+MOST_ERROR_OF_STATE = 0.5
+
+# --- The control of a metric
+
+# Scores follow the truth if their error is at most this fraction of how much the true scores vary. A constant answer
+# cannot get below 1.
+MOST_ERROR_OF_VARIATION = 0.5
+
+# --- Has a decoder chosen another token at a near tie?
+
+# The true token may lead by twice the tolerance, but by no more than these. Four-bit weights have a tolerance of 50%,
+# and some models shift all logits by -100. A lead of 0.25 makes a token 28% likelier than the other.
+NEAR_TIE_OF_LARGEST_LOGIT = 0.02
+NEAR_TIE_IN_LOGITS = 0.25

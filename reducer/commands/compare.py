@@ -3,21 +3,25 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from ..control import Control
-from ..diagnose import notes
-from ..diagnose.experiment import ModelSession, truth_for
+from ..diagnose import generation, notes
+from ..diagnose.experiment import ModelSession, Truth, truth_for
+from ..diagnose.generation import Written
 from ..errors import SideCannotStart, UsageError, last_words
 from ..explain.findings import Compared, SampleResult
+from ..explain.texts import Texts, find_partings
 from ..job import Job
-from ..model import graph, inputs
+from ..model import graph
 from ..model.inputs import NamedSample
 from ..model.tensors import is_all_nan
 from ..options import Options, TorchModel
 from ..oracle import prepare
 from ..oracle.comparator import Comparator
 from ..oracle.metric import Measures, Ruling, Score
-from ..oracle.prepare import UserModel, input_ports, load_model_file, make_user_model
+from ..oracle.prepare import UserModel, load_model_file, make_user_model
 from ..report import compared
 from ..result import Result, Verdict, result_of
 from ..runtime.defaults import Plan
@@ -35,8 +39,7 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
         raise UsageError("compare needs outputs; have the --check command write them into {outputs}")
     control.show("load")
     model = load_model_file(options, pool)
-    known = input_ports(model)
-    first = list(itertools.islice(inputs.named_samples(options.inputs, known), 1))
+    first = list(itertools.islice(prepare.read_samples(model, options), 1))
     user_model = make_user_model(model, first, options, plan, pool)
     for side in plan.targets:
         try:
@@ -60,22 +63,11 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
     comparator = replace(job.make_comparator(user_model, side), excuses=None)
     reference, comparator = truth_for(job, user_model, comparator)
     target = ModelSession(comparator.target.on(side), user_model.file)
-    results: list[SampleResult] = []
-    samples = _samples(user_model, options)
-    while batch := list(itertools.islice(samples, side.threads)):
-        control.show(f"sample {len(results) + 1}")
-        feeds = [sample.arrays for sample in batch]
-        prepare.refuse_other_shapes([user_model.feeds[0], *feeds], side)
-        patience = prepare.reference_timeout(options.timeout)
-        pending = pool.beside.submit(reference.run, feeds, patience)
-        actual = target.run(feeds, options.timeout or prepare.target_timeout(side, None))
-        if target.runner.is_in_doubt(actual) and not user_model.file.state:
-            actual = target.run(feeds, options.timeout or prepare.target_timeout(side, None))
-        expected = pending.result()
-        _refuse_if_not_comparable(batch[0].name, expected, actual, comparator.on(side), user_model)
-        results += _judge_batch(batch, expected, actual, comparator, user_model)
-        if actual.fault and user_model.file.state:
-            break  # the target's state is lost
+    sides = _Sides(reference, target, comparator, user_model, job)
+    run = _compare_texts if options.generate else _compare_outputs
+    results = list(run(sides, _samples(user_model, options)))
+    partings = [parting for result in results for parting in result.partings]
+    decoder = user_model.metric.decoder
     measures = Measures(comparator.metric, comparator.tolerance, sum((sample.score for sample in results), Score()))
     results = _as_a_whole(results, measures.ruling)
     _refuse_to_pass_unseen(results, side)
@@ -84,15 +76,106 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
         str(side.own_settings()),
         measures,
         results,
-        _reduce_command(results, side, options, comparator.metric.decides),
+        _reduce_command(results, side, options, comparator.metric.decides and not comparator.metric.judges_text),
         [
             *plan.notes,
             *reference.notes,
-            *notes.on_placement(side, actual),
+            *notes.on_placement(side, target.opened),
             *notes.on_skipped_files(options),
             *notes.on_state(user_model),
+            *notes.on_metric(user_model.metric),
         ],
+        Texts(partings, decoder.language) if decoder else None,
     )
+
+
+class _Sides(NamedTuple):
+    """This holds the open sessions of one comparison, and what judges their outputs."""
+
+    truth: Truth
+    target: ModelSession
+    comparator: Comparator
+    user_model: UserModel
+    job: Job
+
+    @property
+    def side(self) -> Side:
+        return self.target.runner.side
+
+    @property
+    def timeouts(self) -> tuple[float, float]:
+        """The seconds that a run may take on the truth, and on the target."""
+        given = self.job.options.timeout
+        return prepare.reference_timeout(given), given or prepare.target_timeout(self.side, None)
+
+
+def _compare_outputs(sides: _Sides, samples: Iterator[NamedSample]) -> Iterator[SampleResult]:
+    """Run the samples on both sides, as many at a time as the target has threads, and judge each."""
+    user_model, (of_truth, of_target) = sides.user_model, sides.timeouts
+    count = 0
+    while batch := list(itertools.islice(samples, sides.side.threads)):
+        sides.job.control.show(f"sample {count + 1}")
+        count += len(batch)
+        feeds = [sample.arrays for sample in batch]
+        prepare.refuse_other_shapes([user_model.feeds[0], *feeds], sides.side)
+        pending = sides.job.pool.beside.submit(sides.truth.run, feeds, of_truth)
+        actual = sides.target.run(feeds, of_target)
+        if sides.target.runner.is_in_doubt(actual) and not user_model.file.state:
+            actual = sides.target.run(feeds, of_target)
+        expected = pending.result()
+        _refuse_if_not_comparable(expected, actual, sides)
+        if expected.fault:
+            said, name = last_words(expected.fault.text), batch[0].name
+            raise UsageError(f"the reference cannot run {name} ({said}); leave that out, or choose another --reference")
+        yield from _judge_batch(batch, expected, actual, sides.comparator, user_model)
+        if actual.fault and user_model.file.state:
+            break  # the target's state is lost
+
+
+def _compare_texts(sides: _Sides, prompts: Iterator[NamedSample]) -> Iterator[SampleResult]:
+    """Let both sides write a text from each prompt, at the same time, and judge the tokens."""
+    decoder, most_tokens = sides.comparator.metric.decoder, sides.job.options.generate
+    assert decoder and most_tokens
+    of_truth, of_target = sides.timeouts
+    needs_all_feeds = sides.side.engine.builds_for_feeds  # so it cannot choose its own tokens
+    for name, prompt, is_whole_file in prompts:
+        sides.job.control.show(f"generate {name}")
+        if not generation.begins_anew(prompt, decoder):
+            sides.truth.forget_state()
+            sides.target.forget_state()
+        write = partial(generation.write_text, decoder=decoder, prompt=prompt, most_tokens=most_tokens)
+        pending = sides.job.pool.beside.submit(write, sides.truth, timeout=of_truth, keeps_cache=needs_all_feeds)
+        own = None if needs_all_feeds else write(sides.target, timeout=of_target)
+        true = pending.result()
+        _refuse_if_not_comparable(true.outcome, own.outcome if own else Outcome(), sides)
+        generation.refuse_if_no_text(true, decoder, name)
+        prepare.refuse_other_shapes(list(true.feeds), sides.side)
+        actual = generation.up_to_parting(own, true, decoder) if own else None
+        if actual is None or not _is_enough(actual, true, sides):
+            actual = generation.follow_text(sides.target, decoder, true, of_target)
+            _refuse_if_not_comparable(true.outcome, actual, sides)
+        score = _score_steps(actual, true, sides)
+        picks = score.figures[decoder.logits].picks if score.figures else ()
+        partings = find_partings(name, true.tokens, picks, own.tokens if own else ())
+        is_right = (
+            not actual.fault and sides.comparator.metric.ruling(score, sides.comparator.tolerance) is not Ruling.WRONG
+        )
+        errors = {output: figures.relative_error for output, figures in score.figures.items()}
+        yield SampleResult(name, is_right, errors, actual.fault, is_whole_file, score, partings=partings)
+
+
+def _is_enough(actual: Outcome, true: Written, sides: _Sides) -> bool:
+    """Return whether the steps up to the parting decide. After a near tie, a later token could still be wrong."""
+    if actual.fault or len(actual.runs) == len(true.feeds):
+        return True
+    metric = sides.comparator.metric
+    ruling = metric.ruling(_score_steps(actual, true, sides), sides.comparator.tolerance)
+    return metric.judges_text and len(true.tokens) == 1 and ruling is Ruling.WRONG
+
+
+def _score_steps(actual: Outcome, true: Written, sides: _Sides) -> Score:
+    comparator = sides.comparator.with_metric(feeds=true.feeds)
+    return sum(comparator.scores(sides.user_model.case, true.outcome, actual), Score())
 
 
 def _name_of_truth(job: Job) -> str:
@@ -107,24 +190,24 @@ def _name_of_truth(job: Job) -> str:
 def _samples(user_model: UserModel, options: Options) -> Iterator[NamedSample]:
     """Yield the user's samples, each completed with the inputs that were generated."""
     generated = {name: user_model.feeds[0][name] for name in user_model.generated}
-    if not options.inputs:
+    if not options.inputs and not options.prompt:
         yield NamedSample("generated inputs", dict(generated))
-    for sample in inputs.named_samples(options.inputs, input_ports(user_model.file)):
-        yield sample._replace(arrays={**generated, **sample.arrays})
+    for number, sample in enumerate(prepare.read_samples(user_model.file, options)):
+        # A generated state is only the start of a sequence.
+        added = {name: array for name, array in generated.items() if not (number and name in user_model.file.state)}
+        yield sample._replace(arrays={**added, **sample.arrays})
 
 
-def _refuse_if_not_comparable(
-    name: str, expected: Outcome, actual: Outcome, comparator: Comparator, user_model: UserModel
-) -> None:
-    assert comparator.reference
-    for outcome, runner in ((expected, comparator.reference), (actual, comparator.target)):
+def _refuse_if_not_comparable(expected: Outcome, actual: Outcome, sides: _Sides) -> None:
+    """Raise UsageError if a side has failed for a reason other than the model, or has not used its provider."""
+    reference, names = sides.comparator.reference, sides.user_model.names
+    assert reference
+    for outcome, runner in ((expected, reference), (actual, sides.target.runner)):
         if outcome.fault and (outcome.fault.stage != "run" or outcome.fault.tells_nothing):
-            prepare.refuse_if_not_a_failure(outcome.fault, runner, comparator.timeout, user_model.names)
-            prepare.refuse_if_unloadable(outcome.fault, runner.side, user_model.names)
-    if expected.fault:
-        said = last_words(expected.fault.text)
-        raise UsageError(f"the reference cannot run {name} ({said}); leave that out, or choose another --reference")
-    prepare.prove_placement(comparator.target.side, actual)
+            prepare.refuse_if_not_a_failure(outcome.fault, runner, sides.comparator.timeout, names)
+            prepare.refuse_if_unloadable(outcome.fault, runner.side, names)
+    if not expected.fault:
+        prepare.prove_placement(sides.side, actual)
 
 
 def _judge_batch(
@@ -145,7 +228,7 @@ def _judge_batch(
         )
         errors = {name: figures.relative_error for name, figures in score.figures.items()}
         all_nan = [name for name, array in zip(outputs, expected.runs[index]) if name in errors and is_all_nan(array)]
-        is_right = metric.ruling(score, comparator.tolerance) is Ruling.RIGHT
+        is_right = metric.ruling(score, comparator.tolerance) is not Ruling.WRONG
         yield SampleResult(sample.name, is_right, errors, None, sample.is_whole_file, score, all_nan)
 
 

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from ..control import Control
-from ..diagnose import conversion, export, notes
+from ..diagnose import conversion, export, generation, notes
 from ..diagnose.conversion import Converted
 from ..diagnose.fix import add_fix
+from ..diagnose.generation import TrueText
 from ..diagnose.loop import Diagnosis, diagnose
 from ..diagnose.whole_model import OnlyTheTargetRuns, WholeModel, run_users_model
 from ..errors import InvalidGraph, SideCannotStart, UsageError
 from ..explain.findings import Report
+from ..explain.texts import Texts
 from ..job import Job
 from ..model import inputs
 from ..model.inputs import Sample
@@ -46,6 +48,10 @@ class _Reduction:
 
     def __init__(self, job: Job, user_model: UserModel) -> None:
         self.job, self.notes = job, [*job.plan.notes, *notes.on_skipped_files(job.options)]
+        self.notes += notes.on_metric(user_model.metric)
+        self.true_texts: list[TrueText] = []
+        if job.options.generate:
+            user_model, self.true_texts = generation.with_all_steps(job, user_model)
         self.observed: list[Sample] = inputs.read_outputs(job.options.observed, user_model.file.as_written.graph)
         self.converted: Converted | None = None
         if isinstance(original := job.options.original, TorchModel):
@@ -153,7 +159,22 @@ class _Reduction:
         report = diagnosis.report(self.job, self.observed) if diagnosis else None
         report = self.converted.add_to(report) if self.converted else report
         assert report
-        return replace(report, notes=[*self.notes, *report.notes], given_flags=self.job.options.given_flags)
+        return replace(
+            report,
+            notes=[*self.notes, *report.notes],
+            given_flags=self.job.options.given_flags,
+            texts=self._compare_texts(diagnosis),
+        )
+
+    def _compare_texts(self, diagnosis: Diagnosis | None) -> Texts | None:
+        """With --generate, return where the user's model, as it is, leaves the true texts."""
+        decoder = self.user_model.metric.decoder
+        if decoder and self.converted and self._has_broken_conversion:
+            measures = self.converted.measured and self.converted.measured.measures
+            return generation.compare_with_true_texts(self.true_texts, measures.score, decoder) if measures else None
+        if decoder is None or diagnosis is None or not diagnosis.first.side.gives_outputs:
+            return None
+        return generation.compare_with_true_texts(self.true_texts, diagnosis.first.experiment.score(), decoder)
 
     def _publish_interim(self, report: Report) -> None:
         """Publish an interim report if it has a repro, so that a later error cannot lose that repro."""

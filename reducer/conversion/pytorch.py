@@ -25,6 +25,7 @@ from ..model.names import dynamo_scopes
 from ..runtime.pytorch import Module
 from ..runtime.runner import Outcome
 from ..standalone.compare import Tolerance, difference
+from ..standalone.state import next_state, with_state
 from . import match
 from .match import regions
 from .pair import NEARLY_THE_SAME, distance
@@ -54,14 +55,17 @@ class TorchTruth:
         """Return PyTorch's outputs for these feeds. A state goes on from the last feed of the last call."""
         declared, runs = ports(self.export.as_written.graph.output), []
         for feed in feeds:
-            given = self.in_order({**feed, **self._state})
+            given = self.in_order(with_state(feed, self._state))
             answer, arrays = self.module.ask({"for": "outputs", "inputs": list(given)}, list(given.values()))
             if not self.positions:
                 self.positions = _pair_outputs(list(declared.values()), answer["outputs"], arrays, self.sample)
                 self.notes = [IN_TRAINING] if answer["was_training"] else []
             runs.append([_in_type_of(arrays[at], port) for at, port in zip(self.positions, declared.values())])
-            self._state = {name: runs[-1][list(declared).index(output)] for name, output in self.export.state.items()}
+            self._state = next_state(given, runs[-1], self.export.as_written_case([]).state_positions)
         return Outcome(runs)
+
+    def forget_state(self) -> None:
+        self._state = {}
 
     def in_order(self, feed: Feed) -> Feed:
         return {value.name: feed[value.name] for value in self.export.as_written.graph.input if value.name in feed}

@@ -108,6 +108,11 @@ def _how_to_resume(job: Job, whole: WholeModel, best: Case) -> str:
         metric=(),
         outputs=(),
         mask=(),
+        padding=(),
+        class_axis=(),
+        threshold=(),
+        generate=None,
+        prompt=(),
         state=[f"{restore(output)}={restore(name)}" for name, output in best.state.items()],
     )
     words = [*again.words_to_reduce(str(whole.side.own_settings())), "--out", str(job.options.out_to_resume)]

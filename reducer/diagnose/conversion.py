@@ -29,8 +29,7 @@ from ..oracle.failure import Failure, Trial
 from ..oracle.prepare import UserModel, input_ports, reference_timeout
 from ..report import fixed_file, wording
 from ..runtime.runner import Outcome
-from . import notes
-from .experiment import AgainstOriginal, model_as_truth
+from .experiment import AgainstOriginal, model_as_truth, refuse_if_metric_is_open
 from .loop import sort_by_severity
 
 NEAR = 5  # tensors are matched within this many times the tolerance
@@ -126,7 +125,7 @@ def judge_conversion(job: Job, path: Path, user_model: UserModel) -> Converted:
     comparator, trial = run_first_trial(pair.converted, truth, on_target)
     measured = Conversion(
         trial.relative_error,
-        notes.measure_trial(comparator, pair.converted, trial),
+        comparator.measure(pair.converted, trial),
         tolerance.kind_of(pair.original, pair.converted),
     )
     converted = Converted(user_model, user_model, truth, on_target, measured, notes=link.notes)
@@ -171,6 +170,7 @@ def run_first_trial(converted: Case, truth: Outcome, on_target: Comparator) -> t
             comparator, trial = on_target, other
     if trial.failure is None and not trial.passed:
         raise UsageError("the reference ran out of memory or disk; free some, or use smaller inputs")
+    refuse_if_metric_is_open(comparator, converted, trial)
     return comparator, trial
 
 
@@ -279,7 +279,7 @@ def _make_finding(converted: Converted, failure: Failure) -> Finding:
 
 def _notes_on_samples(converted: Converted, failure: Failure, comparator: Comparator) -> list[str]:
     given, remarks = converted.given, []
-    if len(given.sample_names) > 1:
+    if len(given.sample_names) > 1 and given.metric.decoder is None:
         remarks.append(f"Of your {len(given.sample_names)} samples, the worst is {given.sample_names[failure.run]}.")
     if converted.user_model is not given and (shapes := _name_lost_shapes(given, converted.user_model, comparator)):
         remarks.append(f"The restored nodes have a fixed size: with them the model no longer takes {shapes}.")

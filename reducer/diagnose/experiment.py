@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from ..conversion import pair, tolerance
 from ..conversion.pytorch import TorchTruth
 from ..cure.change import Change
-from ..errors import SideCannotStart
+from ..errors import SideCannotStart, UsageError
 from ..job import Job
 from ..model import load as model_file
 from ..model.case import Case, Feed
@@ -18,7 +18,9 @@ from ..model.load import ModelFile
 from ..options import TorchModel
 from ..oracle.comparator import Comparator
 from ..oracle.failure import Status, Trial
+from ..oracle.metric import Score
 from ..oracle.prepare import UserModel, reference_timeout
+from ..report import measures
 from ..runtime import profiles
 from ..runtime.pytorch import Module
 from ..runtime.runner import Outcome, Runner
@@ -61,6 +63,11 @@ class Experiment:
         """Judge a run that was made elsewhere, as of the user's own file or of the fixed one."""
         return replace(self.comparator, excuses=None).judge(self.case, self.truth, actual)
 
+    def score(self) -> Score:
+        """Return the score of the user's model without any change, over the samples that it has run."""
+        actual = self.outcome(Change())
+        return sum(self.comparator.scores(self.case, self.truth, actual), Score()) if self.truth and actual else Score()
+
     def start_from(self, actual: Outcome) -> "Experiment":
         """Take the run of the user's own file as the check of no change at all."""
         self._keep(Change(), self.judge(actual))
@@ -95,6 +102,9 @@ class Truth(Protocol):
     def run(self, feeds: Sequence[Feed], timeout: float | None) -> Outcome:
         """Return the outputs for these samples, in the model's order. A state goes on from the last call."""
 
+    def forget_state(self) -> None:
+        """Let the next sample start from its own state."""
+
 
 class ModelSession:
     """A model session runs all samples with one loading of a model. After a failure in a run, it loads it again."""
@@ -103,6 +113,7 @@ class ModelSession:
         """Open no session yet. With a `link`, the model is an original, run with the ports of its conversion."""
         self.runner, self.model, self.link = runner, model, link
         self.notes = link.notes if link else ()
+        self.opened: Outcome | None = None  # the latest session as it was loaded
         self._session: Outcome | None = None
         self._built_for: object = None
 
@@ -114,13 +125,16 @@ class ModelSession:
         shapes = [[array.shape for array in feed.values()] for feed in feeds] if needs_these_shapes else None
         if self._session is None or shapes != self._built_for:
             self._session = self.runner.open(self.model.as_written_case(feeds), timeout, self.model.loadable_path)
-            self._built_for = shapes
+            self.opened, self._built_for = self._session, shapes
         if self._session.fault:
             return self._session
         outcome = self.runner.resume(self._session, feeds, timeout)
         if outcome.fault:
             self._session = None
         return replace(outcome, runs=list(map(link.in_converted_order, outcome.runs))) if link else outcome
+
+    def forget_state(self) -> None:
+        self._session = None
 
 
 def truth_for(job: Job, user_model: UserModel, comparator: Comparator) -> tuple[Truth, Comparator]:
@@ -155,3 +169,10 @@ def module_as_truth(
     sample = comparator.reference.run(first, reference_timeout(comparator.timeout)).runs if has_several else []
     truth = TorchTruth(Module(source, job.pool), user_model.file, sample[0] if sample else ())
     return truth, tolerance.for_conversion(comparator, tolerance.PLAIN, user_model.case)
+
+
+def refuse_if_metric_is_open(comparator: Comparator, case: Case, trial: Trial) -> None:
+    """Raise UsageError if the user's own metric has not decided this trial, with the flag that would settle it."""
+    if trial.is_open and comparator.metric.is_users and (measured := comparator.measure(case, trial)):
+        question = measures.ask(measured)
+        raise UsageError(f"{question.doubt}. {question.advice}")

@@ -26,7 +26,6 @@ from ..rounding.step_functions import is_random
 from ..runtime.pytorch import Module
 from ..standalone.compare import Tolerance, difference
 from ..values import slots
-from . import notes
 from .conversion import Converted, blame_without_regions, run_first_trial
 from .experiment import module_as_truth
 
@@ -43,7 +42,7 @@ def judge_export(job: Job, source: TorchModel, user_model: UserModel) -> Convert
     on_target = replace(on_target, timeout=reference_timeout(on_target.timeout))
     expected = truth.run(user_model.feeds)
     comparator, trial = run_first_trial(user_model.case, expected, on_target)
-    measured = Conversion(trial.relative_error, notes.measure_trial(comparator, user_model.case, trial), "export")
+    measured = Conversion(trial.relative_error, comparator.measure(user_model.case, trial), "export")
     converted = Converted(user_model, user_model, expected, on_target, measured, notes=truth.notes)
     failure = trial.failure
     if failure is None:

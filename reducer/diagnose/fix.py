@@ -27,7 +27,7 @@ from ..runtime.sides import Side
 from .conversion import Converted
 from .experiment import AgainstOriginal, Experiment
 from .loop import Diagnosis
-from .notes import checked_on, measure_trial
+from .notes import checked_on
 from .whole_model import WholeModel, run_as_written, run_users_model, seconds_of_a_run
 
 SESSIONS = 96
@@ -243,7 +243,7 @@ class _Goal:
                 return None
             files = fixed_file.publish(draft, path)
         size = sum(file.stat().st_size for file in files)
-        measures = measure_trial(self.experiment.comparator, self.user_model.case, trial)
+        measures = self.experiment.comparator.measure(self.user_model.case, trial)
         after = Measured(trial.relative_error, outcome.last_run_seconds, size, measures)
         unseen = ""
         if self.converted and self.converted.unseen:

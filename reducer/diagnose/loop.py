@@ -60,7 +60,9 @@ def _run_round(
     A `known` bug spares the search for one.
     """
     if _has_users_metric(whole) and whole.is_settled:
-        return Round(Finding(MeetsMetric(whole.checked_error), error=whole.relative_error))
+        return Round(
+            Finding(MeetsMetric(whole.checked_error, whole.comparator.metric.judges_text), error=whole.relative_error)
+        )
     progress = Progress(job, whole.case, whole.user_model.names, whole.comparator.fetch)
     cause: Bug | Round | None = None
     job.pool.meter.enforce(job.control.seconds_late)
@@ -94,7 +96,8 @@ def _restate_for_metric(investigated: Round, whole: WholeModel) -> Round:
     """Put the metric back into a round that was judged by the tolerance alone."""
     finding, after = investigated.finding, investigated.after
     if finding and _has_users_metric(whole) and not finding.change.pinned:
-        finding = replace(finding, conclusion=MissesMetric(finding.conclusion, whole.checked_error))
+        missed = MissesMetric(finding.conclusion, whole.checked_error, whole.comparator.metric.judges_text)
+        finding = replace(finding, conclusion=missed)
     return Round(finding, after.judge_like(whole) if after else None)
 
 
@@ -173,7 +176,7 @@ class Diagnosis:
             list(dict.fromkeys(filter(None, remarks))),
             self._check_workaround(),
             passes=whole.is_right,
-            measures=notes.measure_trial(comparator, whole.case, whole.trial) if comparator.metric.is_users else None,
+            measures=comparator.measure(whole.case, whole.trial) if comparator.metric.is_users else None,
             target_sessions=findings[0].sessions or comparator.target.sessions,
         )
         if not self.has_nothing_to_reduce:

@@ -1,13 +1,10 @@
 """Write notes on what the first runs show besides a cause: inputs, settings and where the nodes ran."""
 
 from ..model import graph, inputs, state
-from ..model.case import Case
 from ..model.inputs import Sample
 from ..model.tensors import is_all_nan
 from ..options import Options
-from ..oracle.comparator import Comparator
-from ..oracle.failure import Trial
-from ..oracle.metric import Measures, Score
+from ..oracle.metric import Metric
 from ..oracle.prepare import UserModel
 from ..report import measures, wording
 from ..rounding.number_types import in_low_precision
@@ -15,6 +12,7 @@ from ..runtime import providers
 from ..runtime.providers import ONNX_RUNTIME, Setting
 from ..runtime.runner import Outcome
 from ..runtime.sides import Side
+from ..standalone.processes import command_line
 from ..standalone.settings import runtime_variables
 from .observed import match_observed
 from .whole_model import WholeModel, run_as_written
@@ -50,13 +48,22 @@ def on_placement(side: Side, actual: Outcome | None) -> list[str]:
 
 
 def on_state(user_model: UserModel) -> list[str]:
-    """Return a note that suggests --state, if an output looks like a state."""
-    likely = [] if user_model.file.state else state.likely(user_model.file.as_written.graph)
-    if not likely:
+    """Return a note that suggests --generate or --state, if an output looks like a state."""
+    main = user_model.file.as_written.graph
+    specs = [] if user_model.file.state else state.as_specs(state.likely(main), main)
+    if not specs:
         return []
-    flags = " ".join(f"--state {spec}" for spec in likely[:STATES_NAMED])
-    more = f", and so for {len(likely) - STATES_NAMED} more" if len(likely) > STATES_NAMED else ""
-    return [f"Not tried: feeding each side its own state, which can drift. An output looks like one: {flags}{more}."]
+    flags = command_line([word for spec in specs[:STATES_NAMED] for word in ("--state", spec)])
+    more = f", and so for {len(specs) - STATES_NAMED} more" if len(specs) > STATES_NAMED else ""
+    note = f"Not tried: feeding each side its own state, which can drift. An output looks like one: {flags}{more}."
+    is_decoder = "input_ids" in user_model.file.inputs
+    return [f"{note} --generate 32 compares the texts that the sides write." if is_decoder else note]
+
+
+def on_metric(metric: Metric) -> list[str]:
+    """Return a note for each function of the user's that cannot fail."""
+    idle = [function.name for function in metric.functions if function.reads_nothing]
+    return [f"Your function '{name}' never reads the outputs, so it only shows that the model runs." for name in idle]
 
 
 def on_skipped_files(options: Options) -> list[str]:
@@ -90,6 +97,8 @@ def checked_on(whole: WholeModel) -> str:
     user_model = whole.user_model
     if not user_model.sample_names:
         return "generated inputs"
+    if user_model.metric.decoder:
+        return f"the {wording.count(len(user_model.feeds), 'step')} of --generate"
     samples = f"your {wording.count(len(user_model.feeds), 'sample')}"
     return f"{samples}, with some inputs generated" if user_model.generated else samples
 
@@ -143,7 +152,7 @@ def _on_inputs(whole: WholeModel) -> list[str]:
         shapes[INPUTS_NAMED:] = ["..."]
     notes = [f"The inputs were generated: {', '.join(shapes)}."] if shapes else []
     count = len(user_model.sample_names)
-    if count < 2 or whole.unvaried or not whole.relative_error:
+    if count < 2 or user_model.metric.decoder or whole.unvaried or not whole.relative_error:
         return notes
     if whole.trial.failure:
         worst = min(whole.trial.failure.run, count - 1)  # the run after the last sample repeats it
@@ -168,11 +177,3 @@ def _on_nan(whole: WholeModel) -> list[str]:
     if not unseen:
         return []
     return [f"These outputs are all NaN on the reference, and show nothing: {wording.some(unseen, 3)}."]
-
-
-def measure_trial(comparator: Comparator, case: Case, trial: Trial) -> Measures | None:
-    """Return the trial's measures, or None where the model has not run on both sides."""
-    if trial.expected is None or trial.actual is None or trial.relative_error is None:
-        return None
-    total = sum(comparator.scores(case, trial.expected, trial.actual), Score())
-    return Measures(comparator.metric, comparator.tolerance, total)

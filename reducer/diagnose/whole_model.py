@@ -21,7 +21,7 @@ from ..rounding.step_functions import is_random
 from ..runtime import side_settings
 from ..runtime.runner import Fault, Outcome, Runner
 from ..runtime.sides import Side
-from .experiment import AgainstOriginal, Experiment
+from .experiment import AgainstOriginal, Experiment, refuse_if_metric_is_open
 
 SLOW_SECONDS = 20
 # For the forecast of a reduction's time.
@@ -189,6 +189,8 @@ def run_users_model(job: Job, user_model: UserModel, side: Side, original: Again
     comparator, expected, reference_fault = _run_reference(job, user_model, side)
     target = comparator.target.on(side)
     actual, trial = _run_target(job, user_model, comparator, target, expected)
+    if original is None:
+        refuse_if_metric_is_open(comparator, user_model.case, trial)
     experiment = Experiment(user_model.case, comparator, expected)
     whole = WholeModel(user_model, user_model.case, side, comparator, trial, experiment, reference_fault)
     if trial.mismatch and any(map(is_random, user_model.case.nodes)):

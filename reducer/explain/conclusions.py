@@ -94,6 +94,7 @@ class MeetsMetric(Conclusion):
     """The model is right by the user's metric."""
 
     relative_error: float
+    is_text: bool = False  # the metric is that of --generate
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class MissesMetric(Conclusion):
 
     cause: Conclusion
     relative_error: float
+    is_text: bool = False
 
     @property
     def verdict(self) -> Verdict:

@@ -12,7 +12,7 @@ from ..cure.change import Change
 from ..model.case import Case
 from ..oracle.comparator import Comparator
 from ..oracle.failure import Failure
-from ..oracle.metric import Measures, Ruling, Score
+from ..oracle.metric import Measures, Score
 from ..privacy.receipt import Disclosure, Item
 from ..result import Verdict
 from ..runtime.machine import Machine
@@ -25,6 +25,7 @@ from ..standalone.compare import Tolerance
 from .conclusions import Conclusion, UsersNode
 from .conversions import Conversion
 from .locate import Diagram, Point
+from .texts import Parting, Texts
 
 
 @dataclass(frozen=True)
@@ -248,6 +249,7 @@ class Report:
     target_sessions: int = 0  # before the explanation
     passes: bool = False  # whether the user's model, as it is, passes on the target
     given_flags: frozenset[str] = frozenset()
+    texts: Texts | None = None  # with --generate
 
     @property
     def most_severe(self) -> Finding:
@@ -279,6 +281,7 @@ class SampleResult:
     is_whole_file: bool
     score: Score = field(default_factory=Score)
     all_nan: Sequence[str] = ()  # the outputs in which there was no number to compare
+    partings: Sequence[Parting] = ()  # with --generate, the texts of each row
 
     @property
     def severity(self) -> tuple[bool, bool, float]:
@@ -295,10 +298,11 @@ class Compared:
     samples: Sequence[SampleResult]
     command: str  # the command that reduces the worst sample
     notes: Sequence[str]
+    texts: Texts | None = None  # with --generate
 
     @property
     def is_open(self) -> bool:
-        return self.measures.ruling is Ruling.OPEN and not any(sample.fault for sample in self.samples)
+        return self.measures.ruling.is_open and not any(sample.fault for sample in self.samples)
 
 
 @dataclass(frozen=True)

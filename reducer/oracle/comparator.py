@@ -22,7 +22,7 @@ from ..runtime.runner import LARGE_MODEL_BYTES, Fault, Outcome, Runner, Runs
 from ..runtime.sides import Side
 from ..standalone.compare import Difference, Tolerance, difference
 from .failure import MISMATCHES, Failure, Status, Trial
-from .metric import Metric, Ruling, Score
+from .metric import Measures, Metric, Ruling, Score
 from .recording import Recorder
 from .validity import infers_strictly
 
@@ -213,12 +213,18 @@ class Comparator:
 
         failure = _as_failure(max(compared, key=blame), None)
         failure = replace(failure, kind=failure.kind or "values")
-        return Trial(Status.FAILED, failure, expected, actual, is_open=ruling is Ruling.OPEN)
+        return Trial(Status.FAILED, failure, expected, actual, is_open=ruling.is_open)
 
     def scores(self, case: Case, expected: Outcome, actual: Outcome) -> list[Score]:
         """Return the metric's score for each sample."""
         samples = enumerate(zip(expected.runs, actual.runs, self.metric.feeds))
         return [self.metric.score(case.outputs, run, wanted, got, self.tolerance) for run, (wanted, got, _) in samples]
+
+    def measure(self, case: Case, trial: Trial) -> Measures | None:
+        """Return the trial's measures, or None where the model has not run on both sides."""
+        if trial.expected is None or trial.actual is None or trial.relative_error is None:
+            return None
+        return Measures(self.metric, self.tolerance, sum(self.scores(case, trial.expected, trial.actual), Score()))
 
     def compare(self, outputs: Sequence[str], expected: Runs, actual: Runs) -> Iterator[Comparison]:
         """Yield a comparison for each output of each run."""

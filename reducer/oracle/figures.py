@@ -1,50 +1,109 @@
-"""Measure one output against its truth, in each way that a task may care about. Figures of samples add up."""
+"""Measure one output against its truth, in each way that a task may care about. Figures of samples add up.
+
+Beside each measure stands what a model that ignores its inputs would reach. That is the control of a metric.
+"""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import reduce
+from operator import add
+from typing import NamedTuple
 
 import numpy as np
 
-from ..standalone.compare import Difference
+from .. import thresholds
+from ..standalone.compare import Difference, Tolerance
+from .outputs import Kind, Output, Reading, are_probabilities, are_within_0_and_1
 
 BLOCK = 1 << 16  # elements at a time, since a decoder's logits are large
-MOST_AXES_OF_SCORES = 3  # the last axis of an image is no list of classes
+MOST_AXES_OF_SCORES = 3  # an output with more may as well be an image
+MOST_RANKED = 256  # only the order of a row's highest scores counts
+LEAST_PROBABILITY = 1e-12  # so that a zero has a logarithm
+RULED_OUT_LOGIT = -5000  # models mask a token with -10,000 or less
+NO_VARIATION = 1e-9  # rows whose squares vary by less than this fraction are one row, repeated
 
 
 @dataclass(frozen=True)
-class Figures:
-    """Figures say how far one output is from its truth.
+class RowSums:
+    """This holds the sums of rows. Rows of each width have their own count and sum."""
 
-    A row lies along the last axis. In an output of whole numbers, each element is a label, and so a row.
-    """
+    by_width: Mapping[int, tuple[int, np.ndarray]] = field(default_factory=dict)
 
-    is_beyond: bool = False  # whether the output is beyond the tolerance
-    relative_error: float = 0.0  # the largest error, as the tolerance measures it
-    largest: float = 0.0  # the largest difference, divided by the single largest value
-    cosine: float = 1.0  # in the worst row
-    rows: int = 0
-    agreeing: int = 0  # the rows whose largest element is in the same place
-    divergence: float = 0.0  # the KL divergence of the rows' softmax, summed
-    # Sums of squares, after each row's mean is taken off, which changes no label and no softmax.
+    @staticmethod
+    def of(rows: np.ndarray) -> "RowSums":
+        return RowSums({rows.shape[1]: (len(rows), rows.sum(axis=0))} if len(rows) else {})
+
+    def __add__(self, other: "RowSums") -> "RowSums":
+        sums = dict(self.by_width)
+        for width, (count, total) in other.by_width.items():
+            own_count, own_total = sums.get(width, (0, 0))
+            sums[width] = own_count + count, own_total + total
+        return RowSums(sums)
+
+    @property
+    def squares_of_mean(self) -> float:
+        """The sum of squares that the rows would have if each were their mean."""
+        return sum(float(total @ total) / count for count, total in self.by_width.values())
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A spread compares the errors in some rows with how much the true rows vary."""
+
     error_squares: float = 0.0
     squares: float = 0.0
-    is_float: bool = True
-    may_be_scores: bool = False
+    sums: RowSums = RowSums()
+    error_sums: RowSums = RowSums()
 
-    def __add__(self, other: "Figures") -> "Figures":
-        return Figures(
-            self.is_beyond or other.is_beyond,
-            max(self.relative_error, other.relative_error),
-            max(self.largest, other.largest),
-            min(self.cosine, other.cosine),
-            self.rows + other.rows,
-            self.agreeing + other.agreeing,
-            self.divergence + other.divergence,
-            self.error_squares + other.error_squares,
-            self.squares + other.squares,
-            self.is_float and other.is_float,
-            self.may_be_scores or other.may_be_scores,
-        )
+    @staticmethod
+    def of(wanted: np.ndarray, got: np.ndarray) -> "Spread":
+        errors = wanted - got
+        squares = float(np.square(errors).sum()), float(np.square(wanted).sum())
+        return Spread(*squares, RowSums.of(wanted), RowSums.of(errors))
+
+    def __add__(self, other: "Spread") -> "Spread":
+        return Spread(*(getattr(self, one.name) + getattr(other, one.name) for one in fields(self)))
+
+    @property
+    def variation(self) -> float:
+        """The sum of squares of what differs between the true rows. It is 0 for a single row."""
+        variation = self.squares - self.sums.squares_of_mean
+        return variation if variation > NO_VARIATION * self.squares else 0.0
+
+    @property
+    def centred_error(self) -> float:
+        """The typical error, relative to how far apart the elements of a row are."""
+        if not self.error_squares:
+            return 0.0
+        return math.sqrt(self.error_squares / self.squares) if self.squares else math.inf
+
+    @property
+    def follows_truth(self) -> bool:
+        """Whether the rows differ from each other much as the true rows do. Those of a constant answer do not.
+
+        An error that all rows share is left to the metric. A single row has only its own elements to differ.
+        """
+        if not self.variation:
+            return self.centred_error <= thresholds.MOST_ERROR_OF_VARIATION
+        varying_error = self.error_squares - self.error_sums.squares_of_mean
+        return varying_error <= thresholds.MOST_ERROR_OF_VARIATION**2 * self.variation
+
+
+@dataclass(frozen=True)
+class Labels:
+    """This holds the figures of one reading of an output."""
+
+    rows: int = 0
+    agreeing: int = 0
+    divergence: float = 0.0  # the rows' KL divergence, summed
+    divergence_of_flat: float = 0.0  # the same for an answer that gives each class the same probability
+    true_labels: Counter[object] = field(default_factory=Counter)
+    spread: Spread = Spread()  # of the scores, less their row's mean or their threshold, which changes no label
+
+    def __add__(self, other: "Labels") -> "Labels":
+        return Labels(*(getattr(self, one.name) + getattr(other, one.name) for one in fields(self)))
 
     @property
     def top1(self) -> float:
@@ -55,67 +114,263 @@ class Figures:
         return self.divergence / self.rows if self.rows else 0.0
 
     @property
-    def centred_error(self) -> float:
-        """The typical error, relative to how far apart the elements of a row are."""
-        if not self.error_squares:
-            return 0.0
-        return math.sqrt(self.error_squares / self.squares) if self.squares else math.inf
+    def top1_of_constant(self) -> float:
+        """The `top1` of a model that always gives the most common label. It is 0 if all rows are the same."""
+        return max(self.true_labels.values()) / self.rows if self.spread.variation else 0.0
 
 
-def measure(wanted: np.ndarray, got: np.ndarray, counts: np.ndarray, found: Difference) -> Figures:
+@dataclass(frozen=True)
+class Order:
+    """An order counts the pairs of scores that are ranked as in the truth. True ties make no pair."""
+
+    pairs: int = 0
+    agreeing: int = 0
+    lone: tuple[tuple[float, float], ...] = ()  # the true and the actual score of each sample that has only one
+
+    @staticmethod
+    def of(wanted: np.ndarray, got: np.ndarray) -> "Order":
+        """Return the order of one row of scores."""
+        highest = np.argsort(-wanted, kind="stable")[:MOST_RANKED]
+        should_lead, leads = (scores[highest, None] > scores[highest] for scores in (wanted, got))
+        return Order(int(should_lead.sum()), int((should_lead & leads).sum()))
+
+    def __add__(self, other: "Order") -> "Order":
+        return Order(self.pairs + other.pairs, self.agreeing + other.agreeing, self.lone + other.lone)
+
+    @property
+    def total(self) -> "Order":
+        """The order in which the lone scores of all samples are ranked against each other, as one more row."""
+        return replace(self, lone=()) + Order.of(*np.array(self.lone).T) if self.lone else self
+
+
+class Pick(NamedTuple):
+    """A pick is the next token that each side chooses, in one step and one row of a decoder's batch."""
+
+    row: int
+    expected: int
+    actual: int
+    lead: float  # how far the expected token's true logit is above the actual token's
+    is_clear: bool  # the tokens differ, and the lead is more than a near tie
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Figures say how far one output is from its truth."""
+
+    is_beyond: bool = False  # whether the output is beyond the tolerance
+    relative_error: float = 0.0  # the largest error, as the tolerance measures it
+    counted: int = 0  # how many elements were compared
+    is_broken: bool = False  # it has another shape, or a NaN or an infinity where the truth has none
+    is_float: bool = True
+    may_be_scores: bool = False
+    largest: float = 0.0  # the largest difference, divided by the single largest value
+    # These measure the rows along the last axis, as for an embedding.
+    cosine: float = 1.0  # in the worst row
+    cosine_of_flat: float = 1.0  # the same for an answer whose elements are all equal
+    directions: RowSums = RowSums()  # of the true rows, each scaled to length 1
+    spread: Spread = Spread()  # of the rows, each less its mean
+    by_reading: Mapping[Reading, Labels] | None = None  # None as long as there are no values
+    order: Order = Order()
+    picks: tuple[tuple[Pick, ...], ...] = ()  # for each step of a decoder
+
+    def __add__(self, other: "Figures") -> "Figures":
+        ours, theirs = self.by_reading, other.by_reading
+        if ours is not None and theirs is not None:  # a reading has to fit every sample
+            ours = {reading: labels + theirs[reading] for reading, labels in ours.items() if reading in theirs}
+        return Figures(
+            self.is_beyond or other.is_beyond,
+            max(self.relative_error, other.relative_error),
+            self.counted + other.counted,
+            self.is_broken or other.is_broken,
+            self.is_float and other.is_float,
+            self.may_be_scores or other.may_be_scores,
+            max(self.largest, other.largest),
+            min(self.cosine, other.cosine),
+            min(self.cosine_of_flat, other.cosine_of_flat),
+            self.directions + other.directions,
+            self.spread + other.spread,
+            theirs if ours is None else ours,
+            self.order + other.order,
+            self.picks + other.picks,
+        )
+
+    @property
+    def readings(self) -> dict[Reading, Labels]:
+        """The readings that remain. Scores that never leave the range from 0 to 1 are probabilities."""
+        found = dict(self.by_reading or {})
+        if Reading(None, 0.5) in found:
+            found.pop(Reading(None, 0.0), None)
+        return found
+
+    @property
+    def cosine_of_constant(self) -> float:
+        """The mean cosine of a model that always gives the mean row. It is -1 if all rows are the same."""
+        sums = self.directions.by_width.values()
+        if not self.spread.variation:
+            return -1.0
+        return sum(float(np.linalg.norm(total)) for _, total in sums) / sum(count for count, _ in sums)
+
+
+class Pair(NamedTuple):
+    """A pair holds one output of one run from both sides. Elements that do not count are zero in both."""
+
+    wanted: np.ndarray
+    got: np.ndarray
+    counts: np.ndarray
+
+    def rows(self, axis: int | None) -> Iterator["Pair"]:
+        """Yield the rows along an axis in which anything counts, a block at a time and in float64."""
+        width = 1 if axis is None else self.wanted.shape[axis]
+        wanted, got, counts = (np.moveaxis(np.atleast_1d(one), axis or 0, -1).reshape(-1, width) for one in self)
+        step = BLOCK // width + 1
+        for start in range(0, len(wanted), step):
+            block = slice(start, start + step)
+            finite = counts[block] & np.isfinite(wanted[block])  # a token that is ruled out is -inf on both sides
+            kept = finite.any(axis=1)
+            true, actual = (np.where(finite, one[block], 0)[kept].astype(np.float64) for one in (wanted, got))
+            yield Pair(true, actual, finite[kept])
+
+    def centred(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return both sides' rows, each less its mean. A row of one element stays as it is."""
+        if self.wanted.shape[1] == 1:
+            return self.wanted, self.got
+        sizes = self.counts.sum(axis=1, keepdims=True)
+        wanted, got = (np.where(self.counts, one - one.sum(axis=1, keepdims=True) / sizes, 0) for one in self[:2])
+        return wanted, got
+
+    @property
+    def last_wide_axis(self) -> int | None:
+        """The last axis with more than one element. A column of scores is then one row."""
+        return next((axis for axis in reversed(range(self.wanted.ndim)) if self.wanted.shape[axis] > 1), None)
+
+
+def measure(pair: Pair, found: Difference, output: Output, asked: Collection[str]) -> Figures:
     """Return the figures of one output in one run, given the difference that was `found` in it.
 
-    `counts` marks the elements that count. The others are zero in both arrays.
+    `asked` has the kinds of the user's limits, since some figures are worth their time only then.
     """
-    is_beyond, is_float = bool(found.kind), wanted.dtype.kind == "f"
+    wanted, got, counts = pair
+    plain = Figures(bool(found.kind), found.share, int(counts.sum()), is_float=wanted.dtype.kind == "f")
     if found.kind in ("shape", "nonfinite"):
-        return Figures(True, math.inf, math.inf, -1, max(wanted.size, 1), 0, math.inf, math.inf, 1, is_float)
-    if not wanted.size:
-        return Figures(is_float=is_float)
-    if not is_float:
-        agreeing, rows = int(((wanted == got) & counts).sum()), int(counts.sum())
-        size = 0.0 if agreeing == rows else math.inf
-        return Figures(is_beyond, found.share, size, -1 if size else 1, rows, agreeing, size, is_float=False)
-    width = wanted.shape[-1] if wanted.ndim else 1
+        return replace(plain, is_broken=True, largest=math.inf, cosine=-1)
+    if not plain.counted:
+        return plain
+    if not plain.is_float:
+        labels = _measure_whole_labels(wanted[counts], got[counts])
+        is_exact = labels.agreeing == labels.rows
+        by_reading = {Reading(None): labels}
+        return replace(plain, largest=0 if is_exact else math.inf, cosine=1 if is_exact else -1, by_reading=by_reading)
     peak = float(np.abs(wanted).max(where=np.isfinite(wanted), initial=0))
-    largest = found.gap and (found.gap / peak if peak else math.inf)
-    total = Figures(is_beyond, found.share, largest, may_be_scores=width > 1 and wanted.ndim <= MOST_AXES_OF_SCORES)
-    rows_of_each = [array.reshape(-1, width) for array in (wanted, got, counts)]
-    step = BLOCK // width + 1
-    for start in range(0, wanted.size // width, step):
-        total += _measure_rows(*(rows[start : start + step] for rows in rows_of_each))
-    return total
-
-
-def _measure_rows(wanted: np.ndarray, got: np.ndarray, counts: np.ndarray) -> Figures:
-    kept = counts.any(axis=1)
-    counts = counts[kept] & np.isfinite(wanted[kept])  # a token that is ruled out is -inf in both arrays
-    first, second = (np.where(counts, array[kept], 0).astype(np.float64) for array in (wanted, got))
-    scores = [np.where(counts, array, -np.inf) for array in (first, second)]
-    centred = [np.where(counts, array - _row_means(array, counts), 0) for array in (first, second)]
-    return Figures(
-        cosine=_worst_cosine(first, second),
-        rows=len(first),
-        agreeing=int((scores[0].argmax(axis=1) == scores[1].argmax(axis=1)).sum()),
-        divergence=_divergence(scores[0], scores[1], counts),
-        error_squares=float(np.square(centred[0] - centred[1]).sum()),
-        squares=float(np.square(centred[0]).sum()),
+    is_scores = output.kind is not Kind.UNKNOWN or output.is_named_as_scores or wanted.ndim <= MOST_AXES_OF_SCORES
+    needs_labels = is_scores or not {"top1", "kl", "rank"}.isdisjoint(asked)
+    readings = output.readings(wanted) if needs_labels else []
+    axis = pair.last_wide_axis if wanted.shape[-1:] == (1,) else wanted.ndim - 1 if wanted.ndim else None
+    return replace(
+        reduce(add, map(_measure_directions, pair.rows(axis)), plain),
+        largest=found.gap and (found.gap / peak if peak else math.inf),
+        may_be_scores=is_scores and bool(readings),
+        by_reading={reading: _measure_labels(pair, reading) for reading in readings},
+        order=_measure_order(pair, output) if "rank" in asked else Order(),
     )
 
 
-def _row_means(array: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return array.sum(axis=1, keepdims=True) / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+def _measure_directions(rows: Pair) -> Figures:
+    wanted, got = (_to_length_1(one) for one in rows[:2])
+    cosines = np.where((rows.wanted == rows.got).all(axis=1), 1, (wanted * got).sum(axis=1))
+    of_flat = np.abs((wanted * _to_length_1(rows.counts.astype(float))).sum(axis=1))
+    return Figures(
+        cosine=float(cosines.min(initial=1)),
+        cosine_of_flat=float(of_flat.min(initial=1)),
+        directions=RowSums.of(wanted),
+        spread=Spread.of(*rows.centred()),
+    )
 
 
-def _worst_cosine(first: np.ndarray, second: np.ndarray) -> float:
-    lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
-    cosines = np.divide((first * second).sum(axis=1), lengths, out=np.zeros(len(first)), where=lengths > 0)
-    return float(np.where((first == second).all(axis=1), 1, cosines).min(initial=1))
+def _to_length_1(rows: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    return np.divide(rows, lengths, out=np.zeros_like(rows), where=lengths > 0)
 
 
-def _divergence(first: np.ndarray, second: np.ndarray, counts: np.ndarray) -> float:
+def _measure_whole_labels(wanted: np.ndarray, got: np.ndarray) -> Labels:
+    """Measure an output in which each element is a label. Labels have no distance, so any wrong one is far off."""
+    agreeing = int((wanted == got).sum())
+    spread = Spread(error_squares=0 if agreeing == wanted.size else math.inf, squares=1)
+    return Labels(wanted.size, agreeing, true_labels=_count_labels(wanted), spread=spread)
+
+
+def _measure_labels(pair: Pair, reading: Reading) -> Labels:
+    if reading.threshold is not None:
+        is_probability = 0 < reading.threshold < 1 and are_within_0_and_1(pair.wanted)
+        blocks = [_by_threshold(rows, reading.threshold, is_probability) for rows in pair.rows(reading.axis)]
+    else:
+        assert reading.axis is not None
+        is_probability = are_probabilities(pair.wanted, reading.axis)
+        blocks = [_by_largest(rows, is_probability) for rows in pair.rows(reading.axis)]
+    return sum(blocks, Labels())
+
+
+def _by_largest(rows: Pair, is_probability: bool) -> Labels:
+    """Measure rows whose label is the position of their largest element."""
+    wanted, got = (np.where(rows.counts, one, -np.inf) for one in rows[:2])
+    true_labels = wanted.argmax(axis=1)
+    agreeing = int((true_labels == got.argmax(axis=1)).sum())
+    if is_probability:
+        wanted, got = (np.where(rows.counts, _logarithm(one), -np.inf) for one in rows[:2])
+    flat = np.where(rows.counts, 0, -np.inf)
+    divergences = _divergence(wanted, got), _divergence(wanted, flat)
+    return Labels(len(wanted), agreeing, *divergences, _count_labels(true_labels), Spread.of(*rows.centred()))
+
+
+def _by_threshold(rows: Pair, threshold: float, is_probability: bool) -> Labels:
+    """Measure rows of independent scores. A row agrees if each of its scores is on the true side of the threshold."""
+    wanted, got = (np.where(rows.counts, one - threshold, 0) for one in rows[:2])
+    agreeing = int(((wanted > 0) == (got > 0)).all(axis=1).sum())
+
+    def as_two_classes(scores: np.ndarray) -> np.ndarray:
+        both = (_logarithm(scores), _logarithm(1 - scores)) if is_probability else (scores, np.zeros_like(scores))
+        return np.stack(both, axis=1)
+
+    true, actual = (as_two_classes(one[rows.counts]) for one in rows[:2])
+    divergences = _divergence(true, actual), _divergence(true, np.zeros_like(true))
+    true_labels = (wanted > 0) @ np.arange(1, wanted.shape[1] + 1)  # one number for each row
+    return Labels(len(wanted), agreeing, *divergences, _count_labels(true_labels), Spread.of(wanted, got))
+
+
+def _count_labels(labels: np.ndarray) -> Counter[object]:
+    return Counter(dict(zip(*(found.tolist() for found in np.unique(labels, return_counts=True)))))
+
+
+def _logarithm(probabilities: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(probabilities, LEAST_PROBABILITY))
+
+
+def _divergence(first: np.ndarray, second: np.ndarray) -> float:
     """Return the KL divergence between the softmax of both arrays, summed over their rows."""
     with np.errstate(all="ignore"):
-        shifted = [scores - scores.max(axis=1, keepdims=True) for scores in (first, second)]
+        shifted = [scores - scores.max(axis=1, keepdims=True, initial=-np.inf) for scores in (first, second)]
         ours, theirs = (one - np.log(np.exp(one).sum(axis=1, keepdims=True)) for one in shifted)
-        return max(float(np.where(counts, np.exp(ours) * (ours - theirs), 0).sum()), 0.0)
+        return max(float(np.where(np.isfinite(ours), np.exp(ours) * (ours - theirs), 0).sum()), 0.0)
+
+
+def _measure_order(pair: Pair, output: Output) -> Order:
+    is_classes = output.axis is not None and pair.wanted.ndim > 1 and pair.wanted.shape[output.axis] > 1
+    axis = output.axis if is_classes else pair.last_wide_axis
+    if axis is None:
+        return Order(lone=((pair.wanted.item(), pair.got.item()),))
+    rows = (row for block in pair.rows(axis) for row in zip(*block))
+    return sum((Order.of(wanted[counts], got[counts]) for wanted, got, counts in rows), Order())
+
+
+def find_picks(pair: Pair, tolerance: Tolerance) -> tuple[Pick, ...]:
+    """Return each side's next token for each row of a batch that is still being written. The logits have two axes."""
+    picks = []
+    for row in np.flatnonzero(pair.counts.any(axis=1)):
+        wanted, got = pair.wanted[row].astype(float), pair.got[row]
+        expected, actual = int(wanted.argmax()), int(got.argmax())
+        lead = float(wanted[expected] - wanted[actual])
+        peak = float(np.abs(wanted).max(where=wanted > RULED_OUT_LOGIT, initial=0))
+        # Each of the two logits may be off by the tolerance.
+        allowed = 2 * ((tolerance.share + tolerance.rtol) * peak + tolerance.atol)
+        near_tie = min(allowed, thresholds.NEAR_TIE_OF_LARGEST_LOGIT * peak, thresholds.NEAR_TIE_IN_LOGITS)
+        picks.append(Pick(int(row), expected, actual, lead, is_clear=lead > near_tie))
+    return tuple(picks)

@@ -1,66 +1,126 @@
 """Metrics decide whether a whole model is right, by the user's own measure or else by a default.
 
-Single nodes are never judged by a metric. `parse_metric` makes one from the command's options.
+Single nodes are never judged by a metric. `metric_options.py` makes one from the command's options.
+
+Every pass has a control. Where a model that ignores its inputs would meet a limit too, meeting it shows nothing. The
+model then passes only if its scores themselves follow the truth.
 """
 
-import contextlib
 import enum
-import math
-import os
-import runpy
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import thresholds
 from ..errors import UsageError
 from ..model.case import Feed
-from ..model.inputs import Ports, find_port
-from ..options import FUNCTION_IN_A_FILE, Options
-from ..runtime.sides import suggest
+from ..model.decoder import Decoder
 from ..standalone.compare import Tolerance, difference
-from .figures import Figures, measure
+from .figures import Figures, Labels, Pair, find_picks, measure
+from .outputs import Kind, Output
+from .users_function import UsersFunction
 
-Function = Callable[[Feed, Feed, Feed], bool]  # takes the expected outputs, the actual ones and the inputs
-# For each kind of limit, the attribute of `Figures` that it bounds.
-AT_MOST = {"max": "largest", "kl": "kl"}
-AT_LEAST = {"cosine": "cosine", "top1": "top1"}
-KINDS = [*AT_MOST, *AT_LEAST]
+AT_MOST = ("max", "kl")
+AT_LEAST = ("cosine", "top1", "rank")
+TEXT = "text"  # the kind of limit that --generate sets: no token differs, except at a near tie
+RANK_BY_CHANCE = 0.5
 
 
 class Ruling(enum.IntEnum):
-    RIGHT = 0
-    OPEN = 1  # the measures disagree, and only the user knows which one counts
-    WRONG = 2
+    """A ruling says whether a model is right. Those between RIGHT and WRONG leave it open, each for its reason."""
+
+    RIGHT = enum.auto()
+    MEASURES_DISAGREE = enum.auto()  # only the user knows which one counts
+    READINGS_DISAGREE = enum.auto()  # only the user knows how the output becomes labels
+    CANNOT_FAIL = enum.auto()  # a model that ignores its inputs would pass too
+    FUNCTION_CANNOT_FAIL = enum.auto()
+    NO_LABELS = enum.auto()  # a limit needs labels or scores, and the output has none
+    NOTHING_COMPARED = enum.auto()
+    WRONG = enum.auto()
+
+    @property
+    def is_open(self) -> bool:
+        return self not in (Ruling.RIGHT, Ruling.WRONG)
 
 
 class Limit(NamedTuple):
     """A limit is one `--metric [OUTPUT=]KIND:LIMIT`."""
 
-    output: str | None  # None for all outputs
+    output: str | None  # None for all outputs that it can judge
     kind: str
     value: float
 
-    def figure(self, figures: Figures) -> float:
-        return getattr(figures, (AT_MOST | AT_LEAST)[self.kind])
+    def figures(self, found: Figures) -> list[float]:
+        """Return the figure that this limit bounds, once for each reading. There is none if it has no meaning."""
+        if self.kind in ("max", "cosine"):
+            return [found.largest if self.kind == "max" else found.cosine]
+        if self.kind == TEXT:
+            return [sum(pick.is_clear for step in found.picks for pick in step)]
+        if self.kind == "top1":
+            return [labels.top1 for labels in found.readings.values()]
+        if not found.is_float or not found.readings:
+            return []
+        if self.kind == "kl":
+            return [labels.kl for labels in found.readings.values()]
+        order = found.order.total
+        return [order.agreeing / order.pairs] if order.pairs else []
 
-    def holds(self, figures: Figures) -> bool:
-        return self.figure(figures) <= self.value if self.kind in AT_MOST else self.figure(figures) >= self.value
+    def worst_figure(self, found: Figures) -> float | None:
+        return (min if self.kind in AT_LEAST else max)(self.figures(found), default=None)
 
-    def applies(self, output: str, figures: Figures) -> bool:
-        """Return whether the limit judges this output.
+    def is_met_by(self, figure: float) -> bool:
+        return figure >= self.value if self.kind in AT_LEAST else figure <= self.value
 
-        Labels have no size and no direction, so of the limits that name no output only `top1` judges them.
-        """
-        return self.output == output or (self.output is None and (figures.is_float or self.kind == "top1"))
+    def applies(self, output: str, found: Figures) -> bool:
+        """Return whether the limit judges this output. Whole numbers are labels, which have no size or direction."""
+        if self.output is not None:
+            return self.output == output
+        return bool(self.figures(found)) and (found.is_float or self.kind == "top1")
+
+    def rule_on(self, found: Figures) -> Ruling:
+        holding = [self.is_met_by(figure) for figure in self.figures(found)]
+        if not holding:
+            return Ruling.NO_LABELS
+        if not all(holding):
+            return Ruling.READINGS_DISAGREE if any(holding) else Ruling.WRONG
+        return Ruling.CANNOT_FAIL if self._could_pass_ruined(found) else Ruling.RIGHT
+
+    def _could_pass_ruined(self, found: Figures) -> bool:
+        """Return whether a constant answer would meet this limit, and the scores do not show that this is none."""
+        if self.kind == "max":  # it bounds the very values, so it is as strict as the user wants
+            return False
+        if self.kind == "cosine":
+            is_met = self.is_met_by(max(found.cosine_of_constant, found.cosine_of_flat))
+            return found.is_float and is_met and not found.spread.follows_truth
+        unproven = [labels for labels in found.readings.values() if not labels.spread.follows_truth]
+        return any(map(self._is_met_by_constant, unproven))
+
+    def _is_met_by_constant(self, labels: Labels) -> bool:
+        if self.kind == "rank":
+            return self.is_met_by(RANK_BY_CHANCE)
+        if self.kind == "top1":
+            return self.is_met_by(labels.top1_of_constant)
+        has_one_label = labels.top1_of_constant >= thresholds.AGREEING_LABELS
+        if self.kind == TEXT:  # if no token agrees and none is clear, the logits are flat
+            return has_one_label or not labels.agreeing
+        return has_one_label or self.is_met_by(labels.divergence_of_flat / max(labels.rows, 1))
 
     def __str__(self) -> str:
         prefix = f"{self.output}=" if self.output else ""
         return f"{prefix}{self.kind}:{self.value:g}"
+
+
+class Mask(NamedTuple):
+    """A mask is an input that says which positions of an output count."""
+
+    input: str
+    marks_padding: bool = False  # if so, the positions that count are those where it is 0
+
+    def marks(self, feed: Feed) -> np.ndarray:
+        """Return True for each position that counts."""
+        return (feed[self.input] != 0) != self.marks_padding
 
 
 @dataclass(frozen=True)
@@ -84,9 +144,11 @@ class Metric:
     """
 
     limits: Sequence[Limit] = ()
-    functions: Sequence[Function] = ()
+    functions: Sequence[UsersFunction] = ()
     ignored: frozenset[str] = frozenset()
-    masks: Mapping[str, str] = field(default_factory=dict)  # for each masked output, the input that masks it
+    masks: Mapping[str, Mask] = field(default_factory=dict)  # by the output that each one masks
+    outputs: Mapping[str, Output] = field(default_factory=dict)  # what each output holds
+    decoder: Decoder | None = None  # with --generate, only the logits for the next token count
     is_lossy: bool = False  # a conversion has made the model coarser
     feeds: Sequence[Feed] = ()  # the feeds of the runs that the metric judges
     users_name: Callable[[str], str] = str  # gives the user's name for an output of a case
@@ -101,6 +163,13 @@ class Metric:
         """Whether the metric decides if the model is right. Otherwise the tolerance does."""
         return self.is_users or self.is_lossy
 
+    @property
+    def judges_text(self) -> bool:
+        return any(limit.kind == TEXT for limit in self.limits)
+
+    def kind_of(self, name: str) -> Kind:
+        return self.outputs.get(name, Output()).kind
+
     def without_limits(self) -> "Metric":
         """Return a metric that selects the same outputs and elements, but leaves the decision to the tolerance."""
         return replace(self, limits=(), functions=(), is_lossy=False)
@@ -112,12 +181,14 @@ class Metric:
             return wanted, wanted
         if wanted.shape != got.shape:
             return wanted, got
+        if self.decoder and name == self.decoder.logits:
+            wanted, got = map(self.decoder.for_next_token, (wanted, got))
         if self.margin != 1 and wanted.dtype.kind == "f":
             with np.errstate(all="ignore"):
                 got = np.where(np.isfinite(wanted), wanted + self.margin * (got.astype(float) - wanted), got)
-        if name not in self.masks:
+        if name not in self.masks and self.decoder is None:
             return wanted, got
-        counts = self._counts(name, run, wanted)
+        counts = self.counts(name, run, wanted.shape)
         return np.where(counts, wanted, np.zeros_like(wanted)), np.where(counts, got, np.zeros_like(got))
 
     def score(
@@ -132,45 +203,79 @@ class Metric:
         figures, expected, actual = {}, {}, {}
         for output, right, given in zip(outputs, wanted, got):
             if (name := self.users_name(output)) not in self.ignored:
-                expected[name], actual[name] = both = self.select(output, run, right, given)
-                found = difference(*both, tolerance)
-                plain = Figures(bool(found.kind), found.share)
-                figures[name] = measure(*both, self._counts(name, run, right), found) if self.decides else plain
-        is_refused = not all(function(expected, actual, self.feeds[run]) for function in self.functions)
+                expected[name], actual[name] = self.select(output, run, right, given)
+                pair = Pair(expected[name], actual[name], self.counts(name, run, expected[name].shape))
+                figures[name] = self._measure(name, pair, tolerance)
+        is_refused = not all(function.accepts(expected, actual, self.feeds[run]) for function in self.functions)
         return Score(figures, int(is_refused))
 
+    def _measure(self, name: str, pair: Pair, tolerance: Tolerance) -> Figures:
+        found = difference(pair.wanted, pair.got, tolerance)
+        if not self.decides:
+            return Figures(bool(found.kind), found.share, int(pair.counts.sum()))
+        figures = measure(pair, found, self.outputs.get(name, Output()), {limit.kind for limit in self.limits})
+        if self.kind_of(name) is not Kind.NEXT_TOKEN:
+            return figures
+        return replace(figures, picks=(() if found.kind == "shape" else find_picks(pair, tolerance),))
+
     def ruling(self, score: Score, tolerance: Tolerance) -> Ruling:
-        """Return the worst ruling on any output, or WRONG if a function of the user's has refused a sample."""
-        rulings = [self.on_output(name, figures, tolerance) for name, figures in score.figures.items()]
-        return Ruling.WRONG if score.refused else max(rulings, default=Ruling.RIGHT)
+        """Return the worst ruling on any output, or the one that concerns them all."""
+        if score.refused:
+            return Ruling.WRONG
+        figures = score.figures.values()
+        if self.is_users and figures and not any(one.counted or one.is_beyond for one in figures):
+            return Ruling.NOTHING_COMPARED
+        if self.unused_limit(score) and not any(one.is_broken for one in figures):
+            return Ruling.NO_LABELS
+        rulings = [self.on_output(name, found, tolerance) for name, found in score.figures.items()]
+        if figures and not all(function.has_control for function in self.functions):
+            rulings.append(Ruling.FUNCTION_CANNOT_FAIL)
+        return max(rulings, default=Ruling.RIGHT)
 
-    def on_output(self, name: str, figures: Figures, tolerance: Tolerance) -> Ruling:
+    def unused_limit(self, score: Score) -> Limit | None:
+        """Return a limit on labels or scores that has found no output to judge."""
+        for limit in self.limits:
+            is_used = any(limit.applies(name, found) for name, found in score.figures.items())
+            if score.figures and limit.kind in ("top1", "kl", "rank") and not is_used:
+                return limit
+        return None
+
+    def on_output(self, name: str, found: Figures, tolerance: Tolerance) -> Ruling:
         """Return the ruling on one output."""
-        holding = [limit.holds(figures) for limit in self.limits if limit.applies(name, figures)]
-        if not tolerance.share:  # --atol and --rtol
-            holding.append(not figures.is_beyond)
-        if holding or self.functions:
-            return Ruling.RIGHT if all(holding) else Ruling.WRONG
+        if not found.counted and not found.is_beyond:
+            return Ruling.NOTHING_COMPARED if name in self.masks else Ruling.RIGHT
+        limits = [limit for limit in self.limits if limit.applies(name, found)]
+        if found.is_broken and (self.limits or not self.functions):  # a function may accept another shape
+            return Ruling.WRONG
+        if not tolerance.share and found.is_beyond:  # --atol and --rtol
+            return Ruling.WRONG
+        if limits or self.functions or not tolerance.share:
+            return max((limit.rule_on(found) for limit in limits), default=Ruling.RIGHT)
+        if self.decides and self.kind_of(name) is Kind.STATE and found.is_float:
+            return Ruling.WRONG if found.largest > thresholds.MOST_ERROR_OF_STATE else Ruling.RIGHT
         if self.is_lossy:
-            return _judge_by_default(figures)
-        return Ruling.WRONG if figures.is_beyond else Ruling.RIGHT
+            return _judge_by_default(found, self.kind_of(name))
+        return Ruling.WRONG if found.is_beyond else Ruling.RIGHT
 
-    def _counts(self, name: str, run: int, output: np.ndarray) -> np.ndarray:
+    def counts(self, name: str, run: int, shape: tuple[int, ...]) -> np.ndarray:
         """Return a boolean array that marks the elements of an output that count.
 
         A mask has the output's first axes. Where it is longer, as with a cache, its end belongs to the output.
         """
+        if self.decoder and name == self.decoder.logits and len(shape) == 2:
+            return np.broadcast_to(self.decoder.unfinished_rows(self.feeds[run])[:, None], shape)
         if name not in self.masks:
-            return np.broadcast_to(True, output.shape)
-        mask = self.feeds[run][self.masks[name]] != 0
-        if 1 < mask.ndim < output.ndim and mask.shape[-1] > output.shape[mask.ndim - 1]:
-            mask = mask[..., mask.shape[-1] - output.shape[mask.ndim - 1] :]
+            return np.broadcast_to(True, shape)
+        given = self.masks[name]
+        mask = given.marks(self.feeds[run])
+        if 1 < mask.ndim < len(shape) and mask.shape[-1] > shape[mask.ndim - 1]:
+            mask = mask[..., mask.shape[-1] - shape[mask.ndim - 1] :]
         try:
-            return np.broadcast_to(mask.reshape(mask.shape + (1,) * (output.ndim - mask.ndim)), output.shape)
+            return np.broadcast_to(mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim)), shape)
         except ValueError:
             raise UsageError(
-                f"the mask '{self.masks[name]}' has shape {list(mask.shape)}, which is not how '{name}' begins, "
-                f"{list(output.shape)}; name another input in --mask"
+                f"the mask '{given.input}' has shape {list(mask.shape)}, which is not how '{name}' begins, "
+                f"{list(shape)}; name another input in {'--padding' if given.marks_padding else '--mask'}"
             ) from None
 
 
@@ -187,112 +292,40 @@ class Measures:
         return self.metric.ruling(self.score, self.tolerance)
 
     def worst_first(self) -> list[tuple[str, Figures]]:
-        def badness(entry: tuple[str, Figures]) -> tuple[Ruling, float]:
-            return self.metric.on_output(*entry, self.tolerance), entry[1].relative_error
+        """Return each output with its figures. States come after the outputs that are as right as they are."""
+
+        def badness(entry: tuple[str, Figures]) -> tuple[Ruling, bool, float]:
+            is_result = self.metric.kind_of(entry[0]) is not Kind.STATE
+            return self.metric.on_output(*entry, self.tolerance), is_result, entry[1].relative_error
 
         return sorted(self.score.figures.items(), key=badness, reverse=True)
 
 
-def _judge_by_default(figures: Figures) -> Ruling:
-    """Judge one output of a lossy conversion for which the user has given no metric.
-
-    We do not know whether an output holds scores or values, so it is right or wrong only where both readings agree.
-    """
-    if not figures.is_float:
-        return Ruling.RIGHT if figures.top1 >= thresholds.AGREEING_LABELS else Ruling.WRONG
-    if not figures.may_be_scores or math.isinf(figures.relative_error):
-        return Ruling.WRONG if figures.is_beyond else Ruling.RIGHT
-    only_ties_flip = any(
-        figures.top1 >= labels and figures.centred_error <= error for labels, error in thresholds.TIED_LABELS
-    )
-    if figures.top1 >= thresholds.AGREEING_LABELS or only_ties_flip:
-        if not figures.is_beyond:
-            return Ruling.RIGHT
-        has_moved_far = figures.kl > thresholds.CHANGED_KL or figures.centred_error > thresholds.CHANGED_CENTRED_ERROR
-        return Ruling.WRONG if figures.rows < thresholds.LEAST_TELLING_LABELS and has_moved_far else Ruling.OPEN
-    has_changed = figures.is_beyond or figures.centred_error > thresholds.CHANGED_CENTRED_ERROR
-    return Ruling.WRONG if has_changed else Ruling.OPEN
+def _judge_by_default(found: Figures, kind: Kind) -> Ruling:
+    """Judge one output of a lossy conversion for which the user has given no metric."""
+    readings = found.readings.values()
+    if not found.is_float:
+        limit = Limit(None, "top1", thresholds.AGREEING_LABELS)
+        return limit.rule_on(found)
+    if kind is Kind.EMBEDDING:
+        if found.is_beyond:
+            return Ruling.MEASURES_DISAGREE if found.cosine >= thresholds.SAME_DIRECTION else Ruling.WRONG
+        return Ruling.RIGHT if found.spread.follows_truth else Ruling.MEASURES_DISAGREE
+    if not found.may_be_scores or not readings:
+        return Ruling.WRONG if found.is_beyond else Ruling.RIGHT
+    return max(_judge_scores_by_default(labels, found.is_beyond) for labels in readings)
 
 
-def parse_metric(options: Options, outputs: Ports, fed: Ports) -> Metric:
-    """Make a metric from --metric, --outputs and --mask, or raise UsageError with what is wrong with them."""
-    judged = [find_port(name, outputs).name for name in options.outputs] or list(outputs)
-    limits, functions = [], []
-    for spec in options.metric:
-        if callable(spec):
-            functions.append(_wrap_function(spec, getattr(spec, "__name__", "given")))
-        elif in_a_file := FUNCTION_IN_A_FILE.fullmatch(spec.strip()):
-            functions.append(
-                _wrap_function(_load_function(Path(os.path.expanduser(in_a_file[1])), in_a_file[2]), in_a_file[2])
-            )
-        else:
-            limits.append(_parse_limit(spec, outputs))
-    masks = dict(_parse_mask(spec, outputs, fed) for spec in options.mask)
-    for name in filter(None, (*(limit.output for limit in limits), *masks)):
-        if name not in judged:
-            raise UsageError(f"'{name}' has a --metric or a --mask, but is not among --outputs; add it there")
-    return Metric(limits, functions, frozenset(outputs) - set(judged), masks)
-
-
-def _parse_limit(spec: str, outputs: Ports) -> Limit:
-    output, has_output, rest = spec.rpartition("=")
-    kind, _, number = (part.strip().lower() for part in rest.partition(":"))
-    if kind not in KINDS:
-        raise UsageError(f"'{spec}' is no metric, which is KIND:LIMIT or FILE.py:FUNCTION; {suggest(kind, KINDS)}")
-    try:
-        value = float(number[:-1]) / 100 if number.endswith("%") else float(number)
-    except ValueError:
-        value = math.nan
-    least = -1 if kind == "cosine" else 0
-    most = 1 if kind in AT_LEAST else sys.float_info.max
-    if not least <= value <= most:
-        span = f"from {least} to 1, as in {kind}:0.99" if kind in AT_LEAST else f"of zero or more, as in {kind}:0.01"
-        raise UsageError(f"--metric {spec} needs a number {span}")
-    return Limit(find_port(output, outputs).name if has_output else None, kind, value)
-
-
-def _parse_mask(spec: str, outputs: Ports, fed: Ports) -> tuple[str, str]:
-    """Return the output and the input that OUTPUT=INPUT names. Both names may hold an = of their own."""
-    splits = [(spec[:at], spec[at + 1 :]) for at, character in enumerate(spec) if character == "="]
-    if not splits:
-        raise UsageError(f"'{spec}' is no mask; write it as OUTPUT=INPUT")
-    output, given = next((split for split in splits if split[0].strip() in outputs), splits[0])
-    return find_port(output, outputs).name, find_port(given, fed).name
-
-
-def _load_function(path: Path, name: str) -> Any:
-    """Run the user's file and return its function. The file may import its neighbours, as it could if Python ran it."""
-    if not path.is_file():
-        raise UsageError(f"{path} is not a file; --metric takes FILE.py:FUNCTION")
-    sys.path.insert(0, str(path.parent.resolve()))
-    try:
-        with _guard_users_code(str(path)):
-            function = runpy.run_path(str(path)).get(name)
-    finally:
-        sys.path.remove(str(path.parent.resolve()))
-    if not callable(function):
-        raise UsageError(f"{path} has no function '{name}'; check its name")
-    return function
-
-
-def _wrap_function(function: Callable[..., Any], name: str) -> Function:
-    """Wrap the user's function, so that it gets copies of the arrays and has to return True or False."""
-
-    def judge(*given: Feed) -> bool:
-        with _guard_users_code(f"your metric '{name}'"):
-            answer = function(*({key: array.copy() for key, array in arrays.items()} for arrays in given))
-        if not isinstance(answer, bool | np.bool_):
-            raise UsageError(f"your metric '{name}' has returned {type(answer).__name__}; it must return True or False")
-        return bool(answer)
-
-    return judge
-
-
-@contextlib.contextmanager
-def _guard_users_code(what: str) -> Iterator[None]:
-    """Turn an exception in the user's code into a UsageError, and keep what that code prints out of the JSON."""
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"{what} has raised {type(error).__name__}: {error}") from None
+def _judge_scores_by_default(labels: Labels, is_beyond: bool) -> Ruling:
+    """Judge an output that may hold scores or values. It is right or wrong only where both views agree."""
+    error = labels.spread.centred_error
+    only_ties_flip = any(labels.top1 >= least and error <= most for least, most in thresholds.TIED_LABELS)
+    if labels.top1 < thresholds.AGREEING_LABELS and not only_ties_flip:
+        has_changed = is_beyond or error > thresholds.CHANGED_CENTRED_ERROR
+        return Ruling.WRONG if has_changed else Ruling.MEASURES_DISAGREE
+    could_be_constant = labels.top1_of_constant >= thresholds.AGREEING_LABELS and not labels.spread.follows_truth
+    if not is_beyond:
+        return Ruling.MEASURES_DISAGREE if could_be_constant else Ruling.RIGHT
+    has_moved_far = labels.kl > thresholds.CHANGED_KL or error > thresholds.CHANGED_CENTRED_ERROR
+    says_little = labels.rows < thresholds.LEAST_TELLING_LABELS or could_be_constant
+    return Ruling.WRONG if says_little and has_moved_far else Ruling.MEASURES_DISAGREE

@@ -5,7 +5,7 @@ counts as a hang.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,8 +15,10 @@ from ..errors import SideCannotStart, UsageError
 from ..model import generate, graph, inputs, state, tensors
 from ..model import load as model_file
 from ..model.case import Case, Feed
+from ..model.decoder import Decoder
 from ..model.graph import operator_key
 from ..model.inputs import NamedSample
+from ..model.language import Language
 from ..model.load import ModelFile
 from ..model.names import Names
 from ..options import Options
@@ -26,7 +28,9 @@ from ..runtime.pool import Pool
 from ..runtime.runner import LARGE_MODEL_BYTES, Fault, Outcome, Runner
 from ..runtime.runners import runner_for
 from ..runtime.sides import Side
-from .metric import Metric, parse_metric
+from ..standalone.state import next_state, with_state
+from .metric import Metric
+from .metric_options import parse_metric
 
 TRIES_FOR_FINITE = 3
 
@@ -54,14 +58,23 @@ class UserModel:
         case = replace(file.case(self.feeds), runtime_schemas=self.case.runtime_schemas)
         return replace(self, file=file, case=case, metric=replace(self.metric, users_name=file.names.restore))
 
+    def with_feeds(self, feeds: list[Feed]) -> "UserModel":
+        case = replace(self.file.case(feeds), runtime_schemas=self.case.runtime_schemas)
+        return replace(self, feeds=feeds, case=case, metric=replace(self.metric, feeds=feeds))
+
 
 def load_user_model(options: Options, plan: Plan, pool: Pool) -> UserModel:
+    """Load the user's model with all its samples. With --generate, each sample is the first step of a text."""
     file = load_model_file(options, pool)
-    samples = list(inputs.named_samples(options.inputs, input_ports(file)))
-    if file.state and len(samples) < 2:
+    user_model = make_user_model(file, list(read_samples(file, options)), options, plan, pool)
+    for name, mask in user_model.metric.masks.items():
+        if not any(mask.marks(feed).any() for feed in user_model.feeds):
+            raise UsageError(f"the mask '{mask.input}' leaves nothing of '{name}'; check --mask and --padding")
+    if options.generate:
+        return user_model
+    if file.state and len(user_model.feeds) < 2:
         raise UsageError("--state acts from the second sample on; give at least two with --inputs")
-    user_model = make_user_model(file, samples, options, plan, pool)
-    return _record_state(user_model, runner_for(plan.recording[-1], "reference", pool), options.timeout)
+    return record_state(user_model, plan, pool, options.timeout)
 
 
 def load_model_file(options: Options, pool: Pool) -> ModelFile:
@@ -69,7 +82,27 @@ def load_model_file(options: Options, pool: Pool) -> ModelFile:
     if not file.loads_from_path or Case(file.neutral, ()).external_bytes > LARGE_MODEL_BYTES:
         # The target has begun to load the file, but cannot load it, or must not yet hold it in memory.
         pool.stop_workers(only_role="target")
-    return replace(file, state=state.parse(options.state, file.as_written.graph))
+    named = state.parse(options.state, file.as_written.graph)
+    return replace(file, state=state.likely(file.as_written.graph) | named if options.generate else named)
+
+
+def read_samples(file: ModelFile, options: Options) -> Iterator[NamedSample]:
+    """Yield the user's samples, each read when it is needed. A prompt is completed to the first feed of its text."""
+    samples = inputs.named_samples(options.inputs, input_ports(file))
+    if not options.generate and not options.prompt:
+        return state.without_repeated_start(samples, file.state)
+    decoder = _as_decoder(file, options)
+    if options.prompt:
+        given = samples if options.inputs else iter([NamedSample("", {})])
+        samples = decoder.with_prompts(given, options.prompt, is_continued=bool(options.generate))
+    return (sample._replace(arrays=dict(decoder.feed(decoder.first_step(sample.arrays)))) for sample in samples)
+
+
+def _as_decoder(file: ModelFile, options: Options) -> Decoder:
+    main = file.as_written.graph
+    return Decoder(
+        input_ports(file), inputs.ports(main.output), file.state or state.likely(main), Language(options.model)
+    )
 
 
 def make_user_model(
@@ -84,22 +117,24 @@ def make_user_model(
     if unknown := {operator_key(node) for node in graph.all_nodes(case.model) if not case.schema(node)}:
         case = replace(case, runtime_schemas=recorders[-1].schemas(unknown))
     fed = {name: port for name, port in input_ports(file).items() if name in feeds[0]}
-    metric = parse_metric(options, inputs.ports(file.as_written.graph.output), fed)
+    metric = parse_metric(options, file, fed, _as_decoder(file, options) if options.generate else None)
     metric = replace(metric, feeds=feeds, users_name=file.names.restore)
     return UserModel(file, feeds, generated, [sample.name for sample in samples], case, metric)
 
 
-def _record_state(user_model: UserModel, runner: Runner, timeout: float | None) -> UserModel:
+def record_state(user_model: UserModel, plan: Plan, pool: Pool, timeout: float | None) -> UserModel:
     """Put the reference's states into the feeds, so that a cut through the loop leaves every value as it was."""
     file = user_model.file
     if not file.state:
         return user_model
+    runs = runner_for(plan.recording[-1], "reference", pool).run(user_model.case, reference_timeout(timeout)).runs
     positions, feeds = file.as_written_case([]).state_positions, list(user_model.feeds)
-    runs = runner.run(user_model.case, reference_timeout(timeout)).runs
-    for run, outputs in enumerate(runs[: len(feeds) - 1], 1):
-        feeds[run] = {**feeds[run], **{name: outputs[position] for name, position in positions.items()}}
-    case = replace(file.case(feeds), runtime_schemas=user_model.case.runtime_schemas)
-    return replace(user_model, feeds=feeds, case=case, metric=replace(user_model.metric, feeds=feeds))
+    for run in range(1, len(feeds)):
+        if run <= len(runs):
+            feeds[run] = with_state(feeds[run], next_state(feeds[run - 1], runs[run - 1], positions))
+        else:  # the reference has failed before this run
+            feeds[run] = {**feeds[run - 1], **feeds[run]}
+    return user_model.with_feeds(feeds)
 
 
 def input_ports(file: ModelFile) -> dict[str, inputs.Port]:

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ..explain.findings import Compared, SampleResult
-from . import measures, wording
-from .fix import finite
+from . import measures, texts, wording
 from .layout import Rows, labelled, lay_out_summary
 from .summary import brief
 
@@ -14,23 +13,35 @@ OUTPUTS_NAMED = 3
 
 def summary(found: Compared) -> str:
     """Return the text for the terminal: the answer, the worst samples, and the next step."""
-    wrong = [sample for sample in found.samples if not sample.ok]
-    total, measured = wording.count(len(found.samples), "sample"), found.measures
-    result = f"The model fails: {len(wrong):,} of {total} failed." if wrong else f"The model passes: {total} passed."
-    if wrong and (missed := measures.describe_missed_limit(measured)):
-        result = f"The model misses your metric on {total}: {missed}."
+    wrong, measured = [sample for sample in found.samples if not sample.ok], found.measures
     step = f"Find the cause: {found.command}" if found.command else "There is nothing to do."
-    if found.is_open:
-        result, step = f"It cannot tell: on {total}, the measures disagree.", measures.suggest_metric(measured)
     compared = f"{found.target} (the target) against {found.reference} (the reference)"
     label = measures.name_of_bound(measured.metric).capitalize()
     rows: Rows = [("Compared", compared), (label, measures.describe_tolerance(measured.metric, measured.tolerance))]
+    rows += texts.rows(found.texts) if found.texts else []
     rows += labelled("Measures", measures.describe_outputs(measured))
     worst_first = sorted(wrong or found.samples, key=lambda sample: sample.severity, reverse=True)
     for position, sample in enumerate(worst_first[: SAMPLES_NAMED if wrong else 1]):
         rows.append(("" if position else "Worst", f"{sample.name}: {_describe_sample(sample)}"))
     rows += [("Note", note) for note in found.notes]
-    return f"{result}\n\n{lay_out_summary(rows, '', step)}"
+    return f"{_answer(found)}\n\n{lay_out_summary(rows, '', measures.ask(measured).advice if found.is_open else step)}"
+
+
+def _answer(found: Compared) -> str:
+    wrong, total = sum(not sample.ok for sample in found.samples), wording.count(len(found.samples), "sample")
+    if found.is_open:
+        return f"It cannot tell: on {total}, {measures.ask(found.measures).doubt}."
+    has_fault = any(sample.fault for sample in found.samples)
+    if (
+        found.texts
+        and found.measures.metric.judges_text
+        and not has_fault
+        and found.texts.worst.is_clear == bool(wrong)
+    ):
+        return f"The model {'fails' if wrong else 'passes'}: {texts.verdict(found.texts)}."
+    if wrong and not found.measures.metric.judges_text and (missed := measures.describe_missed_limit(found.measures)):
+        return f"The model misses your metric on {total}: {missed}."
+    return f"The model fails: {wrong:,} of {total} failed." if wrong else f"The model passes: {total} passed."
 
 
 def as_json(found: Compared) -> dict[str, Any]:
@@ -39,7 +50,7 @@ def as_json(found: Compared) -> dict[str, Any]:
         {
             "name": sample.name,
             "ok": sample.ok,
-            "outputs": {name: finite(relative_error) for name, relative_error in sample.errors.items()},
+            "outputs": {name: wording.finite(relative_error) for name, relative_error in sample.errors.items()},
             "error": sample.fault.text if sample.fault else None,
         }
         for sample in found.samples
@@ -49,6 +60,7 @@ def as_json(found: Compared) -> dict[str, Any]:
         "target": found.target,
         "tolerance": found.measures.tolerance._asdict(),
         "measures": measures.as_json(found.measures),
+        "generation": texts.as_json(found.texts),
         "samples": samples,
         "next_command": found.command or None,
         "notes": list(found.notes),

@@ -126,17 +126,17 @@ def section(found: Conversion) -> list[str]:
 
 def as_json(found: Conversion) -> dict[str, Any]:
     regions = [
-        {"converted": list(one.converted), "original": list(one.original), "share": fix.finite(one.error_left)}
+        {"converted": list(one.converted), "original": list(one.original), "share": wording.finite(one.error_left)}
         for one in found.regions
     ]
     return {
-        "share": fix.finite(found.relative_error),
+        "share": wording.finite(found.relative_error),
         "measures": measures.as_json(found.measures),
         "modules": [module.name for module in found.modules],
         "module_faults": [
             {
                 "class": module.kind,
-                "share": fix.finite(module.relative_error),
+                "share": wording.finite(module.relative_error),
                 "nodes": list(module.nodes),
                 "reason": module.reason.name.lower(),
                 "operators": list(module.operators),

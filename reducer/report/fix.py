@@ -1,6 +1,5 @@
 """Word the findings about a fixed model for the summary, for the private page, and as JSON."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,8 +61,8 @@ def as_json(fix: Fix) -> dict[str, Any]:
         "side": str(fix.side),
         "nodes": list(dict.fromkeys(node for nodes in fix.nodes.values() for node in nodes)),
         "right": fix.is_right,
-        "share": finite(fix.after.relative_error),
-        "share_before": finite(fix.before.relative_error),
+        "share": wording.finite(fix.after.relative_error),
+        "share_before": wording.finite(fix.before.relative_error),
         "seconds": fix.after.seconds,
         "seconds_before": fix.before.seconds,
         "bytes": fix.after.size,
@@ -71,11 +70,6 @@ def as_json(fix: Fix) -> dict[str, Any]:
         "measures": measures.as_json(fix.after.measures),
         "python": python_lines(fix),
     }
-
-
-def finite(relative_error: float | None) -> float | None:
-    """Return the number if it is finite, and else None, since JSON has no infinity or NaN."""
-    return relative_error if relative_error is not None and math.isfinite(relative_error) else None
 
 
 def _describe_run(run: Measured) -> str:

@@ -11,7 +11,7 @@ from ..explain.findings import Finding, Report, Repro
 from ..model.names import Names
 from ..result import NO_FILES, OF_CONVERSIONS, Result, Verdict, Written, result_of
 from ..standalone.compare import show
-from . import conversion, fix, layout, measures, receipt, summary, verdicts, wording
+from . import conversion, fix, layout, measures, receipt, summary, texts, verdicts, wording
 from .files import OutputSet
 from .layout import draw_graph
 from .wording import describe_error
@@ -29,6 +29,8 @@ def private_page(report: Report) -> str:
     if most_severe.repro is None:
         parts.append(f"<p><b>Next:</b> {escape(summary.without_repro(report))}</p>")
     parts += _cures(report)
+    if report.texts:
+        parts += ["<h2>The texts</h2>", layout.html_table(texts.rows(report.texts))]
     if len(report.causes) > 1:
         parts += ["<h2>Causes</h2>", layout.html_list([verdicts.cause(one, report) for one in report.causes])]
     if report.output_errors and not is_conversion:

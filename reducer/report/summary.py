@@ -17,7 +17,7 @@ from ..oracle.failure import Failure
 from ..privacy.receipt import Disclosure
 from ..result import OF_CONVERSIONS, Verdict
 from ..runtime import trackers
-from . import conversion, fix, measures, receipt, verdicts, wording
+from . import conversion, fix, measures, receipt, texts, verdicts, wording
 from .layout import Rows, labelled, lay_out_summary, printable, text_table
 
 Files = Sequence[Sequence[Path]]  # for each finding, its shareable files
@@ -33,6 +33,7 @@ def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
     most_severe, repros = report.most_severe, [finding.repro for finding in report.findings if finding.repro]
     rows: Rows = [("Warning", line) for repro in repros for line in wording.warnings(repro.disclosure)]
     rows += _failure(report, most_severe, most_severe.failure) if most_severe.failure else _no_failure(report)
+    rows += texts.rows(report.texts) if report.texts else []
     rows += _causes(report, files)
     rows += labelled("Measures", measures.describe_outputs(report.measures) if report.measures else [])
     if report.workaround and not report.fix:
@@ -157,6 +158,7 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
         "conversion": conversion.as_json(report.conversion) if report.conversion else None,
         "input_change": [change.kind for change in changes],
         "measures": measures.as_json(report.measures),
+        "generation": texts.as_json(report.texts),
         "notes": list(report.notes),
         "target_sessions": report.target_sessions,
     }
@@ -167,7 +169,7 @@ def _cause_as_json(cause: Finding, portion: float | None, files: Sequence[Path])
         "verdict": cause.conclusion.verdict.key,
         "nodes": cause.node_names,
         "share": portion,
-        "error": fix.finite(cause.error),
+        "error": wording.finite(cause.error),
         "files": list(map(str, files)),
         "explanation": verdicts.in_words(cause).text,
         "disclosure": receipt.as_json(cause.repro.disclosure, cause.receipt) if cause.repro else None,
@@ -181,7 +183,7 @@ def _failure_as_json(failure: Failure) -> dict[str, Any]:
         "stage": failure.stage,
         "run": failure.run,
         "message": failure.text or None,
-        "share": fix.finite(failure.relative_error) if failure.is_mismatch else None,
+        "share": wording.finite(failure.relative_error) if failure.is_mismatch else None,
     }
 
 
@@ -190,7 +192,7 @@ def _workaround_as_json(found: Workaround) -> dict[str, Any]:
         "change": wording.workaround(found.change),
         "python": wording.workaround_lines(found),
         "cures_model": found.cures_model,
-        "share": fix.finite(found.error_left),
+        "share": wording.finite(found.error_left),
     }
 
 

@@ -176,19 +176,21 @@ def _agreement(found: kinds.Agreement, finding: Finding) -> Words:
 
 @_words.register
 def _meets_metric(found: kinds.MeetsMetric, finding: Finding) -> Words:
-    return Words("The target meets your metric.", f"So no node was examined. {_measured(found.relative_error)}.")
+    answer = "The target writes the same text." if found.is_text else "The target meets your metric."
+    return Words(answer, f"So no node was examined. {_measured(found.relative_error)}.")
 
 
 @_words.register
 def _misses_metric(found: kinds.MissesMetric, finding: Finding) -> Words:
+    misses = "The target writes another text" if found.is_text else "The target misses your metric"
     if found.cause.verdict is Verdict.AGREE:
         return Words(
-            "The target misses your metric by rounding alone.",
+            f"{misses} by rounding alone.",
             f"No node is wrong. {_measured(found.relative_error)}.",
             (FIX,),
         )
     words = _words(found.cause, finding)
-    return words._replace(answer=f"The target misses your metric. {words.answer}")
+    return words._replace(answer=f"{misses}. {words.answer}")
 
 
 @_words.register
@@ -352,12 +354,9 @@ def _errors_add_up(found: kinds.ErrorsAddUp, finding: Finding) -> Words:
 
 @_words.register
 def _open_conversion(found: kinds.OpenConversion, finding: Finding) -> Words:
-    evidence = "That depends on what the outputs are for."
-    return Words(
-        "The measures leave it open whether the conversion is right.",
-        evidence,
-        (Advice(measures.suggest_metric(found.measures)),),
-    )
+    question = measures.ask(found.measures)
+    answer = "The measures leave it open whether the conversion is right."
+    return Words(answer, _sentence(question.doubt), (Advice(question.advice),))
 
 
 @_words.register

@@ -232,3 +232,8 @@ def list_settings(items: Iterable[str]) -> str:
     """Join one or more items, as in "a, b and c"."""
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def finite(number: float | None) -> float | None:
+    """Return the number if it is finite, and else None, since JSON has no infinity or NaN."""
+    return number if number is not None and math.isfinite(number) else None

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from ..standalone.capture.record import (
     WEIGHTS_FILE,
     note_missed,
 )
-from ..standalone.processes import stamp
+from ..standalone.processes import command_line, stamp
 from .owner import Owner, family, handling_signals, kill_family, send_to_family
 
 POLL_SECONDS = 0.05
@@ -160,7 +161,7 @@ def _missed_in(folder: Path) -> list[str]:
 
 
 def _complete_models(root: Path) -> None:
-    """Put the weights that the program added into the copies of its models.
+    """Put the weights that the program added into the copies of its models, and --state into their commands.
 
     This is done afterwards since it takes onnx, which the program's interpreter may lack.
     """
@@ -170,6 +171,36 @@ def _complete_models(root: Path) -> None:
             note_missed(noted.parent, "The model was too large to copy, and the program has removed it.")
         elif weights.exists() and (trouble := _insert_weights(model, weights, root)):
             note_missed(noted.parent, f"The model lacks the weights in {weights}, which the program added: {trouble}.")
+        if model.is_file():
+            _add_state(model, noted.parent)
+
+
+def _add_state(path: Path, folder: Path) -> None:
+    """Add --state to a session's command if its runs were the steps of a decoder, or else mention the flag."""
+    import numpy as np
+
+    from ..model import load, state
+
+    command, runs = folder / COMMAND_FILE, sorted(folder.glob("run*.npz"), key=lambda run: int(run.stem[3:]))
+    if len(runs) < 2 or not command.exists():
+        return
+    try:
+        main = load.parse(path).graph
+        likely = state.likely(main)
+    except UsageError:  # the command will say what is wrong with the model
+        return
+    flags = command_line([word for spec in state.as_specs(likely, main) for word in ("--state", spec)])
+    sizes = []
+    for run in runs if likely else ():
+        with np.load(run) as feed:
+            sizes.append(sum(feed[name].size for name in likely if name in feed))
+    words = command.read_text("utf-8").strip()
+    # A cache grows with each step, and is empty again for a new text.
+    is_one_after_another = any(sizes) and all(after > before or not after for before, after in pairwise(sizes))
+    if is_one_after_another and ",threads=" not in words:
+        command.write_text(f"{words} {flags}\n", "utf-8")
+    elif likely:
+        note_missed(folder, f"If each run got its state from the run before, add: {flags}")
 
 
 def _insert_weights(path: Path, weights: Path, root: Path) -> str:

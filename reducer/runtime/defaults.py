@@ -49,8 +49,11 @@ def plan(options: Options) -> Plan:
     else:
         chosen = _whatever_this_machine_has()
     chosen = replace(chosen, reference=_reference(options.reference, chosen.targets))
-    if options.state and any(side.threads > 1 for side in chosen.sides):
-        raise UsageError("--state runs the samples one after the other, so it does not go with threads=")
+    if (options.state or options.generate) and any(side.threads > 1 for side in chosen.sides):
+        flag = "--generate" if options.generate else "--state"
+        raise UsageError(f"{flag} runs its steps one after the other, so it does not go with threads=")
+    if options.generate and chosen.reference is None:
+        raise UsageError("--generate takes the true text from the reference, so there has to be one")
     if options.original and chosen.reference is None:
         raise UsageError("--original is run on the reference, so there has to be one")
     return chosen

@@ -21,6 +21,7 @@ from . import wire
 from .compare import Tolerance, difference
 from .engines.session import BuildError, Caller, CannotStart, CannotTell, Crashed, Feed, ProgramFailed, Session
 from .processes import die_with_parent
+from .state import next_state, with_state
 
 VERBOSE = 0  # a log level
 TINY_BYTES = 2000
@@ -118,7 +119,7 @@ class Feeder:
         threads = 0 if feeding.get("build_only") == "1" else int(feeding.get("threads", 1))
         self.session = session
         self.callers = [session.caller() for _ in range(threads)]
-        self.last: list[np.ndarray] = []
+        self.carried: Feed = {}
         self.seconds = 0.0  # of the last run that had the session to itself
 
     def run(self, feeds: list[Feed], state: dict[str, int]) -> list[list[np.ndarray]]:
@@ -133,11 +134,11 @@ class Feeder:
             return [self.run_alone(feed, state, results) for feed, results in zip(feeds, crowded)]
 
     def run_alone(self, feed: Feed, state: dict[str, int], crowded: list[list[np.ndarray]]) -> list[np.ndarray]:
-        carried = {name: self.last[position] for name, position in state.items() if self.last}
+        fed = with_state(feed, self.carried)
         started = time.perf_counter()
-        alone = self.callers[0]({**feed, **carried})
+        alone = self.callers[0](fed)
         self.seconds = time.perf_counter() - started
-        self.last = alone if state else []
+        self.carried = next_state(fed, alone, state)
         return max(crowded, key=lambda outputs: distance(alone, outputs), default=alone)
 
     def run_at_once(self, feeds: list[Feed]) -> list[list[list[np.ndarray]]]:

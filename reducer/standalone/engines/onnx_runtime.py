@@ -19,6 +19,7 @@ from .ort_tensorrt import apply_profile_variables, load_tensorrt, telling_build_
 from .session import Caller, CannotStart, Feed, Session, as_array
 
 ON_NVIDIA = ("cuda", "tensorrt", "nvtensorrtrtx")
+REGISTERED_PLUGINS: set[str] = set()  # one without a device is not listed, and cannot be registered twice
 
 OUTPUT_DOES_NOT_FIT = re.compile(r"shape verification failed|re-use buffer|Got invalid dimensions for|pre-allocated")
 
@@ -159,8 +160,9 @@ def add_plugin(ort: Any, options: Any, side: dict[str, Any]) -> str:
         plugin = importlib.import_module(installed_plugins()[package])
         name = plugin.get_ep_name()
         if wanted in (package, short_name(name)):
-            if not any(device.ep_name == name for device in ort.get_ep_devices()):
+            if name not in REGISTERED_PLUGINS and not any(one.ep_name == name for one in ort.get_ep_devices()):
                 ort.register_execution_provider_library(name, plugin.get_library_path())
+                REGISTERED_PLUGINS.add(name)
             devices = [device for device in ort.get_ep_devices() if device.ep_name == name]
             if not devices:
                 raise CannotStart(f"{name} finds no device")
