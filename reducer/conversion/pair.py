@@ -8,19 +8,34 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from onnx import ModelProto, version_converter
+from onnx import ModelProto, parser, version_converter
 
 from ..errors import UsageError
 from ..model import edits, graph, tensors
 from ..model.case import Case, Feed
 from ..model.inputs import Port, ports
-from ..model.load import ModelFile, inline_attributes
+from ..model.load import ModelFile, inline_attributes, load
 from ..model.names import rename_all
 from ..oracle.comparator import Comparator
 from ..oracle.prepare import UserModel, input_ports, reference_timeout
 
 NEARLY_THE_SAME = 0.5  # tensors within this `distance` are taken for the same output
 SAMPLE = 1024  # elements of a tensor that a distance is measured on
+PORTS_NAMED = 4
+POSITIONS = "position_ids"
+# These nodes count the positions of the new tokens from the mask, as a decoder without that input does.
+COUNT_POSITIONS = """positions () => () {
+    positions_one = Constant <value = int64[1] {1}> ()
+    positions_axis = Constant <value = int64 {1}> ()
+    positions_mask = Cast <to = 7> (attention_mask)
+    positions_all = CumSum <exclusive = 1> (positions_mask, positions_axis)
+    positions_of_tokens = Shape (input_ids)
+    positions_of_mask = Shape (attention_mask)
+    positions_new = Gather (positions_of_tokens, positions_one)
+    positions_end = Gather (positions_of_mask, positions_one)
+    positions_start = Sub (positions_end, positions_new)
+    position_ids = Slice (positions_all, positions_start, positions_end, positions_one)
+}"""
 Item = TypeVar("Item")
 
 
@@ -45,6 +60,27 @@ class Link:
 
     def state_of_original(self, state: Mapping[str, str]) -> dict[str, str]:
         return {self.inputs[name].name: self.outputs[output].name for name, output in state.items()}
+
+
+def load_original(path: Path, converted: ModelFile) -> ModelFile:
+    """Load an original, and let it take `position_ids` only if its conversion does.
+
+    Exporters differ in that, since a decoder can count the positions from its mask.
+    """
+    original = load(path)
+    theirs, ours = input_ports(original), input_ports(converted)
+    if (POSITIONS in theirs) == (POSITIONS in ours) or not {
+        "input_ids",
+        "attention_mask",
+    } <= theirs.keys() & ours.keys():
+        return original
+    model = graph.copy_of(original.as_written)
+    if POSITIONS in ours:
+        model.graph.input.extend(value for value in converted.as_written.graph.input if value.name == POSITIONS)
+    else:
+        graph.retain(model.graph.input, [value.name != POSITIONS for value in model.graph.input])
+        graph.assign(model.graph.node, [*parser.parse_graph(COUNT_POSITIONS).node, *model.graph.node])
+    return original.edited(model)
 
 
 def link_ports(original: ModelFile, converted: UserModel, comparator: Comparator) -> Link:
@@ -82,8 +118,11 @@ def _pair_ports(kind: str, original: Sequence[Port], converted: Sequence[Port]) 
             renamed = [other for other in renamed if other is not found]
     if len(pairs) == len(original) == len(converted):
         return pairs
-    ours, theirs = ("; ".join(map(str, found)) or "none" for found in (converted, original))
-    raise UsageError(f"the {kind} of the two models do not correspond. The model's: {ours}. The original's: {theirs}")
+    unpaired = [port for port in converted if port.name not in pairs], [p for p in original if p not in pairs.values()]
+    ours, theirs = ("; ".join(map(str, found[:PORTS_NAMED])) or "none" for found in unpaired)
+    raise UsageError(
+        f"the {kind} of the two models do not correspond. Left over in the model: {ours}. In the original: {theirs}"
+    )
 
 
 def _pair_by_values(

@@ -11,7 +11,7 @@ from tempfile import mkdtemp
 
 from ..conversion import blame, match, pair, tolerance
 from ..conversion.blame import Restorations, Samples
-from ..conversion.pair import Pair, make_pair
+from ..conversion.pair import Pair, load_original, make_pair
 from ..conversion.restore import Regions
 from ..errors import UsageError, last_words
 from ..explain import conversions as describing
@@ -109,7 +109,7 @@ class Converted:
 def judge_conversion(job: Job, path: Path, user_model: UserModel) -> Converted:
     """Compare the user's model with the original at `path`, and restore regions if it fails."""
     job.control.show("original")
-    original = model_file.load(path)
+    original = load_original(path, user_model.file)
     if job.options.fix:
         fixed_file.check(job.options.fix, original.weight_paths)
     as_truth, on_target = model_as_truth(

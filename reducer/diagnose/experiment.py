@@ -12,7 +12,6 @@ from ..conversion.pytorch import TorchTruth
 from ..cure.change import Change
 from ..errors import SideCannotStart, UsageError
 from ..job import Job
-from ..model import load as model_file
 from ..model.case import Case, Feed
 from ..model.load import ModelFile
 from ..options import TorchModel
@@ -145,7 +144,7 @@ def truth_for(job: Job, user_model: UserModel, comparator: Comparator) -> tuple[
         return ModelSession(comparator.reference, user_model.file), comparator
     if isinstance(original, TorchModel):
         return module_as_truth(job, original, user_model, comparator)
-    return model_as_truth(model_file.load(original), user_model, comparator)
+    return model_as_truth(pair.load_original(original, user_model.file), user_model, comparator)
 
 
 def model_as_truth(

@@ -8,7 +8,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -96,6 +96,11 @@ class ModelFile:
         """Return a case with the user's own names. It may only be run, since its names need not be unique."""
         return Case(self.as_written, tuple(feeds), self.folder, state=self.state)
 
+    def edited(self, model: ModelProto) -> "ModelFile":
+        """Return this file as if it held another model, which has the same external weights."""
+        neutral, names = _make_neutral(model, self.folder)
+        return replace(self, as_written=model, neutral=neutral, names=names, loads_from_path=False)
+
     @property
     def loadable_path(self) -> Path | None:
         """This is the model's path, or None if ONNX Runtime would refuse the file's layout."""
@@ -112,19 +117,25 @@ def load(path: Path) -> ModelFile:
         small = [tensor for tensor in external if tensors.extent(tensor).length < LARGE_BYTES]
         for tensor in small:
             tensors.inline(tensor, folder)
-        model = graph.copy_of(written)
-        edits.gather_constants(model)
-        inline_attributes(model, folder)
-        edits.drop_weight_inputs(model)
-        names = neutralize(model)
-        names.modules.update(modules_by_node(written))
+        model, names = _make_neutral(written, folder)
     except (ValueError, KeyError, IndexError, TypeError) as error:
         raise UsageError(f"{path} is not a valid ONNX model ({error}); export it again") from None
+    has_external_shapes = any(tensor.data_type == TensorProto.INT64 for tensor in small)
+    return ModelFile(path, written, model, names, folder, loads_from_path=not linked and not has_external_shapes)
+
+
+def _make_neutral(written: ModelProto, folder: Path) -> tuple[ModelProto, Names]:
+    """Return a normalized copy of the model with neutral names, and the way back to the user's."""
+    model = graph.copy_of(written)
+    edits.gather_constants(model)
+    inline_attributes(model, folder)
+    edits.drop_weight_inputs(model)
+    names = neutralize(model)
+    names.modules.update(modules_by_node(written))
     for scope in graph.scopes(model):
         edits.sort_nodes(scope)
     graph.drop_unread_attributes(model)
-    has_external_shapes = any(tensor.data_type == TensorProto.INT64 for tensor in small)
-    return ModelFile(path, written, model, names, folder, loads_from_path=not linked and not has_external_shapes)
+    return model, names
 
 
 def parse(path: Path) -> ModelProto:

@@ -1,5 +1,6 @@
 """Word the result of `compare` for the terminal, and as JSON."""
 
+import math
 from typing import Any
 
 from ..explain.findings import Compared, SampleResult
@@ -17,12 +18,18 @@ def summary(found: Compared) -> str:
     step = f"Find the cause: {found.command}" if found.command else "There is nothing to do."
     compared = f"{found.target} (the target) against {found.reference} (the reference)"
     label = measures.name_of_bound(measured.metric).capitalize()
-    rows: Rows = [("Compared", compared), (label, measures.describe_tolerance(measured.metric, measured.tolerance))]
+    rows: Rows = [("Compared", compared)]
+    if not measured.metric.judges_text:
+        rows.append((label, measures.describe_tolerance(measured.metric, measured.tolerance)))
     rows += texts.rows(found.texts) if found.texts else []
-    rows += labelled("Measures", measures.describe_outputs(measured))
+    # Where texts part, the figures are only of the steps up to there.
+    is_told_by_texts = measured.metric.judges_text and found.texts is not None and found.texts.worst.is_clear
+    rows += [] if is_told_by_texts else labelled("Measures", measures.describe_outputs(measured))
     worst_first = sorted(wrong or found.samples, key=lambda sample: sample.severity, reverse=True)
-    for position, sample in enumerate(worst_first[: SAMPLES_NAMED if wrong else 1]):
-        rows.append(("" if position else "Worst", f"{sample.name}: {_describe_sample(sample)}"))
+    named = [sample for sample in worst_first if sample.fault or math.isinf(sample.severity[-1]) or not found.texts]
+    rows += labelled(
+        "Worst", [f"{one.name}: {_describe_sample(one)}" for one in named[: SAMPLES_NAMED if wrong else 1]]
+    )
     rows += [("Note", note) for note in found.notes]
     return f"{_answer(found)}\n\n{lay_out_summary(rows, '', measures.ask(measured).advice if found.is_open else step)}"
 

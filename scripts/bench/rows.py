@@ -1,10 +1,12 @@
 """Each part of the benchmark builds its models, measures, and prints its figures beside the goal."""
 
 import statistics
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from corpus import bugs, network
@@ -88,6 +90,22 @@ def decoder(folder: Path) -> None:
     save(folder, *smollm.with_part(PLANTED.model))
     floor, ours = measure.floor(folder, PLANTED.reference, PLANTED.target), measure.ortreduce(folder, PLANTED)
     row("SmolLM2-135M with its cache: times the floor", f"{ours.seconds / floor:.1f} ({ours.seconds:.1f} s)")
+
+
+def generation(folder: Path) -> None:
+    """Measure `compare --generate` on a real language model, against a plain greedy loop on each side."""
+    from . import smollm
+
+    save(folder, smollm.build(smollm.read_weights(), None), {"input_ids": np.array([smollm.prompt_tokens()])})
+    loops = (
+        [*measure.RUN_SIDE, "decode", "model.onnx", "inputs.npz", f"cpu,opt={level}", "32"] for level in ("none", "all")
+    )
+    floor = measure.seconds_of(*loops, folder=folder)
+    flags = ["--inputs", "inputs.npz", "--target", "cpu", "--generate", "32"]
+    command = [sys.executable, "-m", "reducer", "compare", "model.onnx", *flags]
+    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)  # a run that fails would be quick
+    seconds = measure.seconds_of(command, folder=folder)
+    row("32 tokens of SmolLM2-135M: times the floor", f"{seconds / floor:.2f} ({seconds:.1f} s)", "at most 1.5")
 
 
 def conversion(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Run a model once in this process, with as few imports as can be.
 
 run_side.py once MODEL INPUTS SIDE                      one half of the floor
+run_side.py decode MODEL INPUTS SIDE TOKENS             one half of the floor of --generate
 run_side.py check MODEL VALUES REFERENCE TARGET KIND    Polygraphy's check: exit 1 while it still fails
 """
 
@@ -13,14 +14,28 @@ import numpy as np
 import onnxruntime as ort
 
 
-def run(model: str, inputs: str, side: str) -> list[np.ndarray]:
+def open_session(model: str, side: str) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     if "opt=none" in side:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = ort.InferenceSession(model, options, [f"{side.partition(',')[0].upper()}ExecutionProvider"])
-    values = np.load(inputs)
+    return ort.InferenceSession(model, options, [f"{side.partition(',')[0].upper()}ExecutionProvider"])
+
+
+def run(model: str, inputs: str, side: str) -> list[np.ndarray]:
+    session, values = open_session(model, side), np.load(inputs)
     return session.run(None, {value.name: values[value.name] for value in session.get_inputs()})
+
+
+def decode(model: str, inputs: str, side: str, count: str) -> None:
+    """Write this many tokens greedily, with the decoder of `smollm.py`."""
+    session, tokens, length = open_session(model, side), np.load(inputs)["input_ids"], 0
+    ports = session.get_inputs()
+    cache = [np.zeros((port.shape[0], 0, port.shape[2]), np.float32) for port in ports[2:]]
+    for _ in range(int(count)):
+        positions = length + np.arange(tokens.size)[None]
+        logits, *cache = session.run(None, {port.name: one for port, one in zip(ports, [tokens, positions, *cache])})
+        tokens, length = logits[:, -1:].argmax(axis=-1), length + tokens.size
 
 
 def differs(wanted: np.ndarray, got: np.ndarray) -> bool:
@@ -40,4 +55,6 @@ def still_fails(model: str, values: str, reference: str, target: str, kind: str)
 
 
 if __name__ == "__main__":
-    sys.exit(still_fails(*sys.argv[2:]) if sys.argv[1] == "check" else not run(*sys.argv[2:]))
+    sys.exit(
+        {"once": lambda *words: not run(*words), "decode": decode, "check": still_fails}[sys.argv[1]](*sys.argv[2:])
+    )

@@ -38,7 +38,10 @@ class Decoder(Builder):
         super().__init__()
         self.stored = weights
         rates = np.tile(ROPE_BASE ** (np.arange(0, HEAD_WIDTH, 2) / -HEAD_WIDTH), 2).astype(np.float32)
-        angles = self.op("Mul", self.op("Unsqueeze", self.op("Cast", "positions", to=1), [1]), rates)
+        positions = self.op("Reshape", "position_ids", [-1, 1])
+        angles = self.op("Mul", self.op("Cast", positions, to=1), rates)
+        so_far = self.op("Range", 0, self.op("Add", self.op("ReduceMax", positions, keepdims=0), 1), 1)
+        self.future = self.op("Where", self.op("Greater", so_far, positions), np.float32(-1e30), np.float32(0))
         self.cos, self.sin = self.op("Cos", angles), self.op("Sin", angles)
 
     def norm(self, x: str, name: str) -> str:
@@ -70,7 +73,8 @@ class Decoder(Builder):
             self.heads(normed, f"{name}.self_attn.q_proj", True),
             self.op("Transpose", cached["k"], perm=[0, 2, 1]),
         )
-        mixed = self.op("MatMul", self.op("Softmax", self.op("Mul", scores, np.float32(HEAD_WIDTH**-0.5))), cached["v"])
+        scores = self.op("Add", self.op("Mul", scores, np.float32(HEAD_WIDTH**-0.5)), self.future)
+        mixed = self.op("MatMul", self.op("Softmax", scores), cached["v"])
         merged = self.op("Reshape", self.op("Transpose", mixed, perm=[1, 0, 2]), [0, WIDTH])
         x = self.op("Add", x, self.linear(merged, f"{name}.self_attn.o_proj"))
         normed = self.norm(x, f"{name}.post_attention_layernorm")
@@ -82,12 +86,12 @@ class Decoder(Builder):
 
 
 def build(weights: dict[str, np.ndarray], part: onnx.ModelProto | None) -> onnx.ModelProto:
-    """Return the model, with `part` spliced into its middle. It takes one token at a time, so it needs no mask."""
+    """Return the model, with `part` spliced into its middle. It takes one text at a time, so it needs no mask."""
     decoder = Decoder(weights)
-    x = decoder.op("Gather", weights["embed_tokens"], "tokens")
+    x = decoder.op("Gather", weights["embed_tokens"], decoder.op("Reshape", "input_ids", [-1]))
     for index in range(LAYERS):
         x = decoder.layer(decoder.splice(x, WIDTH, part, gain=30) if part and index == LAYERS // 2 else x, index)
-    decoder.op("MatMul", decoder.norm(x, "norm"), weights["embed_tokens"].T, out="logits")
+    decoder.op("Unsqueeze", decoder.op("MatMul", decoder.norm(x, "norm"), weights["embed_tokens"].T), [0], out="logits")
 
     def caches(tense: str) -> list[onnx.ValueInfoProto]:
         names = [f"{tense}_{kind}{index}" for index in range(LAYERS) for kind in "kv"]
@@ -95,12 +99,23 @@ def build(weights: dict[str, np.ndarray], part: onnx.ModelProto | None) -> onnx.
             helper.make_tensor_value_info(name, TensorProto.FLOAT, [SHARED_HEADS, tense, HEAD_WIDTH]) for name in names
         ]
 
-    inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, [1]) for name in ("tokens", "positions")]
-    logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, [1, None])
+    inputs = [
+        helper.make_tensor_value_info(name, TensorProto.INT64, [1, "new"]) for name in ("input_ids", "position_ids")
+    ]
+    logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, [1, "new", None])
     graph = helper.make_graph(
         decoder.nodes, "smollm", inputs + caches("past"), [logits, *caches("present")], decoder.weights
     )
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+
+
+def prompt_tokens() -> list[int]:
+    vocabulary = read_vocabulary()
+    return [vocabulary[token] for token in PROMPT]
+
+
+def read_vocabulary() -> dict[str, int]:
+    return json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())["model"]["vocab"]
 
 
 def with_part(part: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
@@ -108,13 +123,12 @@ def with_part(part: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, np.ndar
 
     The model without `part` must complete that prompt correctly.
     """
-    weights = read_weights()
-    vocabulary = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())["model"]["vocab"]
+    weights, vocabulary = read_weights(), read_vocabulary()
     session = onnxruntime.InferenceSession(build(weights, None).SerializeToString(), providers=["CPUExecutionProvider"])
     names = [value.name for value in session.get_inputs()]
     cache = [np.zeros((SHARED_HEADS, 0, HEAD_WIDTH), np.float32)] * (2 * LAYERS)
     for position, token in enumerate(PROMPT):
-        feed = dict(zip(names, [np.array([vocabulary[token]]), np.array([position]), *cache]))
+        feed = dict(zip(names, [np.array([[vocabulary[token]]]), np.array([[position]]), *cache]))
         logits, *cache = session.run(None, feed)
     if logits.argmax() != vocabulary[ANSWER]:
         raise RuntimeError("the graph does not compute what the real model does")
