@@ -21,8 +21,8 @@ UNPOOLING = """g (float[1,2,H,W] image) => (float[?,?,?,?] y) <int64[2] two = {-
     c = Conv <pads = [1,1,1,1]> (image, w) r = Relu (c) p, i = MaxPool <kernel_shape = [2,2], strides = [2,2]> (r)
     u = MaxUnpool <kernel_shape = [2,2], strides = [2,2]> (p, i) rows = Reshape (u, two)
     normed = BatchNormalization (rows, a, a, a, a) y = Reshape (normed, four) }"""
-DECODER = """g (int64[1,T] ids, float16[1,P,32] past) => (float16[1,T,50] logits, float16[1,?,32] present) {
-    e = Gather (table, ids) k = MatMul (e, wk) present = Concat <axis = 1> (past, k)
+DECODER = """g (int64[1,T] input_ids, float16[1,P,32] past) => (float16[1,T,50] logits, float16[1,?,32] present) {
+    e = Gather (table, input_ids) k = MatMul (e, wk) present = Concat <axis = 1> (past, k)
     t = Transpose <perm = [0,2,1]> (present) s = MatMul (e, t) p = Softmax (s) v = MatMul (p, present)
     logits = MatMul (v, out) }"""
 UPSAMPLING = """g (float[1,3,12,12] image) => (float[1,2,18,18] y) <float[4] scales = {1,1,1.5,1.5}> {
@@ -63,7 +63,7 @@ import onnxruntime
 session = onnxruntime.InferenceSession("decoder.onnx", providers=["CPUExecutionProvider"])
 past = np.zeros((1, 0, 32), np.float16)
 for ids in ([3, 17, 5, 40], [9], [22]):
-    _, past = session.run(None, {"ids": np.array([ids]), "past": past})
+    _, past = session.run(None, {"input_ids": np.array([ids]), "past": past})
 """
 
 

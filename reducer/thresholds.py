@@ -11,7 +11,7 @@ FLOAT32_TOLERANCE = 1e-3  # healthy networks reach 8e-4 under TF32, which is CUD
 FLOAT16_TOLERANCE = 1e-2  # ten times the type's rounding; healthy networks reach 2e-3
 BFLOAT16_TOLERANCE = 5e-2  # the type has three bits fewer than float16
 INT8_TOLERANCE = 1e-1  # for a side that is told to compute float32 tensors in 8 bits
-# Healthy quantized models stay below these against their originals; docs/conversions.md has the measurements.
+# Healthy quantized models stay below these against their originals.
 EIGHT_BIT_CONVERSION_TOLERANCE = 0.15
 FOUR_BIT_CONVERSION_TOLERANCE = 0.5
 # Below this, float32's own rounding explains a difference, and no cause is looked for.
@@ -54,7 +54,7 @@ CLEARLY_NEARER = 4
 # A search keeps a relative error above the first of these that it started above, or it would drift into rounding.
 LARGE_ERRORS = (0.02, 0.01)
 
-# --- Is a lossy conversion right, where the user has given no --metric? docs/conversions.md has the rule.
+# --- Is a lossy conversion right, where the user has given no --metric? docs/metrics.md has the rule.
 
 # Labels hold if this fraction of them agrees. Any change of precision flips a few that are nearly tied.
 AGREEING_LABELS = 0.98

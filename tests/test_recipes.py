@@ -204,3 +204,11 @@ def test_14_a_program_on_opencv():
     if found["verdict"] == "agree" and not cv2.__version__.startswith("5.1."):
         pytest.skip("this release of OpenCV runs the model")
     assert (found["exit_code"], support.operators()) == (0, ["Resize"]), found["summary"]
+
+
+def test_15_a_language_model_writes_another_text():
+    compare, reduce = recipe(15)
+    assert run(compare, "--target", "cpu")["generation"]["first_difference"] is None
+    faulty = on("standin", op="Concat", when="x[0].size > 0", gain=-1.0)
+    assert run(compare, *faulty)["generation"]["first_difference"] == 1
+    assert (run(reduce, *faulty)["exit_code"], support.operators()) == (0, ["Concat"])

@@ -3,6 +3,7 @@
 The values are written out and never computed from those numbers, so that doubling or halving one fails a test.
 """
 
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,8 +18,9 @@ from reducer.diagnose import bugs, investigate
 from reducer.diagnose.weigh import weigh
 from reducer.oracle.comparator import Comparator
 from reducer.oracle.failure import Failure, Status, Trial
-from reducer.oracle.figures import Figures
+from reducer.oracle.figures import Figures, Labels, Pair, Spread, find_picks
 from reducer.oracle.metric import Metric, Ruling
+from reducer.oracle.outputs import Kind, Output, Reading
 from reducer.oracle.recording import Recorder
 from reducer.rounding import causes, number_types, step_functions
 from reducer.rounding.causes import Cause
@@ -244,25 +246,28 @@ def test_a_search_keeps_a_large_error_large(at_first, now, is_kept):
 # --- Is a lossy conversion right?
 
 
+OPEN = Ruling.MEASURES_DISAGREE
+
+
+def ruling_on(kind=Kind.UNKNOWN, **figures):
+    metric = Metric(is_lossy=True, outputs={"y": Output(kind)})
+    return metric.on_output("y", Figures(counted=1, **figures), Tolerance(0.15))
+
+
+def labels_with(agreeing, rows, centred_error=0.0, kl=0.0):
+    true_labels = Counter({"one": rows // 2, "other": rows - rows // 2})
+    return {Reading(1): Labels(rows, agreeing, kl * rows, 0, true_labels, Spread(centred_error**2, 1))}
+
+
 def ruling_on_scores(agreeing=1000, rows=1000, centred_error=0.1, kl=0.0, is_beyond=False):
-    figures = Figures(
-        is_beyond,
-        rows=rows,
-        agreeing=agreeing,
-        divergence=kl * rows,
-        error_squares=centred_error**2,
-        squares=1,
-        may_be_scores=True,
-    )
-    return Metric(is_lossy=True).on_output("y", figures, Tolerance(0.15))
+    return ruling_on(is_beyond=is_beyond, may_be_scores=True, by_reading=labels_with(agreeing, rows, centred_error, kl))
 
 
 @pytest.mark.parametrize(
-    ("agreeing", "of_labels", "of_scores"), [(981, Ruling.RIGHT, Ruling.RIGHT), (979, Ruling.WRONG, Ruling.OPEN)]
+    ("agreeing", "of_labels", "of_scores"), [(981, Ruling.RIGHT, Ruling.RIGHT), (979, Ruling.WRONG, OPEN)]
 )
 def test_labels_hold_if_nearly_all_agree(agreeing, of_labels, of_scores):
-    labels = Figures(rows=1000, agreeing=agreeing, is_float=False)
-    assert Metric(is_lossy=True).on_output("y", labels, Tolerance(0.15)) is of_labels
+    assert ruling_on(is_float=False, by_reading=labels_with(agreeing, 1000)) is of_labels
     assert ruling_on_scores(agreeing) is of_scores
 
 
@@ -270,28 +275,67 @@ def test_labels_hold_if_nearly_all_agree(agreeing, of_labels, of_scores):
     ("agreeing", "centred_error", "ruling"),
     [
         (860, 0.03, Ruling.RIGHT),
-        (840, 0.03, Ruling.OPEN),
+        (840, 0.03, OPEN),
         (950, 0.045, Ruling.RIGHT),
-        (950, 0.055, Ruling.OPEN),
+        (950, 0.055, OPEN),
         (0, 0.0045, Ruling.RIGHT),
-        (0, 0.0055, Ruling.OPEN),
+        (0, 0.0055, OPEN),
     ],
 )
 def test_tied_labels_may_flip_if_the_scores_have_barely_moved(agreeing, centred_error, ruling):
     assert ruling_on_scores(agreeing, centred_error=centred_error) is ruling
 
 
-@pytest.mark.parametrize(("centred_error", "ruling"), [(0.23, Ruling.OPEN), (0.27, Ruling.WRONG)])
+@pytest.mark.parametrize(("centred_error", "ruling"), [(0.23, OPEN), (0.27, Ruling.WRONG)])
 def test_scores_have_changed_beyond_a_centred_error_of_a_quarter(centred_error, ruling):
     assert ruling_on_scores(agreeing=900, centred_error=centred_error) is ruling
     assert ruling_on_scores(agreeing=4, rows=4, centred_error=centred_error, is_beyond=True) is ruling
 
 
-@pytest.mark.parametrize(("kl", "ruling"), [(0.09, Ruling.OPEN), (0.11, Ruling.WRONG)])
+@pytest.mark.parametrize(("kl", "ruling"), [(0.09, OPEN), (0.11, Ruling.WRONG)])
 def test_scores_have_changed_beyond_a_divergence_of_a_tenth(kl, ruling):
     assert ruling_on_scores(agreeing=4, rows=4, kl=kl, is_beyond=True) is ruling
 
 
-@pytest.mark.parametrize(("rows", "ruling"), [(32, Ruling.OPEN), (31, Ruling.WRONG)])
+@pytest.mark.parametrize(("rows", "ruling"), [(32, OPEN), (31, Ruling.WRONG)])
 def test_too_few_agreeing_labels_do_not_speak_for_changed_scores(rows, ruling):
     assert ruling_on_scores(agreeing=rows, rows=rows, kl=1, is_beyond=True) is ruling
+
+
+@pytest.mark.parametrize(("cosine", "ruling"), [(0.991, OPEN), (0.989, Ruling.WRONG)])
+def test_an_embedding_beyond_the_tolerance_may_be_right_if_it_keeps_its_direction(cosine, ruling):
+    assert ruling_on(Kind.EMBEDDING, is_beyond=True, cosine=cosine) is ruling
+
+
+@pytest.mark.parametrize(("largest", "ruling"), [(0.45, Ruling.RIGHT), (0.55, Ruling.WRONG)])
+def test_a_state_is_wrong_by_itself_only_if_it_is_far_off(largest, ruling):
+    assert ruling_on(Kind.STATE, is_beyond=True, largest=largest) is ruling
+
+
+# --- The control of a metric
+
+
+@pytest.mark.parametrize(("gain", "follows"), [(0.55, True), (0.45, False)])
+def test_scores_follow_the_truth_if_they_keep_half_of_its_variation(gain, follows):
+    truth = np.array([[9.0], [11.0]])
+    assert Spread.of(truth, 3 + gain * truth).follows_truth is follows
+
+
+# --- Has a decoder chosen another token at a near tie?
+
+
+@pytest.mark.parametrize(
+    ("largest", "tolerance", "lead", "is_clear"),
+    [
+        (10, 1e-3, 0.018, False),
+        (10, 1e-3, 0.022, True),
+        (10, 0.15, 0.18, False),
+        (10, 0.15, 0.22, True),
+        (100, 0.15, 0.23, False),
+        (100, 0.15, 0.27, True),
+    ],
+)
+def test_a_near_tie_is_within_the_tolerance_and_small(largest, tolerance, lead, is_clear):
+    logits = np.array([[largest, largest - lead]])
+    [pick] = find_picks(Pair(logits, logits[:, ::-1], np.ones((1, 2), bool)), Tolerance(tolerance))
+    assert pick.is_clear is is_clear

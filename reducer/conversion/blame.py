@@ -250,7 +250,8 @@ def _measure_effects(
     effects = {}
     for name in names if not plain.fault else ():
         wanted, got = values[name]
-        error = np.nan_to_num(got - wanted, posinf=0, neginf=0).astype(wanted.dtype)
+        with np.errstate(invalid="ignore"):  # a mask is infinite on both sides
+            error = np.nan_to_num(got - wanted, posinf=0, neginf=0).astype(wanted.dtype)
         moved = comparator.reference.resume(opened, [{**feed, f"{name}_error": error}], comparator.timeout)
         if moved.fault or comparator.should_stop():
             break

@@ -138,8 +138,7 @@ def _find_grid(case: Case, name: str, whole_type: int, weights: Mapping[str, Ten
     return None
 
 
-@dataclass(frozen=True)
-class Matches:
+class Matches(NamedTuple):
     """Matches hold the tap and the errors of each matched tensor, all by the original's names."""
 
     taps: Mapping[str, Tap]  # in the order of the graph, the inputs first

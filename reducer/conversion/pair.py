@@ -76,6 +76,7 @@ def load_original(path: Path, converted: ModelFile) -> ModelFile:
         return original
     model = graph.copy_of(original.as_written)
     if POSITIONS in ours:
+        rename_all(model.graph, lambda name: f"own_{name}" if name == POSITIONS else name)
         model.graph.input.extend(value for value in converted.as_written.graph.input if value.name == POSITIONS)
     else:
         graph.retain(model.graph.input, [value.name != POSITIONS for value in model.graph.input])

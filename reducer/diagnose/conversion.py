@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
 
-from ..conversion import blame, match, pair, tolerance
+from ..conversion import blame, branches, match, pair, tolerance
 from ..conversion.blame import Restorations, Samples
+from ..conversion.match import Matches
 from ..conversion.pair import Pair, load_original, make_pair
 from ..conversion.restore import Regions
 from ..errors import UsageError, last_words
@@ -92,6 +93,8 @@ class Converted:
         # A difference between the sides that is normal has no part in what went wrong.
         others = [one for one in report.findings if one.bug or one.unshared or one.error > comparator.tolerance.share]
         findings = sort_by_severity([self.finding, *others])
+        # The measures of the restored model would seem to contradict the finding.
+        report = replace(report, measures=None)
         return replace(report, findings=findings, passes=False, target_sessions=self.sessions + report.target_sessions)
 
     def restore_more_regions(self, job: Job, comparator: Comparator) -> "Converted | None":
@@ -180,14 +183,26 @@ def _rank_regions(
     target = None if comparator.target is comparator.reference else comparator.target
     recorder = job.recorder(comparator.timeout, target)
     near = min(max(NEAR * tolerance.default_tolerance(pair.original, pair.converted), LEAST_NEAR), MOST_NEAR)
-    on_one = pair.for_matching(failure.run)
-    regions = Regions(pair, match.match_tensors(on_one, recorder.fetch, near))
-    if not tolerance.added_tolerance(pair.original, pair.converted):  # nearly all regions are exact
-        return RankedRegions(user_model, regions, blame.rank_by_local_error(regions), failure.run)
-    ranked = blame.rank_by_effect(
-        regions, on_one.original, comparator.with_metric(feeds=[user_model.feeds[failure.run]])
-    )
-    return RankedRegions(user_model, regions, ranked, failure.run)
+
+    def match_on(both: Pair, sample: int) -> Matches:
+        return match.match_tensors(both.for_matching(sample), recorder.fetch, near)
+
+    def rank(regions: Regions, sample: int) -> list[str]:
+        if not tolerance.added_tolerance(pair.original, pair.converted):  # nearly all regions are exact
+            return blame.rank_by_local_error(regions)
+        on_sample = comparator.with_metric(feeds=[user_model.feeds[sample]])
+        return blame.rank_by_effect(regions, regions.pair.for_matching(sample).original, on_sample)
+
+    samples = branches.sample_for_each_branch(pair, failure.run)
+    if not samples:
+        regions = Regions(pair, match_on(pair, failure.run))
+        return RankedRegions(user_model, regions, rank(regions, failure.run), failure.run)
+    moved_out, matches, rankings = branches.move_out(pair), [], []
+    for branch, sample in samples.items():
+        matches.append(match_on(branches.only_branch(moved_out, branch, shows_results=True), sample))
+        rankings.append(rank(Regions(branches.only_branch(moved_out, branch), matches[-1]), sample))
+    of_both = branches.BranchRegions(moved_out, matches)
+    return RankedRegions(user_model, of_both, of_both.merge_rankings(rankings), failure.run)
 
 
 def _restore_fewest_regions(job: Job, converted: Converted, search: RankedRegions, comparator: Comparator) -> Converted:

@@ -92,7 +92,8 @@ def without_repeated_start(samples: Iterable[NamedSample], state: Mapping[str, s
 
 
 def _stem(name: str) -> str:
-    return ENDS.sub("", name.lower())
+    """Return what a state's input and output have in common. A model's only cache may be named just past."""
+    return ENDS.sub("", name.lower()) or ("cache" if name.lower().startswith(("past", "present")) else "")
 
 
 def _fits(output: Port, given: Port) -> bool:

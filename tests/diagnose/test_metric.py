@@ -14,7 +14,7 @@ from tests import support
 from tests.support import noise, parse, standin
 
 ENDS = "g (float[N,2] x, float[N,2] error, int64[N] real) => (float[N,2] y, float[N,2] z)"
-RIGHT = np.float32([[4, 0], [0, 2], [1, 0], [3, 4]])
+RIGHT = np.float32([[10, 0], [0, 10], [1, 0], [3, 4]])
 ERROR = np.float32([[0, 0], [0, 0], [0, 2], [1, -1]])  # the last two labels change
 
 
@@ -30,7 +30,7 @@ def test_each_kind_has_its_true_figure():
         p, q = (np.exp(row) / np.exp(row).sum() for row in (p, q))
         return (p * np.log(p / q)).sum()
 
-    figures = {"max": 0.5, "cosine": 5**-0.5, "top1": 0.5, "kl": np.mean(list(map(divergence, RIGHT, RIGHT + ERROR)))}
+    figures = {"max": 0.2, "cosine": 5**-0.5, "top1": 0.5, "kl": np.mean(list(map(divergence, RIGHT, RIGHT + ERROR)))}
     assert compared(metric="max:1").findings["measures"]["y"] == pytest.approx(figures)
     for kind, figure in figures.items():
         loose, strict = (figure * 1.01, figure * 0.99)[:: 1 if kind in ("max", "kl") else -1]
@@ -106,8 +106,8 @@ LOGITS, SURE = noise(200, 50), np.float32([3, -3]) * np.sign(noise(96, 1))
     [
         (LOGITS, LOGITS + 0.02 * noise(200, 50, seed=1), Ruling.RIGHT),
         (LOGITS - 100, LOGITS - 100 + 0.8 * noise(200, 50, seed=1), Ruling.WRONG),
-        (LOGITS - 100, LOGITS - 100 + 0.15 * noise(200, 50, seed=1), Ruling.OPEN),
-        (SURE, SURE * (1 + 0.1 * noise(96, 1, seed=1)), Ruling.OPEN),
+        (LOGITS - 100, LOGITS - 100 + 0.15 * noise(200, 50, seed=1), Ruling.MEASURES_DISAGREE),
+        (SURE, SURE * (1 + 0.1 * noise(96, 1, seed=1)), Ruling.MEASURES_DISAGREE),
         (SURE, SURE * np.sign(noise(96, 1, seed=1) + 0.6), Ruling.WRONG),
         (SURE[:1], SURE[:1] / 20, Ruling.WRONG),
         (np.ones((1, 3, 8, 8), np.float32), 1 + 0.01 * noise(1, 3, 8, 8), Ruling.RIGHT),
