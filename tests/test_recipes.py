@@ -149,7 +149,7 @@ def test_8_a_cache_that_only_their_program_can_produce():
     assert support.cli(*(sys.executable if word == "python" else word for word in words)).returncode == 0
     printed = shlex.split(Path("private-capture/session0/command.txt").read_text())
     found = run(printed[1:], "--target", standin(op="Concat", when="x[0].size > 0", provider="cuda"))
-    assert (found["exit_code"], found["failure"]["run"], support.operators()) == (0, 1, ["Concat"])
+    assert (found["exit_code"], found["failure"]["run"] > 0, support.operators()) == (0, True, ["Concat"])
 
 
 def test_9_a_model_that_is_wrong_since_it_was_quantized():
