@@ -40,7 +40,7 @@ def padded(draw):
 def tiling_pools(draw):
     kernel = draw(st.lists(st.sampled_from([1, 3, 4, 6, 9]), min_size=2, max_size=2))
     shape = [1, 2, *(width + draw(st.integers(0, 12)) for width in kernel)]
-    return model_of(draw(st.sampled_from(rewrites.POOLS)), shape, kernel_shape=kernel, strides=kernel)
+    return model_of(draw(st.sampled_from(rewrites.windows.POOLS)), shape, kernel_shape=kernel, strides=kernel)
 
 
 @st.composite

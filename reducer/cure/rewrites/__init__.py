@@ -1,0 +1,62 @@
+"""A rewrite computes the same mathematics with other nodes. This cure works on any engine, and from any language.
+
+A rewrite is a function in the table at the end. It gets one node, and gives the nodes that take its place, or None
+where it does not apply. It relies only on sizes that the model declares, so it holds for all inputs.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx.inliner
+from onnx import AttributeProto, ModelProto, NodeProto, TypeProto, defs, helper, numpy_helper
+
+from ...model import graph, tensors
+from ...model.graph import key_of
+from ...model.names import rename_all
+from .general import apart_by_max, apart_by_reshape, by_definition, with_defaults
+from .numerics import centred_first, largest_first
+from .place import Nodes, Place
+from .windows import as_conv, as_two_pools, padded_first, with_pads
+
+
+class CannotRewrite(Exception):
+    """A rewrite does not apply to the node that it was chosen for, or that node is missing."""
+
+
+def apply(model: ModelProto, chosen: Mapping[str, str]) -> None:
+    """Rewrite nodes in place, at any depth of the main graph, or raise CannotRewrite.
+
+    `chosen` maps each of these nodes to the name of its rewrite.
+    """
+    types, left = graph.inferred_types(model), set(chosen)
+    for scope in reversed(list(graph.nested(model.graph))):  # a body first, since its node is copied with its graph
+        if left.isdisjoint(map(key_of, scope.node)):
+            continue
+        edited = []
+        for node in scope.node:
+            rewrite = REWRITES.get(chosen.get(key_of(node), ""))
+            nodes = rewrite(Place(node, types, model)) if rewrite else [node]
+            if nodes is None:
+                raise CannotRewrite
+            edited += nodes
+        graph.assign(scope.node, edited)
+    if not left <= {name for node in graph.all_nodes(model) for name in node.output}:
+        raise CannotRewrite
+
+
+# The smallest edits come first. Each name ends the sentence "These nodes are ...".
+REWRITES: dict[str, Callable[[Place], Nodes]] = {
+    "given their default attributes": with_defaults,
+    "given their pads in numbers": with_pads,
+    "kept from fusing by a Reshape": apart_by_reshape,
+    "kept from fusing by a Max": apart_by_max,
+    "split into two pools": as_two_pools,
+    "turned into a Conv": as_conv,
+    "given their padding by a Pad": padded_first,
+    "given a centred input": centred_first,
+    "computed with the largest term taken out": largest_first,
+    "replaced by ONNX's definition of their operator": by_definition,
+}
