@@ -60,9 +60,7 @@ def _run_round(
     A `known` bug spares the search for one.
     """
     if _has_users_metric(whole) and whole.is_settled:
-        return Round(
-            Finding(MeetsMetric(whole.checked_error, whole.comparator.metric.judges_text), error=whole.relative_error)
-        )
+        return Round(Finding(MeetsMetric(whole.comparator.metric.judges_text), error=whole.relative_error))
     progress = Progress(job, whole.case, whole.user_model.names, whole.comparator.fetch)
     cause: Bug | Round | None = None
     job.pool.meter.enforce(job.control.seconds_late)

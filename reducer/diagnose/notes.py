@@ -61,9 +61,12 @@ def on_state(user_model: UserModel) -> list[str]:
 
 
 def on_metric(metric: Metric) -> list[str]:
-    """Return a note for each function of the user's that cannot fail."""
+    """Return a note for each function of the user's that cannot fail, and one for texts that cannot end."""
     idle = [function.name for function in metric.functions if function.reads_nothing]
-    return [f"Your function '{name}' never reads the outputs, so it only shows that the model runs." for name in idle]
+    notes = [f"Your function '{name}' never reads the outputs, so it only shows that the model runs." for name in idle]
+    if metric.decoder and not metric.decoder.language.end_tokens:
+        notes.append("No end token is known, so each text has its full length. generation_config.json would name it.")
+    return notes
 
 
 def on_skipped_files(options: Options) -> list[str]:

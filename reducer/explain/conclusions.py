@@ -93,7 +93,6 @@ class Agreement(Conclusion):
 class MeetsMetric(Conclusion):
     """The model is right by the user's metric."""
 
-    relative_error: float
     is_text: bool = False  # the metric is that of --generate
 
 

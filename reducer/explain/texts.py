@@ -58,7 +58,9 @@ def find_partings(
             partings.append(Parting(label, true, true))
         else:
             step = differing[0] if clear is None else clear
-            actual = own[row] if own and step == differing[0] else [*true[:step], chosen[step].actual]
+            actual: Tokens = [*true[:step], chosen[step].actual]
+            if own and own[row][: step + 1] == actual:
+                actual = own[row]
             ties = len(differing) if clear is None else differing.index(clear)
             partings.append(Parting(label, true, actual, step, chosen[step], ties))
     return partings

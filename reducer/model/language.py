@@ -18,13 +18,14 @@ USUAL_END_TOKENS = {"</s>", "<eos>", "<end_of_turn>", "<|endoftext|>", "<|end_of
 
 @dataclass(frozen=True)
 class Language:
-    """A language holds the files beside a model, or one folder above it."""
+    """A language holds the files beside a model or one folder above it, or else those of the model's original."""
 
-    model: Path
+    models: Sequence[Path]
 
     def _find(self, name: str) -> Path | None:
-        folder = self.model.absolute().parent  # not resolved, since a download is a link into a folder of hashes
-        return next((path for path in (folder / name, folder.parent / name) if path.is_file()), None)
+        # A path is not resolved, since a download is a link into a folder of hashes.
+        folders = [folder for model in self.models for folder in model.absolute().parents[:2]]
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
     @cached_property
     def settings(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
+from ..errors import UsageError
 from ..model import graph, tensors
 
 NAME_OF_SCORES = re.compile(r"logit|score|prob", re.IGNORECASE)
@@ -82,7 +83,9 @@ class Output:
 
     def _class_axes(self, truth: np.ndarray) -> list[int]:
         """Return the axes that may hold the classes. Models put them last, or right after the batch."""
-        if self.axis is not None and -truth.ndim <= self.axis < truth.ndim:
+        if self.axis is not None and truth.ndim:
+            if not -truth.ndim <= self.axis < truth.ndim:
+                raise UsageError(f"--class-axis {self.axis} is no axis of an output of the shape {list(truth.shape)}")
             return [self.axis % truth.ndim]
         if truth.ndim < 3:
             return [truth.ndim - 1] if truth.ndim else []

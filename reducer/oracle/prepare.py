@@ -100,9 +100,8 @@ def read_samples(file: ModelFile, options: Options) -> Iterator[NamedSample]:
 
 def _as_decoder(file: ModelFile, options: Options) -> Decoder:
     main = file.as_written.graph
-    return Decoder(
-        input_ports(file), inputs.ports(main.output), file.state or state.likely(main), Language(options.model)
-    )
+    language = Language([path for path in (options.model, options.original) if isinstance(path, Path)])
+    return Decoder(input_ports(file), inputs.ports(main.output), file.state or state.likely(main), language)
 
 
 def make_user_model(

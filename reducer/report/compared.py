@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ..explain.findings import Compared, SampleResult
+from ..oracle.metric import Measures
 from . import measures, texts, wording
 from .layout import Rows, labelled, lay_out_summary
 from .summary import brief
@@ -28,7 +29,7 @@ def summary(found: Compared) -> str:
     worst_first = sorted(wrong or found.samples, key=lambda sample: sample.severity, reverse=True)
     named = [sample for sample in worst_first if sample.fault or math.isinf(sample.severity[-1]) or not found.texts]
     rows += labelled(
-        "Worst", [f"{one.name}: {_describe_sample(one)}" for one in named[: SAMPLES_NAMED if wrong else 1]]
+        "Worst", [f"{one.name}: {_describe_sample(one, measured)}" for one in named[: SAMPLES_NAMED if wrong else 1]]
     )
     rows += [("Note", note) for note in found.notes]
     return f"{_answer(found)}\n\n{lay_out_summary(rows, '', measures.ask(measured).advice if found.is_open else step)}"
@@ -47,7 +48,7 @@ def _answer(found: Compared) -> str:
     ):
         return f"The model {'fails' if wrong else 'passes'}: {texts.verdict(found.texts)}."
     if wrong and not found.measures.metric.judges_text and (missed := measures.describe_missed_limit(found.measures)):
-        return f"The model misses your metric on {total}: {missed}."
+        return f"The model misses your metric over {total}: {missed}."
     return f"The model fails: {wrong:,} of {total} failed." if wrong else f"The model passes: {total} passed."
 
 
@@ -74,11 +75,12 @@ def as_json(found: Compared) -> dict[str, Any]:
     }
 
 
-def _describe_sample(sample: SampleResult) -> str:
+def _describe_sample(sample: SampleResult, measured: Measures) -> str:
     """Describe how one sample fails, or which of its outputs differ most."""
     if sample.fault:
         return f"the target fails ({brief(sample.fault.text)})"
-    worst_first = sorted(sample.errors, key=sample.errors.__getitem__, reverse=True)
+    judged = [name for name in sample.errors if not measured.metric.decides or measures.is_worth_a_line(measured, name)]
+    worst_first = sorted(judged, key=sample.errors.__getitem__, reverse=True)
     differing = [
         f"in '{name}', {wording.describe_error(sample.errors[name])}" for name in worst_first if sample.errors[name]
     ]

@@ -8,7 +8,7 @@ from ..oracle.metric import TEXT, Limit, Measures, Metric, Ruling
 from ..oracle.outputs import Kind, Output, Reading
 from ..standalone.compare import Tolerance
 from ..standalone.processes import command_line
-from .wording import describe_error, finite, percent
+from .wording import count, describe_error, finite, percent
 
 OUTPUTS_NAMED = 3
 KINDS_IN_JSON = ("max", "cosine", "top1", "kl")
@@ -25,14 +25,14 @@ def describe_outputs(measures: Measures, most: int | None = OUTPUTS_NAMED) -> li
     """Return a line of figures for each of the worst outputs. There are none where the relative error says it all."""
     if not measures.metric.decides:
         return []
-    worst = [(name, figures) for name, figures in measures.worst_first() if _is_worth_a_line(measures, name)][:most]
+    worst = [(name, figures) for name, figures in measures.worst_first() if is_worth_a_line(measures, name)][:most]
     lines = [f"{name}: {_describe_output(measures.metric, name, figures)}" for name, figures in worst]
     if measures.score.refused:
         lines.append(f"Your function refuses {measures.score.refused} of the samples.")
     return lines
 
 
-def _is_worth_a_line(measures: Measures, name: str) -> bool:
+def is_worth_a_line(measures: Measures, name: str) -> bool:
     """Return whether an output is a result, or else a state that is not right."""
     ruling = measures.metric.on_output(name, measures.score.figures[name], measures.tolerance)
     return measures.metric.kind_of(name) is not Kind.STATE or ruling is not Ruling.RIGHT
@@ -120,6 +120,8 @@ def _describe_output(metric: Metric, name: str, figures: Figures) -> str:
     if not figures.is_float or asked & {"top1", "kl"} or (figures.may_be_scores and not is_values):
         names_axis = len(readings) > 1 or metric.outputs.get(name, Output()).axis not in (None, -1)
         parts += [_describe_labels(*entry, kind, figures.is_float, names_axis) for entry in readings.items()]
+    if ties := sum(pick.actual != pick.expected and not pick.is_clear for step in figures.picks for pick in step):
+        parts.append(f"another token at {count(ties, 'near tie')}")
     return ", ".join(parts)
 
 

@@ -18,7 +18,9 @@ def verdict(texts: Texts) -> str:
         return f"it writes {same}" + ("" if worst.step is None else ", except at a near tie")
     if total == 1:
         return f"it writes another text from step {worst.step} on"
-    return f"it writes another text for {sum(one.is_clear for one in texts.partings)} of {total} prompts"
+    tied = sum(one.step is not None and not one.is_clear for one in texts.partings)
+    more = f", and for {tied} more only at a near tie" if tied else ""
+    return f"it writes another text for {sum(one.is_clear for one in texts.partings)} of {total} prompts{more}"
 
 
 def rows(texts: Texts) -> Rows:

@@ -177,7 +177,7 @@ def _agreement(found: kinds.Agreement, finding: Finding) -> Words:
 @_words.register
 def _meets_metric(found: kinds.MeetsMetric, finding: Finding) -> Words:
     answer = "The target writes the same text." if found.is_text else "The target meets your metric."
-    return Words(answer, f"So no node was examined. {_measured(found.relative_error)}.")
+    return Words(answer, "No node was examined, since the outputs are right.")
 
 
 @_words.register

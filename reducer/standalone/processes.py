@@ -57,8 +57,15 @@ def print_any_character() -> None:
 
 
 def command_line(words: Sequence[str]) -> str:
-    """For this system's shell."""
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    """For this system's shell. A word with a line break is escaped as bash and zsh read it, so that it can be pasted."""
+
+    def quoted(word: str) -> str:
+        if word.isprintable():
+            return shlex.quote(word)
+        escaped = os.fsencode(word).decode("latin-1").encode("unicode_escape").decode()
+        return "$'" + escaped.replace("'", "\\'") + "'"
+
+    return subprocess.list2cmdline(words) if os.name == "nt" else " ".join(map(quoted, words))
 
 
 def die_with_parent() -> None:

@@ -135,3 +135,13 @@ def test_a_cache_has_no_labels_and_fails_only_if_it_is_far_off(error, exit_code)
     given = twins(ports, *nodes, none=np.float32(0), error=np.float32([0, 0, 0, error]))
     result = reducer.compare(**given, inputs={"x": noise(9, 4), "past": np.ones((9, 4))}, metric="top1:1")
     assert result.exit_code == exit_code
+
+
+def test_a_sequence_of_maps_has_one_row_of_probabilities_for_each_item():
+    nodes = ["p = Softmax (x) y = ai.onnx.ml.ZipMap <classlabels_int64s = [0,1,2]> (p)", "n = Neg (x) p = Softmax (n)"]
+    for path, text in (("original.onnx", nodes[0]), ("model.onnx", nodes[0].replace("p = Softmax (x)", nodes[1]))):
+        onnx.save(
+            parse(f"g (float[40,3] x) => (seq(map(int64, float)) y) {{ {text} }}", domains={"ai.onnx.ml": 1}), path
+        )
+    result = reducer.compare("model.onnx", original="original.onnx", target="cpu", metric="kl:0.05")
+    assert result.exit_code == 1 and "0 of 40 labels" in result.summary

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -141,11 +142,21 @@ def test_a_prompt_goes_through_the_tokenizer_beside_the_model_or_above_it(folder
     assert reducer.compare(**given).exit_code == 0
 
 
-def test_the_printed_command_keeps_the_prompt_as_one_word():
+@support.posix_only
+def test_the_printed_command_keeps_the_prompt_as_it_is():
     write_tokenizer("tokenizer.json")
-    prompt = "-w1 'w2' $(w3) w4 w5 w6 w7"
+    prompt = "-w1 'w2' $(w3) w4\nw5 \\n é\n"
     result = generate(decoder(**LATE_FAULT), original=decoder(), inputs=None, prompt=prompt)
-    assert f"--prompt={prompt}" in shlex.split(result.findings["next_command"])
+    words = result.summary.partition("Find the cause: ortreduce")[2]
+    assert f"--prompt={prompt}|" in subprocess.check_output(["bash", "-c", f"printf '%s|' {words}"], text=True)
+
+
+def test_the_end_token_may_lie_beside_the_original():
+    Path("far/onnx").mkdir(parents=True)
+    Path("far/config.json").write_text(json.dumps({"eos_token_id": true_text(2)[-1]}))
+    given = {"model": save(decoder()), "inputs": SAMPLE, "target": "cpu", "generate": 5}
+    assert "No end token" in reducer.compare(**given).summary
+    assert parting(reducer.compare(**given, original=save(decoder(), "far/onnx/original.onnx")))[3] == true_text(2)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +200,7 @@ def test_the_shape_of_an_empty_cache(dims, shape):
         json.dumps({"model": {"decoder": {"head_size": 24, "num_key_value_heads": 3}}})
     )
     main = parse(f"g (int64[b,n] input_ids, float16[{dims}] past) => (float16[{dims}] present) {{ }}").graph
-    found = Decoder(ports(main.input), ports(main.output), state.likely(main), Language(Path("model.onnx")))
+    found = Decoder(ports(main.input), ports(main.output), state.likely(main), Language([Path("model.onnx")]))
     cache = found.feed(found.first_step({"input_ids": np.ones((2, 3), int)}))["past"]
     assert (cache.shape, cache.dtype) == (shape, np.float16)
 

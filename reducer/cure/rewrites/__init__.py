@@ -4,18 +4,12 @@ A rewrite is a function in the table at the end. It gets one node, and gives the
 where it does not apply. It relies only on sizes that the model declares, so it holds for all inputs.
 """
 
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-import onnx.inliner
-from onnx import AttributeProto, ModelProto, NodeProto, TypeProto, defs, helper, numpy_helper
+from onnx import ModelProto
 
-from ...model import graph, tensors
+from ...model import graph
 from ...model.graph import key_of
-from ...model.names import rename_all
 from .general import apart_by_max, apart_by_reshape, by_definition, with_defaults
 from .numerics import centred_first, largest_first
 from .place import Nodes, Place

@@ -116,13 +116,15 @@ def outline(feeds: Sequence[Mapping[str, np.ndarray]]) -> list[dict[str, Any]]:
 
 
 def as_array(result: Any) -> np.ndarray:
-    """Any output as one array. A sequence or a map is flattened, and its keys and shapes go into its metadata."""
+    """Any output as one array. A map's keys go into its metadata, as do the shapes of a sequence that is flattened."""
     if isinstance(result, dict):
         keys = sorted(result)
         return with_keys(np.array([result[key] for key in keys]), keys)
     if isinstance(result, list) and result:
         parts = [as_array(item) for item in result]
         keys = list(dict.fromkeys(key for part in parts for key in keys_of(part)))
+        if len({part.shape for part in parts}) == 1:
+            return with_keys(np.stack(parts), keys)
         return with_keys(np.concatenate([part.ravel() for part in parts]), [*keys, str([part.shape for part in parts])])
     array = np.zeros(0) if result is None else np.asarray(result)
     return array.astype(str) if array.dtype == object else array
