@@ -37,3 +37,7 @@ class NotShareable(Exception):
 
 class Lost(NotShareable):
     """The failure did not show again where it had to. The message says where that was."""
+
+
+class Unloadable(UsageError):
+    """An engine refuses the model for a reason that is no bug, such as its version."""

@@ -33,6 +33,7 @@ class Verdict(enum.Enum):
     STALE_CACHE = "stale_cache", NOTHING_TO_REDUCE
     YOUR_PROGRAM = "your_program", NOTHING_TO_REDUCE
     CONVERSION = "conversion", NOTHING_TO_REDUCE
+    MODEL = "model", NOTHING_TO_REDUCE
     UNDECIDED = "undecided", NOTHING_TO_REDUCE
     CANNOT_TELL = "undecided", 2  # a gate in CI must neither pass nor fail on this
     BEYOND_BAR = "beyond_bar", 1

@@ -82,3 +82,9 @@ MOST_ERROR_OF_VARIATION = 0.5
 # and some models shift all logits by -100. A lead of 0.25 makes a token 28% likelier than the other.
 NEAR_TIE_OF_LARGEST_LOGIT = 0.02
 NEAR_TIE_IN_LOGITS = 0.25
+
+# --- Is the model itself at fault?
+
+# A repaired batch must give each row what it gets alone, up to this relative error. Dynamic quantization takes one
+# scale for the whole batch, while rows that mix are off by about their own size.
+MOST_ERROR_BETWEEN_ROWS = 0.1

@@ -1,6 +1,7 @@
 """The `reduce` command finds the causes of a failure and publishes them. docs/architecture.md explains each step."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from ..control import Control
 from ..diagnose import conversion, export, generation, notes
@@ -8,15 +9,19 @@ from ..diagnose.conversion import Converted
 from ..diagnose.fix import add_fix
 from ..diagnose.generation import TrueText
 from ..diagnose.loop import Diagnosis, diagnose
+from ..diagnose.model import Repaired, repair_model
 from ..diagnose.whole_model import OnlyTheTargetRuns, WholeModel, run_users_model
-from ..errors import InvalidGraph, SideCannotStart, UsageError
+from ..errors import InvalidGraph, SideCannotStart, Unloadable, UsageError
 from ..explain.findings import Report
 from ..explain.texts import Texts
 from ..job import Job
 from ..model import inputs
+from ..model import load as model_file
 from ..model.inputs import Sample
 from ..options import Options, TorchModel
 from ..oracle.prepare import UserModel, load_user_model
+from ..repair.declarations import graft_from_original
+from ..repair.flaws import Repair
 from ..report import fixed_file, verdicts
 from ..report.files import PRIVATE_SUFFIXES, REPRO_SUFFIXES, WEB_SUFFIXES
 from ..report.page import publish
@@ -32,27 +37,43 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
     job = Job.of(options, plan, pool, control)
     _refuse_clashing_files(job)
     control.show("load")
+    graft = None
     try:
         user_model = load_user_model(options, plan, pool)
     except InvalidGraph as error:
         if options.original is None:
             raise
-        return publish(_with_note_on_earlier_fix(conversion.report_unloadable(job, str(error)), options), job.outputs)
+        try:
+            graft = _graft(options, error)
+            user_model = load_user_model(options, plan, pool, graft.model)
+        except InvalidGraph:
+            return publish(
+                _with_note_on_earlier_fix(conversion.report_unloadable(job, str(error)), options), job.outputs
+            )
     if options.fix:
         fixed_file.check(options.fix, user_model.file.weight_paths)
-    return _Reduction(job, user_model).result()
+    return _Reduction(job, user_model, graft).result()
+
+
+def _graft(options: Options, error: InvalidGraph) -> Repair:
+    """Return the converted model with the nodes that it has lost, or raise the error again."""
+    original = model_file.load(options.original) if isinstance(options.original, Path) else None
+    if original and (repair := graft_from_original(model_file.parse(options.model), original)):
+        return repair
+    raise error
 
 
 class _Reduction:
     """A _Reduction holds the state of one `reduce` command, from the loaded model to the published result."""
 
-    def __init__(self, job: Job, user_model: UserModel) -> None:
+    def __init__(self, job: Job, user_model: UserModel, graft: Repair | None) -> None:
         self.job, self.notes = job, [*job.plan.notes, *notes.on_skipped_files(job.options)]
         self.notes += notes.on_metric(user_model.metric)
         self.true_texts: list[TrueText] = []
         if job.options.generate:
             user_model, self.true_texts = generation.with_all_steps(job, user_model)
         self.observed: list[Sample] = inputs.read_outputs(job.options.observed, user_model.file.as_written.graph)
+        self.repaired = Repaired(user_model, user_model, [graft]) if graft else None
         self.converted: Converted | None = None
         if isinstance(original := job.options.original, TorchModel):
             self.converted = export.judge_export(job, original, user_model)
@@ -67,9 +88,9 @@ class _Reduction:
         had_fix = job.options.fix is not None and fixed_file.is_earlier_fix(job.options.fix)
         if job.options.fix:
             self._publish_interim(report)  # the fixed model may be large, and the disk may not have room for it
-            report = add_fix(job, report, diagnosis, self.converted)
+            report = add_fix(job, report, diagnosis, self.converted, self.repaired)
         job.control.show("publish")
-        if had_fix and report.fix:
+        if had_fix and report.fix and not report.fix.parts:
             report = replace(report, notes=[*report.notes, f"Replaced, from an earlier run: {job.options.fix}."])
         report = _with_note_on_earlier_fix(report, job.options)
         return publish(report, job.outputs, self.user_model.names, is_final=not job.control.should_stop())
@@ -99,7 +120,7 @@ class _Reduction:
         if self.converted and not self.converted.runs:
             return None
         try:
-            return self._run_with_a_reference(side)
+            return self._run_once_repaired(side)
         except UsageError as error:
             if self._has_broken_conversion:
                 self.notes.append(f"The runtime was not tried: {error}.")
@@ -108,6 +129,21 @@ class _Reduction:
             else:
                 raise
             return None
+
+    def _run_once_repaired(self, side: Side) -> WholeModel:
+        """Run the user's whole model. If the model itself is at fault, go on with its repaired form."""
+        whole = refusal = None
+        try:
+            whole = self._run_with_a_reference(side)
+        except Unloadable as error:
+            refusal = error
+        if self.repaired is None and (repaired := repair_model(self.job, self.user_model, side, whole)):
+            self.repaired, self.user_model = repaired, repaired.user_model
+            return self._run_with_a_reference(side)
+        if whole is None:
+            assert refusal
+            raise refusal
+        return whole
 
     def _run_with_a_reference(self, side: Side) -> WholeModel:
         """Run the user's whole model on both sides.
@@ -150,7 +186,7 @@ class _Reduction:
             return self._diagnose_target(whole.unvaried)  # rounding on inputs of our own is no answer about the user's
         if not diagnosis.has_nothing_to_reduce:
             diagnosis.notes[:0] = notes.if_failing(whole, self.observed)
-        elif not self._has_broken_conversion:  # remarks on a healthy runtime would hide the broken conversion
+        elif not self._has_broken_conversion and not self.repaired:  # remarks on a healthy runtime would hide these
             diagnosis.notes[:0] = notes.if_healthy(whole)
         self.job.log.summarize(whole.comparator.target.sessions)
         return diagnosis
@@ -159,6 +195,7 @@ class _Reduction:
         report = diagnosis.report(self.job, self.observed) if diagnosis else None
         report = self.converted.add_to(report) if self.converted else report
         assert report
+        report = self.repaired.add_to(report) if self.repaired else report
         return replace(
             report,
             notes=[*self.notes, *report.notes],
@@ -191,7 +228,7 @@ def _with_note_on_earlier_fix(report: Report, options: Options) -> Report:
 
     That file stays where this run has none to put in its place, but it must not pass for this run's.
     """
-    if report.fix or options.fix is None or not fixed_file.is_earlier_fix(options.fix):
+    if (report.fix and not report.fix.parts) or options.fix is None or not fixed_file.is_earlier_fix(options.fix):
         return report
     note = f"{options.fix} is from an earlier run, and was left as it was. This run has not checked it."
     return replace(report, notes=[*report.notes, note])

@@ -168,13 +168,14 @@ class Pair:
     suffix: str
 
     def for_matching(self, run: int) -> "Pair":
-        """Return the pair on one sample, in which each float input that is all zeros gets random values.
+        """Return the pair on one sample, in which each float input that holds one value gets random values.
 
-        With a state of zeros, a product could not be told from its sum with that state.
+        With a state of zeros, a product could not be told from its sum with that state, and with weights of one, from
+        its weighted form.
         """
         random, feed = np.random.default_rng(0), dict(self.converted.feeds[run])
         for name, array in feed.items():
-            if array.dtype.kind == "f" and not array.any():
+            if array.dtype.kind == "f" and (not array.any() or (array.size > 1 and (array == 1).all())):
                 feed[name] = random.uniform(0.25, 0.75, array.shape).astype(np.float16).astype(array.dtype)
         return self.fed_like(run, [feed])
 

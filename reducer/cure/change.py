@@ -14,7 +14,7 @@ from typing import Any
 
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, helper
 
-from ..model import graph, tensors
+from ..model import graph, tensors, versions
 from ..model.case import Case
 from ..model.edits import TYPE_ATTRIBUTES
 from ..model.graph import key_of, onnx_versions
@@ -39,6 +39,7 @@ class Change:
     in_float32: tuple[str, ...] = ()
     others_in: tuple[int, ...] = ()  # a type of 16 bits, for all other nodes
     on_cpu: tuple[str, ...] = ()
+    opset: tuple[int, ...] = ()  # the one to convert the whole model to
     # The names of nodes to replace by their values on the reference. That cures nothing, but shows what else is wrong.
     pinned: tuple[str, ...] = ()
 
@@ -82,6 +83,11 @@ class Change:
             narrow(model, element_type, set(self.in_float32), types)
         if self.in_float32:
             widen(model, set(self.in_float32), types, folder)
+        if self.opset:
+            converted = versions.convert(model, self.opset[-1])
+            if converted is None:
+                raise rewrites.CannotRewrite
+            return converted, settings
         return model, settings
 
     def apply(self, comparator: Comparator, case: Case) -> tuple[Comparator, Case]:
@@ -129,16 +135,16 @@ def widen(model: ModelProto, nodes: Collection[str], types: Types, folder: Path)
         _widen_attributes(node, folder)
     half = {name for name, found in types.items() if found in tensors.HALF_TYPES}
     operands = {key_of(node): half.intersection([*node.input, *node.output]) for node in chosen}
-    _compute_in(TensorProto.FLOAT, model, operands, types)
+    compute_in(TensorProto.FLOAT, model, operands, types)
 
 
 def narrow(model: ModelProto, element_type: int, but: Collection[str], types: Types) -> None:
     """Compute all float32 nodes except those in `but` in this type, as far as ONNX defines them for it."""
-    opset = next(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx"))
+    opset = versions.opset_of(model)
     floats = {name for name, found in types.items() if found == TensorProto.FLOAT}
     nodes = [node for node in model.graph.node if key_of(node) not in but and not graph.has_bodies(node)]
     operands = {key_of(node): _of_one_type(node, opset, element_type, floats) for node in nodes}
-    _compute_in(element_type, model, {key: names for key, names in operands.items() if names}, types)
+    compute_in(element_type, model, {key: names for key, names in operands.items() if names}, types)
 
 
 def _of_one_type(node: NodeProto, opset: int, element_type: int, floats: Collection[str]) -> set[str]:
@@ -163,7 +169,24 @@ def _of_one_type(node: NodeProto, opset: int, element_type: int, floats: Collect
     return inputs | own_types | outputs if is_defined and inputs and all(name in floats for name in inputs) else set()
 
 
-def _compute_in(element_type: int, model: ModelProto, operands: Mapping[str, Collection[str]], types: Types) -> None:
+def operands_of_type(node: NodeProto, opset: int, element_type: int, own: Collection[str]) -> set[str]:
+    """Return those operands among `own` that ONNX also allows in this type, and the results that follow their type."""
+    schema = versions.schema_of(node, opset)
+    if schema is None:
+        return set()
+
+    def with_formals(names: Sequence[str], formals: Sequence[Any]) -> list[tuple[str, Any]]:
+        return [(name, formals[min(at, len(formals) - 1)]) for at, name in enumerate(names) if name in own]
+
+    allowed = f"tensor({tensors.type_name(element_type)})"
+    inputs = {name: one.type_str for name, one in with_formals(node.input, schema.inputs) if allowed in one.types}
+    return {
+        *inputs,
+        *(name for name, one in with_formals(node.output, schema.outputs) if one.type_str in inputs.values()),
+    }
+
+
+def compute_in(element_type: int, model: ModelProto, operands: Mapping[str, Collection[str]], types: Types) -> None:
     """Compute some nodes in this type, with Casts around them.
 
     `operands` has, for each of these nodes, the inputs and outputs whose type is to change.

@@ -7,18 +7,19 @@ from itertools import product
 
 from onnx import NodeProto, TensorProto
 
-from ..model import graph, tensors
+from ..model import graph, tensors, versions
 from ..model.case import Case
-from ..model.graph import key_of
+from ..model.graph import key_of, onnx_versions
 from ..oracle.comparator import Comparator
 from ..rounding.number_types import in_low_precision
 from ..runtime import side_settings
 from ..runtime.providers import BFLOAT16, FLOAT16
 from ..runtime.sides import Side
 from ..search.minimize import smallest_subset
-from . import workarounds
+from . import proof, workarounds
 from .change import Change, value_types
 from .rewrites import REWRITES, CannotRewrite, apart_by_max, apart_by_reshape
+from .rewrites.builder import LEAST_OPSET
 from .workarounds import Works
 
 FEW_PLACES = 8  # with more places, one setting is the smaller change
@@ -39,6 +40,7 @@ def cures_for_bug(
     yield from _find_rewrites(comparator, small, whole, places)
     if setting:
         yield setting
+    yield from _find_opsets(comparator, small, whole)
     for edit, nodes in _edits(comparator, small):
         keys = smallest_subset(list(map(key_of, nodes)), partial(_cures_at, comparator, small, edit))
         names = [node.name for node in nodes if key_of(node) in keys]
@@ -88,24 +90,75 @@ def _cures_at(comparator: Comparator, small: Case, edit: Edit, keys: Sequence[st
 
 
 def _find_rewrites(comparator: Comparator, small: Case, whole: Case, places: Places) -> Iterator[Change]:
-    """Yield the rewrites that cure the small case. Each is proven on the reference before the target tries it."""
+    """Yield the rewrites that cure the small case, and that are proven at all its places in the whole model."""
     if comparator.reference is None:
         return
-    on_reference = replace(comparator, target=comparator.reference, repeat=1)
     nodes = [node for node in graph.all_nodes(small.model) if node.name in places[0]]
     read = {name for node in nodes for name in node.input}
     for (name, rewrite), node in product(REWRITES.items(), nodes):
         if rewrite in (apart_by_reshape, apart_by_max) and key_of(node) not in read:
             continue
-        here = Change(rewritten=((key_of(node), name),))
-        alike = (place[node.name] for place in places if node.name in place)  # other places may have other bodies
-        everywhere = Change(rewritten=tuple(dict.fromkeys((key_of(other), name) for other in alike)))
+        if _is_right_on_both(comparator, small, Change(rewritten=((key_of(node), name),))):
+            alike = [place[node.name] for place in places if node.name in place]  # other places may have other bodies
+            if change := _rewrite_everywhere(comparator, whole, alike, name, is_alone=len(nodes) == 1):
+                yield change
+
+
+def _is_right_on_both(comparator: Comparator, small: Case, change: Change) -> bool:
+    """Return whether the change keeps the case's results on the reference, and makes it right on the target."""
+    assert comparator.reference
+    on_reference = replace(comparator, target=comparator.reference, repeat=1)
+    try:
+        return _cures(on_reference, small, change) and _cures(comparator, small, change)
+    except CannotRewrite:
+        return False
+
+
+def _rewrite_everywhere(
+    comparator: Comparator, whole: Case, nodes: Sequence[NodeProto], rewrite: str, is_alone: bool
+) -> Change | None:
+    """Return the change that rewrites all these nodes, or None if that is not proven for one that needs it.
+
+    Where a bug `is_alone` in one node, a place to which the rewrite does not apply may show that it has no such bug.
+    """
+    types = graph.trusted_types(whole.model)
+    proven: dict[str, bool] = {}  # nodes of the same form share a proof
+    keys = []
+    for node in nodes:
+        alone = proof.node_alone(whole, node, types, comparator.fetch)
+        change = Change(rewritten=((key_of(node), rewrite),))
         try:
-            if _cures(on_reference, small, here) and _cures(comparator, small, here):
-                everywhere.apply(comparator, whole)  # a size that the cut has made fixed may be open in the model
-                yield everywhere
-        except CannotRewrite:
-            continue
+            rewritten = change.apply(comparator, alone or whole)[1]
+        except CannotRewrite:  # a size that the cut has made fixed may be open in the model
+            if is_alone and node is not nodes[0] and alone and comparator.passes(alone):
+                continue
+            return None
+        form = repr((node.attribute, [types.get(name) for name in node.input]))
+        if alone and form not in proven:
+            proven[form] = proof.are_equivalent(comparator, alone, rewritten)
+        if not proven.get(form, True):
+            return None
+        keys.append(key_of(node))
+    return Change(rewritten=tuple((key, rewrite) for key in dict.fromkeys(keys)))
+
+
+def _find_opsets(comparator: Comparator, small: Case, whole: Case) -> Iterator[Change]:
+    """Yield the conversions to a neighbouring opset that cure the small case. Engines often read each one anew."""
+    own = versions.opset_of(whole.model)
+    neighbours: set[int] = set()
+    for node in small.nodes if comparator.reference and not comparator.target.side.engine.optimizes else ():
+        starts = [version.since_version for version in onnx_versions(node.domain, node.op_type) if not node.domain]
+        neighbours.update(
+            [start - 1 for start in starts if start <= own][:1], [one for one in starts if one > own][-1:]
+        )
+    for opset in sorted(neighbours, key=lambda opset: abs(opset - own)):
+        change = Change(opset=(opset,))
+        if (
+            opset >= LEAST_OPSET
+            and _is_right_on_both(comparator, small, change)
+            and versions.convert(whole.model, opset)
+        ):
+            yield change
 
 
 def _edits(comparator: Comparator, case: Case) -> Iterator[tuple[Edit, list[NodeProto]]]:

@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..model import graph
+from onnx import TensorProto
+
+from ..model import edits, graph
 from ..model.case import Case
 from ..oracle.comparator import SMALL_NODES, Comparator
 from ..runtime.runner import trivial_case
@@ -63,6 +65,9 @@ def find(comparator: Comparator, case: Case, works: Works | None = None) -> Chan
     """
     side, levels = comparator.target.side, list(LEVELS)
     works = works or (lambda change: comparator.on(change.on_side(side)).passes(case))
+    # This comes first, since an optimizer that is off would also cure it, by giving up the fast 8-bit kernels.
+    if (setting := side.facts.no_saturation) and _has_8_bits(case) and works(Change(added=(setting,))):
+        return Change(added=(setting,))
     lower_levels = levels[: levels.index(side.opt)] if side.engine.optimizes else []
     if lower_levels and works(Change(added=(("opt", "none"),))):
         if culprits := _find_culprits(case, comparator, works):
@@ -71,6 +76,10 @@ def find(comparator: Comparator, case: Case, works: Works | None = None) -> Chan
     else:
         changes = list(_other_changes(side))
     return next(filter(works, changes), None)
+
+
+def _has_8_bits(case: Case) -> bool:
+    return TensorProto.INT8 in edits.element_types(case)
 
 
 def needed_attributes(comparator: Comparator, case: Case, repro: Case) -> tuple[tuple[str, str], ...]:

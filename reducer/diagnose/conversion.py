@@ -18,20 +18,23 @@ from ..errors import UsageError, last_words
 from ..explain import conversions as describing
 from ..explain.conclusions import BadConversion, InvalidConversion, OpenConversion
 from ..explain.conversions import Conversion
-from ..explain.findings import Finding, Report
+from ..explain.findings import Finding, Measured, Report
 from ..job import Job
 from ..model import generate, save
 from ..model import load as model_file
-from ..model.case import Case
+from ..model.case import Case, Feed
 from ..model.load import ModelFile
 from ..oracle import validity
 from ..oracle.comparator import Comparator
 from ..oracle.failure import Failure, Trial
 from ..oracle.prepare import UserModel, input_ports, reference_timeout
 from ..report import fixed_file, wording
+from ..runtime import side_settings
 from ..runtime.runner import Outcome
+from ..runtime.sides import Side
 from .experiment import AgainstOriginal, model_as_truth, refuse_if_metric_is_open
 from .loop import sort_by_severity
+from .whole_model import run_as_written, seconds_of_a_run
 
 NEAR = 5  # tensors are matched within this many times the tolerance
 LEAST_NEAR = 0.01
@@ -65,6 +68,7 @@ class Converted:
     unseen: int = 0  # how many samples the model is right on, although the search never ran them
     runs: bool = True
     sessions: int = 0
+    original: tuple[ModelFile, Sequence[Feed]] | None = None  # an ONNX original, with the samples as it takes them
 
     @property
     def restored_nodes(self) -> list[str]:
@@ -96,6 +100,17 @@ class Converted:
         # The measures of the restored model would seem to contradict the finding.
         report = replace(report, measures=None)
         return replace(report, findings=findings, passes=False, target_sessions=self.sessions + report.target_sessions)
+
+    def measure_original(self, side: Side) -> Measured | None:
+        """Return the size of an ONNX original, and its time on this side unless that would take a build."""
+        if self.original is None:
+            return None
+        (file, feeds), timeout = self.original, self.on_target.timeout
+        if side.facts.builds or not side.gives_outputs or self.on_target.should_stop():
+            return Measured(None, None, file.size)
+        runner = self.on_target.target.on(side_settings.for_any_model(side))
+        outcome = run_as_written(runner, file, list(feeds), timeout)
+        return Measured(None, None if outcome.fault else seconds_of_a_run(runner, outcome, feeds, timeout), file.size)
 
     def restore_more_regions(self, job: Job, comparator: Comparator) -> "Converted | None":
         """Search again for a target that rounds more than the reference, or fuses. Return None if nothing changes."""
@@ -132,6 +147,7 @@ def judge_conversion(job: Job, path: Path, user_model: UserModel) -> Converted:
         tolerance.kind_of(pair.original, pair.converted),
     )
     converted = Converted(user_model, user_model, truth, on_target, measured, notes=link.notes)
+    converted = replace(converted, original=(original, [link.feed(user_model.feeds[-1])]))
     if trial.failure is None:
         return converted
     if trial.is_open and measured.measures:
@@ -158,7 +174,8 @@ def report_unloadable(job: Job, said: str) -> Report:
     found = validity.ask_checker(model)
     finding = Finding(InvalidConversion(found or validity.make_complaint(said, model), bool(found)), error=math.inf)
     remarks = ["No fixed model was written: its nodes make no graph."] if job.options.fix else []
-    return Report([finding], str(job.plan.reference), str(job.plan.required_target), len(model.graph.node), remarks)
+    sides = str(job.plan.reference), str(job.plan.required_target)
+    return Report([finding], *sides, len(model.graph.node), remarks, given_flags=job.options.given_flags)
 
 
 def run_first_trial(converted: Case, truth: Outcome, on_target: Comparator) -> tuple[Comparator, Trial]:
@@ -316,4 +333,4 @@ def _name_lost_shapes(given: UserModel, restored: UserModel, comparator: Compara
 def _write_model(job: Job, user_model: UserModel, case: Case) -> UserModel:
     path = Path(mkdtemp(dir=job.pool.folder), user_model.file.path.name)
     save.write_model(case.model, case.folder, path)
-    return user_model.with_model(path)
+    return user_model.with_file(model_file.load(path))

@@ -1,52 +1,58 @@
-"""Write the user's model with the cures of all its causes, once a new process has run that file."""
+"""With --fix: choose the cures of all causes, and have the user's model written with them.
+
+One file that is right comes first, and the fastest such file. Next are parts that run one after another, and last is a
+file that holds only the cures that there are. `fixed_model.py` writes each of them, and checks it in a new process.
+"""
 
 import errno
+import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..cure import find
-from ..cure.change import Change, value_types
-from ..cure.rewrites import CannotRewrite
+from ..cure.change import Change
 from ..explain import locate
 from ..explain.findings import Finding, Fix, Measured, Report
-from ..job import FIXED_ROLE, Job
-from ..model import edits, graph
+from ..job import Job
+from ..model import graph
 from ..model.case import Case
-from ..model.load import inline_attributes
+from ..model.graph import key_of
 from ..options import TorchModel
-from ..oracle.failure import Trial
-from ..oracle.prepare import UserModel
-from ..report import fixed_file
 from ..result import Verdict
-from ..runtime import side_settings
 from ..runtime.runner import Outcome
-from ..runtime.sides import Side
 from .conversion import Converted
-from .experiment import AgainstOriginal, Experiment
+from .experiment import AgainstOriginal
+from .fixed_model import Goal
 from .loop import Diagnosis
-from .notes import checked_on
+from .model import Repaired
 from .whole_model import WholeModel, run_as_written, run_users_model, seconds_of_a_run
 
 SESSIONS = 96
 # Where sessions are slow, a cure that works is not made smaller once both of these are spent.
 SESSIONS_IF_SLOW = 32
 SECONDS_IF_SLOW = 30
+CURES_FOR_A_BUG = 3
+# Another cure is tried, and taken, only for a gain of this factor and this many seconds. Less may be noise.
+CLEARLY_SLOWER = 1.25
+LEAST_GAIN_SECONDS = 1e-3
 NO_CURE = "no setting, and no nodes in float32, on the CPU or in another form, made the model right on the target"
 NOT_AS_A_FILE = "a cure worked in our workers, but not as a file in a new process"
 STOPPED = "it was stopped before a cure was found"
 NO_REGIONS = "none with regions of the original was right on the target"
 
 
-def add_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: Converted | None) -> Report:
+def add_fix(
+    job: Job, report: Report, diagnosis: Diagnosis | None, converted: Converted | None, repaired: Repaired | None
+) -> Report:
     """Write the fixed model, and return the report with that fix or with a note on why there is none."""
     assert job.options.fix
     job.control.show("fix")
     broken = converted if converted and converted.finding else None
     try:
-        found = _write_fix(job, job.options.fix, diagnosis or _run_without_diagnosis(job, broken), broken)
+        found = _write_fix(job, job.options.fix, diagnosis or _run_without_diagnosis(job, broken), broken, repaired)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -54,6 +60,7 @@ def add_fix(job: Job, report: Report, diagnosis: Diagnosis | None, converted: Co
     if isinstance(found, str):
         return replace(report, notes=[*report.notes, f"No fixed model was written: {found}."])
     fix, restored = found
+    fix = replace(fix, original=converted.measure_original(fix.side) if converted else None)
     return replace(report, fix=fix, conversion=restored.measured if restored else report.conversion)
 
 
@@ -65,7 +72,7 @@ def _run_without_diagnosis(job: Job, broken: Converted | None) -> Diagnosis | No
 
 
 def _write_fix(
-    job: Job, path: Path, diagnosis: Diagnosis | None, broken: Converted | None
+    job: Job, path: Path, diagnosis: Diagnosis | None, broken: Converted | None, repaired: Repaired | None
 ) -> tuple[Fix, Converted | None] | str:
     """Write and check a fixed model, or return the reason why there is none."""
     if broken and broken.user_model is broken.given:
@@ -77,24 +84,77 @@ def _write_fix(
     whole, bugs = diagnosis.first, [finding for finding in diagnosis.findings if finding.bug]
     if broken:
         return _fix_with_regions(job, path, diagnosis, broken) or (STOPPED if job.control.should_stop() else NO_REGIONS)
-    if bugs and not any(finding.blames_target for finding in bugs):
+    needs_no_cure = whole.is_right and not bugs and not diagnosis.settings
+    if not repaired and bugs and not any(finding.blames_target for finding in bugs):
         return "the target is the side that is right"
-    if whole.is_right and not bugs and not diagnosis.settings:
-        if whole.side.build_only:
-            return "the model already builds"
-        return "the model already passes on the target"
-    before = Measured(whole.experiment.check(Change()).relative_error, whole.seconds, whole.user_model.file.size)
-    goal = _Goal(whole, whole.user_model, whole.experiment, before, _rounding_left(diagnosis))
-    for change in _combine_cures(diagnosis):
-        if fix := goal.write(change, path):
-            return fix, None
+    if not repaired and needs_no_cure:
+        return "the model already builds" if whole.side.build_only else "the model already passes on the target"
+    before = _measure_before(whole, repaired)
+    repairs = repaired.repairs if repaired else ()
+    goal = Goal(whole, whole.user_model, whole.experiment, before, _rounding_left(diagnosis), repairs=repairs)
+    if fix := _write_fastest(goal, [Change()] if needs_no_cure else _combine_cures(diagnosis), path):
+        return fix, None
     searched = list(_search_whole_model(diagnosis))
     for change in searched:
         if fix := replace(goal, left={}).write(change, path):
             return fix, None
+    if fix := _write_what_there_is(job, goal, diagnosis, path):
+        return fix, None
     if searched:
         return NOT_AS_A_FILE
     return STOPPED if job.control.should_stop() else NO_CURE
+
+
+def _measure_before(whole: WholeModel, repaired: Repaired | None) -> Measured:
+    """Return the figures of the user's own file on the target."""
+    if repaired is None:
+        return Measured(whole.experiment.check(Change()).relative_error, whole.seconds, whole.user_model.file.size)
+    has_run = math.isfinite(repaired.error)
+    return Measured(repaired.error if has_run else None, repaired.seconds, repaired.given.file.size)
+
+
+def _write_fastest(goal: Goal, changes: Iterable[Change], path: Path) -> Fix | None:
+    """Write the model with the first change that works. While that is slower than the user's, try the others too."""
+    best = None
+    for change in changes:
+        seconds_to_beat = _clearly_less(best.after.seconds) if best else math.inf
+        best = goal.write(change, path, seconds_to_beat) or best
+        if best and not _is_worth_another_try(best, goal.whole):
+            break
+    return best
+
+
+def _clearly_less(seconds: float | None) -> float:
+    return min(seconds / CLEARLY_SLOWER, seconds - LEAST_GAIN_SECONDS) if seconds else 0
+
+
+def _is_worth_another_try(fix: Fix, whole: WholeModel) -> bool:
+    is_slower = _clearly_less(fix.after.seconds) > (fix.before.seconds or math.inf)
+    return is_slower and not whole.side.facts.builds and not whole.comparator.should_stop()
+
+
+def _write_what_there_is(job: Job, goal: Goal, diagnosis: Diagnosis, path: Path) -> Fix | None:
+    """Where no single file is right, write parts that are, or else one file with the cures and repairs that exist."""
+    whole, case = diagnosis.first, diagnosis.first.user_model.case
+    bugs = [finding for finding in diagnosis.findings if finding.blames_target]
+    cures = [next(_find_cures(finding, case, is_wide=False), None) for finding in bugs]
+    partial = sum(filter(None, cures), Change())
+    uncured = [finding for finding, cure in zip(bugs, cures) if cure is None]
+    # A cure that is right on its own nodes may still fail in the model, so the second try trusts none.
+    for change, apart in dict.fromkeys([(partial, _keys_of(uncured, case)), (Change(), _keys_of(bugs, case))]):
+        may_split = apart and not whole.side.is_on_cpu and not case.state and not job.control.should_stop()
+        if may_split and (fix := goal.write_parts(change, apart, job.plan.recording[-1], path)):
+            return fix
+    if (partial and uncured) or goal.repairs:
+        return goal.write_uncured(partial, [name for finding in uncured for name in finding.node_names], path)
+    return None
+
+
+def _keys_of(bugs: Sequence[Finding], case: Case) -> tuple[str, ...]:
+    """Return the nodes of the main graph that have these bugs, or hold nodes that do, at all their places."""
+    places = [place for one in bugs if one.bug for place in locate.find_places(case, one.bug.case, one.bug.simplest)]
+    holders = locate.holders(case, {node.name for place in places for node in place.values()})
+    return tuple(key_of(case.nodes[index]) for index in holders)
 
 
 def _fix_with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Converted) -> tuple[Fix, Converted] | None:
@@ -103,17 +163,17 @@ def _fix_with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Conver
     comparator, original = whole.experiment.comparator, AgainstOriginal(broken.truth, broken.on_target)
     target = comparator.target.on(whole.side)
     as_it_was = run_as_written(target, given.file, given.feeds, comparator.timeout)
-    seconds = None if as_it_was.fault else seconds_of_a_run(target, as_it_was, given, comparator.timeout)
+    seconds = None if as_it_was.fault else seconds_of_a_run(target, as_it_was, given.feeds, comparator.timeout)
     trial = original.experiment(given.case, comparator, given).judge(as_it_was)
     before = Measured(trial.relative_error, seconds, given.file.size)
-    cures = list(_combine_cures(diagnosis)) or [Change()]
+    cures = list(itertools.islice(_combine_cures(diagnosis), CURES_FOR_A_BUG)) or [Change()]
 
     def with_regions_of(converted: Converted | None) -> tuple[Fix, Converted] | None:
         if converted is None:
             return None
         user_model = converted.user_model
         experiment = original.experiment(user_model.case, comparator, user_model)
-        goal = _Goal(whole, user_model, experiment, before, {}, converted)
+        goal = Goal(whole, user_model, experiment, before, {}, converted)
         fix = next(filter(None, (goal.write(change, path) for change in cures)), None)
         return (fix, converted) if fix else None
 
@@ -125,29 +185,40 @@ def _fix_with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Conver
 def _combine_cures(diagnosis: Diagnosis) -> Iterator[Change]:
     """Yield changes that add up one cure for each bug.
 
-    The first is made at all places like the bug's, the second at all places with its operators, and the third uses
-    settings alone.
+    First come each bug's first cures, at all places like its own and then at all places with its operators. Its other
+    cures follow, and last the settings alone.
     """
-    bugs = [finding for finding in diagnosis.findings if finding.blames_target]
-    tried = []
+    case, bugs = diagnosis.first.user_model.case, [finding for finding in diagnosis.findings if finding.blames_target]
     of_bugs = sum((finding.change.settings for finding in bugs), Change())
     of_others = Change(added=tuple(setting for setting in diagnosis.settings.added if setting not in of_bugs.added))
-    for is_wide in (False, True):
-        cures = [_find_cure(finding, diagnosis.first.user_model.case, is_wide) for finding in bugs]
-        if all(cures) and (total := sum(filter(None, cures), of_others)) and total not in tried:
+    narrow, wide = (_take_turns([_find_cures(one, case, is_wide) for one in bugs]) for is_wide in (False, True))
+    turns = itertools.chain(itertools.islice(narrow, 1), itertools.islice(wide, 1), narrow)
+    totals = (sum(cures, of_others) for cures in turns)
+    has_settings = all(finding.change.settings for finding in bugs)
+    tried = [Change()]
+    for total in itertools.chain(totals, [diagnosis.settings] if has_settings else []):
+        if total not in tried:
             tried.append(total)
             yield total
-    if diagnosis.settings and all(finding.change.settings for finding in bugs) and diagnosis.settings not in tried:
-        yield diagnosis.settings
 
 
-def _find_cure(finding: Finding, model: Case, is_wide: bool) -> Change | None:
+def _take_turns(cures: Sequence[Iterator[Change]]) -> Iterator[list[Change]]:
+    """Yield each bug's first cure, then each one's second, and so on. A bug that has no more keeps its last."""
+    latest: list[Change | None] = [None] * len(cures)
+    for _ in range(CURES_FOR_A_BUG):
+        latest = [next(more, last) for more, last in zip(cures, latest)]
+        if None in latest:
+            return
+        yield [cure for cure in latest if cure]
+
+
+def _find_cures(finding: Finding, model: Case, is_wide: bool) -> Iterator[Change]:
     assert finding.bug
     small, setting = finding.bug.case, finding.change.settings or None
     places = locate.find_places(model, small, None if is_wide else finding.bug.simplest)
     if setting and find.gives_up_speed(setting, finding.bug.comparator.target.side):
         setting = None
-    return next(find.cures_for_bug(finding.bug.comparator, small, model, places, setting), None)
+    yield from find.cures_for_bug(finding.bug.comparator, small, model, places, setting)
 
 
 def _search_whole_model(diagnosis: Diagnosis) -> Iterator[Change]:
@@ -181,6 +252,12 @@ def _search_whole_model(diagnosis: Diagnosis) -> Iterator[Change]:
     # Where no setting cures a bug's nodes, none can cure the model.
     settings_may_help = all(finding.change.settings for finding in bugs)
     if found := find.cure_for_model(budgeted, whole.case, diagnosis.settings, suspects, works, settings_may_help):
+        # Other inputs may overflow the same nodes in another place.
+        everywhere = (
+            replace(found, in_float32=locate.with_same_patterns(case, found.in_float32)) if overflows else found
+        )
+        if everywhere != found and _cures(whole, everywhere):
+            yield everywhere
         yield found
         passing = {change: error for change, error in errors.items() if error is not None}
         safer = [change for change, error in passing.items() if change != found and error <= passing[found] / 2]
@@ -207,97 +284,3 @@ def _rounding_left(diagnosis: Diagnosis) -> dict[str, float]:
     random = {name for finding in rounding for name in finding.change.pinned}
     drawn = [name for node in case.nodes if node.name in random for name in node.output]
     return left | dict.fromkeys(graph.computed_from(case.model, drawn), math.inf)
-
-
-@dataclass(frozen=True)
-class _Goal:
-    """A goal holds what a written file has to give."""
-
-    whole: WholeModel  # the changes use this model's neutral names
-    user_model: UserModel  # the model to change
-    experiment: Experiment  # judges the written file
-    before: Measured
-    left: dict[str, float]  # for each output, the error that is allowed since no bug causes it
-    converted: Converted | None = None
-
-    def write(self, change: Change, path: Path) -> Fix | None:
-        """Write the file, and keep it if it is right."""
-        file, restore = self.user_model.file, self.whole.user_model.names.restore
-        as_written = graph.copy_of(file.as_written)
-        inline_attributes(as_written, file.folder)
-        edits.sort_nodes(as_written.graph)
-        types = value_types(self.whole.comparator, self.whole.case) if change.in_float32 else {}
-        try:
-            model, settings = change.with_names(restore).on_model(
-                as_written, file.folder, {restore(name): kind for name, kind in types.items()}
-            )
-        except CannotRewrite:
-            return None
-        side = settings.on_side(self.whole.side)
-        with fixed_file.drafting(path) as draft:
-            fixed_file.write(graph.copy_of(model), file.folder, draft)
-            fixed = Case(model, tuple(self.user_model.feeds), file.folder, state=file.state)
-            outcome = self._run_file(fixed, side, draft)
-            trial = self.experiment.judge(outcome)
-            if not trial.passed and not self._has_only_rounding_left(trial):
-                return None
-            files = fixed_file.publish(draft, path)
-        size = sum(file.stat().st_size for file in files)
-        measures = self.experiment.comparator.measure(self.user_model.case, trial)
-        after = Measured(trial.relative_error, outcome.last_run_seconds, size, measures)
-        unseen = ""
-        if self.converted and self.converted.unseen:
-            unseen = f", {self.converted.unseen} of which the search never saw"
-        nodes = self._nodes(change)
-        return Fix(
-            files,
-            side.own_settings(),
-            self.before,
-            after,
-            trial.passed,
-            checked_on(self.whole) + unseen,
-            nodes,
-            self._users_names(change.in_float32),
-            len(self.converted.in_8_bits) if self.converted else 0,
-        )
-
-    def _run_file(self, fixed: Case, side: Side, draft: Path) -> Outcome:
-        comparator = self.experiment.comparator
-        comparator.target.release()
-        # The user's engine cache would take the fixed model for the old one, whose names it has.
-        runner = replace(comparator.target, role=FIXED_ROLE, side=side_settings.for_any_model(side))
-        outcome = runner.run(fixed, comparator.timeout, draft)
-        if side.build_only and comparator.reference and not outcome.fault:
-            outcome = comparator.reference.run(fixed, comparator.timeout, draft)
-            comparator.reference.release()
-        elif not outcome.fault:
-            seconds = seconds_of_a_run(runner, outcome, self.user_model, comparator.timeout)
-            outcome = replace(outcome, last_run_seconds=seconds)
-        runner.pool.stop_workers(only_role=FIXED_ROLE)
-        return outcome
-
-    def _has_only_rounding_left(self, trial: Trial) -> bool:
-        if not (self.left and trial.mismatch and trial.expected and trial.actual):
-            return False
-        outputs = self.user_model.case.outputs
-        compared = self.experiment.comparator.compare(outputs, trial.expected.runs, trial.actual.runs)
-        return all(one.difference.share <= 2 * self.left.get(one.output, 0) for one in compared if one.difference.kind)
-
-    def _nodes(self, change: Change) -> dict[str, Sequence[str]]:
-        """Return the user's names of the changed nodes, by what was done to them."""
-        found: dict[str, Sequence[str]] = {
-            "replaced by the original's": self.converted.restored_nodes if self.converted else []
-        }
-        for rewrite in dict.fromkeys(name for _, name in change.rewritten):
-            found[rewrite] = self._users_names([key for key, name in change.rewritten if name == rewrite])
-        wide = "in float32, and the others in 16 bits by the model's own types" if change.others_in else "in float32"
-        found |= {wide: self._users_names(change.in_float32), "on the CPU": self._users_names(change.on_cpu)}
-        return {what: nodes for what, nodes in found.items() if nodes}
-
-    def _users_names(self, keys: Sequence[str]) -> list[str]:
-        user_model = self.whole.user_model
-        return [
-            user_model.names.restore(node.name)
-            for node in graph.all_nodes(user_model.case.model)
-            if graph.key_of(node) in keys
-        ]

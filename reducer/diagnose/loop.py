@@ -32,7 +32,7 @@ from .whole_model import WholeModel, refuse_if_file_is_at_fault
 MOST_ROUNDS = 12
 STOPPED_EARLY = "it was stopped before a repro could be verified"
 # These come after the findings with a repro, and before rounding.
-MOST_SEVERE_FIRST = (Verdict.NOT_SHAREABLE, Verdict.CONVERSION, Verdict.UNEXPLAINED, Verdict.UNDECIDED)
+MOST_SEVERE_FIRST = (Verdict.NOT_SHAREABLE, Verdict.MODEL, Verdict.CONVERSION, Verdict.UNEXPLAINED, Verdict.UNDECIDED)
 CURED_BY_SETTINGS = (Verdict.TF32, Verdict.STALE_CACHE)
 
 

@@ -1,7 +1,7 @@
 """Run the user's whole model on a target: first their own file, as their program would run it, then with changes."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..control import duration
@@ -24,6 +24,8 @@ from ..runtime.sides import Side
 from .experiment import AgainstOriginal, Experiment, refuse_if_metric_is_open
 
 SLOW_SECONDS = 20
+TIMED_RUNS = 3
+SHORT_SECONDS = 0.1
 # For the forecast of a reduction's time.
 SMALL_BUILDS = 40
 FEW_NODES = 4
@@ -196,7 +198,7 @@ def run_users_model(job: Job, user_model: UserModel, side: Side, original: Again
     if trial.mismatch and any(map(is_random, user_model.case.nodes)):
         whole = replace(whole, may_be_random=_varies(whole))
     if job.options.fix and not actual.fault:
-        whole = replace(whole, seconds=seconds_of_a_run(target, actual, user_model, comparator.timeout))
+        whole = replace(whole, seconds=seconds_of_a_run(target, actual, user_model.feeds, comparator.timeout))
     if side.gives_outputs and not trial.failure:
         whole = _question_a_pass(whole, actual)
     target.release()
@@ -288,14 +290,15 @@ def run_as_written(runner: Runner, file: ModelFile, feeds: list[Feed], timeout: 
     return runner.run(file.as_written_case(feeds), timeout, file.loadable_path)
 
 
-def seconds_of_a_run(runner: Runner, session: Outcome, user_model: UserModel, timeout: float | None) -> float:
-    """Return how long one run takes.
+def seconds_of_a_run(runner: Runner, session: Outcome, feeds: Sequence[Feed], timeout: float | None) -> float:
+    """Return how long the last feed takes.
 
-    A session's first run says little about its speed, so a model with one sample runs that again.
+    A session's first run says little about its speed, so a single sample runs again. A short run is the best of a few.
     """
-    if len(user_model.feeds) > 1:
-        return session.last_run_seconds
-    return runner.resume(session, user_model.feeds, timeout).last_run_seconds
+    times = [session.last_run_seconds] if len(feeds) > 1 else []
+    while not times or (len(times) < TIMED_RUNS and sum(times) < SHORT_SECONDS and not session.state):
+        times.append(runner.resume(session, feeds[-1:], timeout).last_run_seconds)
+    return min(times)
 
 
 def refuse_if_file_is_at_fault(whole: WholeModel) -> None:

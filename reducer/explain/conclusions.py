@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..oracle.metric import Measures
 from ..oracle.validity import Complaint
+from ..repair.flaws import Flaw, Repair
 from ..result import Verdict
 from ..rounding.causes import Cause, Rounding
 from ..runtime.providers import INT8, Setting
@@ -191,6 +192,24 @@ class Unexplained(Conclusion):
     @property
     def verdict(self) -> Verdict:
         return Verdict.UNEXPLAINED
+
+
+@dataclass(frozen=True)
+class BadModel(Conclusion):
+    """The model itself is at fault, as these repairs have shown."""
+
+    repairs: Sequence[Repair]
+    relative_error: float  # infinite if it does not run
+    error_text: str
+
+    @property
+    def verdict(self) -> Verdict:
+        is_converters_doing = self.repairs[0].flaw is Flaw.DANGLING_INPUT
+        return Verdict.CONVERSION if is_converters_doing else Verdict.MODEL
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return list(dict.fromkeys(node for repair in self.repairs for node in repair.nodes))
 
 
 class AboutConversion(Conclusion):

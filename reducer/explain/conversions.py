@@ -60,6 +60,7 @@ class Conversion:
     kind: Literal["quantization", "float16", "export", "other"]
     regions: Sequence[Region] = ()  # the fewest regions whose restoring makes the model right
     option: str = ""  # the option of the user's converter that lists nodes to leave alone; empty if there is none
+    lacks_names: bool = False  # a converter cannot be told of the restored nodes, since some have no name
     renamed: Sequence[str] = ()  # the names that the converter has given some nodes before it reads that list
     errors: Sequence[Point] = ()
     local_errors: Sequence[Point] = ()
@@ -94,11 +95,14 @@ def describe_regions(measured: Conversion, chosen: Sequence[str], trials: Restor
         return [Point(locate.way(pair.original, index), pair.users_name(name), errors[name]) for index, name in places]
 
     restored = {node for region in described for node in region.original}
+    option = {"quantization": "nodes_to_exclude", "float16": "node_block_list"}.get(measured.kind, "")
+    lacks_names = any(not node.name and pair.users_name(key_of(node)) in restored for node in pair.original.nodes)
     gemms = [pair.users_name(node.name) for node in pair.original.nodes if node.op_type == "Gemm"]
     return replace(
         measured,
         regions=described,
-        option={"quantization": "nodes_to_exclude", "float16": "node_block_list"}.get(measured.kind, ""),
+        option="" if lacks_names else option,
+        lacks_names=lacks_names and bool(option),
         # The dynamic quantizer turns a Gemm into a MatMul first.
         renamed=[f"{name}_MatMul" for name in gemms if name in restored and tolerance.is_dynamic(pair.converted)],
         errors=points(regions.matches.errors),

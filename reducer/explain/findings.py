@@ -158,6 +158,15 @@ class Measured(NamedTuple):
     measures: Measures | None = None
 
 
+class FixedPart(NamedTuple):
+    """A fixed part is one of several files that run one after another. Tensors pass between them by name."""
+
+    file: Path
+    side: Side
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
 @dataclass(frozen=True)
 class Fix:
     """A fix describes the fixed model that was written, and how it compares with the user's."""
@@ -166,11 +175,15 @@ class Fix:
     side: Side  # what to run it on
     before: Measured
     after: Measured
-    is_right: bool  # if False, its bugs are cured, but rounding or random numbers leave it beyond the tolerance
+    is_right: bool  # if False, `uncured` nodes, or else rounding or random numbers, leave it beyond the tolerance
     checked_on: str  # which inputs, in words
     nodes: Mapping[str, Sequence[str]]  # the user's names of nodes, by what was done to them
     in_float32: Sequence[str] = ()
     weights_in_8_bits: int = 0  # how many of the restored nodes' weights are stored in 8 bits
+    opset: int | None = None  # to which the whole model was converted
+    parts: Sequence[FixedPart] = ()  # where no single file can be right
+    uncured: Sequence[str] | None = None  # the nodes that still fail, if the file holds only some cures
+    original: Measured | None = None  # the --original, on the same side
 
 
 class Bug(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from onnx import AttributeProto, NodeProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
 
 from ..model import graph
 from ..model.case import Case
@@ -70,6 +70,21 @@ def find_places(whole: Case, small: Case, simplest: Case | None = None) -> list[
         if node.name != small.nodes[-1].name and matches(small.nodes[-1], node, place):
             found.append(place)
     return _keep_same_ranks(found, whole) if simplest and len(found) > 1 else found
+
+
+def with_same_patterns(whole: Case, keys: Collection[str]) -> tuple[str, ...]:
+    """Return the keys of these nodes, and of those in every other place where several of them are wired alike."""
+    chosen = {index for index, node in enumerate(whole.nodes) if graph.key_of(node) in keys}
+    around = {name for index in chosen for name in whole.reads[index] if whole.producers.get(name) not in chosen}
+    found = set(keys)
+    for index in chosen:
+        outputs = whole.nodes[index].output
+        pattern = sorted(whole.ancestors(outputs, known=around))
+        is_last = chosen.isdisjoint(reader for name in outputs for reader in whole.readers.get(name, ()))
+        if is_last and len(pattern) > 1:
+            small = Case(ModelProto(graph=GraphProto(node=[whole.nodes[at] for at in pattern])), ())
+            found.update(graph.key_of(node) for place in find_places(whole, small) for node in place.values())
+    return tuple(sorted(found))
 
 
 def _keep_same_ranks(found: list[Place], whole: Case) -> list[Place]:

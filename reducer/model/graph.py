@@ -99,6 +99,21 @@ def inferred_types(model: ModelProto) -> dict[str, TypeProto]:
     return found
 
 
+def trusted_types(model: ModelProto) -> dict[str, TypeProto]:
+    """Return the values' types, with only those sizes that follow from the inputs. Declared ones may be stale."""
+    loose = copy_of(model)
+    for scope in nested(loose.graph):
+        assert isinstance(scope, GraphProto)
+        for value in (*scope.value_info, *scope.output):
+            for dim in value.type.tensor_type.shape.dim:
+                dim.Clear()
+    return inferred_types(loose)
+
+
+def has_rank(declared: TypeProto | None) -> bool:
+    return declared is not None and declared.tensor_type.HasField("shape")
+
+
 def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Yield every tensor in the model: the initializers and the tensors in attributes."""
     for scope in scopes(model):

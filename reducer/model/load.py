@@ -107,9 +107,12 @@ class ModelFile:
         return self.path if self.loads_from_path else None
 
 
-def load(path: Path) -> ModelFile:
-    """Read, check and normalize the user's model. Raise UsageError if it is not valid."""
-    written = parse(path)
+def load(path: Path, mended: ModelProto | None = None) -> ModelFile:
+    """Read, check and normalize the user's model. Raise UsageError if it is not valid.
+
+    `mended` is an edit of what `parse` gives for this path, and takes its place.
+    """
+    written = graph.copy_of(mended) if mended else parse(path)
     _check_nesting(written)
     try:
         folder, linked = _resolve_weights(written, path)
@@ -121,7 +124,7 @@ def load(path: Path) -> ModelFile:
     except (ValueError, KeyError, IndexError, TypeError) as error:
         raise UsageError(f"{path} is not a valid ONNX model ({error}); export it again") from None
     has_external_shapes = any(tensor.data_type == TensorProto.INT64 for tensor in small)
-    return ModelFile(path, written, model, names, folder, loads_from_path=not linked and not has_external_shapes)
+    return ModelFile(path, written, model, names, folder, loads_from_path=not (linked or has_external_shapes or mended))
 
 
 def _make_neutral(written: ModelProto, folder: Path) -> tuple[ModelProto, Names]:

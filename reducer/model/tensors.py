@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto, TensorShapeProto, TypeProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, TensorShapeProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 from ..mapping import file_bytes
 
@@ -173,3 +173,12 @@ def loosen(value: ValueInfoProto) -> None:
 
 def is_all_nan(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and array.size > 0 and bool(np.isnan(array).all())
+
+
+def find_constant(model: ModelProto, name: str) -> np.ndarray | None:
+    """Return a small weight or Constant of the main graph, or None if there is none or a feed can override it."""
+    if any(value.name == name for value in model.graph.input) and model.ir_version >= 4:
+        return None
+    nodes = (node for node in model.graph.node if node.op_type == "Constant" and name in node.output)
+    found = [*(one for one in model.graph.initializer if one.name == name), *(node.attribute[0].t for node in nodes)]
+    return numpy_helper.to_array(found[0]) if found and found[0].data_type and not is_external(found[0]) else None

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from onnx import ModelProto
 
-from ..errors import SideCannotStart, UsageError
+from ..errors import SideCannotStart, Unloadable, UsageError
 from ..model import generate, graph, inputs, state, tensors
 from ..model import load as model_file
 from ..model.case import Case, Feed
@@ -52,9 +53,9 @@ class UserModel:
     def names(self) -> Names:
         return self.file.names
 
-    def with_model(self, path: Path) -> "UserModel":
+    def with_file(self, other: ModelFile) -> "UserModel":
         """Return this user model with another file, which has the same inputs and outputs."""
-        file = replace(model_file.load(path), state=self.file.state)
+        file = replace(other, state=self.file.state)
         case = replace(file.case(self.feeds), runtime_schemas=self.case.runtime_schemas)
         return replace(self, file=file, case=case, metric=replace(self.metric, users_name=file.names.restore))
 
@@ -63,9 +64,12 @@ class UserModel:
         return replace(self, feeds=feeds, case=case, metric=replace(self.metric, feeds=feeds))
 
 
-def load_user_model(options: Options, plan: Plan, pool: Pool) -> UserModel:
-    """Load the user's model with all its samples. With --generate, each sample is the first step of a text."""
-    file = load_model_file(options, pool)
+def load_user_model(options: Options, plan: Plan, pool: Pool, mended: ModelProto | None = None) -> UserModel:
+    """Load the user's model with all its samples. With --generate, each sample is the first step of a text.
+
+    A `mended` model takes the place of the one in the user's file.
+    """
+    file = load_model_file(options, pool, mended)
     user_model = make_user_model(file, list(read_samples(file, options)), options, plan, pool)
     for name, mask in user_model.metric.masks.items():
         if not any(mask.marks(feed).any() for feed in user_model.feeds):
@@ -77,8 +81,8 @@ def load_user_model(options: Options, plan: Plan, pool: Pool) -> UserModel:
     return record_state(user_model, plan, pool, options.timeout)
 
 
-def load_model_file(options: Options, pool: Pool) -> ModelFile:
-    file = model_file.load(options.model)
+def load_model_file(options: Options, pool: Pool, mended: ModelProto | None = None) -> ModelFile:
+    file = model_file.load(options.model, mended)
     if not file.loads_from_path or Case(file.neutral, ()).external_bytes > LARGE_MODEL_BYTES:
         # The target has begun to load the file, but cannot load it, or must not yet hold it in memory.
         pool.stop_workers(only_role="target")
@@ -248,7 +252,7 @@ def refuse_if_unloadable(fault: Fault, side: Side, names: Names) -> None:
     """Raise UsageError with advice if the fault is one of the engine's known reasons not to load a model."""
     for pattern, fix in side.engine.unloadable.items():
         if re.search(pattern, fault.text, re.IGNORECASE):
-            raise UsageError(f"{side.engine.label} cannot load the model ({names.quote(fault.text)}); {fix}")
+            raise Unloadable(f"{side.engine.label} cannot load the model ({names.quote(fault.text)}); {fix}")
 
 
 def prove_placement(side: Side, actual: Outcome) -> None:

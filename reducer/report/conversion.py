@@ -94,6 +94,9 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
         listed.append(("", f"  {len(found.regions) - len(shown)} more: {_describe_error_left(found.regions[-1])}"))
     if found.option:
         listed += fix.converter_rows(found.option, found.original_nodes)
+    if found.lacks_names:
+        listed.append(("Converter", "These nodes have no names, so they go by their outputs here."))
+        listed.append(("", "To exclude them in your converter, first give every node of the original a name."))
     return listed
 
 

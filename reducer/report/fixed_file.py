@@ -4,6 +4,7 @@ The file is private, appears whole or not at all, and replaces nothing but an ea
 """
 
 import contextlib
+import glob
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,6 +24,11 @@ def data_path(path: Path) -> Path:
     return path.with_name(path.name + ".data")
 
 
+def part_paths(path: Path, count: int) -> list[Path]:
+    """Return the paths of the files that take the place of one fixed model."""
+    return [path.with_name(f"{path.stem}-part{number}.onnx") for number in range(1, count + 1)]
+
+
 def check(path: Path, others: Iterable[Path]) -> None:
     """Refuse, before any work, a path that would cost the user a file. The run reads or writes the `others`."""
     if path.suffix != ".onnx":
@@ -31,7 +37,8 @@ def check(path: Path, others: Iterable[Path]) -> None:
     for other in others:
         if os.path.realpath(other) in ours or (path.exists() and os.path.exists(other) and path.samefile(other)):
             raise UsageError(f"--fix {path} would replace {other}, which this run uses; choose another --fix")
-    _refuse_foreign(path)
+    for place in (path, *path.parent.glob(f"{glob.escape(path.stem)}-part[0-9]*.onnx")):
+        _refuse_foreign(place)
     try:
         with drafting(path):
             pass

@@ -232,7 +232,8 @@ def next_step(report: Report, files: Sequence[Sequence[Path]]) -> str:
 def without_repro(report: Report) -> str:
     """Return the next step for a report whose most severe finding has no repro."""
     if report.fix:
-        return f"Use {report.fix.files[0]} in the place of your model, with the lines under 'Load it'."
+        files = "the parts" if report.fix.parts else report.fix.files[0]
+        return f"Use {files} in the place of your model, with the lines under 'Load it'."
     return verdicts.in_words(report.most_severe).advice_text(report.given_flags) or _if_no_advice(report)
 
 

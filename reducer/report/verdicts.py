@@ -1,5 +1,6 @@
 """Put each kind of conclusion into words. The summary, the private page and JSON all take them from here."""
 
+import math
 import textwrap
 from collections.abc import Collection
 from dataclasses import replace
@@ -12,14 +13,15 @@ from ..explain.conclusions import Conclusion, UsersNode
 from ..explain.conversions import Conversion, Reason
 from ..explain.findings import Finding, Report, Repro
 from ..oracle.failure import Failure
-from ..result import Verdict
+from ..repair.flaws import Flaw
+from ..result import OF_CONVERSIONS, Verdict
 from ..rounding.causes import Cause
 from ..runtime import trackers
 from ..runtime.providers import SPECIFICATION
 from ..standalone.compare import Tolerance
 from ..standalone.settings import split_key
 from ..thresholds import LARGE_ERRORS
-from . import conversion, measures, wording
+from . import conversion, flaws, measures, wording
 from .wording import describe_error, percent
 
 NODES_NAMED, OPERATORS_NAMED = 12, 4
@@ -62,8 +64,11 @@ def in_words(finding: Finding) -> Words:
 def answer(report: Report) -> str:
     """Return the first line of a report: what the user has asked, answered in a sentence or two."""
     line, converted = in_words(report.most_severe).answer, report.conversion
-    about_conversion = (kinds.AboutConversion, kinds.OpenConversion)
-    if converted and not any(isinstance(finding.conclusion, about_conversion) for finding in report.findings):
+    is_blamed = any(
+        isinstance(finding.conclusion, kinds.AboutConversion) or finding.conclusion.verdict in OF_CONVERSIONS
+        for finding in report.findings
+    )
+    if converted and not is_blamed:
         is_right = f"The {'export' if converted.kind == 'export' else 'conversion'} is right."
         line = f"{is_right} {line}" if report.passes and not report.most_severe.bug else f"{line} {is_right}"
     more = len(report.causes) - 1
@@ -294,6 +299,27 @@ def _unexplained(found: kinds.Unexplained, finding: Finding) -> Words:
 
 
 @_words.register
+def _bad_model(found: kinds.BadModel, finding: Finding) -> Words:
+    texts = [flaws.in_words(repair) for repair in found.repairs]
+    culprit = "The conversion" if found.verdict is Verdict.CONVERSION else "The model"
+    if found.error_text:
+        symptom = f"As it is, it fails ({last_words(found.error_text)})."
+    elif found.repairs[0].flaw is Flaw.FROZEN_SIZE:
+        symptom = f"The rows of a batch get mixed: against each row alone, {describe_error(found.relative_error)}."
+    else:
+        symptom = (
+            "As it is, it does not load." if math.isinf(found.relative_error) else f"{_measured(found.relative_error)}."
+        )
+    fix = Advice("--fix FIXED.onnx writes the repaired model.", ["--fix"])
+    advice = [Advice(text) for text in dict.fromkeys(one.advice for one in texts)]
+    return Words(
+        f"{culprit} is at fault: {'; '.join(one.flaw for one in texts)}.",
+        f"{symptom} A repair has run, and takes that away.",
+        (fix, *advice),
+    )
+
+
+@_words.register
 def _bad_conversion(found: kinds.BadConversion, finding: Finding) -> Words:
     measured = found.found
     culprits = {"quantization": "Quantization", "float16": "The conversion to 16 bits"}
@@ -302,10 +328,12 @@ def _bad_conversion(found: kinds.BadConversion, finding: Finding) -> Words:
     if not measured.regions:
         return Words(answer, "No regions of the original were found that make it right.")
     step = (
-        f"Convert again with {measured.option} as above."
-        if measured.option
+        "Convert again, and leave these nodes out."
+        if measured.lacks_names
         else "Tell the converter's authors of these nodes."
     )
+    if measured.option:
+        step = f"Convert again with {measured.option} as above."
     fix = Advice("--fix FIXED.onnx writes the model with them restored.", ["--fix"])
     return Words(answer, "The conversion is at fault: its original is right on the same inputs.", (Advice(step), fix))
 

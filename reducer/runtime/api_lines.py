@@ -222,6 +222,15 @@ def opening_lines(side: Side, path: str) -> list[str] | None:
     return None
 
 
+def bound_call(side: Side) -> str:
+    """Return a function of a feed that runs what was last opened on this side, or "" if Python cannot run it."""
+    if side.engine is NATIVE_OPENVINO:
+        return "lambda feed, compiled=compiled: compiled(feed).to_tuple()"
+    if side.engine is ONNX_REFERENCE:
+        return "lambda feed, evaluator=evaluator: evaluator.run(None, feed)"
+    return "lambda feed, session=session: session.run(None, feed)" if side.engine is providers.ONNX_RUNTIME else ""
+
+
 def _shape_flags(side: Side, case: Case) -> list[str]:
     """Return trtexec's flags for the shape profile and for the shapes that are fed."""
     declared = {value.name: tensors.declared_dims(value) or [] for value in case.model.graph.input}

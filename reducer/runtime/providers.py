@@ -149,6 +149,7 @@ class Provider:
     tf32_off: Setting | None = None
     exact_operands: Setting | None = None  # keeps it from rounding to 8 bits what it multiplies by quantized weights
     switches: tuple[Setting, ...] = ()  # settings that are worth trying as a workaround
+    no_saturation: Setting | None = None  # keeps its sums of 8-bit products from saturating, as it documents they may
     profile_keys: tuple[str, ...] = ()  # the options for the least, the usual and the largest shapes
     for_one_model: str = ""  # a pattern for the settings that candidates must not get
     dumps: str = ""  # a pattern for the settings that write the model somewhere; no session of ours gets them
@@ -175,6 +176,7 @@ PROVIDERS = {
         leaves_to_cpu=False,
         exact_operands=("config.session.qdq_matmulnbits_accuracy_level", "1"),
         switches=(("config.session.disable_prepacking", "1"),),
+        no_saturation=("config.session.x64quantprecision", "1"),
     ),
     "cuda": Provider(
         "CUDA",
@@ -309,7 +311,7 @@ PROVIDERS = {
         start_advice="check backend= and build=",
         survives_errors=True,  # the engine opens a new page
         logged_as=("js", "webgpu"),
-        switches=(("build", "native"),),
+        switches=(("preferredLayout", "NCHW"), ("build", "native")),
     ),
     CHECK: Provider("your command", COMMAND),
     PROGRAM: Provider("your program", USERS_PROGRAM, survives_errors=True),
@@ -324,7 +326,7 @@ A SIDE is one way to run a model: PROVIDER[,KEY=VALUE...], such as cuda,use_tf32
   keys       opt=none|basic|extended|all, python=PATH, ort=VERSION, env.NAME=VALUE,
              config.KEY=VALUE, disable=OPTIMIZER, ops=LIBRARY, io=binding, threads=N,
              build_only=1, or a provider option
-  web        backend=wasm|webgpu, build=jsep|native, ort=VERSION, browser=PATH
+  web        backend=wasm|webgpu, build=jsep|native, preferredLayout=NCHW, ort=VERSION, browser=PATH
 """
 DEFAULT_REFERENCE = f"{CPU},opt=none"
 

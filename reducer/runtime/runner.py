@@ -7,7 +7,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -151,6 +151,17 @@ class Runner(ABC):
     def resume(self, before: Outcome, feeds: Iterable[Feed], timeout: float | None) -> Outcome:
         """Run more feeds in the session that gave `before`."""
         return before
+
+    def run_each(self, case: Case, feeds: Iterable[Feed], timeout: float | None) -> Iterator[list[np.ndarray] | None]:
+        """Yield the outputs for each feed, or None where it fails. One session serves as long as it lives."""
+        session = None
+        for feed in feeds:
+            session = session or self.open(replace(case, feeds=(feed,), state={}), timeout, None)
+            outcome = session if session.fault else self.resume(session, [feed], timeout)
+            yield outcome.runs[0] if outcome.runs else None
+            survives = outcome.fault is None or (outcome.fault.kind == "error" and self.side.facts.survives_errors)
+            if self.side.engine.builds_for_feeds or not (survives or session.fault):
+                session = None
 
     def release(self) -> None:  # noqa: B027
         """Close the session, to free its memory."""

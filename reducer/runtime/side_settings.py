@@ -70,7 +70,7 @@ def _switches_off(side: Side) -> list[Setting]:
 
 
 def for_any_model(side: Side) -> Side:
-    """Return the side without the settings that belong to one model. Its timing cache stays where it was."""
+    """Return the side without the settings that belong to one model. Its timing cache and its table stay."""
     timings, engines = side.facts.timing_cache, side.facts.engine_cache
     if (
         timings
@@ -80,6 +80,9 @@ def for_any_model(side: Side) -> Side:
         and side.option(engines.folder)
     ):
         side = side.with_settings([side.as_read(timings.folder, side.option(engines.folder))])
+    if engines and side.option(CALIBRATION_TABLE) and side.option(engines.folder):
+        table = Path(side.option(engines.folder), side.option(CALIBRATION_TABLE)).absolute()
+        side = side.with_settings([side.as_read(CALIBRATION_TABLE, str(table))])
     return _without(side, [key for key, _ in side.settings() if is_for_one_model(side, key)])
 
 

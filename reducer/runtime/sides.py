@@ -29,7 +29,7 @@ TENSORRT_SWITCH = re.compile(
     r"trt_(\w+_enable|(dump|force)_\w+|int8_use_native_calibration_table|layer_norm_fp32_fallback|detailed_build_log"
     r"|engine_hw_compatible|load_user_initializer)"
 )
-WEB_CHOICES = {"backend": ("wasm", "webgpu"), "build": ("jsep", "native")}
+WEB_CHOICES = {"backend": ("wasm", "webgpu"), "build": ("jsep", "native"), "preferredLayout": ("NCHW", "NHWC")}
 WEB_KEYS = (*WEB_CHOICES, "browser", "opt", "ort", "python", "disable", "build_only")
 TRUE = ("1", "true")
 
@@ -288,9 +288,10 @@ def _refuse_unknown_key(side: Side, key: str) -> None:
 
 def _checked_choice(side: Side, key: str, value: str) -> str:
     choices = WEB_CHOICES.get(key) if side.provider == providers.WEB else None
-    if choices and value.lower() not in choices:
+    spellings = {choice.lower(): choice for choice in choices or ()}
+    if choices and value.lower() not in spellings:
         raise UsageError(f"{key}= cannot be '{value}'; {suggest(value.lower(), choices)}")
-    return value.lower() if choices else value
+    return spellings.get(value.lower(), value)
 
 
 def _checked_value(key: str, value: str) -> str:

@@ -57,7 +57,7 @@ def print_any_character() -> None:
 
 
 def command_line(words: Sequence[str]) -> str:
-    """For this system's shell. A word with a line break is escaped as bash and zsh read it, so that it can be pasted."""
+    """For this system's shell. A line break is escaped as bash and zsh read it, so that it can be pasted."""
 
     def quoted(word: str) -> str:
         if word.isprintable():

@@ -1,13 +1,12 @@
-"""These rewrites apply to any operator."""
+"""Rewrite a node by what ONNX itself says about it, keep it from fusing, or compute its shape in the graph."""
 
 import onnx.inliner
 from onnx import AttributeProto, helper
 
 from ...model.graph import key_of
 from ...model.names import rename_all
+from .builder import ALLOWS_ZERO, FLOAT, INT64, Builder
 from .place import Nodes, Place
-
-ALLOWS_ZERO = 14  # from this opset on
 
 
 def with_defaults(place: Place) -> Nodes:
@@ -58,3 +57,16 @@ def by_definition(place: Place) -> Nodes:
     outer = {"", *node.input, *node.output}
     rename_all(inlined.graph, lambda name: name if name in outer else place.value(name))
     return list(inlined.graph.node) if node.op_type not in [made.op_type for made in inlined.graph.node] else None
+
+
+def unsqueeze_by_reshape(place: Place) -> Nodes:
+    """Turn an Unsqueeze whose axes are computed into a Reshape, whose rank an engine knows beforehand."""
+    dims, axes_dims = place.dims(0), place.dims(1)
+    if place.node.op_type != "Unsqueeze" or dims is None or not axes_dims or not axes_dims[0]:
+        return None
+    builder, rank = Builder(place), len(dims) + axes_dims[0]
+    x, axes = builder.operand(0), builder.operand(1).to(FLOAT).modulo(builder.constant(rank))
+    is_old = 1 - axes.unsqueeze(1).equals(list(range(rank))).to(FLOAT).sum(0)
+    # A new axis looks up the 1 in front of the old sizes.
+    positions = is_old.apply("CumSum", builder.constant(0, INT64)) * is_old
+    return builder.finish(x.reshape(builder.op("Concat", [1], x.shape(), axis=0).take(positions)))

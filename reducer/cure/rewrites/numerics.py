@@ -3,7 +3,8 @@
 import numpy as np
 from onnx import NodeProto, numpy_helper
 
-from ...model.graph import key_of
+from ...model import tensors
+from .builder import FLOAT, Builder, Tensor
 from .place import Nodes, Place
 
 AXES_ARE_AN_OPERAND = 18  # from this opset on
@@ -26,14 +27,29 @@ def largest_first(place: Place) -> Nodes:
     """Subtract the largest exponent before a ReduceLogSumExp and add it afterwards, so the sum cannot overflow."""
     if place.node.op_type != "ReduceLogSumExp":
         return None
-    x, kept, largest, node = place.node.input[0], place.copy(keepdims=1), place.copy(), place.copy()
-    for reduction, word in ((kept, "peak"), (largest, "largest")):
-        reduction.op_type = "ReduceMax"
-        reduction.name = place.value(f"{word}_Max")
-        reduction.output[0] = place.value(word)
-    node.input[0], node.output[0] = place.value("shifted"), place.value("rest")
-    shift = place.new("Sub", [x, kept.output[0]], node.input[0])
-    return [kept, largest, shift, node, place.new("Add", [node.output[0], largest.output[0]], key_of(place.node))]
+    builder, largest = Builder(place), tensors.limits(place.element_type(0) or FLOAT).most
+
+    def finite_peak(**attributes: int) -> Tensor:
+        """Return the largest exponent. For a row that is masked it is finite, since -inf less -inf would be NaN."""
+        peak = place.copy(**attributes)
+        peak.op_type, peak.name = "ReduceMax", place.value(f"peak{len(builder.nodes)}_Max")
+        peak.output[0] = place.value(f"peak{len(builder.nodes)}")
+        builder.nodes.append(peak)
+        return Tensor(builder, peak.output[0], place.element_type(0) or FLOAT).clip(-largest, largest)
+
+    rest, shifted = place.copy(), builder.operand(0) - finite_peak(keepdims=1)
+    rest.input[0], rest.output[0] = shifted.name, place.value("rest")
+    builder.nodes.append(rest)
+    return builder.finish(finite_peak() + Tensor(builder, rest.output[0], 0))
+
+
+def softplus_from_zero(place: Place) -> Nodes:
+    """Compute Softplus from how far its input is from zero. ONNX's own definition overflows from 89 on."""
+    if place.node.op_type != "Softplus" or not place.element_type(0):
+        return None
+    builder = Builder(place)
+    x = builder.operand(0)
+    return builder.finish(x.apply("Relu") + ((-x.apply("Abs")).apply("Exp") + 1).apply("Log"))
 
 
 def _reduction(place: Place, op_type: str, source: str, axes: list[int], result: str) -> list[NodeProto]:

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnx import ModelProto, NodeProto, TypeProto, defs, helper
+import numpy as np
+from onnx import ModelProto, NodeProto, TypeProto, helper
 
-from ...model import graph, tensors
+from ...model import graph, tensors, versions
 from ...model.graph import key_of
 
 
 @dataclass(frozen=True)
 class Place:
-    """A place is a node to rewrite, with the types that its model declares."""
+    """A place is a node to rewrite, with the types and sizes that follow from its model's inputs."""
 
     node: NodeProto
     types: Mapping[str, TypeProto]
@@ -20,12 +21,24 @@ class Place:
 
     @property
     def opset(self) -> int:
-        return next(opset.version for opset in self.model.opset_import if opset.domain in ("", "ai.onnx"))
+        return versions.opset_of(self.model)
 
     @property
     def schema(self) -> Any:
-        is_standard = self.node.domain in ("", "ai.onnx") and defs.has(self.node.op_type, self.opset)
-        return defs.get_schema(self.node.op_type, self.opset) if is_standard else None
+        return versions.schema_of(self.node, self.opset)
+
+    def has(self, operand: int) -> bool:
+        return operand < len(self.node.input) and bool(self.node.input[operand])
+
+    def element_type(self, operand: int) -> int:
+        return self.types.get(self.node.input[operand], TypeProto()).tensor_type.elem_type
+
+    def constant(self, operand: int) -> np.ndarray | None:
+        """Return the values of an operand that is a small constant, or else None."""
+        return tensors.find_constant(self.model, self.node.input[operand])
+
+    def text(self, name: str, default: str) -> str:
+        return self.get(name, default.encode()).decode()
 
     def get(self, name: str, default: Any = None) -> Any:
         """Return the value of one of the node's attributes."""
@@ -34,7 +47,7 @@ class Place:
 
     def dims(self, operand: int) -> list[int | None] | None:
         """Return an operand's sizes, with None for each open one. Return None if its rank is open too."""
-        declared = self.types.get(self.node.input[operand], TypeProto()).tensor_type
+        declared = self.types.get(self.node.input[operand] if self.has(operand) else "", TypeProto()).tensor_type
         sizes = [dim.dim_value if tensors.is_fixed(dim) else None for dim in declared.shape.dim]
         return sizes if declared.HasField("shape") else None
 

@@ -38,6 +38,31 @@ def with_pads(place: Place) -> Nodes:
     return [place.copy(auto_pad=None, pads=[*less, *more] if mode == "SAME_UPPER" else [*more, *less])]
 
 
+def without_ceil_mode(place: Place) -> Nodes:
+    """Give a pool more padding at the end, so that rounding down gives the windows that ceil_mode gives."""
+    kernel = place.get("kernel_shape", [])
+    if place.node.op_type not in POOLS or not place.get("ceil_mode") or place.text("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    pads, ones = place.get("pads", [0] * 2 * len(kernel)), [1] * len(kernel)
+    spans = [(width - 1) * step + 1 for width, step in zip(kernel, place.get("dilations", ones))]
+    # No window may start in the padding at the end.
+    ends = [
+        min(end + stride, span) - 1 for end, stride, span in zip(pads[len(kernel) :], place.get("strides", ones), spans)
+    ]
+    if place.get("count_include_pad") and ends != pads[len(kernel) :]:
+        return None
+    return [place.copy(ceil_mode=None, pads=[*pads[: len(kernel)], *ends])]
+
+
+def without_output_padding(place: Place) -> Nodes:
+    """Let a ConvTranspose crop less at the end, in the place of adding to it."""
+    added, pads = place.get("output_padding", []), place.get("pads", [])
+    if place.node.op_type != "ConvTranspose" or not any(added) or not pads or place.get("output_shape"):
+        return None
+    ends = [end - extra for end, extra in zip(pads[len(added) :], added)]
+    return [place.copy(output_padding=None, pads=[*pads[: len(added)], *ends])] if min(ends) >= 0 else None
+
+
 def as_two_pools(place: Place) -> Nodes:
     """Split a pool whose windows tile the input into two pools, since kernels limit the size of a window."""
     kernel = place.get("kernel_shape", [])

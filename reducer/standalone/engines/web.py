@@ -162,7 +162,9 @@ def session_options(side: dict[str, Any]) -> dict[str, Any]:
     config = dict(side["config"])
     if side["disable"]:
         config["optimization.disable_specified_optimizers"] = ";".join(side["disable"])
-    options = {"executionProviders": [backend_of(side)], "graphOptimizationLevel": WEB_LEVELS[side["opt"]]}
+    backend, layout = backend_of(side), side["options"].get("preferredLayout")
+    provider = {"name": backend, "preferredLayout": layout} if layout else backend
+    options = {"executionProviders": [provider], "graphOptimizationLevel": WEB_LEVELS[side["opt"]]}
     return {**options, "extra": config} if config else options
 
 

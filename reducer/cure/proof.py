@@ -1,0 +1,114 @@
+"""Prove on the reference that a rewrite computes what its node does, on more than the user's samples.
+
+The node runs alone, before and after the rewrite, on probes: its recorded operands, then those at other sizes, empty,
+large and infinite. A size is varied unless it follows from the fixed sizes of the model's inputs.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from onnx import NodeProto, TypeProto, helper
+
+from ..model import graph, tensors
+from ..model.case import Case, Feed
+from ..model.cut import Fetch
+from ..oracle.comparator import Comparator
+from ..standalone.compare import Tolerance, difference
+
+LARGE_VALUES = (100.0, 10_000.0)  # the first makes an exponential overflow, and the second a square in float16
+OTHER_SIZES = (1, 2, 3)  # these are added, so that an odd size and an even one are both met
+MOST_SIZE_GROUPS = 4
+
+
+def node_alone(whole: Case, node: NodeProto, types: Mapping[str, TypeProto], fetch: Fetch) -> Case | None:
+    """Return the case of one node, with its operands as the model knows them. Return None if they have no values."""
+    weights = {tensor.name: tensor for tensor in whole.model.graph.initializer}
+    computed = [name for name in dict.fromkeys(graph.reads(node)) if name not in weights]
+    recorded = fetch(whole, computed)
+    feed = {name: recorded[name].arrays[0] for name in recorded} | dict(whole.feeds[0])
+    if not feed.keys() >= set(computed):
+        return None
+    inputs = []
+    for name in computed:
+        is_typed = name in types and types[name].tensor_type.HasField("shape")
+        inputs.append(
+            helper.make_value_info(name, types[name])
+            if is_typed or name not in recorded
+            else recorded[name].as_output(name)
+        )
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    own_weights = [weights[name] for name in dict.fromkeys(graph.reads(node)) if name in weights]
+    main = helper.make_graph([node], "alone", inputs, outputs, own_weights)
+    model = helper.make_model(main, ir_version=whole.model.ir_version, opset_imports=whole.model.opset_import)
+    model.functions.extend(whole.model.functions)
+    return Case(model, ({name: feed[name] for name in computed},), whole.folder, runtime_schemas=whole.runtime_schemas)
+
+
+def are_equivalent(comparator: Comparator, alone: Case, rewritten: Case) -> bool:
+    """Return whether the rewritten case gives the node's results on every probe that the node itself takes."""
+    assert comparator.reference
+    probes = list(_probes(alone))
+    expected = comparator.reference.run_each(alone, probes, comparator.timeout)
+    taken = [(probe, outputs) for probe, outputs in zip(probes, expected) if outputs is not None]
+    actual = comparator.reference.run_each(rewritten, [probe for probe, _ in taken], comparator.timeout)
+    tolerance = max(comparator.tolerance, Tolerance(1e-3))
+    return all(
+        got is not None and all(_agree(*both, tolerance) for both in zip(wanted, got))
+        for (_, wanted), got in zip(taken, actual)
+    )
+
+
+def _agree(wanted: np.ndarray, got: np.ndarray, tolerance: Tolerance) -> bool:
+    """Return whether two results agree. Where the node itself gives a NaN, its infinities are by chance too."""
+    if wanted.shape == got.shape and wanted.dtype.kind == "f" and np.isnan(wanted).any():
+        got = np.where(np.isfinite(wanted), got, wanted)
+    return not difference(wanted, got, tolerance).kind
+
+
+def _probes(alone: Case) -> Iterator[Feed]:
+    feed, node = alone.feeds[0], alone.nodes[0]
+    schema = alone.schema(node)
+    settings = {name for at, name in enumerate(node.input) if schema and _is_setting(node.op_type, schema.operand(at))}
+    data = {
+        name: array for name, array in feed.items() if array.dtype.kind == "f" and array.size and name not in settings
+    }
+    yield feed
+    for axes in _open_axes(alone, settings)[:MOST_SIZE_GROUPS]:
+        size = feed[axes[0][0]].shape[axes[0][1]]
+        for other in (0, 1, *(size + more for more in OTHER_SIZES)) if size else ():
+            yield _resized(feed, axes, other)
+    for peak in LARGE_VALUES:
+        yield {**feed, **{name: _scaled(array, peak) for name, array in data.items()}}
+    for name, array in data.items():
+        one_large, masked_row = array.copy(), array.copy()
+        one_large.flat[array.size // 2] = np.inf
+        masked_row[(0,) * (array.ndim - 1)] = -np.inf
+        yield from ({**feed, name: changed} for changed in (one_large, masked_row))
+
+
+def _is_setting(op_type: str, operand: str) -> bool:
+    """Return whether an operand says where to look or how large the result is, and so must keep its values."""
+    return operand in ("roi", "rois", "grid") or graph.gives_size(op_type, operand)
+
+
+def _open_axes(alone: Case, settings: set[str]) -> list[list[tuple[str, int]]]:
+    """Return the operands' open axes, in groups that must change together since they have the same size."""
+    groups: dict[object, list[tuple[str, int]]] = {}
+    for value in alone.model.graph.input:
+        shape = alone.feeds[0][value.name].shape
+        for axis, dim in enumerate(tensors.declared_dims(value) or ()):
+            if not isinstance(dim, int) and axis < len(shape) and (value.name not in settings or len(shape) > 1):
+                groups.setdefault((shape[axis], axis == 0), []).append((value.name, axis))
+    return list(groups.values())
+
+
+def _resized(feed: Feed, axes: Sequence[tuple[str, int]], size: int) -> Feed:
+    resized = dict(feed)
+    for name, axis in axes:
+        resized[name] = resized[name].take(range(size), axis, mode="wrap")
+    return resized
+
+
+def _scaled(array: np.ndarray, peak: float) -> np.ndarray:
+    largest = float(np.abs(array).max(where=np.isfinite(array), initial=0))
+    return np.asarray(array.astype(float) * (peak / largest if largest else 1)).astype(array.dtype)
