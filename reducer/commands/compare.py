@@ -82,6 +82,7 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
             *reference.notes,
             *notes.on_placement(side, target.opened),
             *notes.on_skipped_files(options),
+            *notes.on_other_build(side),
             *notes.on_state(user_model),
             *notes.on_metric(user_model.metric),
         ],

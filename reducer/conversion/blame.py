@@ -15,6 +15,7 @@ from onnx import helper, shape_inference
 from ..errors import InvalidGraph
 from ..model import generate, graph, tensors
 from ..model.case import Case, Feed
+from ..model.inputs import ports
 from ..oracle import validity
 from ..oracle.comparator import Comparator
 from ..oracle.failure import Status, Trial
@@ -202,6 +203,23 @@ def nearby_samples(pair: Pair, truth: Outcome, worst: int, comparator: Comparato
     assert comparator.reference
     outcome = comparator.reference.run(pair.fed_like(worst, feeds).original, comparator.timeout)
     return None if outcome.fault else Samples(feeds, outcome)
+
+
+def varied_samples(pair: Pair, worst: int, comparator: Comparator) -> Samples | None:
+    """Return the worst sample with other values, at other sizes and much larger, as far as the original takes those.
+
+    A false match can make a restored region right on the user's samples alone. An exact conversion has to be right on
+    any input, so these are safe to ask of it.
+    """
+    if pair.converted.state or comparator.metric.is_users or comparator.metric.masks:
+        return None
+    assert comparator.reference
+    feed, known = pair.converted.feeds[worst], ports(pair.converted.model.graph.input)
+    feeds = [*generate.nearby(feed, 1), *generate.reshaped(feed, known), *generate.extreme(feed, known)]
+    theirs = pair.fed_like(worst, feeds).original if feeds else None
+    runs = comparator.reference.run_each(theirs, theirs.feeds, comparator.timeout) if theirs else ()
+    taken = [(one, outputs) for one, outputs in zip(feeds, runs) if outputs is not None]
+    return Samples([one for one, _ in taken], Outcome([outputs for _, outputs in taken])) if taken else None
 
 
 def rank_by_local_error(regions: Regions) -> list[str]:

@@ -11,6 +11,7 @@ from tempfile import mkdtemp
 
 from ..conversion import blame, branches, match, pair, tolerance
 from ..conversion.blame import Restorations, Samples
+from ..conversion.branches import BranchRegions
 from ..conversion.match import Matches
 from ..conversion.pair import Pair, load_original, make_pair
 from ..conversion.restore import Regions
@@ -218,7 +219,7 @@ def _rank_regions(
     for branch, sample in samples.items():
         matches.append(match_on(branches.only_branch(moved_out, branch, shows_results=True), sample))
         rankings.append(rank(Regions(branches.only_branch(moved_out, branch), matches[-1]), sample))
-    of_both = branches.BranchRegions(moved_out, matches)
+    of_both = BranchRegions(moved_out, matches)
     return RankedRegions(user_model, of_both, of_both.merge_rankings(rankings), failure.run)
 
 
@@ -234,7 +235,7 @@ def _restore_fewest_regions(job: Job, converted: Converted, search: RankedRegion
     unseen = len(given.feeds) - len(searched)
     is_quantized = tolerance.adds_quantization(pair.original, pair.converted)
     wants_8_bits = bool(job.options.fix) and is_quantized
-    on_nearby = _on_nearby_samples(search, converted.truth, comparator) if is_quantized else None
+    on_nearby = _on_our_samples(search, converted.truth, comparator)
 
     trials = Restorations(regions, given.only(searched), comparator, on_nearby)
     chosen, weights = blame.find_fewest_regions(trials, search.ranked, wants_8_bits)
@@ -257,13 +258,19 @@ def _restore_fewest_regions(job: Job, converted: Converted, search: RankedRegion
     )
 
 
-def _on_nearby_samples(search: RankedRegions, truth: Outcome, comparator: Comparator) -> Restorations | None:
+def _on_our_samples(search: RankedRegions, truth: Outcome, comparator: Comparator) -> Restorations | None:
     """Return the restorations on variations of the worst sample, or None.
 
     These samples are not the user's, so they count only if restoring can make the model right on them.
     """
-    nearby = blame.nearby_samples(search.regions.pair, truth, search.worst, comparator)
-    trials = Restorations(search.regions, nearby, comparator) if nearby else None
+    pair = search.regions.pair
+    if tolerance.adds_quantization(pair.original, pair.converted):
+        ours = blame.nearby_samples(pair, truth, search.worst, comparator)
+    elif tolerance.added_tolerance(pair.original, pair.converted) or isinstance(search.regions, BranchRegions):
+        ours = None  # float16 is not meant for larger values, and a model whose branches are moved out cannot run
+    else:
+        ours = blame.varied_samples(pair, search.worst, comparator)
+    trials = Restorations(search.regions, ours, comparator) if ours else None
     return trials if trials and trials.works(search.ranked, blame.MARGIN) else None
 
 

@@ -228,6 +228,7 @@ class _Investigation:
         rounding = causes.find_in_subgraph(comparator, subgraph, self._whole.case)
         if rounding:
             self._rounding_in_subgraphs.append(rounding)
+            self._subgraphs.has_overflow |= rounding.cause is Cause.OVERFLOW and bool(comparator.lowered)
         return rounding is not None
 
     def _cut_down(self, start: FailingCase, comparator: Comparator) -> FailingCase:

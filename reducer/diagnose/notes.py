@@ -26,8 +26,16 @@ def if_healthy(whole: WholeModel) -> list[str]:
     user_model, notes = whole.user_model, [*on_placement(whole.side, whole.trial.actual), *_on_inputs(whole)]
     if whole.side.gives_outputs:
         notes += _not_tried(whole.side, bool(user_model.generated), in_low_precision(whole.comparator, user_model.case))
-        notes += on_state(user_model) + _on_nan(whole)
+        notes += on_other_build(whole.side) + on_state(user_model) + _on_nan(whole)
     return notes
+
+
+def on_other_build(side: Side) -> list[str]:
+    """Return a note that names the browser's other implementation of WebGPU, which has bugs of its own."""
+    if side.provider != providers.WEB or side.is_on_cpu:
+        return []
+    tried, other = ("native", "jsep") if side.option("build") == "native" else ("jsep", "native")
+    return [f"This is about the WebGPU build {tried}. Not tried: the other one (add build={other} to the target)."]
 
 
 def on_placement(side: Side, actual: Outcome | None) -> list[str]:

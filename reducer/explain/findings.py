@@ -141,6 +141,12 @@ class Repro:
         return self.actual if self.reference_is_wrong else self.expected
 
     @property
+    def saturates(self) -> bool:
+        """Whether the cause is 8-bit sums that saturate, as the engine documents for some processors."""
+        workaround, setting = self.explanation.workaround, self.target and self.target.side.facts.no_saturation
+        return workaround is not None and setting in workaround.added
+
+    @property
     def fixed_in(self) -> str:
         """The release of the side that is right, if it is a later one and the sides differ in nothing else."""
         wrong, right = self.wrong_side, self.right_side

@@ -15,6 +15,7 @@ from .inputs import Port, Ports, Sample, find_port, parse_shape
 # networks need large sizes.
 OPEN_SIZES = (32, 64, 224, 256, 1, 3, 512, 640, 4096, 16000)
 MAX_ELEMENTS = 1 << 26
+LARGER = 30  # times as large; a normal value then makes an exponential overflow
 
 
 def parse_shapes(specs: Iterable[str], known: Ports) -> dict[str, list[int]]:
@@ -147,6 +148,15 @@ def reshaped(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
     later_axes = {name: set(axes) - {0} for name, axes in open_axes.items()}
     if any(later_axes.values()):
         yield {name: _halve(array, later_axes[name]) for name, array in feed.items()}
+
+
+def extreme(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
+    """Yield feeds like this one: one with much larger floats, and one with an empty batch."""
+    signals = {name: array for name, array in feed.items() if array.dtype.kind == "f" and _is_signal(name, array)}
+    if signals:
+        yield {**feed, **{name: array * array.dtype.type(LARGER) for name, array in signals.items()}}
+    for doubled in with_double_batch(feed, known):
+        yield {name: array if array.shape == doubled[name].shape else array[:0] for name, array in feed.items()}
 
 
 def with_double_batch(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:

@@ -247,6 +247,8 @@ def _with_repro(repro: Repro, files: dict[str, Path]) -> str:
     """Return the next step for a repro. The keys of `files` are suffixes."""
     if repro.fixed_in:
         return f"There is nothing to report, since {repro.fixed_in} is right. Use that release."
+    if repro.saturates:
+        return "There is nothing to report. Use that setting, or quantize with reduce_range=True or QUInt8 weights."
     if repro.model_is_invalid:
         return f"Send {files['.zip']} to the authors of the exporter or converter that wrote your model."
     post = f"paste {files['.md']} into an issue and attach {files['.zip']}"

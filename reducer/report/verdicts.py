@@ -117,6 +117,9 @@ def _nodes_fail(found: kinds.NodesFail, finding: Finding) -> Words:
     operators = wording.some(repro.operators, OPERATORS_NAMED)
     if repro.reference_is_wrong:
         return _wrong_reference(repro, operators)
+    if repro.saturates:
+        answer = f"Sums of 8-bit products saturate at {operators}, as ONNX Runtime documents for x86 without VNNI."
+        return Words(answer, "These nodes are right with session.x64quantprecision=1, which keeps the 8-bit kernels.")
     if found.kind is Verdict.BEYOND_TOLERANCE:
         evidence = "At this size it may well be rounding." if failure.relative_error < min(LARGE_ERRORS) else ""
         return Words(f"The difference at {operators} is beyond your --atol and --rtol.", evidence)

@@ -50,6 +50,7 @@ class SubgraphTest:
         self.suspected: list[frozenset[str]] = []  # the nodes' names, for each subgraph that is off
         self.were_tried = False  # whether any way of cutting has run to its end
         self.were_too_many = False  # whether some subgraphs that are off were left unexamined
+        self.has_overflow = False  # set by the caller, once a suspect has turned out to overflow
 
     def find_suspects(
         self, case: Case, outputs: Sequence[str], relative_error: float, is_thorough: bool
@@ -75,7 +76,8 @@ class SubgraphTest:
             ends = self._unusual_ends(errors)
             inside = {index for end in ends for index in _subgraph_behind(case, end, first)}
             single_nodes = {edge for edge in single_nodes if edge.reader in inside}
-        is_affordable = is_thorough or not self._comparator.target.side.facts.builds
+        # After an overflow the whole model is built in float32, which shows any bug that is left.
+        is_affordable = (is_thorough and not self.has_overflow) or not self._comparator.target.side.facts.builds
         if single_nodes not in (first, second) and ends and is_affordable:
             yield from self._find_off(case, ends, single_nodes, is_partial)
         has_quantizers = any(node.op_type == "QuantizeLinear" for node in case.nodes)
