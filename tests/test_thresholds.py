@@ -339,3 +339,13 @@ def test_a_near_tie_is_within_the_tolerance_and_small(largest, tolerance, lead, 
     logits = np.array([[largest, largest - lead]])
     [pick] = find_picks(Pair(logits, logits[:, ::-1], np.ones((1, 2), bool)), Tolerance(tolerance))
     assert pick.is_clear is is_clear
+
+
+# --- Is the model itself at fault?
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(0.07, "model"), (0.14, "fails_on_both")])
+def test_a_repaired_batch_must_give_each_row_nearly_what_it_gets_alone(gain, verdict):
+    nodes = "r = Reshape (x, shape) sum = ReduceSum (r, first) others = Sub (sum, r) part = Mul (others, gain) y = Add (r, part)"
+    model = parse(f"g (float[N,4] x) => (float[N,4] y) {{ {nodes} }}", shape=[1, 4], first=[0], gain=np.float32(gain))
+    assert reducer.reduce(**support.write(model, {"x": np.ones((2, 4), np.float32)}), target="cpu").verdict == verdict

@@ -108,9 +108,9 @@ class _Reduction:
                 healthy.append(diagnosis)
         reports = [(diagnosis, diagnosis.report(self.job, [])) for diagnosis in healthy]
         reports.sort(key=lambda pair: -pair[1].most_severe.conclusion.verdict.exit_code)
-        self.notes += [
-            f"Also tried {other.target}: {verdicts.in_words(other.most_severe).text}" for _, other in reports[1:]
-        ]
+        mended = ", once the model is mended" if self._has_broken_conversion or self.repaired else ""
+        for _, other in reports[1:]:
+            self.notes.append(f"Also tried {other.target}{mended}: {verdicts.in_words(other.most_severe).text}")
         return reports[0][0] if reports else None
 
     def _run_whole_model(self, side: Side) -> WholeModel | None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from onnx import NodeProto, TypeProto, helper
 
+from .. import thresholds
 from ..model import graph, tensors
 from ..model.case import Case, Feed
 from ..model.cut import Fetch
@@ -51,18 +52,22 @@ def are_equivalent(comparator: Comparator, alone: Case, rewritten: Case) -> bool
     expected = comparator.reference.run_each(alone, probes, comparator.timeout)
     taken = [(probe, outputs) for probe, outputs in zip(probes, expected) if outputs is not None]
     actual = comparator.reference.run_each(rewritten, [probe for probe, _ in taken], comparator.timeout)
-    tolerance = max(comparator.tolerance, Tolerance(1e-3))
+    tolerance = max(comparator.tolerance.share, thresholds.FLOAT32_TOLERANCE)
     return all(
         got is not None and all(_agree(*both, tolerance) for both in zip(wanted, got))
         for (_, wanted), got in zip(taken, actual)
     )
 
 
-def _agree(wanted: np.ndarray, got: np.ndarray, tolerance: Tolerance) -> bool:
-    """Return whether two results agree. Where the node itself gives a NaN, its infinities are by chance too."""
-    if wanted.shape == got.shape and wanted.dtype.kind == "f" and np.isnan(wanted).any():
-        got = np.where(np.isfinite(wanted), got, wanted)
-    return not difference(wanted, got, tolerance).kind
+def _agree(wanted: np.ndarray, got: np.ndarray, tolerance: float) -> bool:
+    """Return whether two results agree, up to this fraction of the largest one."""
+    if wanted.shape != got.shape or wanted.dtype.kind != "f":
+        return np.array_equal(wanted, got)
+    is_finite = np.isfinite(wanted)
+    if np.isnan(wanted).any():  # where the node itself gives a NaN, its infinities are by chance too
+        got = np.where(is_finite, got, wanted)
+    largest = float(np.abs(wanted).max(where=is_finite, initial=0))
+    return not difference(wanted, got, Tolerance(atol=tolerance * largest)).kind
 
 
 def _probes(alone: Case) -> Iterator[Feed]:

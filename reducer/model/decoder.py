@@ -5,6 +5,7 @@ that the user's sample gives it. A decoder without a cache is fed its whole text
 """
 
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from .case import Feed
 from .inputs import NamedSample, Port, Ports
 from .language import Language
 
+QUOTED_CHARACTERS = 40
 ENCODER_STATES = "encoder_hidden_states"
 NAME_OF_LENGTH = re.compile(r"seq|len|past|total|time", re.IGNORECASE)
 NAME_OF_CACHE = re.compile(r"past|cache", re.IGNORECASE)
@@ -95,7 +97,9 @@ class Decoder:
                 tokens = self.language.encode(prompt, is_continued)
                 if not tokens:
                     raise UsageError("a --prompt is empty; give some text")
-                name = f"prompt {number}" + (f" with {sample.name}" if sample.name else "")
+                name = f"prompt {number} ({textwrap.shorten(prompt, QUOTED_CHARACTERS, placeholder='...')!r})" + (
+                    f" with {sample.name}" if sample.name else ""
+                )
                 yield NamedSample(name, {**sample.arrays, self.tokens: np.array([tokens])})
 
     def first_step(self, sample: Feed) -> Step:

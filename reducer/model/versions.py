@@ -43,6 +43,8 @@ def convert(model: ModelProto, opset: int) -> ModelProto | None:
     An operator that the opset lacks is replaced by ONNX's definition of it.
     """
     own = opset_of(model)
+    if max(own, opset) > defs.onnx_opset_version():  # we cannot know what its operators mean
+        return None
     lacking = {node.op_type for node in graph.all_nodes(model) if schema_of(node, own) and not schema_of(node, opset)}
     with contextlib.suppress(*REFUSALS):
         plain = _inline(model, lacking) if lacking or model.functions else graph.copy_of(model)

@@ -116,12 +116,17 @@ def _describe_output(metric: Metric, name: str, figures: Figures) -> str:
         parts.append(f"cosine {figures.cosine:.5g}")
     if "rank" in asked and (rank := Limit(name, "rank", 0).worst_figure(figures)) is not None:
         parts.append(f"rank {rank:.4g}")
-    is_values = asked and asked <= {"max", "cosine", "rank"} and kind is Kind.UNKNOWN
+    # One score that never crosses its threshold is more likely a measurement, such as a price.
+    never_crosses = not has_classes and all(len(labels.true_labels) == 1 for labels in readings.values())
+    is_values = kind is Kind.UNKNOWN and (bool(asked or metric.functions) or never_crosses)
     if not figures.is_float or asked & {"top1", "kl"} or (figures.may_be_scores and not is_values):
         names_axis = len(readings) > 1 or metric.outputs.get(name, Output()).axis not in (None, -1)
         parts += [_describe_labels(*entry, kind, figures.is_float, names_axis) for entry in readings.items()]
+    is_by_default = metric.is_lossy and not asked and not metric.functions and figures.may_be_scores
+    if is_by_default and (error := max((one.spread.centred_error for one in readings.values()), default=0)):
+        parts.append(f"centred error {percent(error)}")
     if ties := sum(pick.actual != pick.expected and not pick.is_clear for step in figures.picks for pick in step):
-        parts.append(f"another token at {count(ties, 'near tie')}")
+        parts.append(f"{count(ties, 'token')} changed at a near tie")
     return ", ".join(parts)
 
 

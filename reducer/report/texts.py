@@ -29,7 +29,8 @@ def rows(texts: Texts) -> Rows:
     prompt = [("Prompt", worst.name)] if len(texts.partings) > 1 else []
     if worst.step is None:
         return [*prompt, ("Text", f"{_quote(worst.expected, texts)} ({wording.count(len(worst.expected), 'token')})")]
-    both = [("Expected", _quote(worst.expected, texts)), ("Actual", _quote(worst.actual, texts))]
+    cut = " and so on" if worst.pick and len(worst.actual) == worst.step + 1 < len(worst.expected) else ""
+    both = [("Expected", _quote(worst.expected, texts)), ("Actual", _quote(worst.actual, texts) + cut)]
     return [*prompt, *both, ("They part", _describe_parting(worst, texts))]
 
 

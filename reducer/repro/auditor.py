@@ -96,8 +96,11 @@ class Auditor:
 
 
 def prepare_in_background(secrets: Secrets) -> None:
-    """Fill the audit's caches while the caller waits for workers."""
-    threading.Thread(target=lambda: (secrets.words, secrets.pool, own_words.by_suffix()), daemon=True).start()
+    """Fill the audit's caches while the caller waits for workers.
+
+    Our own words are not among them: they are parsed from source, and Python 3.11 cannot parse in two threads at once.
+    """
+    threading.Thread(target=lambda: (secrets.words, secrets.pool), daemon=True).start()
 
 
 def users_name(shared_name: str, rebuilt: Rebuilt, names: Names) -> str:

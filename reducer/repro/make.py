@@ -41,6 +41,7 @@ from .auditor import Auditor, prepare_in_background
 from .draft import PAGE_ROLE, Draft, draft_repro, script_runners
 from .simplify import (
     ignore_rounding,
+    ignore_ties,
     make_oracle,
     private_values,
     refuse_real_values,
@@ -138,7 +139,9 @@ def _find_invalidity(repro: Repro, file: ModelFile) -> Complaint | None:
 def _rewrite(job: Job, bug: Bug, setting: Change | None, progress: Progress) -> tuple[FailingCase, int]:
     """Replace the bug's values and shrink it. Return the result, and the number of target sessions so far."""
     comparator, start = bug.comparator, bug.failing
-    oracle = require_valid(ignore_rounding(make_oracle(job, comparator), comparator), start.case, comparator, job.pool)
+    oracle = ignore_rounding(make_oracle(job, comparator), comparator)
+    oracle = ignore_ties(oracle, start.case) if start.failure.is_mismatch else oracle
+    oracle = require_valid(oracle, start.case, comparator, job.pool)
     failing, sessions = simplify(start, oracle, comparator.recorder, progress), comparator.target.sessions
     if progress.stopped:
         return failing, sessions

@@ -10,7 +10,7 @@ import numpy as np
 from ..cure.workarounds import Remedies
 from ..errors import NotShareable
 from ..job import Job, Progress
-from ..model import graph
+from ..model import graph, tensors
 from ..model.case import Case
 from ..model.names import Names
 from ..oracle.comparator import SMALL_NODES, Comparator
@@ -31,6 +31,7 @@ from ..values import lookups, policy, sizes, slots
 from .auditor import users_place
 
 PLACES_NAMED = 6
+SLIGHTLY_LARGER = 1.0037
 HASTY_SESSIONS = 100  # the most sessions to spend on replacing values after the user has asked to stop
 
 
@@ -59,6 +60,39 @@ def ignore_rounding(oracle: Oracle, comparator: Comparator) -> Oracle:
         return trial.excuse("rounding") if causes.find_in_nodes(comparator, case, trial) else trial
 
     return replace(oracle, test=test)
+
+
+def ignore_ties(oracle: Oracle, start: Case) -> Oracle:
+    """Return an oracle for which a failure that needs a quantizer's exact tie is none, unless the user's does too.
+
+    Plain synthetic values often lie exactly between two steps, where engines round in different ways.
+    """
+
+    def needs_a_tie(case: Case) -> bool:
+        moved = _with_other_steps(case)
+        return moved is not None and oracle.test(moved).passed
+
+    def test(case: Case) -> Trial:
+        trial = oracle.test(case)
+        return trial.excuse("a tie") if trial.mismatch and needs_a_tie(case) else trial
+
+    return oracle if needs_a_tie(start) else replace(oracle, test=test)
+
+
+def _with_other_steps(case: Case) -> Case | None:
+    """Return the case in which each quantizer's scale is slightly larger, or None if it has none."""
+    scales = {node.input[1] for node in case.nodes if node.op_type == "QuantizeLinear"}
+    if not scales:
+        return None
+    model = graph.copy_of(case.model)
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in scales):
+        larger = tensors.to_array(tensor, case.folder) * SLIGHTLY_LARGER
+        tensor.CopyFrom(tensors.to_tensor(tensor.name, np.asarray(larger), tensor.data_type))
+    feeds = [
+        {name: np.asarray(one * SLIGHTLY_LARGER, one.dtype) if name in scales else one for name, one in feed.items()}
+        for feed in case.feeds
+    ]
+    return case.edited(model, feeds)
 
 
 def require_valid(oracle: Oracle, start: Case, comparator: Comparator, pool: Pool) -> Oracle:

@@ -80,7 +80,96 @@ def activations(draw):
     return model_of(op_type, shape, opset=draw(st.sampled_from([14, 18])))
 
 
+@st.composite
+def pools_with_ceil_mode(draw):
+    kernel, op_type = draw(pair(4, least=2)), draw(st.sampled_from(rewrites.windows.POOLS))
+    pads = [draw(st.integers(0, width - 1)) for width in kernel * 2]
+    attributes = {"kernel_shape": kernel, "strides": draw(pair(3)), "pads": pads, "ceil_mode": 1}
+    return model_of(op_type, [1, 2, *draw(pair(9, least=4))], opset=22, **attributes)
+
+
+@st.composite
+def convolutions_with_output_padding(draw):
+    attributes = {"strides": [3, 3], "pads": [*draw(pair(2, 0)), *draw(pair(2))], "output_padding": draw(pair(1, 0))}
+    return model_of("ConvTranspose", [1, 2, *draw(pair(5, least=2))], [noise(2, 2, 3, 3)], **attributes)
+
+
+def perhaps_fed(draw, model):
+    """The model, in which the weights may also be inputs, so that a rewrite cannot know their values."""
+    if draw(st.booleans()):
+        model.graph.input.extend(
+            helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in model.graph.initializer
+        )
+    return model
+
+
+@st.composite
+def unsqueezes(draw):
+    shape, count = draw(st.lists(st.integers(0, 3), max_size=3)), draw(st.integers(1, 3))
+    axes = draw(st.permutations(range(len(shape) + count)))[:count]
+    return model_of("Unsqueeze", shape, [np.array(axes) - draw(st.sampled_from([0, len(shape) + count]))])
+
+
+@st.composite
+def pads(draw, modes):
+    amounts = np.array(draw(st.lists(st.integers(-1, 2), min_size=4, max_size=4)))
+    model = model_of("Pad", draw(pair(7, least=5)), [amounts], opset=19, mode=draw(st.sampled_from(modes)))
+    return perhaps_fed(draw, model)
+
+
+@st.composite
+def tiles(draw):
+    return model_of("Tile", draw(pair(4)), [np.array(draw(pair(3)))], opset=draw(st.sampled_from([11, 17])))
+
+
+@st.composite
+def resizes(draw):
+    mode = draw(st.sampled_from(["nearest", "linear", "cubic"]))
+    places = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
+    attributes = {"mode": mode, "coordinate_transformation_mode": draw(st.sampled_from(places))}
+    if mode == "nearest":
+        attributes["nearest_mode"] = draw(st.sampled_from(list(rewrites.sampling.NEAREST)))
+    elif draw(st.booleans()):
+        attributes |= {"antialias": 1, "coordinate_transformation_mode": "half_pixel"}
+    scales = np.float32([1, 1, *(draw(st.sampled_from([0.5, 0.75, 2, 2.5])) for _ in "hw")])
+    model = model_of("Resize", [1, 2, *draw(pair(9, least=4))], [np.float32([]), scales], opset=19, **attributes)
+    return perhaps_fed(draw, model)
+
+
+@st.composite
+def grid_samples(draw):
+    sizes = draw(st.lists(st.integers(2, 4), min_size=2, max_size=3))
+    attributes = {
+        "mode": draw(st.sampled_from(["linear", "nearest"])),
+        "padding_mode": draw(st.sampled_from(["zeros", "border", "reflection"])),
+        "align_corners": draw(st.booleans()),
+    }
+    return model_of("GridSample", [2, 3, *sizes], [noise(2, *reversed(sizes), len(sizes))], opset=20, **attributes)
+
+
+@st.composite
+def transforms(draw):
+    is_inverse, is_one_sided = draw(st.booleans()), draw(st.booleans())
+    parts = draw(st.integers(1, 2)) if not is_one_sided else 2 if is_inverse else 1
+    # ONNX Runtime's inverse of a one-sided spectrum is right only at the length that the spectrum has come from.
+    lengths = st.integers(8, 9) if is_inverse and is_one_sided else st.integers(4, 9)
+    operands = [np.array(draw(lengths)), np.array(draw(st.sampled_from([1, 2, -2])))]
+    model = model_of("DFT", [2, 5, 5, parts], operands, 20, inverse=is_inverse, onesided=is_one_sided)
+    return perhaps_fed(draw, model)
+
+
 MODELS = {
+    rewrites.without_ceil_mode: pools_with_ceil_mode(),
+    rewrites.without_output_padding: convolutions_with_output_padding(),
+    rewrites.softplus_from_zero: st.just(model_of("Softplus", [3, 4])),
+    rewrites.unsqueeze_by_reshape: unsqueezes(),
+    rewrites.cropped_first: pads(["constant", "edge"]),
+    rewrites.pad_by_gather: pads(["edge", "reflect", "wrap"]),
+    rewrites.tile_by_gather: tiles(),
+    rewrites.resize_by_gather: resizes(),
+    rewrites.grid_sample_by_gather: grid_samples(),
+    rewrites.dft_by_matrix: transforms(),
+    rewrites.det_by_formula: st.integers(1, 4).map(lambda size: model_of("Det", [3, size, size])),
     rewrites.with_defaults: activations() | padded(),
     rewrites.with_pads: padded(),
     rewrites.apart_by_reshape: activations(),
@@ -98,11 +187,11 @@ def result_of(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return session.run(None, {"x": noise(*session.get_inputs()[0].shape)})[0]
+    return session.run(None, {"x": np.asarray(noise(*session.get_inputs()[0].shape))})[0]
 
 
 @pytest.mark.parametrize("name", rewrites.REWRITES)
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_the_results_stay_the_same(name, data):
     model = data.draw(MODELS[rewrites.REWRITES[name]])

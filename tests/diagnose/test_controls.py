@@ -1,9 +1,13 @@
 """What keeps a reduction on the user's own failure, and within bounds once it has been stopped."""
 
 import numpy as np
+import onnx
 
 import reducer
+from reducer.oracle.failure import Failure, Status, Trial
+from reducer.repro import simplify
 from reducer.repro.simplify import HASTY_SESSIONS
+from reducer.search.state import Oracle
 from tests import support
 from tests.support import noise, parse, standin
 
@@ -67,3 +71,16 @@ def test_a_cure_that_barely_takes_rounding_across_the_limit_shows_no_bug():
     result = reducer.reduce(**given, target=standin(op="Abs", gain=1.00097))
     assert (result.exit_code, result.findings["passes"]) == (1, False), result.summary
     assert "agrees" not in result.findings["answer"], result.summary
+
+
+def test_a_search_does_not_slip_from_a_bug_to_a_tie_of_a_quantizer():
+    model = parse("g (float[1] x) => (int8[1] y) { y = QuantizeLinear (x, s, z) }", s=np.float32(1), z=np.int8(0))
+    bug, tie = (support.as_case(model, {"x": np.float32([x])})[0] for x in (99, 0.5))
+
+    def fails_on_large_values_and_on_ties(case):
+        steps = next(iter(case.feeds[0].values())) / onnx.numpy_helper.to_array(case.model.graph.initializer[0])
+        return Trial(Status.FAILED, Failure("values")) if steps > 50 or steps % 1 == 0.5 else Trial(Status.PASSED)
+
+    oracle = Oracle(fails_on_large_values_and_on_ties, None, None, None)
+    assert [simplify.ignore_ties(oracle, bug).test(case).passed for case in (bug, tie)] == [False, True]
+    assert not simplify.ignore_ties(oracle, tie).test(tie).passed

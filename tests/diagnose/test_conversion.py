@@ -216,5 +216,5 @@ def test_an_invalid_original_is_not_blamed_on_the_conversion(fix):
 
 def test_models_that_do_not_correspond():
     other = parse("g (float[4,6] x, int64[2] ids) => (float[4,6] y) { y = Neg (x) }")
-    with pytest.raises(reducer.UsageError, match=r"do not correspond.*'x' is float.*The original's.*'ids' is int64"):
+    with pytest.raises(reducer.UsageError, match=r"do not correspond.*In the original: 'ids' is int64"):
         reducer.reduce(support.SOFTSIGN, original=other, target="cpu")

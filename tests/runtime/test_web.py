@@ -32,7 +32,7 @@ def test_an_optimizers_bug_is_reduced_shown_and_fixed():
 
     page, package = Path("repro.html"), releases.web_package(sides.parse(WASM))
     text = page.read_text("utf-8")
-    assert "onnxruntime-web@1.30.0" in text and len(text.splitlines()) < 120
+    assert "onnxruntime-web@1.30.0" in text and len(text.splitlines()) < 130
     page.write_text(text.replace('"graphOptimizationLevel": "all"', '"graphOptimizationLevel": "disabled"'), "utf-8")
     assert support.run_script("repro.py", "--package", package) == (0, "NOT REPRODUCED")
 

@@ -12,7 +12,7 @@ from onnx import ModelProto
 from ...model import graph
 from ...model.graph import key_of
 from .general import apart_by_max, apart_by_reshape, by_definition, unsqueeze_by_reshape, with_defaults
-from .matrices import dft_by_matrix
+from .matrices import det_by_formula, dft_by_matrix
 from .numerics import centred_first, largest_first, softplus_from_zero
 from .place import Nodes, Place
 from .sampling import cropped_first, grid_sample_by_gather, pad_by_gather, resize_by_gather, tile_by_gather
@@ -66,4 +66,5 @@ REWRITES: dict[str, Callable[[Place], Nodes]] = {
     "resized by Gathers": resize_by_gather,
     "sampled by Gathers": grid_sample_by_gather,
     "turned into products with a matrix": dft_by_matrix,
+    "replaced by the formula of a determinant": det_by_formula,
 }

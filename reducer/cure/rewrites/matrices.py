@@ -1,4 +1,4 @@
-"""Rewrite the Fourier transform as a product with its matrix."""
+"""Rewrite the Fourier transform as a product with its matrix, and a determinant as its formula."""
 
 import math
 from functools import partial
@@ -8,6 +8,7 @@ from .place import Nodes, Place
 
 LENGTH, AXIS = 1, 2  # the operands of DFT
 AXIS_IS_AN_OPERAND = 20  # from this opset on
+MOST_ROWS = 4  # the formula of a determinant grows with the factorial of this
 MOST_POINTS = 8192  # the matrices of a longer transform would take over half a gigabyte
 
 
@@ -65,3 +66,25 @@ def _transform(builder: Builder, axis: int) -> Tensor:
         real, imaginary = real - by_sines.take([1], last), imaginary + by_cosines.take([1], last)
     result = real if gives_real else real.apply("Concat", imaginary, axis=last)
     return result.apply("Transpose", perm=[order.index(other) for other in range(len(dims))])
+
+
+def det_by_formula(place: Place) -> Nodes:
+    """Expand the determinant of a small matrix along its rows."""
+    dims = place.dims(0)
+    if place.node.op_type != "Det" or not dims or not 0 < (dims[-1] or 0) <= MOST_ROWS:
+        return None
+    builder, size, row_axis = Builder(place), dims[-1] or 0, len(dims) - 2
+    rows = [builder.operand(0).take(row, row_axis) for row in range(size)]
+    entries = [[row.take(column, row_axis) for column in range(size)] for row in rows]
+
+    def minor(columns: list[int]) -> Tensor:
+        """Return the determinant of these columns in the last rows."""
+        top = entries[size - len(columns)]
+        if len(columns) == 1:
+            return top[columns[0]]
+        total, *terms = (top[column] * minor([other for other in columns if other != column]) for column in columns)
+        for position, term in enumerate(terms):
+            total = total + term if position % 2 else total - term
+        return total
+
+    return builder.finish(minor(list(range(size))))
