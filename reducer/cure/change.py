@@ -169,23 +169,6 @@ def _of_one_type(node: NodeProto, opset: int, element_type: int, floats: Collect
     return inputs | own_types | outputs if is_defined and inputs and all(name in floats for name in inputs) else set()
 
 
-def operands_of_type(node: NodeProto, opset: int, element_type: int, own: Collection[str]) -> set[str]:
-    """Return those operands among `own` that ONNX also allows in this type, and the results that follow their type."""
-    schema = versions.schema_of(node, opset)
-    if schema is None:
-        return set()
-
-    def with_formals(names: Sequence[str], formals: Sequence[Any]) -> list[tuple[str, Any]]:
-        return [(name, formals[min(at, len(formals) - 1)]) for at, name in enumerate(names) if name in own]
-
-    allowed = f"tensor({tensors.type_name(element_type)})"
-    inputs = {name: one.type_str for name, one in with_formals(node.input, schema.inputs) if allowed in one.types}
-    return {
-        *inputs,
-        *(name for name, one in with_formals(node.output, schema.outputs) if one.type_str in inputs.values()),
-    }
-
-
 def compute_in(element_type: int, model: ModelProto, operands: Mapping[str, Collection[str]], types: Types) -> None:
     """Compute some nodes in this type, with Casts around them.
 

@@ -103,11 +103,12 @@ def _propose(case: Case, outcome: Outcome, comparator: Comparator, is_reference:
         return
     yield from declarations.lower_versions(case.model, error)
     if is_reference:
+        yield from declarations.state_later_opset(case.model, error)
         yield from declarations.fit_attributes(case.model, error)
         yield from declarations.cast_around(case.model, error)
         if outcome.fault and outcome.fault.stage == "run":
             failing = replace(case, feeds=(case.feeds[len(outcome.runs)],), state={}, lineage=object())
-            yield from frozen.open_frozen_sizes(failing, comparator)
+            yield from frozen.open_frozen_sizes(failing, error, comparator)
         yield from declarations.drop_stale_shapes(case, error)
 
 

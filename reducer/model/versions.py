@@ -1,12 +1,13 @@
-"""Bring a model into another opset, so that each node means what it meant."""
+"""Say what an opset allows of a node, and bring a model into another opset with the meaning that it had."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import onnx.inliner
 from onnx import ModelProto, NodeProto, checker, defs, shape_inference, version_converter
 
-from . import graph
+from . import graph, tensors
 
 REFUSALS = (
     RuntimeError,
@@ -37,6 +38,39 @@ def schema_of(node: NodeProto, opset: int) -> defs.OpSchema | None:
     return defs.get_schema(node.op_type, opset) if is_standard else None
 
 
+def state_opset(model: ModelProto, opset: int) -> None:
+    """Set the number of the model's standard opset, in place. No node changes."""
+    for one in model.opset_import:
+        one.version = opset if one.domain in ("", "ai.onnx") else one.version
+
+
+def fits(node: NodeProto, opset: int) -> bool:
+    """Return whether an opset has a node's operator, operands and attributes. A node that no opset has fits all."""
+    schema = schema_of(node, opset)
+    if schema is None:
+        return schema_of(node, defs.onnx_opset_version()) is None
+    given = {one.name for one in node.attribute}
+    required = {name for name, one in schema.attributes.items() if one.required}
+    return schema.min_input <= len(node.input) <= schema.max_input and required <= given <= schema.attributes.keys()
+
+
+def operands_of_type(node: NodeProto, opset: int, element_type: int, own: Collection[str]) -> set[str]:
+    """Return those operands among `own` that ONNX also allows in this type, and the results that follow their type."""
+    schema = schema_of(node, opset)
+    if schema is None:
+        return set()
+
+    def with_formals(names: Sequence[str], formals: Sequence[Any]) -> list[tuple[str, Any]]:
+        return [(name, formals[min(at, len(formals) - 1)]) for at, name in enumerate(names) if name in own]
+
+    allowed = f"tensor({tensors.type_name(element_type)})"
+    inputs = {name: one.type_str for name, one in with_formals(node.input, schema.inputs) if allowed in one.types}
+    return {
+        *inputs,
+        *(name for name, one in with_formals(node.output, schema.outputs) if one.type_str in inputs.values()),
+    }
+
+
 def convert(model: ModelProto, opset: int) -> ModelProto | None:
     """Return the model in this opset, or None if that is not possible.
 
@@ -54,8 +88,7 @@ def convert(model: ModelProto, opset: int) -> ModelProto | None:
             known = {tensor.name for tensor in plain.graph.initializer}
             plain.graph.initializer.extend(one for one in converted.graph.initializer if one.name not in known)
             graph.assign(plain.graph.node, converted.graph.node)
-        for one in plain.opset_import:
-            one.version = opset if one.domain in ("", "ai.onnx") else one.version
+        state_opset(plain, opset)
         return plain
     return None
 

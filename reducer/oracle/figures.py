@@ -118,6 +118,16 @@ class Labels:
         """The `top1` of a model that always gives the most common label. It is 0 if all rows are the same."""
         return max(self.true_labels.values()) / self.rows if self.spread.variation else 0.0
 
+    @property
+    def is_no_constant(self) -> bool:
+        """Whether the scores follow the truth, and the labels are clearly better than a constant's, where they can be.
+
+        Scores that are all shifted by one amount follow the truth, and can still lose every rare label.
+        """
+        rare = self.rows - max(self.true_labels.values(), default=0)
+        keeps_rare_labels = not rare or self.rows - self.agreeing <= thresholds.MOST_ERROR_OF_VARIATION * rare
+        return self.spread.follows_truth and keeps_rare_labels
+
 
 @dataclass(frozen=True)
 class Order:

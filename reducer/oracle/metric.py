@@ -94,7 +94,7 @@ class Limit(NamedTuple):
         if self.kind == "cosine":
             is_met = self.is_met_by(max(found.cosine_of_constant, found.cosine_of_flat))
             return found.is_float and is_met and not found.spread.follows_truth
-        unproven = [labels for labels in found.readings.values() if not labels.spread.follows_truth]
+        unproven = [labels for labels in found.readings.values() if not labels.is_no_constant]
         return any(map(self._is_met_by_constant, unproven))
 
     def _is_met_by_constant(self, labels: Labels) -> bool:
@@ -323,7 +323,7 @@ def _judge_scores_by_default(labels: Labels, is_beyond: bool) -> Ruling:
     if labels.top1 < thresholds.AGREEING_LABELS and not only_ties_flip:
         has_changed = is_beyond or error > thresholds.CHANGED_CENTRED_ERROR
         return Ruling.WRONG if has_changed else Ruling.MEASURES_DISAGREE
-    could_be_constant = labels.top1_of_constant >= thresholds.AGREEING_LABELS and not labels.spread.follows_truth
+    could_be_constant = labels.top1_of_constant >= thresholds.AGREEING_LABELS and not labels.is_no_constant
     if not is_beyond:
         return Ruling.MEASURES_DISAGREE if could_be_constant else Ruling.RIGHT
     has_moved_far = labels.kl > thresholds.CHANGED_KL or error > thresholds.CHANGED_CENTRED_ERROR

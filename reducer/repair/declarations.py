@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, defs, helper
 
-from ..cure.change import compute_in, operands_of_type
+from ..cure.change import compute_in
 from ..model import edits, graph, tensors, versions
 from ..model.case import Case, Feed
 from ..model.graph import key_of, onnx_versions
@@ -43,6 +43,32 @@ def lower_versions(model: ModelProto, error: str) -> Iterator[Repair]:
         own, other = versions.opset_of(model), int(newest[1])
         lacking = [n for n in graph.all_nodes(model) if versions.schema_of(n, own) and not versions.schema_of(n, other)]
         yield Repair(Flaw.OPSET, converted, list(map(label, lacking)), old=str(own), new=newest[1])
+
+
+def state_later_opset(model: ModelProto, error: str) -> Iterator[Repair]:
+    """Change only the opset's number, if all nodes are written for a later one.
+
+    A node that needs a later attribute does not show that, since a tool may have put it into an older model. One that
+    merely spells out a later default does, and so does a later operand or operator.
+    """
+    own = versions.opset_of(model)
+    misfits = [node for node in model.graph.node if not versions.fits(node, own)]
+    if not any(node.op_type in error for node in misfits):
+        return
+    opsets = range(own + 1, defs.onnx_opset_version() + 1)
+    later = next((one for one in opsets if all(versions.fits(node, one) for node in model.graph.node)), None)
+    if later and (showing := [node for node in misfits if not _needs_later_attribute(node, own, later)]):
+        stated = graph.copy_of(model)
+        versions.state_opset(stated, later)
+        yield Repair(Flaw.OPSET_NUMBER, stated, list(map(label, showing)), old=str(own), new=str(later))
+
+
+def _needs_later_attribute(node: NodeProto, own: int, later: int) -> bool:
+    ours, theirs = versions.schema_of(node, own), versions.schema_of(node, later)
+    if ours is None or theirs is None:
+        return False
+    added = [(one, theirs.attributes[one.name]) for one in node.attribute if one.name not in ours.attributes]
+    return any(given != known.default_value for given, known in added)
 
 
 def fit_attributes(model: ModelProto, error: str) -> Iterator[Repair]:
@@ -113,7 +139,8 @@ def cast_around(model: ModelProto, error: str) -> Iterator[Repair]:
         alike = [node for node in nodes if not of_type.isdisjoint(node.input)]
         for wider in WIDER_TYPES.get(own, ()):
             operands = {
-                key_of(node): operands_of_type(node, versions.opset_of(model), wider, of_type) for node in alike
+                key_of(node): versions.operands_of_type(node, versions.opset_of(model), wider, of_type)
+                for node in alike
             }
             if all(operands.values()):
                 cast = graph.copy_of(model)

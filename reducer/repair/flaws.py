@@ -19,6 +19,7 @@ class Flaw(enum.Enum):
     EARLIER_ATTRIBUTE = enum.auto()
     IR_VERSION = enum.auto()
     OPSET = enum.auto()
+    OPSET_NUMBER = enum.auto()
     NO_KERNEL = enum.auto()
     DANGLING_INPUT = enum.auto()
 

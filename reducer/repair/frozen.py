@@ -1,68 +1,105 @@
 """Open the sizes that an export has frozen: numbers inside a model that only fit one size of an open input.
 
-The model runs at the size of the export, and at the user's size. Node by node, a number that stays the same while the
-axis that it stands for has changed is replaced by that axis's size. Nothing else is blamed, so a model whose rows
-rightly depend on each other is left alone.
+The model runs at the size of the export, and with one axis at another size. Node by node, a number that stays the
+same while the axis that it stands for has changed is made to follow that axis. Nothing else is blamed, so a model
+whose rows rightly depend on each other is left alone.
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import islice
 
 import numpy as np
 from onnx import NodeProto
 
 from .. import thresholds
-from ..cure.rewrites.builder import BOOL, INT64, Builder, Tensor
-from ..cure.rewrites.place import Nodes, Place
+from ..cure.rewrites.builder import Builder
+from ..cure.rewrites.place import Place
 from ..model import graph, tensors
 from ..model.case import Case, Feed
 from ..oracle.comparator import Comparator
 from ..standalone.compare import Tolerance, difference
 from .declarations import without_declared_shapes
+from .export_size import Axes, find_feeds_that_run, is_batch, open_axes, pick, size_along
 from .flaws import Flaw, Repair, label
+from .follow import RULES, Factor, Operands, Rules, changed_axes, open_resize
 
-MOST_SIZES_TRIED = 12
+MOST_EXPORT_SIZES = 6
 ROWS_CHECKED = 4
-RECURRENT = ("LSTM", "GRU", "RNN")
-STATES = (5, 6)  # the operands of those that hold a first state
-Axes = Mapping[str, int]  # for each input, the axis that has one open size
 
 
-class Operands(NamedTuple):
-    """These are a node's operands at the size of the export and at the user's size, and the axis that differs."""
+def open_frozen_sizes(case: Case, error: str, comparator: Comparator) -> Iterator[Repair]:
+    """Yield repairs for a model that has this error on the one feed of this case.
 
-    old: Sequence[np.ndarray | None]
-    new: Sequence[np.ndarray | None]
-    data: int  # the position of the operand that has this axis
-    axis: int
-    is_batch: bool
-
-
-def open_frozen_sizes(case: Case, comparator: Comparator) -> Iterator[Repair]:
-    """Yield repairs for a model that fails on the one feed of this case."""
+    A model of constant shapes may run at several sizes with the same number of elements, and compute nonsense at all
+    but one. At the true size its Reshapes keep each axis whole. So an axis may stay frozen only if its size is sure.
+    """
     case = case.edited(without_declared_shapes(case.model))
-    for axes in _open_axes(case):
-        frozen = _find_size_that_runs(case, axes, comparator)
-        repair = _open(case, axes, frozen, comparator) if frozen else None
-        if repair is None:
+    for exported in islice(find_feeds_that_run(case, error, comparator), MOST_EXPORT_SIZES):
+        repair, still_frozen = _open_each_axis(case, exported, comparator)
+        if repair is None or not _runs(case.edited(repair.model), comparator):
             continue
-        has_rows = frozen == 1 and not any(axes.values())
-        if not has_rows or _measure_mixing(case, repair, axes, comparator) < thresholds.MOST_ERROR_BETWEEN_ROWS:
+        others = find_feeds_that_run(case, error, comparator) if still_frozen else ()
+        if all(size_along(other, axes) == size_along(exported, axes) for other in others for axes in still_frozen):
             yield repair
+
+
+def _open_each_axis(case: Case, exported: Feed, comparator: Comparator) -> tuple[Repair | None, list[Axes]]:
+    """Open the axes in which the case's feed differs from the export, and then those that happen to be the same.
+
+    Return the repair, and the axes that it leaves frozen.
+    """
+    feed, repairs, still_frozen = case.feeds[0], list[Repair](), list[Axes]()
+    for axes in sorted(open_axes(case), key=lambda axes: size_along(feed, axes) == size_along(exported, axes)):
+        frozen, size = size_along(exported, axes), size_along(feed, axes)
+        if size == frozen and not repairs:
+            break
+        other = pick(feed, axes, range(2 * size)) if size == frozen else feed
+        for rest in (one for one in open_axes(case) if one != axes):
+            other = pick(other, rest, range(size_along(exported, rest)))
+        probe = replace(case.edited(repairs[-1].model) if repairs else case, feeds=(other,), lineage=object())
+        if repair := _open_axis(probe, axes, frozen, comparator):
+            repairs.append(repair)
+        elif not _runs(probe, comparator):
+            still_frozen.append(axes)
+    nodes = list(dict.fromkeys(name for repair in repairs for name in repair.nodes))
+    return (repairs[0]._replace(model=repairs[-1].model, nodes=nodes) if repairs else None), still_frozen
+
+
+def _runs(case: Case, comparator: Comparator) -> bool:
+    assert comparator.reference
+    return not comparator.reference.run(case, comparator.timeout).fault
+
+
+def _open_axis(case: Case, axes: Axes, frozen: int, comparator: Comparator) -> Repair | None:
+    """Return a repair with which the model runs on this case's feed, which differs from the export in these axes.
+
+    A Resize to a fixed height or width may well be meant, so it is opened only if the model cannot run otherwise.
+    """
+    for rules in (RULES, {**RULES, "Resize": open_resize}):
+        repair = _open(case, axes, frozen, rules, comparator)
+        if repair is None or not _runs(case.edited(repair.model), comparator):
+            continue
+        has_rows = frozen == 1 and is_batch(axes)
+        if not has_rows or _measure_mixing(case, repair, axes, comparator) < thresholds.MOST_ERROR_BETWEEN_ROWS:
+            return repair
+    return None
 
 
 def unmix_rows(case: Case, comparator: Comparator) -> tuple[Repair, float] | None:
     """For a model that runs on the batch of this case: return a repair if its rows mix, with the error of that."""
-    axes = next((one for one in _open_axes(case) if not any(one.values())), None)
-    if axes is None or _size(case.feeds[0], axes) < 2 or not any(_may_join_rows(node, case) for node in case.nodes):
+    axes = next((one for one in open_axes(case) if is_batch(one)), None)
+    if (
+        axes is None
+        or size_along(case.feeds[0], axes) < 2
+        or not any(_may_join_rows(node, case) for node in case.nodes)
+    ):
         return None
     before = _measure_mixing(case, None, axes, comparator)
     if math.isinf(before) or before <= (comparator.tolerance.share or thresholds.FLOAT32_TOLERANCE):
         return None
-    repair = _open(case.edited(without_declared_shapes(case.model)), axes, 1, comparator)
+    repair = _open(case.edited(without_declared_shapes(case.model)), axes, 1, RULES, comparator)
     if repair and _measure_mixing(case, repair, axes, comparator) < before / thresholds.LEAST_FALL:
         return repair, before
     return None
@@ -80,41 +117,12 @@ def _may_join_rows(node: NodeProto, case: Case) -> bool:
     return any(one is not None and 1 in one for one in values)
 
 
-def _open_axes(case: Case) -> list[Axes]:
-    """Return the open axes of the inputs, grouped by their name and their size in the feed, the first axes first."""
-    groups: dict[object, dict[str, int]] = {}
-    for value in case.model.graph.input:
-        for axis, dim in enumerate(tensors.declared_dims(value) or () if value.name in case.feeds[0] else ()):
-            if not isinstance(dim, int) and (size := case.feeds[0][value.name].shape[axis]):
-                groups.setdefault((size, dim if axis and dim else axis), {}).setdefault(value.name, axis)
-    return sorted(groups.values(), key=lambda axes: max(axes.values()))
-
-
-def _size(feed: Feed, axes: Axes) -> int:
-    return next(feed[name].shape[axis] for name, axis in axes.items())
-
-
-def _pick(feed: Feed, axes: Axes, positions: Sequence[int]) -> Feed:
-    return {**feed, **{name: feed[name].take(positions, axis, mode="wrap") for name, axis in axes.items()}}
-
-
-def _find_size_that_runs(case: Case, axes: Axes, comparator: Comparator) -> int | None:
-    """Return the size that the export had along these axes. It is 1, or else a number in one of the model's shapes."""
-    assert comparator.reference
-    shapes = (tensors.find_constant(case.model, node.input[-1]) for node in case.nodes if node.op_type == "Reshape")
-    numbers = Counter(int(size) for shape in shapes if shape is not None for size in shape.flat if size > 1)
-    feed, tried = case.feeds[0], [1, *(size for size, _ in numbers.most_common(MOST_SIZES_TRIED))]
-    sizes = [size for size in tried if size != _size(feed, axes)]
-    runs = comparator.reference.run_each(case, (_pick(feed, axes, range(size)) for size in sizes), comparator.timeout)
-    return next((size for size, outputs in zip(sizes, runs) if outputs is not None), None)
-
-
 def _measure_mixing(case: Case, repair: Repair | None, axes: Axes, comparator: Comparator) -> float:
     """Return how far rows of the batch are from what the user's model gives for them alone."""
     assert comparator.reference
-    feed, count = case.feeds[0], _size(case.feeds[0], axes)
+    feed, count = case.feeds[0], size_along(case.feeds[0], axes)
     rows = range(count)[-ROWS_CHECKED:]
-    alone = list(comparator.reference.run_each(case, [_pick(feed, axes, [row]) for row in rows], comparator.timeout))
+    alone = list(comparator.reference.run_each(case, [pick(feed, axes, [row]) for row in rows], comparator.timeout))
     [together] = comparator.reference.run_each(
         case.edited(repair.model) if repair else case, [feed], comparator.timeout
     )
@@ -138,22 +146,24 @@ def _compare_row(alone: np.ndarray, batch: np.ndarray, row: int, count: int) -> 
     return []
 
 
-def _open(case: Case, axes: Axes, frozen: int, comparator: Comparator) -> Repair | None:
+def _open(case: Case, axes: Axes, frozen: int, rules: Rules, comparator: Comparator) -> Repair | None:
     """Return the model in which each node that has frozen this size follows its operand instead."""
-    exported = replace(case, feeds=(_pick(case.feeds[0], axes, range(frozen)),), lineage=object())
-    current, opened = replace(case, lineage=object()), []
+    exported = replace(case, feeds=(pick(case.feeds[0], axes, range(frozen)),), lineage=object())
+    current, opened = replace(case, lineage=object()), list[str]()
+    has_rows, is_only_axis = frozen == 1 and is_batch(axes), len(open_axes(case)) == 1
+    joined: dict[tuple[int, int], Factor] = {}
     for node in case.nodes:
         if not _may_be_frozen(node, case):
             continue
         old, new = (_fetch_operands(one, node, comparator) for one in (exported, current))
         if new is None or old is None or comparator.should_stop():
             return None
-        changed = [(at, _changed_axes(a, b)) for at, (a, b) in enumerate(zip(old, new))]
-        data, axis = next(((at, found[0]) for at, found in changed if len(found) == 1), (0, None))
+        changed = [(at, changed_axes(a, b)) for at, (a, b) in enumerate(zip(old, new))]
+        data, axis = next(((at, found[0]) for at, found in changed if found), (0, None))
         if axis is None:
             continue
-        operands = Operands(old, new, data, axis, is_batch=frozen == 1 and not any(axes.values()))
-        if nodes := RULES[node.op_type](Builder(Place(node, {}, case.model)), operands):
+        operands = Operands(old, new, data, axis, has_rows, is_only_axis, bool(opened), joined)
+        if nodes := rules[node.op_type](Builder(Place(node, {}, case.model)), operands):
             model = graph.copy_of(current.model)
             graph.assign(
                 model.graph.node, [one for own in model.graph.node for one in (nodes if own == node else [own])]
@@ -165,7 +175,12 @@ def _open(case: Case, axes: Axes, frozen: int, comparator: Comparator) -> Repair
     name, axis = next(iter(axes.items()))
     repaired = without_declared_shapes(current.model)
     return Repair(
-        Flaw.FROZEN_SIZE, repaired, opened, f"axis {axis} of '{name}'", str(frozen), str(_size(case.feeds[0], axes))
+        Flaw.FROZEN_SIZE,
+        repaired,
+        opened,
+        f"axis {axis} of '{name}'",
+        str(frozen),
+        str(size_along(case.feeds[0], axes)),
     )
 
 
@@ -182,93 +197,3 @@ def _fetch_operands(case: Case, node: NodeProto, comparator: Comparator) -> list
         one.name: tensors.to_array(one, case.folder) for one in case.model.graph.initializer if one.name in node.input
     }
     return [known.get(name) for name in node.input] if known.keys() >= set(node.input) - {""} else None
-
-
-def _changed_axes(old: np.ndarray | None, new: np.ndarray | None) -> list[int]:
-    if old is None or new is None or old.ndim != new.ndim:
-        return []
-    return [axis for axis in range(old.ndim) if old.shape[axis] != new.shape[axis]]
-
-
-def _open_reshape(builder: Builder, operands: Operands) -> Nodes:
-    """Let the entry of a Reshape's shape that stands for the changed axis follow it."""
-    if len(operands.old) < 2 or operands.data:
-        return None
-    (old, old_shape), (new, new_shape), axis = operands.old, operands.new, operands.axis
-    assert old is not None and new is not None and old_shape is not None and new_shape is not None
-    result, size = _reshaped(old.shape, old_shape), old.shape[axis]
-    before = math.prod(old.shape[:axis])
-    aligned = [at for at in range(len(result or ())) if result and math.prod(result[:at]) == before]
-    if not result or not aligned:
-        return None
-    exact = [at for at in aligned if result[at] == size]
-    if now := _reshaped(new.shape, new_shape):
-        # It runs, since another entry has taken the change. That is wrong only if this joins the axis with others.
-        grown = [at for at in range(len(result)) if result[at] != now[at]]
-        if not exact or len(grown) != 1 or grown[0] <= exact[0] or result[grown[0]] == size:
-            return None
-    if exact:
-        entry = exact[0]
-    elif operands.is_batch:  # the batch is joined with the heads behind it, or with the steps before it
-        entry = aligned[0] - 1 if 0 < aligned[0] == len(result) - 1 else aligned[0]
-    else:
-        return None
-    if entry == axis and result[entry] == size and not builder.place.get("allowzero"):
-        return _with_entry(builder, operands, 1, entry, 0)
-    if -1 not in new_shape:
-        return _with_entry(builder, operands, 1, entry, -1)
-    return _with_entry(builder, operands, 1, entry, _size_of(builder, 0, axis) * (result[entry] // size))
-
-
-def _reshaped(shape: Sequence[int], wanted: np.ndarray) -> list[int] | None:
-    """Return the shape that a Reshape gives, or None if it fails."""
-    sizes = [shape[at] if size == 0 and at < len(shape) else int(size) for at, size in enumerate(wanted)]
-    known = math.prod(size for size in sizes if size != -1)
-    sizes = [math.prod(shape) // max(known, 1) if size == -1 else size for size in sizes]
-    return sizes if math.prod(sizes) == math.prod(shape) else None
-
-
-def _open_resize(builder: Builder, operands: Operands) -> Nodes:
-    """Let the batch in a Resize's sizes follow its input. A fixed height or width may well be meant."""
-    sizes = operands.new[3] if len(operands.new) > 3 else None
-    if sizes is None or operands.data or operands.axis or builder.place.get("axes") or not operands.is_batch:
-        return None
-    return _with_entry(builder, operands, 3, 0, _size_of(builder, 0, 0)) if sizes[0] == 1 else None
-
-
-def _with_entry(builder: Builder, operands: Operands, position: int, entry: int, value: Tensor | int) -> Nodes:
-    """Return the node with one entry of a shape operand replaced. Other readers of that operand keep it as it is."""
-    node, shape = builder.place.copy(), operands.new[position]
-    assert shape is not None
-    is_entry = np.arange(len(shape)) == entry
-    if isinstance(value, int) and builder.place.constant(position) is not None:
-        node.input[position] = builder.constant(np.where(is_entry, value, shape), INT64).name
-    else:
-        node.input[position] = (
-            builder.constant(is_entry, BOOL).choose(value, Tensor(builder, node.input[position], INT64)).name
-        )
-    return [*builder.nodes, node]
-
-
-def _expand_constants(builder: Builder, operands: Operands) -> Nodes:
-    """Repeat for the whole batch the operands that still have one row, such as a class token or a first state."""
-    node, axis, data = builder.place.copy(), operands.axis, operands.new[operands.data]
-    assert data is not None
-    if node.op_type == "Concat" and builder.place.get("axis") % data.ndim == axis:
-        return None
-    for at, array in enumerate(operands.new):
-        is_per_row = node.op_type == "Concat" or at in STATES
-        if is_per_row and array is not None and array.ndim == data.ndim and array.shape[axis] == 1 < data.shape[axis]:
-            ones = builder.constant(np.ones(data.ndim), INT64)
-            shape = builder.constant(np.arange(data.ndim) == axis, BOOL).choose(
-                _size_of(builder, operands.data, axis), ones
-            )
-            node.input[at] = builder.operand(at).apply("Expand", shape).name
-    return [*builder.nodes, node] if builder.nodes else None
-
-
-def _size_of(builder: Builder, position: int, axis: int) -> Tensor:
-    return builder.operand(position).shape().take(axis)
-
-
-RULES = {"Reshape": _open_reshape, "Resize": _open_resize, **dict.fromkeys(("Concat", *RECURRENT), _expand_constants)}

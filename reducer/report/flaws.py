@@ -34,7 +34,7 @@ TEXTS = {
     ),
     Flaw.LATER_ATTRIBUTE: Texts(
         "the attribute '{subject}' of {nodes} needs opset {new}, and the model has opset {old}",
-        "given opset {new}, to which the whole model is converted",
+        "given opset {new}, to which the other nodes are converted with the meaning that they have in opset {old}",
         "Export it with opset {new} or later.",
     ),
     Flaw.EARLIER_ATTRIBUTE: Texts(
@@ -51,6 +51,11 @@ TEXTS = {
         "it has opset {old}, and the runtime reads up to {new}",
         "replaced by ONNX's definition, since opset {new} lacks their operator",
         "Export it with opset {new}, or upgrade the runtime.",
+    ),
+    Flaw.OPSET_NUMBER: Texts(
+        "it states opset {old}, but it is written for opset {new} or later{at}",
+        "read in opset {new}, like the whole model",
+        "Change an opset with onnx.version_converter, and not by its number alone.",
     ),
     Flaw.NO_KERNEL: Texts(
         "the runtime has no {subject} for {old}{at}",

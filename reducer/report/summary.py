@@ -225,6 +225,8 @@ def next_step(report: Report, files: Sequence[Sequence[Path]]) -> str:
     if report.most_severe.repro is None:
         return without_repro(report)
     step = _with_repro(report.most_severe.repro, {path.suffix: path for path in files[0]})
+    if report.most_severe.conclusion.verdict is Verdict.FAILS_ON_BOTH and not report.most_severe.repro.model_is_invalid:
+        step = f"Check your model and inputs against the error above. Only if they are right: {step}"
     others = [str(path) for paths in files[1:] for path in paths if path.suffix == ".md"]
     return f"{step} Each other bug needs an issue of its own: {', '.join(others)}." if others else step
 
@@ -253,7 +255,7 @@ def _with_repro(repro: Repro, files: dict[str, Path]) -> str:
         return f"Send {files['.zip']} to the authors of the exporter or converter that wrote your model."
     post = f"paste {files['.md']} into an issue and attach {files['.zip']}"
     side = repro.wrong_side.side if repro.wrong_side else None
-    if side and side.check:  # only the user knows which engine is in their program
+    if side is None or side.check:  # only the user knows which engine is in their program
         return f"Look for an earlier report in the tracker of your program's engine and, if there is none, {post}."
     link = trackers.search_link(side, repro.operators)
     return f"Look for an earlier report at {link} and, if there is none, {post}."

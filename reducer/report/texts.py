@@ -29,7 +29,8 @@ def rows(texts: Texts) -> Rows:
     prompt = [("Prompt", worst.name)] if len(texts.partings) > 1 else []
     if worst.step is None:
         return [*prompt, ("Text", f"{_quote(worst.expected, texts)} ({wording.count(len(worst.expected), 'token')})")]
-    cut = " and so on" if worst.pick and len(worst.actual) == worst.step + 1 < len(worst.expected) else ""
+    is_cut = worst.pick and len(worst.actual) == worst.step + 1 < len(worst.expected)
+    cut = " and so on" if is_cut and worst.actual[-1] not in texts.language.end_tokens else ""
     both = [("Expected", _quote(worst.expected, texts)), ("Actual", _quote(worst.actual, texts) + cut)]
     return [*prompt, *both, ("They part", _describe_parting(worst, texts))]
 

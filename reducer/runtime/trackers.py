@@ -24,14 +24,11 @@ class Answers(NamedTuple):
     machine: Machine
 
 
-def search_link(side: Side | None, operators: Sequence[str]) -> str:
-    """Return a link with which the user can search the engine's tracker for earlier reports.
-
-    Without a side, their own program has failed, which we take to run ONNX Runtime.
-    """
+def search_link(side: Side, operators: Sequence[str]) -> str:
+    """Return a link with which the user can search the engine's tracker for earlier reports."""
     words = ["is:issue", *operators[:OPERATORS_SEARCHED]]
-    engine = side.engine if side else ONNX_RUNTIME
-    if side and engine is ONNX_RUNTIME and side.provider != CPU:  # few reports about the CPU name it
+    engine = side.engine
+    if engine is ONNX_RUNTIME and side.provider != CPU:  # few reports about the CPU name it
         words.append(side.facts.label)
     if engine is WEB_RUNTIME:
         words.append("label:platform:web")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from reducer.cure import rewrites
-from tests.support import noise
+from tests.support import noise, parse
 
 SIZES = st.integers(1, 9)
 AUTO_PADS = st.sampled_from(["SAME_UPPER", "SAME_LOWER", "VALID"])
@@ -158,7 +158,12 @@ def transforms(draw):
     return perhaps_fed(draw, model)
 
 
+def on_booleans(node):
+    return parse(f"g (float[3,3] x) => (bool[?,?] y) {{ b = Greater (x, zero) y = {node} }}", zero=np.float32(0))
+
+
 MODELS = {
+    rewrites.booleans_as_floats: st.sampled_from(["Trilu (b)", "Transpose (b)", "Equal (b, b)"]).map(on_booleans),
     rewrites.without_ceil_mode: pools_with_ceil_mode(),
     rewrites.without_output_padding: convolutions_with_output_padding(),
     rewrites.softplus_from_zero: st.just(model_of("Softplus", [3, 4])),

@@ -46,6 +46,11 @@ def test_the_classes_of_a_map_are_found_behind_the_batch_or_else_asked_for():
         gate("unknown map", **flags, command=reducer.reduce)
 
 
+def test_a_shift_that_loses_every_rare_label_does_not_pass():
+    flags = {"offset": -2, "metric": "top1:0.8", "threshold": 0}
+    assert [gate("one score", bias=bias, **flags).exit_code for bias in (1e-4, -10)] == [0, 2]
+
+
 def test_probabilities_get_no_second_softmax():
     of_scores, of_probabilities = (gate(kind, gain=0.5, metric="kl:1") for kind in ("scores", "probabilities"))
     assert of_probabilities.findings["measures"]["y"]["kl"] == pytest.approx(

@@ -72,6 +72,62 @@ def test_a_frozen_length_is_opened():
     assert run("fixed.onnx", noise(1, 9, 4)).shape == (1, 9, 2, 2)
 
 
+def attention(batch, length):
+    nodes = """t = Transpose <perm = [1,0,2]> (x) [place] h = Reshape (t, heads) u = Transpose <perm = [1,0,2]> (h)
+        q = Reshape (u, apart) s = Softmax <axis = 2> (q) v = Transpose <perm = [2,0,1,3]> (s)
+        rows = Reshape (v, flat) n = Neg (rows) y = Reshape (n, back)"""
+    shapes = {"heads": [length, batch * 2, 4], "apart": [batch, 2, length, 4]}
+    shapes |= {"flat": [length * batch, 8], "back": [length, batch, 8]}
+    return parse(f"g (float[N,T,8] x) => (float[?,?,8] y) {{ {nodes} }}", **shapes), (batch, length, 8)
+
+
+def upscaler(height, width):
+    nodes = """p = MaxPool <kernel_shape = [2,2], strides = [2,2]> (x) [place] f = Reshape (p, flat) s = Softmax (f)
+        g = Reshape (s, back) r = Resize (g, "", "", sizes) y = Add (x, r)"""
+    shapes = {"flat": [1, 3, height * width // 4], "back": [1, 3, height // 2, width // 2]}
+    model = parse(f"g (float[1,3,H,W] x) => (float[1,3,H,W] y) {{ {nodes} }}", sizes=[1, 3, height, width], **shapes)
+    return model, (1, 3, height, width)
+
+
+@pytest.mark.parametrize(
+    ("export", "exported", "fed"),
+    [
+        (attention, (4, 4), (4, 11)),
+        (attention, (2, 4), (4, 8)),
+        (attention, (1, 6), (3, 5)),
+        (upscaler, (12, 12), (20, 20)),
+        (upscaler, (12, 14), (20, 18)),
+    ],
+)
+def test_a_repair_equals_a_new_export_at_a_size_that_was_never_fed(export, exported, fed):
+    assert repair(export(*exported)[0], noise(*export(*fed)[1]))[1][:2] == (1, "model")
+    right, shape = export(6, 10)
+    np.testing.assert_allclose(
+        run("fixed.onnx", noise(*shape)), run(right.SerializeToString(), noise(*shape)), atol=1e-6
+    )
+
+
+def test_an_axis_that_a_reshape_splits_is_not_guessed():
+    model = parse("g (float[T] x) => (float[?,?] y) { y = Reshape (x, a) }", a=[3, 4])
+    result, (_, verdict, _) = repair(model, noise(24))
+    assert verdict == "fails_on_both" and "Check your model and inputs" in result.summary
+
+
+def test_an_assignment_to_a_slice_follows_the_batch():
+    nodes = "[place] r = Reshape (x, a) s = Gather <axis = 1> (r, first) n = Neg (s) y = ScatterND (r, where, n)"
+    model = parse(f"g (float[N,6,4] x) => (float[N,3,8] y) {{ {nodes} }}", a=[1, 3, 8], first=[0], where=[[[0, 0]]])
+    assert repair(model, noise(3, 6, 4))[1][:2] == (1, "model")
+    assert_rows_are_as_alone((6, 4))
+
+
+@pytest.mark.parametrize("node", ["Reshape <allowzero = 0> (s, shape)", "Unsqueeze (s, axes)"])
+def test_a_model_that_only_states_an_earlier_opset_keeps_the_meaning_of_its_nodes(node):
+    text = f"g (float[2,3,4] x) => (float[1,2,3,4] y) {{ s = Softmax <axis = 1> (x) [place] y = {node} }}"
+    stamped, right = (parse(text, opset, shape=[1, 2, 3, 4], axes=[0]) for opset in (11, 17))
+    assert repair(stamped, noise(2, 3, 4))[1] == (1, "model", ["place"])
+    np.testing.assert_allclose(run("fixed.onnx", noise(2, 3, 4)), run(right.SerializeToString(), noise(2, 3, 4)))
+
+
 @pytest.mark.parametrize(
     "nodes",
     [

@@ -11,7 +11,14 @@ from onnx import ModelProto
 
 from ...model import graph
 from ...model.graph import key_of
-from .general import apart_by_max, apart_by_reshape, by_definition, unsqueeze_by_reshape, with_defaults
+from .general import (
+    apart_by_max,
+    apart_by_reshape,
+    booleans_as_floats,
+    by_definition,
+    unsqueeze_by_reshape,
+    with_defaults,
+)
 from .matrices import det_by_formula, dft_by_matrix
 from .numerics import centred_first, largest_first, softplus_from_zero
 from .place import Nodes, Place
@@ -52,6 +59,7 @@ REWRITES: dict[str, Callable[[Place], Nodes]] = {
     "given pads in the place of output_padding": without_output_padding,
     "kept from fusing by a Reshape": apart_by_reshape,
     "kept from fusing by a Max": apart_by_max,
+    "given floats in the place of booleans": booleans_as_floats,
     "split into two pools": as_two_pools,
     "turned into a Conv": as_conv,
     "given their padding by a Pad": padded_first,

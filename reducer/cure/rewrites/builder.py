@@ -7,12 +7,13 @@ sizes are fixed. They are computed in float32, since old opsets lack most operat
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ...model import tensors
+from ...model import graph, tensors
 from ...model.graph import key_of
 from .place import Place
 
@@ -129,8 +130,17 @@ class Builder:
         like = next((one.element_type for one in operands if isinstance(one, Tensor)), result)
         like = result if op_type == "Where" else like
         names = [(one if isinstance(one, Tensor) else self.constant(one, like)).name for one in operands]
-        self.nodes.append(self.place.new(op_type, names, self.place.value(str(next(self._numbers))), **attributes))
+        self.nodes.append(self.place.new(op_type, names, self._new_name(), **attributes))
         return Tensor(self, self.nodes[-1].output[0], result or like)
+
+    def _new_name(self) -> str:
+        """Return a name that no value has, even if this node has been rewritten before."""
+        names = (self.place.value(str(number)) for number in self._numbers)
+        return next(name for name in names if name not in self._taken)
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        return {name for node in graph.all_nodes(self.place.model) for name in node.output}
 
     def constant(self, value: Operand, element_type: int = FLOAT) -> Tensor:
         return self.op("Constant", result=element_type, value=tensors.to_tensor("", np.asarray(value), element_type))

@@ -1,11 +1,12 @@
-"""Rewrite a node by what ONNX itself says about it, keep it from fusing, or compute its shape in the graph."""
+"""Rewrite a node of any operator: by what ONNX itself says about it, in another type, or so that it does not fuse."""
 
 import onnx.inliner
 from onnx import AttributeProto, helper
 
+from ...model import versions
 from ...model.graph import key_of
 from ...model.names import rename_all
-from .builder import ALLOWS_ZERO, FLOAT, INT64, Builder
+from .builder import ALLOWS_ZERO, BOOL, FLOAT, INT64, Builder, Tensor
 from .place import Nodes, Place
 
 
@@ -57,6 +58,21 @@ def by_definition(place: Place) -> Nodes:
     outer = {"", *node.input, *node.output}
     rename_all(inlined.graph, lambda name: name if name in outer else place.value(name))
     return list(inlined.graph.node) if node.op_type not in [made.op_type for made in inlined.graph.node] else None
+
+
+def booleans_as_floats(place: Place) -> Nodes:
+    """Run a node on floats in the place of its booleans. An operator that takes both only moves or compares them."""
+    node, builder = place.copy(), Builder(place)
+    booleans = {name for name, found in place.types.items() if found.tensor_type.elem_type == BOOL}
+    changing = versions.operands_of_type(node, place.opset, FLOAT, booleans)
+    if not changing or len(node.output) != 1 or node.op_type == "Cast":
+        return None
+    node.input[:] = [Tensor(builder, name, BOOL).to(FLOAT).name if name in changing else name for name in node.input]
+    builder.nodes.append(node)
+    if node.output[0] not in changing:
+        return builder.nodes
+    node.output[0] = place.value("float")
+    return builder.finish(Tensor(builder, node.output[0], FLOAT).to(BOOL))
 
 
 def unsqueeze_by_reshape(place: Place) -> Nodes:
