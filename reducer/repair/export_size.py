@@ -83,8 +83,7 @@ def _from_error(own: Sizes, groups: Sequence[Axes], numbers: Sequence[int], erro
     strided = {number * stride for number in numbers for stride in STRIDES}
     choices = [
         sorted(
-            {int(size * one) for one in ratios if (size * one).denominator == 1}
-            | (set() if is_batch(axes) else strided)
+            {int(size * one) for one in ratios if (size * one).denominator == 1} | ({1} if is_batch(axes) else strided)
         )
         for size, axes in zip(own, groups)
     ]
