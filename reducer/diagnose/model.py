@@ -108,7 +108,8 @@ def _propose(case: Case, outcome: Outcome, comparator: Comparator, is_reference:
         yield from declarations.cast_around(case.model, error)
         if outcome.fault and outcome.fault.stage == "run":
             failing = replace(case, feeds=(case.feeds[len(outcome.runs)],), state={}, lineage=object())
-            yield from frozen.open_frozen_sizes(failing, error, comparator)
+            if opened := frozen.open_frozen_sizes(failing, error, comparator):
+                yield opened
         yield from declarations.drop_stale_shapes(case, error)
 
 

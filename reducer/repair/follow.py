@@ -34,7 +34,7 @@ class Operands(NamedTuple):
     data: int  # the position of the operand that has this axis
     axis: int
     is_batch: bool
-    is_only_axis: bool  # the inputs have no other open axis, whose change a -1 would silently take too
+    is_only_axis: bool  # the inputs have no other open axis, which a 0 or a -1 would silently get wrong
     is_proven: bool  # another node has frozen this size, so this one is no longer given the benefit of the doubt
     joined: dict[tuple[int, int], Factor]  # the axes that earlier Reshapes have joined, by their two sizes
 
@@ -71,16 +71,16 @@ def _open_reshape(builder: Builder, operands: Operands) -> Nodes:
     values: dict[int, Tensor | int] = {}
     for entry, factor in following.items():
         is_copy = entry < old.ndim and (result[entry], wanted[entry]) == (old.shape[entry], new.shape[entry])
-        if new_shape[entry] in (-1, wanted[entry]):
+        if new_shape[entry] in (-1, wanted[entry]) or (is_copy and not new_shape[entry]):
             continue
-        if is_copy and not builder.place.get("allowzero"):
+        if operands.is_only_axis and is_copy and not builder.place.get("allowzero"):
             values[entry] = 0
         elif operands.is_only_axis and -1 not in new_shape and not values:
             values[entry] = -1
         else:
-            # The entry may already follow another axis. A 0 stands for the input's size, so it is written out.
+            # The entry may already follow another axis, or be a 0, which stands for the input's size.
             shape = Tensor(builder, builder.place.node.input[1], INT64)
-            own = shape.take(entry) if new_shape[entry] else builder.constant(result[entry], INT64)
+            own = shape.take(entry) if new_shape[entry] else _size_of(builder, 0, entry)
             values[entry] = own * Tensor(builder, factor.value, 0).shape().take(factor.axis) / factor.old
     return _with_entries(builder, operands, 1, values) if values else None
 

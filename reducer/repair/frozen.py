@@ -6,7 +6,6 @@ whose rows rightly depend on each other is left alone.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -29,8 +28,8 @@ MOST_EXPORT_SIZES = 6
 ROWS_CHECKED = 4
 
 
-def open_frozen_sizes(case: Case, error: str, comparator: Comparator) -> Iterator[Repair]:
-    """Yield repairs for a model that has this error on the one feed of this case.
+def open_frozen_sizes(case: Case, error: str, comparator: Comparator) -> Repair | None:
+    """Return a repair for a model that has this error on the one feed of this case.
 
     A model of constant shapes may run at several sizes with the same number of elements, and compute nonsense at all
     but one. At the true size its Reshapes keep each axis whole. So an axis may stay frozen only if its size is sure.
@@ -38,11 +37,12 @@ def open_frozen_sizes(case: Case, error: str, comparator: Comparator) -> Iterato
     case = case.edited(without_declared_shapes(case.model))
     for exported in islice(find_feeds_that_run(case, error, comparator), MOST_EXPORT_SIZES):
         repair, still_frozen = _open_each_axis(case, exported, comparator)
-        if repair is None or not _runs(case.edited(repair.model), comparator):
+        if repair is None:
             continue
         others = find_feeds_that_run(case, error, comparator) if still_frozen else ()
         if all(size_along(other, axes) == size_along(exported, axes) for other in others for axes in still_frozen):
-            yield repair
+            return repair if _runs(case.edited(repair.model), comparator) else None
+    return None
 
 
 def _open_each_axis(case: Case, exported: Feed, comparator: Comparator) -> tuple[Repair | None, list[Axes]]:
