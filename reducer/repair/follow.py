@@ -36,7 +36,7 @@ class Operands(NamedTuple):
     is_batch: bool
     is_only_axis: bool  # the inputs have no other open axis, which a 0 or a -1 would silently get wrong
     is_proven: bool  # another node has frozen this size, so this one is no longer given the benefit of the doubt
-    joined: dict[tuple[int, int], Factor]  # the axes that earlier Reshapes have joined, by their two sizes
+    joined: dict[tuple[int, int], Factor]  # the axes that earlier Reshapes have made, by their two sizes
 
 
 def changed_axes(old: np.ndarray | None, new: np.ndarray | None) -> list[int]:
@@ -63,9 +63,8 @@ def _open_reshape(builder: Builder, operands: Operands) -> Nodes:
     if now and now != wanted and not (np.array_equal(old_shape, new_shape) and _is_wrong(now, following, operands)):
         return None
     for entry, factor in following.items():
-        if result[entry] != factor.old:
-            inside = max(factor.before // math.prod(result[:entry]), 1)
-            operands.joined[result[entry], wanted[entry]] = factor._replace(before=inside)
+        inside = max(factor.before // math.prod(result[:entry]), 1)
+        operands.joined[result[entry], wanted[entry]] = factor._replace(before=inside)
     if now == wanted:
         return None
     values: dict[int, Tensor | int] = {}
