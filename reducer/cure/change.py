@@ -175,6 +175,9 @@ def compute_in(element_type: int, model: ModelProto, operands: Mapping[str, Coll
     `operands` has, for each of these nodes, the inputs and outputs whose type is to change.
     """
     suffix = "_float32" if element_type == TensorProto.FLOAT else f"_{tensors.type_name(element_type)}"
+    taken = {name for node in model.graph.node for name in node.output}
+    while any(name + suffix in taken for names in operands.values() for name in names):
+        suffix += "_"
     still_read = set(graph.output_names(model.graph))
     for node in model.graph.node:
         still_read.update(name for name in graph.reads(node) if name not in operands.get(key_of(node), ()))

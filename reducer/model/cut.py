@@ -180,7 +180,7 @@ def without(case: Case, node_names: Collection[str], fetch: Fetch) -> Case | Non
     return rest if rest and rest.outputs and len(rest.nodes) < len(case.nodes) else None
 
 
-def pin(case: Case, edges: Iterable[Edge], values: Mapping[str, Value]) -> Case:
+def pin(case: Case, edges: Iterable[Edge], values: Mapping[str, Value], symbolic: bool = False) -> Case:
     """Feed each edge with the recorded value, and make the computed one an output.
 
     A difference between two sides then stays in the subgraph where it arises.
@@ -192,7 +192,7 @@ def pin(case: Case, edges: Iterable[Edge], values: Mapping[str, Value]) -> Case:
     outputs = set(case.outputs)
     model.graph.output.extend(value.as_output(name) for name, value in pinned.items() if name not in outputs)
     fresh = {name + PINNED: value for name, value in pinned.items() if name + PINNED not in case.readers}
-    return with_operands(case, model, fresh, {name + PINNED for name in as_constants(case, pinned)})
+    return with_operands(case, model, fresh, {name + PINNED for name in as_constants(case, pinned)}, symbolic)
 
 
 def expose(case: Case, names: Iterable[str]) -> Case:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import onnx.inliner
-from onnx import ModelProto, NodeProto, checker, defs, shape_inference, version_converter
+from onnx import ModelProto, NodeProto, checker, defs, helper, shape_inference, version_converter
 
 from . import graph, tensors
 
@@ -96,6 +96,8 @@ def convert(model: ModelProto, opset: int) -> ModelProto | None:
 def _inline(model: ModelProto, operators: Collection[str]) -> ModelProto:
     """Replace the model's own functions, and these operators, by their bodies. Some bodies depend on the types."""
     typed = shape_inference.infer_shapes(onnx.inliner.inline_local_functions(model))
+    weights = typed.graph.initializer
+    typed.graph.value_info.extend(helper.make_tensor_value_info(one.name, one.data_type, one.dims) for one in weights)
     inlined = onnx.inliner.inline_selected_functions(
         typed, [("", name) for name in operators], inline_schema_functions=True
     )

@@ -321,7 +321,8 @@ def _judge_scores_by_default(labels: Labels, is_beyond: bool) -> Ruling:
     error = labels.spread.centred_error
     only_ties_flip = any(labels.top1 >= least and error <= most for least, most in thresholds.TIED_LABELS)
     if labels.top1 < thresholds.AGREEING_LABELS and not only_ties_flip:
-        has_changed = is_beyond or error > thresholds.CHANGED_CENTRED_ERROR
+        has_barely_moved = error <= max(most for _, most in thresholds.TIED_LABELS)
+        has_changed = (is_beyond and not has_barely_moved) or error > thresholds.CHANGED_CENTRED_ERROR
         return Ruling.WRONG if has_changed else Ruling.MEASURES_DISAGREE
     could_be_constant = labels.top1_of_constant >= thresholds.AGREEING_LABELS and not labels.is_no_constant
     if not is_beyond:

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 
+from onnx import NodeProto
+
 from ..model import tensors
 from ..model.case import Case, Feed
 from ..oracle.comparator import Comparator
@@ -59,10 +61,21 @@ def find_feeds_that_run(case: Case, error: str, comparator: Comparator) -> Itera
             yield resized
 
 
+def constant_sizes(node: NodeProto, case: Case) -> list[int]:
+    """Return the constants in the shape that a Reshape or a Resize asks for."""
+    position = {"Reshape": 1, "Resize": 3}.get(node.op_type, len(node.input))
+    if position >= len(node.input):
+        return []
+    shape = node.input[position]
+    maker = case.nodes[case.producers[shape]] if shape in case.producers else None
+    pieces = maker.input if maker and maker.op_type == "Concat" else [shape]
+    values = [tensors.find_constant(case.model, piece) for piece in pieces]
+    return [int(size) for one in values if one is not None for size in one.flat]
+
+
 def _numbers_in_shapes(case: Case) -> list[int]:
-    """Return 1, and the most common numbers in the constant shapes of the model's Reshapes."""
-    shapes = (tensors.find_constant(case.model, node.input[-1]) for node in case.nodes if node.op_type == "Reshape")
-    numbers = Counter(int(size) for shape in shapes if shape is not None for size in shape.flat if size > 1)
+    """Return 1, and the most common numbers in the model's constant shapes."""
+    numbers = Counter(size for node in case.nodes for size in constant_sizes(node, case) if size > 1)
     return [1, *(size for size, _ in numbers.most_common(MOST_NUMBERS))]
 
 

@@ -8,11 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from onnx import helper
 
 from ..cure.rewrites.builder import BOOL, INT64, Builder, Tensor
-from ..cure.rewrites.place import Nodes
+from ..cure.rewrites.place import Nodes, Place
+from ..model import tensors
 
 RECURRENT = ("LSTM", "GRU", "RNN")
+MEAN_TAKES_AXES_OPERAND = 18  # from this opset on
 STATES = (5, 6)  # the operands of those that hold a first state
 
 
@@ -189,6 +192,26 @@ def _scatter_to_each_row(builder: Builder, operands: Operands) -> Nodes:
     return [*builder.nodes, node]
 
 
+def _keep_mean(builder: Builder, operands: Operands) -> Nodes:
+    """Scale a sum that is divided by the number of terms that it had in the export, so that it stays a mean."""
+    node, model, old = builder.place.copy(), builder.place.model, operands.old[0]
+    given = operands.old[1] if builder.place.has(1) else builder.place.get("axes")
+    assert old is not None
+    axes = range(old.ndim) if given is None else [int(axis) % old.ndim for axis in given]
+    count = math.prod(old.shape[axis] for axis in axes)
+    readers = [other for other in model.graph.node if node.output[0] in other.input]
+    divisors = [tensors.find_constant(model, other.input[1]) for other in readers if other.op_type == "Div"]
+    is_mean = len(readers) == len(divisors) == 1 and divisors[0] is not None and np.all(divisors[0] == count)
+    if not is_mean or operands.axis not in axes or old.dtype.kind != "f":
+        return None
+    node.op_type, node.output[0] = "ReduceMean", builder.place.value("mean")
+    if builder.place.opset < MEAN_TAKES_AXES_OPERAND and builder.place.has(1):
+        node = Place(node, {}, model).copy(axes=list(axes), noop_with_empty_axes=None)
+        del node.input[1:]
+    builder.nodes.append(node)
+    return builder.finish(Tensor(builder, node.output[0], helper.np_dtype_to_tensor_dtype(old.dtype)) * count)
+
+
 def _size_of(builder: Builder, position: int, axis: int) -> Tensor:
     return builder.operand(position).shape().take(axis)
 
@@ -197,6 +220,7 @@ Rules = Mapping[str, Callable[[Builder, Operands], Nodes]]
 RULES: Rules = {
     "Reshape": _open_reshape,
     "Resize": _open_batch_of_resize,
+    "ReduceSum": _keep_mean,
     "ScatterND": _scatter_to_each_row,
     **dict.fromkeys(("Concat", *RECURRENT), _expand_constants),
 }

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, ValueInfoProto
 
 from .. import thresholds
 from ..cure.rewrites.builder import Builder
@@ -20,7 +20,7 @@ from ..model.case import Case, Feed
 from ..oracle.comparator import Comparator
 from ..standalone.compare import Tolerance, difference
 from .declarations import without_declared_shapes
-from .export_size import Axes, find_feeds_that_run, is_batch, open_axes, pick, size_along
+from .export_size import Axes, constant_sizes, find_feeds_that_run, is_batch, open_axes, pick, size_along
 from .flaws import Flaw, Repair, label
 from .follow import RULES, Factor, Operands, Rules, changed_axes, open_resize
 
@@ -63,8 +63,12 @@ def _open_each_axis(case: Case, exported: Feed, comparator: Comparator) -> tuple
             repairs.append(repair)
         elif not _runs(probe, comparator):
             still_frozen.append(axes)
+    if len(repairs) < 2:
+        return next(iter(repairs), None), still_frozen
     nodes = list(dict.fromkeys(name for repair in repairs for name in repair.nodes))
-    return (repairs[0]._replace(model=repairs[-1].model, nodes=nodes) if repairs else None), still_frozen
+    name = next(name for name in feed if feed[name].shape != exported[name].shape)
+    old, new = (str(list(one[name].shape)) for one in (exported, feed))
+    return Repair(Flaw.FROZEN_SIZE, repairs[-1].model, nodes, f"the shape of '{name}'", old, new), still_frozen
 
 
 def _runs(case: Case, comparator: Comparator) -> bool:
@@ -107,14 +111,7 @@ def unmix_rows(case: Case, comparator: Comparator) -> tuple[Repair, float] | Non
 
 def _may_join_rows(node: NodeProto, case: Case) -> bool:
     """Return whether a node may silently turn a batch into one row, since its shape can hold a constant 1."""
-    position = {"Reshape": 1, "Resize": 3}.get(node.op_type, len(node.input))
-    if position >= len(node.input) or node.input[0] not in case.varying:
-        return False
-    shape = node.input[position]
-    maker = case.nodes[case.producers[shape]] if shape in case.producers else None
-    pieces = maker.input if maker and maker.op_type == "Concat" else [shape]
-    values = [tensors.find_constant(case.model, piece) for piece in pieces]
-    return any(one is not None and 1 in one for one in values)
+    return 1 in constant_sizes(node, case) and node.input[0] in case.varying
 
 
 def _measure_mixing(case: Case, repair: Repair | None, axes: Axes, comparator: Comparator) -> float:
@@ -126,13 +123,19 @@ def _measure_mixing(case: Case, repair: Repair | None, axes: Axes, comparator: C
     [together] = comparator.reference.run_each(
         case.edited(repair.model) if repair else case, [feed], comparator.timeout
     )
+    names = {_first_dim(value) for value in case.model.graph.input if value.name in axes} - {None}
     errors = []
     for row, outputs in zip(rows, alone):
         if outputs is None or together is None:
             return math.inf
-        for one, batch in zip(outputs, together):
-            errors += _compare_row(one, batch, row, count)
+        for value, one, batch in zip(case.model.graph.output, outputs, together):
+            has_lost_rows = _first_dim(value) in names and one.shape == batch.shape
+            errors += [1.0] if has_lost_rows else _compare_row(one, batch, row, count)
     return max(errors, default=math.inf)
+
+
+def _first_dim(value: ValueInfoProto) -> int | str | None:
+    return next(iter(tensors.declared_dims(value) or ()), None)
 
 
 def _compare_row(alone: np.ndarray, batch: np.ndarray, row: int, count: int) -> list[float]:

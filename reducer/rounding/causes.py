@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from onnx import NodeProto
 
 from .. import thresholds
-from ..model import cut
+from ..model import cut, tensors
 from ..model.case import Case
 from ..model.cut import PINNED
 from ..oracle.comparator import Comparator
@@ -133,7 +133,10 @@ def name_large_difference(
         steadied = step_functions.steadied(case, comparator.fetch)
         left = comparator.trial(steadied) if steadied is not case else trial
         if _has_fallen(trial.failure.relative_error, left):
-            return flip if _can_flips_reach(comparator, case, trial, quantizes) else None
+            is_flip = _can_flips_reach(comparator, case, trial, quantizes) and not _needs_open_sizes(
+                comparator, case, trial
+            )
+            return flip if is_flip else None
         if left.mismatch:
             case, trial = steadied, left
     return _find_built_up(comparator, case, trial, in_subgraphs)
@@ -162,6 +165,16 @@ def _has_fallen(error_before: float, after: Trial) -> bool:
     if after.mismatch is None:
         return after.passed
     return after.mismatch.relative_error < min(error_before, 1) / thresholds.LEAST_FALL
+
+
+def _needs_open_sizes(comparator: Comparator, case: Case, trial: Trial) -> bool:
+    """Return whether pinning has only helped by fixing the sizes, for which an engine may choose another kernel."""
+    assert trial.failure
+    dims = (dim for value in case.model.graph.input for dim in value.type.tensor_type.shape.dim)
+    if all(map(tensors.is_fixed, dims)):
+        return False
+    left = comparator.trial(step_functions.steadied(case, comparator.fetch, symbolic=True))
+    return left.mismatch is not None and not _has_fallen(trial.failure.relative_error, left)
 
 
 def _can_flips_reach(comparator: Comparator, case: Case, trial: Trial, quantizes: bool) -> bool:

@@ -105,10 +105,10 @@ def step_edges(case: Case, fetch: Fetch) -> list[Edge]:
     ]
 
 
-def steadied(case: Case, fetch: Fetch) -> Case:
+def steadied(case: Case, fetch: Fetch, symbolic: bool = False) -> Case:
     """Return the case in which each step function gets the same recorded values on both sides."""
     edges = step_edges(case, fetch)
-    return cut.pin(case, edges, fetch(case, [name for _, name in edges])) if edges else case
+    return cut.pin(case, edges, fetch(case, [name for _, name in edges]), symbolic) if edges else case
 
 
 def is_flip(case: Case, output: str, found: Difference) -> bool:

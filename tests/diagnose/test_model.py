@@ -197,3 +197,33 @@ def test_a_value_that_a_converter_has_lost_is_computed_as_in_the_original():
     _, found = repair(parse(ports + "{ [place] y = Neg (a) }"), noise(4), original="original.onnx")
     assert found == (1, "conversion", ["place"])
     assert np.array_equal(run("fixed.onnx", noise(4)), run("original.onnx", noise(4)))
+
+
+def test_a_batch_that_comes_out_as_one_row_is_opened():
+    nodes = "[place] r = Reshape (x, a) y = ReduceMax <axes = [2], keepdims = 0> (r)"
+    model = parse(f"g (float[N,6,4] x) => (float[N,6] y) {{ {nodes} }}", a=[1, 6, -1])
+    assert repair(model, noise(3, 6, 4))[1] == (1, "model", ["place"])
+    assert_rows_are_as_alone((6, 4))
+
+
+def test_a_mean_with_a_frozen_divisor_stays_a_mean():
+    nodes = "[place] r = Reshape (x, a) s = ReduceSum (r, axes) y = Div (s, count)"
+    model = parse(
+        f"g (float[1,T,4] x) => (float[1,1,2,2] y) {{ {nodes} }}", a=[1, 7, 2, 2], axes=[1], count=np.float32(7)
+    )
+    assert repair(model, noise(1, 5, 4))[1][:2] == (1, "model")
+    np.testing.assert_allclose(run("fixed.onnx", noise(1, 9, 4)).ravel(), noise(1, 9, 4).mean(1).ravel(), atol=1e-6)
+
+
+def test_several_operators_without_a_kernel_are_repaired():
+    text = "g (double[1,1,4] x) => (double[1,1,4] y) { a = Atan (x) y = Conv (a, w) }"
+    assert repair(parse(text, w=np.full((1, 1, 1), 2.0)), np.ones((1, 1, 4)))[1][:2] == (1, "model")
+    np.testing.assert_allclose(run("fixed.onnx", np.ones((1, 1, 4))), np.pi / 2, atol=1e-6)
+
+
+def test_a_later_operator_that_reads_a_weight_is_replaced_by_its_definition():
+    model = parse("g (float[N,4] x) => (float[N,4] y) { y = RMSNormalization (x, w) }", 23, 10, w=noise(4))
+    earlier = versions.convert(model, 20)
+    assert versions.opset_of(earlier) == 20
+    x = noise(2, 4)
+    np.testing.assert_allclose(run(earlier.SerializeToString(), x), run(model.SerializeToString(), x), atol=1e-6)

@@ -156,3 +156,12 @@ def test_sessions_without_the_engine_cache_still_find_the_calibration_table():
     assert side_settings.for_any_model(side).options == {
         "trt_int8_calibration_table_name": str(Path("engines/table").absolute())
     }
+
+
+@support.needs_openvino_native
+def test_ties_that_openvino_orders_wrongly_at_open_sizes_are_not_called_rounding():
+    nodes = "h = MatMul (x, w) s = Clip (h, low, high) v, i = TopK (s, k) y = Gather (table, i)"
+    weights = {"w": 2 * noise(16, 40), "low": np.float32(0), "high": np.float32(6), "k": [3], "table": noise(40, 4)}
+    model = parse(f"g (float[N,16] x) => (float[N,3,4] y) {{ {nodes} }}", **weights)
+    result = reducer.reduce(**support.write(model, {"x": noise(20, 16)}), target=OPENVINO)
+    assert result.verdict == "bug" and "TopK" in support.operators()
