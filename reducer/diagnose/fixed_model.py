@@ -180,7 +180,9 @@ class Goal:
         found: dict[str, Sequence[str]] = {
             "replaced by the original's": self.converted.restored_nodes if self.converted else []
         }
-        found |= {flaws.in_words(repair).repair: repair.nodes for repair in self.repairs}
+        for repair in self.repairs:
+            done = flaws.in_words(repair).repair
+            found[done] = [*found.get(done, ()), *repair.nodes]
         for rewrite in dict.fromkeys(name for _, name in change.rewritten):
             found[rewrite] = self._users_names([key for key, name in change.rewritten if name == rewrite])
         wide = "in float32, and the others in 16 bits by the model's own types" if change.others_in else "in float32"

@@ -217,7 +217,8 @@ def test_a_mean_with_a_frozen_divisor_stays_a_mean():
 
 def test_several_operators_without_a_kernel_are_repaired():
     text = "g (double[1,1,4] x) => (double[1,1,4] y) { a = Atan (x) y = Conv (a, w) }"
-    assert repair(parse(text, w=np.full((1, 1, 1), 2.0)), np.ones((1, 1, 4)))[1][:2] == (1, "model")
+    result, found = repair(parse(text, w=np.full((1, 1, 1), 2.0)), np.ones((1, 1, 4)))
+    assert found[:2] == (1, "model") and "2 nodes computed in float" in result.summary
     np.testing.assert_allclose(run("fixed.onnx", np.ones((1, 1, 4))), np.pi / 2, atol=1e-6)
 
 
