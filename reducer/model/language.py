@@ -46,7 +46,10 @@ class Language:
     def end_tokens(self) -> list[int]:
         """The tokens that end a text. There are none if no file names them."""
         if (named := self.settings.get("eos_token_id")) is not None:
-            return [token for token in (named if isinstance(named, list) else [named]) if isinstance(token, int)]
+            tokens = named if isinstance(named, list) else [named]
+            if not all(isinstance(token, int) for token in tokens):
+                raise UsageError(f"eos_token_id is {named!r} in the files beside the model; write it as an integer")
+            return tokens
         added = _read_json(path).get("added_tokens", []) if (path := self._find(TOKENIZER)) else []
         return [token["id"] for token in added if token.get("content") in USUAL_END_TOKENS]
 

@@ -239,3 +239,9 @@ def test_capture_prints_the_state_of_a_decoder_and_its_command_runs_each_text_an
 def test_a_browser_writes_the_same_text():
     result = generate(merged(), target="web,ort=1.30.0", inputs={**SAMPLE, "encoder_hidden_states": STATES})
     assert parting(result) == (0, None, true_text(8, PROMPT, STATES), true_text(8, PROMPT, STATES))
+
+
+def test_an_end_token_that_is_no_whole_number_is_refused():
+    Path("generation_config.json").write_text('{"eos_token_id": "2"}')
+    with pytest.raises(reducer.UsageError, match="eos_token_id is '2'"):
+        _ = Language([Path("model.onnx")]).end_tokens
