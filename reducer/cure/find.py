@@ -1,5 +1,6 @@
 """Find the cheapest change that makes a model right. A few nodes are tried before the whole model is."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,10 +8,11 @@ from itertools import product
 
 from onnx import NodeProto, TensorProto
 
-from ..model import graph, tensors, versions
+from ..model import cut, graph, tensors, versions
 from ..model.case import Case
 from ..model.graph import key_of, onnx_versions
 from ..oracle.comparator import Comparator
+from ..rounding import step_functions
 from ..rounding.number_types import in_low_precision
 from ..runtime import side_settings
 from ..runtime.providers import BFLOAT16, FLOAT16
@@ -140,6 +142,35 @@ def _rewrite_everywhere(
             return None
         keys.append(key_of(node))
     return Change(rewritten=tuple((key, rewrite) for key in dict.fromkeys(keys)))
+
+
+def holds_on_long_axes(comparator: Comparator, whole: Case, change: Change) -> bool:
+    """Return whether a change's rewrites are right at large sizes, on the side that the fixed model will run on.
+
+    A bug may have been found in float32, while that side computes in 16 bits.
+    """
+    if not change.rewritten:
+        return True
+    in_use = comparator.on(change.settings.on_side(comparator.target.side))
+    for key, rewrite in [pair for pair in change.rewritten if pair[0] in whole.producers][:FEW_PLACES]:
+        nodes = _up_to_a_product(whole, whole.producers[key])
+        part = cut.keep(whole, nodes, in_use.fetch, cut.Style(symbolic=True))
+        with contextlib.suppress(CannotRewrite):  # the cut may know less about the sizes than the model does
+            if not proof.keeps_positions(in_use, part, Change(rewritten=((key, rewrite),)).apply(in_use, part)[1]):
+                return False
+    return True
+
+
+def _up_to_a_product(whole: Case, index: int) -> list[int]:
+    """Return this node and those behind it up to a Conv or a MatMul, since OpenVINO lowers only what leads to one."""
+    chain = [index]
+    while len(chain) < FEW_PLACES and (readers := whole.readers.get(key_of(whole.nodes[chain[-1]]))):
+        chain.append(min(readers))
+        if step_functions.holds_step(whole.nodes[chain[-1]]):
+            break
+        if step_functions.multiplies(whole.nodes[chain[-1]]):
+            return chain
+    return [index]
 
 
 def _find_opsets(comparator: Comparator, small: Case, whole: Case) -> Iterator[Change]:

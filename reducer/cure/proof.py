@@ -4,6 +4,7 @@ The node runs alone, before and after the rewrite, on probes: its recorded opera
 large and infinite. A size is varied unless it follows from the fixed sizes of the model's inputs.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -19,6 +20,8 @@ from ..standalone.compare import Tolerance, difference
 LARGE_VALUES = (100.0, 10_000.0)  # the first makes an exponential overflow, and the second a square in float16
 OTHER_SIZES = (1, 2, 3)  # these are added, so that an odd size and an even one are both met
 MOST_SIZE_GROUPS = 4
+LONG_AXIS = 2500  # float16 holds every whole number up to 2,048, and bfloat16 up to 256
+MOST_ELEMENTS = 1 << 25
 
 
 def node_alone(whole: Case, node: NodeProto, types: Mapping[str, TypeProto], fetch: Fetch) -> Case | None:
@@ -53,10 +56,35 @@ def are_equivalent(comparator: Comparator, alone: Case, rewritten: Case) -> bool
     taken = [(probe, outputs) for probe, outputs in zip(probes, expected) if outputs is not None]
     actual = comparator.reference.run_each(rewritten, [probe for probe, _ in taken], comparator.timeout)
     tolerance = max(comparator.tolerance.share, thresholds.FLOAT32_TOLERANCE)
-    return all(
-        got is not None and all(_agree(*both, tolerance) for both in zip(wanted, got))
-        for (_, wanted), got in zip(taken, actual)
-    )
+    return all(_all_agree(wanted, got, tolerance) for (_, wanted), got in zip(taken, actual))
+
+
+def keeps_positions(comparator: Comparator, alone: Case, rewritten: Case) -> bool:
+    """Return whether the target runs a rewrite rightly on a long axis, whose positions 16 bits cannot hold."""
+    assert comparator.reference
+    counts = any(node.op_type == "Range" for node in graph.all_nodes(rewritten.model))
+    if not counts or not comparator.target.side.gives_outputs:
+        return True
+    feed, groups = alone.feeds[0], _open_axes(alone, _settings(alone))
+    # Neighbours are made to differ, so that a wrong position shows.
+    shuffled = np.random.default_rng(0).permutation(LONG_AXIS).tolist()
+    probes = [_resized(feed, axes, shuffled) for axes in groups[-MOST_SIZE_GROUPS:] if _may_grow(feed, axes)]
+    expected = comparator.reference.run_each(rewritten, probes, comparator.timeout)
+    taken = [(probe, outputs) for probe, outputs in zip(probes, expected) if outputs is not None]
+    actual = comparator.target.run_each(rewritten, [probe for probe, _ in taken], comparator.timeout)
+    tolerance = max(comparator.tolerance.share, thresholds.BFLOAT16_TOLERANCE)
+    return all(_all_agree(wanted, got, tolerance) for (_, wanted), got in zip(taken, actual))
+
+
+def _may_grow(feed: Feed, axes: Sequence[tuple[str, int]]) -> bool:
+    """Return whether these axes hold positions, and the operands stay small if they are long."""
+    shape, axis = feed[axes[0][0]].shape, axes[0][1]
+    growth = (LONG_AXIS / max(shape[axis], 1)) ** len(axes)
+    return (axis > 0 or len(shape) == 1) and 0 < math.prod(shape) * growth <= MOST_ELEMENTS
+
+
+def _all_agree(wanted: Sequence[np.ndarray], got: Sequence[np.ndarray] | None, tolerance: float) -> bool:
+    return got is not None and all(_agree(*both, tolerance) for both in zip(wanted, got))
 
 
 def _agree(wanted: np.ndarray, got: np.ndarray, tolerance: float) -> bool:
@@ -71,9 +99,7 @@ def _agree(wanted: np.ndarray, got: np.ndarray, tolerance: float) -> bool:
 
 
 def _probes(alone: Case) -> Iterator[Feed]:
-    feed, node = alone.feeds[0], alone.nodes[0]
-    schema = alone.schema(node)
-    settings = {name for at, name in enumerate(node.input) if schema and _is_setting(node.op_type, schema.operand(at))}
+    feed, settings = alone.feeds[0], _settings(alone)
     data = {
         name: array for name, array in feed.items() if array.dtype.kind == "f" and array.size and name not in settings
     }
@@ -81,7 +107,7 @@ def _probes(alone: Case) -> Iterator[Feed]:
     for axes in _open_axes(alone, settings)[:MOST_SIZE_GROUPS]:
         size = feed[axes[0][0]].shape[axes[0][1]]
         for other in (0, 1, *(size + more for more in OTHER_SIZES)) if size else ():
-            yield _resized(feed, axes, other)
+            yield _resized(feed, axes, range(other))
     for peak in LARGE_VALUES:
         yield {**feed, **{name: _scaled(array, peak) for name, array in data.items()}}
     for name, array in data.items():
@@ -89,6 +115,12 @@ def _probes(alone: Case) -> Iterator[Feed]:
         one_large.flat[array.size // 2] = np.inf
         masked_row[(0,) * (array.ndim - 1)] = -np.inf
         yield from ({**feed, name: changed} for changed in (one_large, masked_row))
+
+
+def _settings(alone: Case) -> set[str]:
+    node = alone.nodes[0]
+    schema = alone.schema(node)
+    return {name for at, name in enumerate(node.input) if schema and _is_setting(node.op_type, schema.operand(at))}
 
 
 def _is_setting(op_type: str, operand: str) -> bool:
@@ -107,10 +139,10 @@ def _open_axes(alone: Case, settings: set[str]) -> list[list[tuple[str, int]]]:
     return list(groups.values())
 
 
-def _resized(feed: Feed, axes: Sequence[tuple[str, int]], size: int) -> Feed:
+def _resized(feed: Feed, axes: Sequence[tuple[str, int]], positions: Sequence[int]) -> Feed:
     resized = dict(feed)
     for name, axis in axes:
-        resized[name] = resized[name].take(range(size), axis, mode="wrap")
+        resized[name] = resized[name].take(positions, axis, mode="wrap")
     return resized
 
 

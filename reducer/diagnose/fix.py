@@ -199,7 +199,8 @@ def _combine_cures(diagnosis: Diagnosis) -> Iterator[Change]:
     for total in itertools.chain(totals, [diagnosis.settings] if has_settings else []):
         if total not in tried:
             tried.append(total)
-            yield total
+            if find.holds_on_long_axes(diagnosis.first.comparator, case, total):
+                yield total
 
 
 def _take_turns(cures: Sequence[Iterator[Change]]) -> Iterator[list[Change]]:

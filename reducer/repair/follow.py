@@ -38,7 +38,7 @@ class Operands(NamedTuple):
     axis: int
     is_batch: bool
     is_only_axis: bool  # the inputs have no other open axis, which a 0 or a -1 would silently get wrong
-    is_proven: bool  # another node has frozen this size, so this one is no longer given the benefit of the doubt
+    is_proven: bool  # another node has frozen a size, so this one is no longer given the benefit of the doubt
     joined: dict[tuple[int, int], Factor]  # the axes that earlier Reshapes have made, by their two sizes
 
 

@@ -59,7 +59,7 @@ def _open_each_axis(case: Case, exported: Feed, comparator: Comparator) -> tuple
         for rest in (one for one in open_axes(case) if one != axes):
             other = pick(other, rest, range(size_along(exported, rest)))
         probe = replace(case.edited(repairs[-1].model) if repairs else case, feeds=(other,), lineage=object())
-        if repair := _open_axis(probe, axes, frozen, comparator):
+        if repair := _open_axis(probe, axes, frozen, comparator, is_proven=bool(repairs)):
             repairs.append(repair)
         elif not _runs(probe, comparator):
             still_frozen.append(axes)
@@ -76,13 +76,13 @@ def _runs(case: Case, comparator: Comparator) -> bool:
     return not comparator.reference.run(case, comparator.timeout).fault
 
 
-def _open_axis(case: Case, axes: Axes, frozen: int, comparator: Comparator) -> Repair | None:
+def _open_axis(case: Case, axes: Axes, frozen: int, comparator: Comparator, is_proven: bool) -> Repair | None:
     """Return a repair with which the model runs on this case's feed, which differs from the export in these axes.
 
     A Resize to a fixed height or width may well be meant, so it is opened only if the model cannot run otherwise.
     """
     for rules in (RULES, {**RULES, "Resize": open_resize}):
-        repair = _open(case, axes, frozen, rules, comparator)
+        repair = _open(case, axes, frozen, rules, comparator, is_proven)
         if repair is None or not _runs(case.edited(repair.model), comparator):
             continue
         has_rows = frozen == 1 and is_batch(axes)
@@ -149,7 +149,9 @@ def _compare_row(alone: np.ndarray, batch: np.ndarray, row: int, count: int) -> 
     return []
 
 
-def _open(case: Case, axes: Axes, frozen: int, rules: Rules, comparator: Comparator) -> Repair | None:
+def _open(
+    case: Case, axes: Axes, frozen: int, rules: Rules, comparator: Comparator, is_proven: bool = False
+) -> Repair | None:
     """Return the model in which each node that has frozen this size follows its operand instead."""
     exported = replace(case, feeds=(pick(case.feeds[0], axes, range(frozen)),), lineage=object())
     current, opened = replace(case, lineage=object()), list[str]()
@@ -165,7 +167,7 @@ def _open(case: Case, axes: Axes, frozen: int, rules: Rules, comparator: Compara
         data, axis = next(((at, found[0]) for at, found in changed if found), (0, None))
         if axis is None:
             continue
-        operands = Operands(old, new, data, axis, has_rows, is_only_axis, bool(opened), joined)
+        operands = Operands(old, new, data, axis, has_rows, is_only_axis, is_proven or bool(opened), joined)
         if nodes := rules[node.op_type](Builder(Place(node, {}, case.model)), operands):
             model = graph.copy_of(current.model)
             graph.assign(

@@ -228,3 +228,9 @@ def test_a_later_operator_that_reads_a_weight_is_replaced_by_its_definition():
     assert versions.opset_of(earlier) == 20
     x = noise(2, 4)
     np.testing.assert_allclose(run(earlier.SerializeToString(), x), run(model.SerializeToString(), x), atol=1e-6)
+
+
+def test_a_width_that_was_fed_as_in_the_export_is_opened_too():
+    model = parse("g (float[1,4,H,W] x) => (float[?,2,2,H,W] y) { y = Reshape (x, a) }", a=[-1, 2, 2, 6, 5])
+    assert repair(model, noise(1, 4, 11, 5))[1][:2] == (1, "model")
+    assert run("fixed.onnx", noise(1, 4, 3, 7)).shape == (1, 2, 2, 3, 7)

@@ -165,3 +165,18 @@ def test_ties_that_openvino_orders_wrongly_at_open_sizes_are_not_called_rounding
     model = parse(f"g (float[N,16] x) => (float[N,3,4] y) {{ {nodes} }}", **weights)
     result = reducer.reduce(**support.write(model, {"x": noise(20, 16)}), target=OPENVINO)
     assert result.verdict == "bug" and "TopK" in support.operators()
+
+
+@support.needs_openvino_native
+def test_a_rewrite_whose_positions_do_not_fit_16_bits_is_not_used():
+    nodes = 'r = Resize <mode = "linear", antialias = 1> (x, "", "", sizes) y = Conv (r, w)'
+    model = parse(
+        f"g (float[1,2,H,W] x) => (float[1,2,?,?] y) {{ {nodes} }}", 18, sizes=[1, 2, 16, 16], w=noise(2, 2, 3, 3)
+    )
+    target = "openvino-native,INFERENCE_PRECISION_HINT=bf16"
+    result = reducer.reduce(**support.write(model, {"x": noise(1, 2, 48, 64)}), target=target, fix="fixed.onnx")
+    fix = result.findings["fix"]
+    if fix and not fix["parts"]:  # a processor without bfloat16 computes in float32, where the rewrite holds
+        large = {"x": noise(1, 2, 600, 700)}
+        assert reducer.compare("fixed.onnx", original="model.onnx", inputs=large, target=fix["side"]).exit_code == 0
+    assert result.verdict == "bug"
