@@ -164,8 +164,7 @@ class TestNoReference:
     def test_where_the_cpu_has_no_kernel(self):
         model = parse("g (bfloat16[4,6] x) => (bfloat16[4,6] y) { a = Identity (x) b = Add (a, a) y = Neg (b) }")
         result = reducer.reduce(**support.write(model), target="cpu")
-        assert result.exit_code == 0
-        assert len(support.operators()) == 1
+        assert (result.exit_code, result.verdict) == (1, "model") and "has no Add for bfloat16" in result.summary
 
 
 class TestShortages:
