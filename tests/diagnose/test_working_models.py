@@ -1,5 +1,7 @@
 """A fixed model is right beyond the user's samples, and there is one even where no single file can be right."""
 
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -105,9 +107,12 @@ def test_a_node_that_no_file_can_cure_gets_a_part_of_its_own_and_the_printed_lin
     assert [part["side"].split(",")[0] for part in found["parts"]] == ["openvino-native", "cpu", "openvino-native"]
     assert support.operators(found["parts"][1]["file"]) == ["Det"]
     assert {Path(part["file"]) for part in found["parts"]} <= set(result.private)
-    pasted = {}
-    exec("\n".join(found["python"]), pasted)
-    assert pasted["run"]({"x": noise(7, 7)})["y"] == pytest.approx(run("model.onnx", x=noise(7, 7))[0], rel=1e-4)
+    # OpenVINO must stay out of this process. It leaves a freed signal stack behind, so a later Ctrl-C would crash it.
+    np.save("x.npy", noise(7, 7))
+    setup = ["import sys, numpy", "sys.modules['openvino.tools.ovc'] = None"]  # importing that would send telemetry
+    use = "numpy.save('y.npy', run({'x': numpy.load('x.npy')})['y'])"
+    subprocess.run([sys.executable, "-c", "\n".join([*setup, *found["python"], use])], check=True)
+    assert np.load("y.npy") == pytest.approx(run("model.onnx", x=noise(7, 7))[0], rel=1e-4)
 
 
 @pytest.mark.parametrize(
