@@ -15,6 +15,7 @@ from ..model import graph, tensors
 from ..model.case import Case, Feed
 from ..model.cut import Fetch
 from ..oracle.comparator import Comparator
+from ..runtime.runner import Runner
 from ..standalone.compare import Tolerance, difference
 
 LARGE_VALUES = (100.0, 10_000.0)  # the first makes an exponential overflow, and the second a square in float16
@@ -51,17 +52,12 @@ def node_alone(whole: Case, node: NodeProto, types: Mapping[str, TypeProto], fet
 def are_equivalent(comparator: Comparator, alone: Case, rewritten: Case) -> bool:
     """Return whether the rewritten case gives the node's results on every probe that the node itself takes."""
     assert comparator.reference
-    probes = list(_probes(alone))
-    expected = comparator.reference.run_each(alone, probes, comparator.timeout)
-    taken = [(probe, outputs) for probe, outputs in zip(probes, expected) if outputs is not None]
-    actual = comparator.reference.run_each(rewritten, [probe for probe, _ in taken], comparator.timeout)
     tolerance = max(comparator.tolerance.share, thresholds.FLOAT32_TOLERANCE)
-    return all(_all_agree(wanted, got, tolerance) for (_, wanted), got in zip(taken, actual))
+    return _agrees_on(list(_probes(alone)), comparator, alone, comparator.reference, rewritten, tolerance)
 
 
 def keeps_positions(comparator: Comparator, alone: Case, rewritten: Case) -> bool:
     """Return whether the target runs a rewrite rightly on a long axis, whose positions 16 bits cannot hold."""
-    assert comparator.reference
     counts = any(node.op_type == "Range" for node in graph.all_nodes(rewritten.model))
     if not counts or not comparator.target.side.gives_outputs:
         return True
@@ -69,11 +65,8 @@ def keeps_positions(comparator: Comparator, alone: Case, rewritten: Case) -> boo
     # Neighbours are made to differ, so that a wrong position shows.
     shuffled = np.random.default_rng(0).permutation(LONG_AXIS).tolist()
     probes = [_resized(feed, axes, shuffled) for axes in groups[-MOST_SIZE_GROUPS:] if _may_grow(feed, axes)]
-    expected = comparator.reference.run_each(rewritten, probes, comparator.timeout)
-    taken = [(probe, outputs) for probe, outputs in zip(probes, expected) if outputs is not None]
-    actual = comparator.target.run_each(rewritten, [probe for probe, _ in taken], comparator.timeout)
     tolerance = max(comparator.tolerance.share, thresholds.BFLOAT16_TOLERANCE)
-    return all(_all_agree(wanted, got, tolerance) for (_, wanted), got in zip(taken, actual))
+    return _agrees_on(probes, comparator, rewritten, comparator.target, rewritten, tolerance)
 
 
 def _may_grow(feed: Feed, axes: Sequence[tuple[str, int]]) -> bool:
@@ -83,8 +76,18 @@ def _may_grow(feed: Feed, axes: Sequence[tuple[str, int]]) -> bool:
     return (axis > 0 or len(shape) == 1) and 0 < math.prod(shape) * growth <= MOST_ELEMENTS
 
 
-def _all_agree(wanted: Sequence[np.ndarray], got: Sequence[np.ndarray] | None, tolerance: float) -> bool:
-    return got is not None and all(_agree(*both, tolerance) for both in zip(wanted, got))
+def _agrees_on(
+    probes: Sequence[Feed], comparator: Comparator, truth: Case, runner: Runner, tried: Case, tolerance: float
+) -> bool:
+    """Return whether `tried` gives on this runner what `truth` gives on the reference, for each probe that it takes."""
+    assert comparator.reference
+    expected = comparator.reference.run_each(truth, probes, comparator.timeout)
+    taken = [(probe, outputs) for probe, outputs in zip(probes, expected) if outputs is not None]
+    actual = runner.run_each(tried, [probe for probe, _ in taken], comparator.timeout)
+    return all(
+        got is not None and all(_agree(*both, tolerance) for both in zip(wanted, got))
+        for (_, wanted), got in zip(taken, actual)
+    )
 
 
 def _agree(wanted: np.ndarray, got: np.ndarray, tolerance: float) -> bool:

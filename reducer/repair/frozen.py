@@ -51,12 +51,13 @@ def _open_each_axis(case: Case, exported: Feed, comparator: Comparator) -> tuple
     Return the repair, and the axes that it leaves frozen.
     """
     feed, repairs, still_frozen = case.feeds[0], list[Repair](), list[Axes]()
-    for axes in sorted(open_axes(case), key=lambda axes: size_along(feed, axes) == size_along(exported, axes)):
+    groups = open_axes(case)
+    for axes in sorted(groups, key=lambda axes: size_along(feed, axes) == size_along(exported, axes)):
         frozen, size = size_along(exported, axes), size_along(feed, axes)
         if size == frozen and not repairs:
             break
         other = pick(feed, axes, range(2 * size)) if size == frozen else feed
-        for rest in (one for one in open_axes(case) if one != axes):
+        for rest in (one for one in groups if one != axes):
             other = pick(other, rest, range(size_along(exported, rest)))
         probe = replace(case.edited(repairs[-1].model) if repairs else case, feeds=(other,), lineage=object())
         if repair := _open_axis(probe, axes, frozen, comparator, is_proven=bool(repairs)):
