@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from ..conversion import pair, tolerance
-from ..conversion.pytorch import TorchTruth
 from ..cure.change import Change
 from ..errors import SideCannotStart, UsageError
+from ..export.truth import TorchTruth
 from ..job import Job
 from ..model.case import Case, Feed
 from ..model.load import ModelFile

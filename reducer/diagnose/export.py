@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..conversion.pytorch import Calls, ModuleSearch, Scope, TorchTruth, WrongExport, scopes_of
 from ..conversion.tolerance import PLAIN, default_tolerance
 from ..errors import UsageError
 from ..explain.conclusions import BadExport, OpenConversion
 from ..explain.conversions import Conversion, Reason, WrongModule
 from ..explain.findings import Finding
+from ..export.calls import Calls, Scope, scopes_of
+from ..export.search import ModuleSearch, WrongExport
+from ..export.truth import TorchTruth
 from ..job import Job
 from ..model import cut, graph, tensors
 from ..model import load as model_file

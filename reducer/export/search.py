@@ -1,191 +1,20 @@
-"""Compare an exported model with its PyTorch original.
+"""Find the innermost PyTorch modules whose exported nodes do not give PyTorch's results."""
 
-`TorchTruth` gives the outputs that the export should have. `Calls` and `scopes_of` tell which module each node came
-from, and `ModuleSearch` finds the modules whose export is wrong.
-"""
-
-import itertools
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-from onnx import NodeProto
 
-from ..errors import UsageError
+from ..conversion import match
+from ..conversion.match import regions
+from ..conversion.pair import distance
 from ..model import cut, tensors
-from ..model.case import Case, Feed
+from ..model.case import Case
 from ..model.cut import Edge, Fetch, Value
-from ..model.inputs import Port, ports
-from ..model.load import ModelFile
-from ..model.names import dynamo_scopes
-from ..runtime.pytorch import Module
-from ..runtime.runner import Outcome
 from ..standalone.compare import Tolerance, difference
-from ..standalone.state import next_state, with_state
-from . import match
-from .match import regions
-from .pair import NEARLY_THE_SAME, distance
-
-IN_TRAINING = (
-    "Your module was in training mode, and was run in eval mode, as an export should be. If your own comparison did "
-    "not call .eval(), that alone makes it differ."
-)
-
-MOST_WRAPPERS = 3  # modules that the export had around the user's
+from .calls import Calls, Scope
 
 ROUNDS = 4
-
-
-@dataclass
-class TorchTruth:
-    """A torch truth gives a PyTorch model's outputs, in the order and the types of its export's."""
-
-    module: Module
-    export: ModelFile
-    sample: Sequence[np.ndarray]  # the export's outputs for the first feed, if it runs, to pair the outputs by
-    positions: list[int] = field(default_factory=list)  # of each of the export's outputs among the module's
-    notes: list[str] = field(default_factory=list)
-    _state: Feed = field(default_factory=dict)
-
-    def run(self, feeds: Sequence[Feed], timeout: float | None = None) -> Outcome:
-        """Return PyTorch's outputs for these feeds. A state goes on from the last feed of the last call."""
-        declared, runs = ports(self.export.as_written.graph.output), []
-        for feed in feeds:
-            given = self.in_order(with_state(feed, self._state))
-            answer, arrays = self.module.ask({"for": "outputs", "inputs": list(given)}, list(given.values()))
-            if not self.positions:
-                self.positions = _pair_outputs(list(declared.values()), answer["outputs"], arrays, self.sample)
-                self.notes = [IN_TRAINING] if answer["was_training"] else []
-            runs.append([_in_type_of(arrays[at], port) for at, port in zip(self.positions, declared.values())])
-            self._state = next_state(given, runs[-1], self.export.as_written_case([]).state_positions)
-        return Outcome(runs)
-
-    def forget_state(self) -> None:
-        self._state = {}
-
-    def in_order(self, feed: Feed) -> Feed:
-        return {value.name: feed[value.name] for value in self.export.as_written.graph.input if value.name in feed}
-
-
-def _in_type_of(array: np.ndarray, port: Port) -> np.ndarray:
-    """Convert whole numbers to the port's type. Floats keep all their digits, which are the truth."""
-    is_whole = array.dtype.kind != "f" and tensors.is_integer(port.element_type)
-    return tensors.convert(array, port.element_type) if is_whole else array
-
-
-def _pair_outputs(
-    declared: Sequence[Port], names: Sequence[str], arrays: Sequence[np.ndarray], sample: Sequence[np.ndarray]
-) -> list[int]:
-    """Return the position of each declared output among PyTorch's: by name, else by near values, else in order."""
-    if len(arrays) < len(declared):
-        raise UsageError(
-            f"the PyTorch model gives {len(arrays)} tensors, and the ONNX model has {len(declared)} outputs"
-        )
-    found: dict[int, int] = {}
-    gaps = {(ours, at): distance(array, got) for ours, got in enumerate(sample) for at, array in enumerate(arrays)}
-    near = sorted(
-        (pair for pair in gaps if gaps[pair] < NEARLY_THE_SAME), key=lambda pair: (gaps[pair], pair[0] != pair[1])
-    )
-    named = [(ours, list(names).index(port.name)) for ours, port in enumerate(declared) if port.name in names]
-    every = [(ours, at) for ours in range(len(declared)) for at in range(len(arrays))]
-    shaped = [(ours, at) for ours, at in every if sample and sample[ours].shape == arrays[at].shape]
-    for ours, at in (*named, *near, *(shaped if len(arrays) > len(declared) else ()), *every):
-        if ours not in found and at not in found.values():
-            found[ours] = at
-    return [found[ours] for ours in range(len(declared))]
-
-
-@dataclass(frozen=True)
-class Call:
-    """A call is one call of a PyTorch module.
-
-    Its tensors are positions in the list of all recorded tensors, which is in the order in which they were made.
-    """
-
-    name: str  # qualified; empty for the model itself
-    kind: str
-    parent: int | None
-    inputs: Sequence[int]
-    outputs: Sequence[int]
-
-
-class Calls:
-    """Calls are all the calls of a PyTorch model's modules in one run."""
-
-    def __init__(self, answer: Sequence[Mapping[str, Any]]) -> None:
-        self.all = [Call(one["name"], one["class"], one["parent"], one["inputs"], one["outputs"]) for one in answer]
-
-    def around(self, call: int | None) -> Iterator[int]:
-        """Yield this call, and then the calls that it lies in."""
-        while call is not None:
-            yield call
-            call = self.all[call].parent
-
-    @cached_property
-    def tensors_within(self) -> list[set[int]]:
-        """For each call, all the tensors that it or a call inside it has read or made."""
-        found: list[set[int]] = [set() for _ in self.all]
-        for index, call in enumerate(self.all):
-            for outer in self.around(index):
-                found[outer].update(call.inputs, call.outputs)
-        return found
-
-    @cached_property
-    def by_module(self) -> dict[str, list[int]]:
-        found = defaultdict(list)
-        for index, call in enumerate(self.all):
-            found[call.name].append(index)
-        return found
-
-
-@dataclass(frozen=True)
-class Scope:
-    """A scope says which modules an exported node came from."""
-
-    modules: frozenset[str]  # the modules around the node that were called
-    is_astray: bool  # the node lies in a module that was not called
-
-
-def scopes_of(nodes: Sequence[NodeProto], calls: Calls) -> list[Scope]:
-    """Return the scope of each node. The `nodes` must be as the exporter wrote them."""
-    if any(dynamo_scopes(node) is not None for node in nodes):
-        paths = [[name.split(".") for name in dynamo_scopes(node) or () if name] for node in nodes]
-        return _resolve_scopes(paths, lambda atoms: ".".join(atoms) if ".".join(atoms) in calls.by_module else None)
-    known = {_traced_path(calls, index): call.name for index, call in enumerate(calls.all)}
-
-    def module_at(segments: Sequence[str]) -> str | None:
-        """Return the module with this path. The exporter adds a number to a module that is called again."""
-        return known.get(tuple(segments)) or known.get(tuple(re.sub(r"_\d+$", "", one) for one in segments))
-
-    segments = [node.name.split("/")[1:-1] for node in nodes]
-    return _resolve_scopes([[path[: end + 1] for end in range(len(path))] for path in segments], module_at)
-
-
-def _resolve_scopes(
-    paths: Sequence[Sequence[list[str]]], module_at: Callable[[Sequence[str]], str | None]
-) -> list[Scope]:
-    """Turn the nodes' paths into scopes.
-
-    Each node has a path for each module around it. All paths begin with the wrappers' names, if there were any.
-    """
-    distinct = {tuple(path) for path in itertools.chain(*paths)}
-    hits = Counter({skip: sum(bool(module_at(path[skip:])) for path in distinct) for skip in range(MOST_WRAPPERS + 1)})
-    [(skip, _)] = hits.most_common(1)
-    scopes = []
-    for around in paths:
-        modules = [module_at(path[skip:]) for path in around if path[skip:]]
-        scopes.append(Scope(frozenset(["", *filter(None, modules)]), is_astray=bool(modules) and not modules[-1]))
-    return scopes
-
-
-def _traced_path(calls: Calls, call: int) -> tuple[str, ...]:
-    """Return a call's path as the tracing exporter writes it: blocks.0.mixer.0 is /blocks/blocks.0/mixer/mixer.0."""
-    names = [calls.all[index].name for index in calls.around(call)][::-1]
-    return tuple(re.sub(r"^.*\.(?=[^.]*[^.\d])", "", name) for name in names if name)
 
 
 @dataclass(frozen=True)

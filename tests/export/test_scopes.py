@@ -3,7 +3,7 @@
 import pytest
 from onnx import helper
 
-from reducer.conversion.pytorch import Calls, scopes_of
+from reducer.export.calls import Calls, scopes_of
 
 # Each call's module and the call that it lies in. The list `blocks` is never called, and `act` is called twice.
 MODULES = [("", None), ("blocks.0", 0), ("blocks.0.fc", 1), ("act", 0), ("act", 0), ("head_1", 0)]
