@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from .control import Control
 from .errors import UsageError
 from .folders import claimed
-from .options import REPEATED, InputSpec, MetricSpec, Options, TorchModel, torch_model
+from .options import DYNAMO, REPEATED, InputSpec, MetricSpec, Options, TorchModel, model_to_export, torch_model
 from .result import Result, Verdict
 from .runtime import defaults, pytorch, side_settings
 from .runtime.owner import without_core_files
@@ -26,7 +26,7 @@ Inputs: TypeAlias = "InputSpec | Sequence[InputSpec]"
 
 
 def reduce(
-    model: Model,
+    model: "Model | Module",
     *,
     out: str | os.PathLike[str] = "repro.onnx",
     inputs: Inputs = (),
@@ -57,6 +57,8 @@ def reduce(
     threshold: float | Sequence[str | float] = (),
     generate: int | None = None,
     prompt: Sequence[str] = (),
+    exporter: str | None = None,
+    opset: int | None = None,
     verbose: bool = False,
 ) -> Result:
     """Reduce a failing model to a repro that is safe to post. The arguments are the command line's options.
@@ -152,7 +154,7 @@ def _start_workers(options: Options, pool: Pool, control: Control) -> defaults.P
         control.show("install")
     if plan.reference:
         pool.process("reference", side_settings.for_any_model(plan.reference))
-    if plan.targets[0].engine.builds_for_feeds:
+    if plan.targets[0].engine.builds_for_feeds or (options.exporter and plan.targets[0].engine.has_sessions):
         pool.process("target", plan.targets[0])
     elif plan.targets[0].engine.has_sessions:
         pool.load_early("target", plan.targets[0], options.model)
@@ -172,13 +174,8 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
     control = Control(given.get("time_limit"), given.pop("verbose"))
     try:
         with without_core_files(), Pool(given.get("timeout") is not None) as pool, control.watching(pool.meter):
-            python, original = given.pop("torch_python", None), given.get("original")
-            if original is not None:
-                from_pytorch = torch_model(original, python or "")
-                given["original"] = from_pytorch or _as_file(original, pool.folder / "original.onnx")
-            if python and not getattr(given["original"], "python", ""):
-                raise UsageError("--torch-python runs an --original that is MODEL.pt2 or FILE.py:FUNCTION; give one")
-            yield Options(_as_file(model, pool.folder / "given.onnx"), Path(out), **given), pool, control
+            path = _settle_models(model, given, pool.folder)
+            yield Options(path, Path(out), **given), pool, control
     except MemoryError:
         raise UsageError("this machine ran out of memory; free some, or use smaller inputs") from None
     except OSError as error:
@@ -187,6 +184,25 @@ def _command(model: Model, out: str | os.PathLike[str], **given: Any) -> Iterato
             raise
         cause = "the disk is full; free some space, or point TMPDIR at a larger one" if full else error.strerror
         raise UsageError(f"{error.filename or 'cannot write'}: {cause}") from None
+
+
+def _settle_models(model: Any, given: dict[str, Any], folder: Path) -> Path:
+    """Return the path of the ONNX model, and put its original into `given`. A module that we export is both."""
+    python, original = given.pop("torch_python", None) or "", given.get("original")
+    if "exporter" in given and (to_export := model_to_export(model, python)):
+        if original is not None:
+            raise UsageError(f"{to_export} is exported and is its own original, so leave out --original")
+        given |= {"original": to_export, "exporter": (given["exporter"] or DYNAMO).strip().lower()}
+        path = folder / "export.onnx"
+    elif given.get("exporter") or given.get("opset"):
+        raise UsageError("--exporter and --opset are for a MODEL that is FILE.py:FUNCTION, which we export")
+    else:
+        if original is not None:
+            given["original"] = torch_model(original, python) or _as_file(original, folder / "original.onnx")
+        path = _as_file(model, folder / "given.onnx")
+    if python and not getattr(given.get("original"), "python", ""):
+        raise UsageError("--torch-python runs a model that is MODEL.pt2 or FILE.py:FUNCTION; give one")
+    return path
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -54,6 +54,8 @@ FLAGS: dict[str, dict[str, Any]] = {
         "help": "what this model was made from: an .onnx file, or PyTorch's as MODEL.pt2 or FILE.py:FUNCTION",
     },
     "--torch-python": {"metavar": "PATH", "help": "the interpreter that runs a PyTorch --original"},
+    "--exporter": {"metavar": "dynamo|trace", "help": "for a MODEL that is FILE.py:FUNCTION; default: dynamo"},
+    "--opset": {"type": int, "metavar": "N", "help": "the opset of that export; default: the exporter's"},
     "--state": {
         **REPEATED,
         "metavar": "OUTPUT=INPUT",
@@ -96,6 +98,7 @@ FLAGS: dict[str, dict[str, Any]] = {
 GROUPS = {  # the sections of --help
     "what to feed it": ("--inputs", "--shape", "--state", "--generate", "--prompt"),
     "what to compare": ("--target", "--reference", "--check", "--match", "--original", "--torch-python", "--observed"),
+    "how to export a PyTorch model": ("--exporter", "--opset"),
     "when it is right": (
         "--metric",
         "--outputs",
@@ -171,7 +174,8 @@ def _make_parser(command: str) -> _Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # or a new flag could break an abbreviation that someone relies on
     )
-    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    or_module = ", or FILE.py:FUNCTION that returns a PyTorch module" if command == "reduce" else ""
+    parser.add_argument("model", metavar="MODEL", help=f"an .onnx file{or_module}")
     taken = {flag: FLAGS[flag] for flag in flags} | {"--json": {"action": "store_true", "help": JSON_HELP}}
     if command == "reduce":
         taken["--out"] = {"default": "repro.onnx", "metavar": "repro.onnx", "help": "the other files go beside it"}

@@ -7,7 +7,7 @@ from .model import cut
 from .model.case import Case
 from .model.cut import Fetch
 from .model.names import Names
-from .options import Options
+from .options import Options, TorchModel
 from .oracle.comparator import SMALL_NODES, Comparator
 from .oracle.failure import Failure
 from .oracle.prepare import UserModel
@@ -17,6 +17,7 @@ from .rounding import number_types, step_functions
 from .runtime import profiles, side_settings
 from .runtime.defaults import Plan
 from .runtime.pool import Pool
+from .runtime.pytorch import Module
 from .runtime.runner import Runner
 from .runtime.runners import runner_for
 from .runtime.sides import Side
@@ -38,11 +39,13 @@ class Job:
     pool: Pool
     control: Control
     outputs: OutputSet
+    module: Module | None = None  # a PyTorch original, which is loaded once
     log: PassLog = field(default_factory=PassLog)
 
     @staticmethod
     def of(options: Options, plan: Plan, pool: Pool, control: Control) -> "Job":
-        return Job(options, plan, pool, control, OutputSet(options.out))
+        module = Module(options.original, pool) if isinstance(options.original, TorchModel) else None
+        return Job(options, plan, pool, control, OutputSet(options.out), module)
 
     def make_comparator(self, user_model: UserModel, target: Side) -> Comparator:
         """Return the comparator of the reference and this target, with the tolerance for the user's model.

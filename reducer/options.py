@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 InputSpec: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | np.ndarray"
 MetricSpec: TypeAlias = str | Callable[..., Any]
 NO_REFERENCE = "none"
+DYNAMO, TRACE = "dynamo", "trace"  # PyTorch's exporters
 MOST_TOKENS = 4096
 # These may be given several times. Each has the flag of its name.
 REPEATED = ("state", "forbid", "outputs", "mask", "padding", "class_axis", "threshold", "prompt")
@@ -35,21 +36,28 @@ class TorchModel:
         return f"{self.path}:{self.function}" if self.function else str(self.path or "FILE.py:FUNCTION")
 
 
-def torch_model(original: Any, python: str) -> TorchModel | None:
-    """Return the PyTorch model that --original names, or None if it is an ONNX model."""
+def torch_model(original: Any, python: str, role: str = "--original") -> TorchModel | None:
+    """Return the PyTorch model that an argument names, or None if it is an ONNX model."""
     if not isinstance(original, str | os.PathLike):
         return None if hasattr(original, "SerializeToString") else TorchModel(None, module=original)
     named = FUNCTION_IN_A_FILE.fullmatch(str(original).strip())
     path = Path(os.path.expanduser(named[1] if named else str(original).strip()))
     if not named and path.suffix.lower() in (".py", ".pt", ".pth", ".safetensors"):
-        raise UsageError(
-            f"--original {path} gives no module; write FILE.py:FUNCTION, or save it with torch.export.save"
-        )
+        raise UsageError(f"{role} {path} gives no module; write FILE.py:FUNCTION, or save it with torch.export.save")
     if not named and path.suffix.lower() != ".pt2":
         return None
     if not path.is_file():
-        raise UsageError(f"{path} is not a file; --original takes MODEL.onnx, MODEL.pt2 or FILE.py:FUNCTION")
+        raise UsageError(f"{path} is not a file; {role} takes MODEL.onnx, MODEL.pt2 or FILE.py:FUNCTION")
     return TorchModel(path, named[2] if named else "", python=os.path.expanduser(python))
+
+
+def model_to_export(model: Any, python: str) -> TorchModel | None:
+    """Return the PyTorch model that the user has given in the place of an ONNX model, if they have."""
+    if not isinstance(model, str | os.PathLike):
+        return TorchModel(None, module=model) if hasattr(model, "named_modules") else None
+    if str(model).strip().lower().endswith(".py"):
+        raise UsageError(f"{model} gives no module; name the function that returns it, as in {model}:build")
+    return torch_model(model, python, "MODEL") if FUNCTION_IN_A_FILE.fullmatch(str(model).strip()) else None
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,8 @@ class Options:
     threshold: Sequence[str | float] = ()
     generate: int | None = None
     prompt: Sequence[str] = ()
+    exporter: str | None = None  # set only if we export the `original` ourselves, to the path `model`
+    opset: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("atol", "rtol", "seed", "time_limit"):
@@ -105,6 +115,10 @@ class Options:
         for flag in ("outputs", "mask", "padding", "class_axis", "threshold", "observed", "shapes"):
             if self.generate and getattr(self, flag):
                 raise UsageError(f"--generate judges the next token, so it does not go with {_flag(flag)}")
+        if self.exporter not in (None, DYNAMO, TRACE):
+            raise UsageError(f"--exporter is {DYNAMO} or {TRACE}")
+        if self.opset is not None and self.opset < 1:
+            raise UsageError("--opset must be more than zero")
         if self.match is not None and self.check is None:
             raise UsageError("--match looks at the output of a --check command; give one")
         if any(len(word.strip()) < 2 for word in self.forbid):

@@ -18,6 +18,7 @@ class Verdict(enum.Enum):
     BEYOND_TOLERANCE = "beyond_tolerance", WRITTEN
     FAILS_ON_BOTH = "fails_on_both", WRITTEN
     COMMAND_FAILS = "command_fails", WRITTEN
+    EXPORTER = "conversion", WRITTEN
     ANONYMIZED = "anonymized", WRITTEN
     BISECTED = "bisected", WRITTEN
     WITHIN_BAR = "within_bar", 0
@@ -50,7 +51,7 @@ class Verdict(enum.Enum):
         self.exit_code = exit_code
 
 
-OF_CONVERSIONS = (Verdict.CONVERSION, Verdict.UNDECIDED)
+OF_CONVERSIONS = (Verdict.CONVERSION, Verdict.EXPORTER, Verdict.UNDECIDED)
 
 
 class Written(NamedTuple):

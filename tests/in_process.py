@@ -13,6 +13,7 @@ import os
 import sys
 import tempfile
 import threading
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -107,7 +108,7 @@ def planted_fault(python):
 
 def can_run(python, engine):
     is_ours = python in ("", sys.executable) or planted_fault(python)
-    return is_ours and engine in (providers.ONNX_RUNTIME, providers.ONNX_REFERENCE)
+    return is_ours and engine in (providers.ONNX_RUNTIME, providers.ONNX_REFERENCE, providers.PYTORCH)
 
 
 def start(python, engine, env, *more):
@@ -151,7 +152,21 @@ def on_sides(script, settings, sides, judge, really=witness.on_sides):
     return contextlib.nullcontext(lambda: witness.Witness(expected, target.outputs, target.text) if is_shown else None)
 
 
+def run_torch_script(text, *_):
+    """What a repro for PyTorch prints."""
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+        contextlib.suppress(SystemExit),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        exec(compile(text, "repro.py", "exec"), {"__name__": "__main__"})
+    return printed.getvalue()
+
+
 def install(monkeypatch):
+    monkeypatch.setattr("reducer.runtime.witness.run_torch_script", run_torch_script)
+    monkeypatch.setattr("reducer.repro.torch_script.prepare_interpreter", lambda *given: None)
     monkeypatch.setattr("reducer.runtime.pool.Process", start)
     monkeypatch.setattr("reducer.runtime.witness.on_sides", on_sides)
     monkeypatch.setattr("reducer.repro.make.prepare_interpreters", lambda run: None)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from ..control import Control
 from ..diagnose import generation, notes
-from ..diagnose.experiment import ModelSession, Truth, truth_for
+from ..diagnose.experiment import ModelSession, Truth, other_sizes, truth_for
 from ..diagnose.generation import Written
 from ..errors import SideCannotStart, UsageError, last_words
 from ..explain.findings import Compared, SampleResult
 from ..explain.texts import Texts, find_partings
+from ..export.truth import TorchTruth
 from ..job import Job
 from ..model import graph
 from ..model.inputs import NamedSample
@@ -22,7 +23,7 @@ from ..oracle import prepare
 from ..oracle.comparator import Comparator
 from ..oracle.metric import Measures, Ruling, Score
 from ..oracle.prepare import UserModel, load_model_file, make_user_model
-from ..report import compared
+from ..report import compared, wording
 from ..result import Result, Verdict, result_of
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
@@ -65,7 +66,13 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
     target = ModelSession(comparator.target.on(side), user_model.file)
     sides = _Sides(reference, target, comparator, user_model, job)
     run = _compare_texts if options.generate else _compare_outputs
-    results = list(run(sides, _samples(user_model, options)))
+    samples = _samples(user_model, options)
+    if isinstance(reference, TorchTruth) and not side.replays_graph:
+        more = other_sizes(job, reference, user_model)
+        samples = itertools.chain(
+            samples, (NamedSample(f"generated {wording.shapes(feed)}", dict(feed)) for feed in more)
+        )
+    results = list(run(sides, samples))
     partings = [parting for result in results for parting in result.partings]
     decoder = user_model.metric.decoder
     measures = Measures(comparator.metric, comparator.tolerance, sum((sample.score for sample in results), Score()))

@@ -6,19 +6,22 @@ from pathlib import Path
 from ..control import Control
 from ..diagnose import conversion, export, generation, notes
 from ..diagnose.conversion import Converted
+from ..diagnose.export_fix import NewFile, Suspects
 from ..diagnose.fix import add_fix
 from ..diagnose.generation import TrueText
 from ..diagnose.loop import Diagnosis, diagnose
 from ..diagnose.model import Repaired, repair_model
+from ..diagnose.own_export import OwnExport
 from ..diagnose.whole_model import OnlyTheTargetRuns, WholeModel, run_users_model
 from ..errors import InvalidGraph, SideCannotStart, Unloadable, UsageError
-from ..explain.findings import Report
+from ..explain.conclusions import AboutConversion
+from ..explain.findings import Measured, Report
 from ..explain.texts import Texts
 from ..job import Job
 from ..model import inputs
 from ..model import load as model_file
 from ..model.inputs import Sample
-from ..options import Options, TorchModel
+from ..options import Options
 from ..oracle.prepare import UserModel, load_user_model
 from ..repair.declarations import graft_from_original
 from ..repair.flaws import Repair
@@ -36,6 +39,13 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
     """Load the user's model, diagnose it, and publish the report with any repro and fixed model."""
     job = Job.of(options, plan, pool, control)
     _refuse_clashing_files(job)
+    if options.exporter:
+        exported = OwnExport.of(job).export()
+        if isinstance(exported, Report):
+            return publish(
+                _with_note_on_earlier_fix(exported, options), job.outputs, is_final=not control.should_stop()
+            )
+        job, options = exported, exported.options
     control.show("load")
     graft = None
     try:
@@ -75,10 +85,11 @@ class _Reduction:
         self.observed: list[Sample] = inputs.read_outputs(job.options.observed, user_model.file.as_written.graph)
         self.repaired = Repaired(user_model, user_model, [graft]) if graft else None
         self.converted: Converted | None = None
-        if isinstance(original := job.options.original, TorchModel):
-            self.converted = export.judge_export(job, original, user_model)
-        elif original:
-            self.converted = conversion.judge_conversion(job, original, user_model)
+        self.suspects: Suspects | None = None
+        if isinstance(job.options.original, Path):
+            self.converted = conversion.judge_conversion(job, job.options.original, user_model)
+        elif job.module:
+            self.converted, self.suspects = export.judge_export(job, user_model)
         self.user_model = self.converted.user_model if self.converted else user_model
 
     def result(self) -> Result:
@@ -88,12 +99,25 @@ class _Reduction:
         had_fix = job.options.fix is not None and fixed_file.is_earlier_fix(job.options.fix)
         if job.options.fix:
             self._publish_interim(report)  # the fixed model may be large, and the disk may not have room for it
-            report = add_fix(job, report, diagnosis, self.converted, self.repaired)
+            report = self._add_fix(report, diagnosis)
         job.control.show("publish")
         if had_fix and report.fix and not report.fix.parts:
             report = replace(report, notes=[*report.notes, f"Replaced, from an earlier run: {job.options.fix}."])
         report = _with_note_on_earlier_fix(report, job.options)
         return publish(report, job.outputs, self.user_model.names, is_final=not job.control.should_stop())
+
+    def _add_fix(self, report: Report, diagnosis: Diagnosis | None) -> Report:
+        """Write a new export if the user's is wrong, or if they have none yet. Otherwise cure their file."""
+        job, converted = self.job, self.converted
+        is_wrong = any(isinstance(finding.conclusion, AboutConversion) for finding in report.findings)
+        needs_export = (is_wrong and self._has_broken_conversion) or (job.options.exporter and report.passes)
+        if not (converted and self.suspects and needs_export):
+            return add_fix(job, report, diagnosis, converted, self.repaired)
+        given, error = converted.given, converted.measured.relative_error if converted.measured else None
+        before = Measured(
+            error, diagnosis.first.seconds if diagnosis else None, 0 if job.options.exporter else given.file.size
+        )
+        return NewFile(job, self.suspects, given.feeds, converted.truth, given.with_file, before).add_to(report)
 
     def _diagnose_targets(self) -> Diagnosis | None:
         """Try the targets in turn, up to the first that has a bug. Each of the others gets a note."""
@@ -137,7 +161,9 @@ class _Reduction:
             whole = self._run_with_a_reference(side)
         except Unloadable as error:
             refusal = error
-        if self.repaired is None and (repaired := repair_model(self.job, self.user_model, side, whole)):
+        is_exports_fault = self.job.module is not None and self._has_broken_conversion  # that explains it already
+        may_repair = self.repaired is None and not is_exports_fault
+        if may_repair and (repaired := repair_model(self.job, self.user_model, side, whole)):
             self.repaired, self.user_model = repaired, repaired.user_model
             return self._run_with_a_reference(side)
         if whole is None:
@@ -215,7 +241,7 @@ class _Reduction:
 
     def _publish_interim(self, report: Report) -> None:
         """Publish an interim report if it has a repro, so that a later error cannot lose that repro."""
-        if report.most_severe.repro:
+        if report.most_severe.files:
             publish(report, self.job.outputs, self.user_model.names, is_final=False)
 
     @property

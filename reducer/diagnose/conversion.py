@@ -70,6 +70,7 @@ class Converted:
     runs: bool = True
     sessions: int = 0
     original: tuple[ModelFile, Sequence[Feed]] | None = None  # an ONNX original, with the samples as it takes them
+    more_findings: Sequence[Finding] = ()  # an export may have several faults, each with its own repro
 
     @property
     def restored_nodes(self) -> list[str]:
@@ -97,7 +98,7 @@ class Converted:
             return report
         # A difference between the sides that is normal has no part in what went wrong.
         others = [one for one in report.findings if one.bug or one.unshared or one.error > comparator.tolerance.share]
-        findings = sort_by_severity([self.finding, *others])
+        findings = sort_by_severity([self.finding, *self.more_findings, *others])
         # The measures of the restored model would seem to contradict the finding.
         report = replace(report, measures=None)
         return replace(report, findings=findings, passes=False, target_sessions=self.sessions + report.target_sessions)
@@ -173,7 +174,9 @@ def report_unloadable(job: Job, said: str) -> Report:
     """Return the report for a converted model whose nodes make no graph."""
     model = model_file.parse(job.options.model)
     found = validity.ask_checker(model)
-    finding = Finding(InvalidConversion(found or validity.make_complaint(said, model), bool(found)), error=math.inf)
+    finding = Finding(
+        InvalidConversion(found or validity.make_complaint(said, model), bool(found), bool(job.module)), error=math.inf
+    )
     remarks = ["No fixed model was written: its nodes make no graph."] if job.options.fix else []
     sides = str(job.plan.reference), str(job.plan.required_target)
     return Report([finding], *sides, len(model.graph.node), remarks, given_flags=job.options.given_flags)
@@ -297,11 +300,6 @@ def _restore_until_it_runs(
     return converted
 
 
-def blame_without_regions(converted: Converted, failure: Failure) -> Converted:
-    """Add the finding for a model that does not load, where nothing can be restored."""
-    return replace(converted, measured=None, finding=_make_finding(converted, failure), runs=False)
-
-
 def _make_finding(converted: Converted, failure: Failure) -> Finding:
     measured = converted.measured
     if failure.is_mismatch or failure.stage == "run":
@@ -333,7 +331,7 @@ def _name_lost_shapes(given: UserModel, restored: UserModel, comparator: Compara
         after, before = (user_model.file.case([feed]) for user_model in (restored, given))
         target, timeout = comparator.target, comparator.timeout
         if target.run(after, timeout).fault and not target.run(before, timeout).fault:
-            return wording.some([f"{name}{list(array.shape)}" for name, array in feed.items()], 3)
+            return wording.shapes(feed)
     return ""
 
 

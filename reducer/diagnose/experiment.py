@@ -5,23 +5,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from ..conversion import pair, tolerance
 from ..cure.change import Change
 from ..errors import SideCannotStart, UsageError
-from ..export.truth import TorchTruth
+from ..export.truth import Caller, TorchTruth, find_truth
 from ..job import Job
+from ..model import generate, inputs
 from ..model.case import Case, Feed
 from ..model.load import ModelFile
 from ..options import TorchModel
+from ..oracle import prepare
 from ..oracle.comparator import Comparator
 from ..oracle.failure import Status, Trial
 from ..oracle.metric import Score
 from ..oracle.prepare import UserModel, reference_timeout
 from ..report import measures
 from ..runtime import profiles
-from ..runtime.pytorch import Module
 from ..runtime.runner import Outcome, Runner
 from ..values import slots
 
@@ -143,7 +147,7 @@ def truth_for(job: Job, user_model: UserModel, comparator: Comparator) -> tuple[
     if original is None:
         return ModelSession(comparator.reference, user_model.file), comparator
     if isinstance(original, TorchModel):
-        return module_as_truth(job, original, user_model, comparator)
+        return module_as_truth(job, user_model, comparator)
     return model_as_truth(pair.load_original(original, user_model.file), user_model, comparator)
 
 
@@ -158,16 +162,39 @@ def model_as_truth(
     return truth, tolerance.for_conversion(comparator, Case(original.neutral, ()), user_model.case)
 
 
-def module_as_truth(
-    job: Job, source: TorchModel, user_model: UserModel, comparator: Comparator
-) -> tuple[TorchTruth, Comparator]:
+def module_as_truth(job: Job, user_model: UserModel, comparator: Comparator) -> tuple[TorchTruth, Comparator]:
     """Return a PyTorch original as the truth, and the comparator that judges its export."""
-    assert comparator.reference
-    has_several = len(user_model.case.outputs) > 1  # they are then paired by their values
-    first = slots.only_runs(user_model.case, [0])
-    sample = comparator.reference.run(first, reference_timeout(comparator.timeout)).runs if has_several else []
-    truth = TorchTruth(Module(source, job.pool), user_model.file, sample[0] if sample else ())
+    reference, file = comparator.reference, user_model.file
+    assert job.module and reference
+
+    @cache
+    def exported() -> Sequence[np.ndarray]:
+        runs = reference.run(slots.only_runs(user_model.case, [0]), reference_timeout(comparator.timeout)).runs
+        return runs[0] if runs else ()
+
+    taken, extra = prepare.input_ports(file), prepare.dropped_ports(file, job.options)
+    samples = inputs.named_samples(job.options.inputs if extra else (), taken | extra)
+    dropped = [{name: array for name, array in sample.arrays.items() if name in extra} for sample in samples]
+    # The order in which the user has given the inputs is the best hint at the place of a dropped one.
+    order = [*(inputs.undeclared_ports(job.options.inputs, next(iter(taken))) if extra else ()), *taken]
+    feed = {**(dropped[0] if dropped else {}), **user_model.feeds[0]}
+    caller = Caller(job.module, {name: (taken | extra)[name] for name in order if name in feed})
+    truth = find_truth(caller, list(inputs.ports(file.as_written.graph.output).values()), feed, exported)
+    truth.dropped, truth.state_positions = dropped, file.as_written_case([]).state_positions
+    if extra:
+        truth.notes.append(f"The export has no input {', '.join(map(repr, extra))}, so only your module got that.")
     return truth, tolerance.for_conversion(comparator, tolerance.PLAIN, user_model.case)
+
+
+def other_sizes(job: Job, truth: TorchTruth, user_model: UserModel) -> list[Feed]:
+    """Return generated inputs at more sizes that PyTorch takes, since a frozen size is right at one of them.
+
+    Where the user has given any input or size, there are none.
+    """
+    if job.options.inputs or job.options.shapes or job.options.prompt or user_model.file.state:
+        return []
+    feeds = generate.at_other_sizes(user_model.feeds[0], truth.caller.inputs)
+    return [feed for feed in feeds if truth.run_afresh(feed) is not None]
 
 
 def refuse_if_metric_is_open(comparator: Comparator, case: Case, trial: Trial) -> None:

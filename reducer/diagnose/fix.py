@@ -20,7 +20,6 @@ from ..job import Job
 from ..model import graph
 from ..model.case import Case
 from ..model.graph import key_of
-from ..options import TorchModel
 from ..result import Verdict
 from ..runtime.runner import Outcome
 from .conversion import Converted
@@ -76,8 +75,6 @@ def _write_fix(
 ) -> tuple[Fix, Converted | None] | str:
     """Write and check a fixed model, or return the reason why there is none."""
     if broken and broken.user_model is broken.given:
-        if isinstance(job.options.original, TorchModel):
-            return "only a new export can mend it"
         return STOPPED if job.control.should_stop() else NO_REGIONS
     if diagnosis is None:
         return "the target could not be tried"

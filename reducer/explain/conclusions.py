@@ -1,6 +1,6 @@
 """The kinds of conclusion that a finding can have. They hold nodes and figures, and `report/verdicts.py` words them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from ..rounding.causes import Cause, Rounding
 from ..runtime.providers import INT8, Setting
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
-from .conversions import Conversion, Reason
+from .conversions import Conversion, Reason, WrongModule
 from .observed import InputChange, Match
 
 
@@ -239,19 +239,67 @@ class BadExport(AboutConversion):
     found: Conversion
     error_text: str
     is_lossy: bool
+    modules: Sequence[WrongModule] = ()  # those that no other finding is about
 
     @property
-    def blames_reference(self) -> bool:
-        """Whether it is the runtime that is wrong in every module, and not the export."""
-        return bool(self.found.modules) and all(module.reason is Reason.REFERENCE for module in self.found.modules)
+    def may_be_runtime(self) -> bool:
+        """Whether no module was shown to be wrong apart from the runtime that ran it."""
+        return bool(self.modules) and all(one.reason in (Reason.REFERENCE, Reason.UNCONFIRMED) for one in self.modules)
 
     @property
     def verdict(self) -> Verdict:
-        return Verdict.UNEXPLAINED if self.blames_reference else Verdict.CONVERSION
+        return Verdict.UNEXPLAINED if self.may_be_runtime else Verdict.CONVERSION
 
     @property
     def nodes(self) -> Sequence[str]:
-        return [] if self.blames_reference else [node for module in self.found.modules for node in module.nodes]
+        return [] if self.may_be_runtime else [node for module in self.modules for node in module.nodes]
+
+
+@dataclass(frozen=True)
+class ExporterFault(AboutConversion):
+    """An exporter fails on some of PyTorch's functions alone, and the finding has their repro."""
+
+    exporter: str
+    functions: Sequence[str]
+    modules: Sequence[WrongModule]
+    symptom: str  # "wrong", "refused" or "raises"
+    evidence: str  # the second engine that has confirmed it, or the exporter's error
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.EXPORTER
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return [node for module in self.modules for node in module.nodes]
+
+
+@dataclass(frozen=True)
+class ExportRaises(AboutConversion):
+    """The exporter raises an error on the user's model, and no few functions were found that raise it alone."""
+
+    exporter: str
+    error_text: str
+
+
+@dataclass(frozen=True)
+class Misnamed(AboutConversion):
+    """The export is right once some of its inputs, or of its outputs, are taken for each other."""
+
+    kind: str  # "input" or "output"
+    really: Mapping[str, str]  # for each misnamed one, the name that it should have
+
+
+@dataclass(frozen=True)
+class ExportRounds(Conclusion):
+    """Noise of the size of rounding moves PyTorch's own results as far as the export differs."""
+
+    relative_error: float
+    modules: Sequence[str]
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.AMPLIFIED
 
 
 @dataclass(frozen=True)
@@ -260,6 +308,7 @@ class InvalidConversion(AboutConversion):
 
     complaint: Complaint
     by_checker: bool  # False if only the runtime refuses the model
+    is_export: bool = False
 
     @property
     def nodes(self) -> Sequence[str]:

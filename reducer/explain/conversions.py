@@ -9,6 +9,7 @@ from ..conversion import tolerance
 from ..conversion.blame import Restorations
 from ..model.case import Case
 from ..model.graph import key_of
+from ..model.names import modules_by_node
 from ..oracle.metric import Measures
 from . import locate
 from .locate import Point
@@ -23,6 +24,7 @@ class Region(NamedTuple):
     original: Sequence[str]
     # The error once this region and all earlier ones are restored; None if that was not measured, or does not run.
     error_left: float | None
+    modules: Sequence[str] = ()  # the PyTorch modules of the original's nodes, where the exporter has noted them
 
 
 class Reason(enum.Enum):
@@ -37,6 +39,11 @@ class Reason(enum.Enum):
     OPERATOR = enum.auto()
     OPSET = enum.auto()
     REFERENCE = enum.auto()
+    UNCONFIRMED = enum.auto()
+    ROUNDING = enum.auto()
+    STATE = enum.auto()
+    CONVERTED = enum.auto()
+    RAISES = enum.auto()
     UNKNOWN = enum.auto()
 
 
@@ -79,14 +86,16 @@ class Conversion:
 def describe_regions(measured: Conversion, chosen: Sequence[str], trials: Restorations) -> Conversion:
     """Return `measured` with the `chosen` regions added to its own, and with the errors along the model."""
     regions, pair = trials.regions, trials.regions.pair
-    described = list(measured.regions)
+    described, modules = list(measured.regions), modules_by_node(pair.original.model)
     for count, name in enumerate(chosen, 1):
         is_measured = len(chosen) <= ERRORS_MEASURED or count == len(chosen)
+        nodes = _names(pair.original, regions.in_original[name])
         described.append(
             Region(
                 _names(pair.converted, regions.in_converted.get(name, set())),
-                [pair.users_name(node) for node in _names(pair.original, regions.in_original[name])],
+                [pair.users_name(node) for node in nodes],
                 trials.trial(chosen[:count]).relative_error if is_measured else None,
+                list(dict.fromkeys(modules[node] for node in nodes if node in modules)),
             )
         )
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..cure.change import Change
+from ..export.lines import Way
+from ..export.trials import Exporter
 from ..model.case import Case
 from ..oracle.comparator import Comparator
 from ..oracle.failure import Failure
@@ -155,6 +157,24 @@ class Repro:
         return ""
 
 
+@dataclass(frozen=True)
+class TorchRepro:
+    """A torch repro holds all that the writers of a report for PyTorch may know. Nothing in it is the user's."""
+
+    source: str  # defines `model` and `inputs`
+    exporter: Exporter
+    functions: Sequence[str]
+    kernels: Sequence[str]
+    symptom: str  # "wrong", "refused" or "raises"
+    error_kind: str  # the class of the exporter's error
+    second_engine: str
+    disclosure: Disclosure
+    is_known_limit: bool = False  # the steps hand a tensor's values to Python, which no exporter claims to follow
+    # What the script has printed in a new process.
+    result: str = ""
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
 class Measured(NamedTuple):
     """This holds the error, speed and size of a model on the target, over all the user's samples."""
 
@@ -190,6 +210,8 @@ class Fix:
     parts: Sequence[FixedPart] = ()  # where no single file can be right
     uncured: Sequence[str] | None = None  # the nodes that still fail, if the file holds only some cures
     original: Measured | None = None  # the --original, on the same side
+    way: Way | None = None  # for a new export
+    export_lines: Sequence[str] = ()  # the Python that made it
 
 
 class Bug(NamedTuple):
@@ -226,10 +248,17 @@ class Finding:
     notes: Sequence[str] = ()
     bug: Bug | None = None
     repro: Repro | None = None
+    torch_repro: TorchRepro | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)  # the repro's files, by suffix
     receipt: Sequence[Item] = ()
     unshared: Case | None = None  # the best case so far, where no repro was reached
     sessions: int = 0  # how many of the target's sessions it took to find and reduce
+
+    @property
+    def disclosure(self) -> Disclosure | None:
+        """What the finding's shared files tell, if it has any."""
+        repro = self.repro or self.torch_repro
+        return repro.disclosure if repro else None
 
     @property
     def node_names(self) -> list[str]:

@@ -1,5 +1,7 @@
 """Find the innermost PyTorch modules whose exported nodes do not give PyTorch's results."""
 
+import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +17,7 @@ from ..standalone.compare import Tolerance, difference
 from .calls import Calls, Scope
 
 ROUNDS = 4
+MOST_FROZEN = 1 << 24  # elements; a larger constant is a weight, and no frozen mask
 
 
 @dataclass(frozen=True)
@@ -44,23 +47,111 @@ class ModuleSearch:
         self.near = max(tolerance.share, 1e-3)
         self.index = match.Index(arrays)
         self.computed = {name: None for name in case.producers if name in case.varying and name not in case.from_shapes}
+        # A value that leaves the nodes of its module may be a mask or positions, even if it depends on no input.
+        leaving = {
+            name
+            for name, index in case.producers.items()
+            if any(not scopes[reader].modules <= scopes[index].modules for reader in case.readers.get(name, ()))
+            and not case.nodes[index].op_type.startswith(("Dequantize", "Transpose", "Identity", "Cast"))
+        }
+        self.recorded = (case.producers.keys() & case.varying) | leaving
         self.with_nodes = {module for scope in scopes for module in scope.modules}
+        self.constants = {one.name: one for one in case.model.graph.initializer if math.prod(one.dims) < MOST_FROZEN}
         self.matched: dict[str, int] = {}
         self.values: Mapping[str, Value] = {}
         self.pins: dict[str, Value] = {}
+        self.has_misshapen_outputs = False  # or none at all
 
     def find_wrong_exports(self, fetch: Fetch, outputs: Sequence[int]) -> list[WrongExport]:
         """Return the calls whose export is wrong. `outputs` are the tensors that the export's outputs should be."""
-        self.values = fetch(self.case, self.case.producers.keys() & self.case.varying)
+        self.values = fetch(self.case, self.recorded)
         ends = {name: tensor for name, tensor in zip(self.case.outputs, outputs) if name in self.values}
+        self.has_misshapen_outputs = len(ends) < len(outputs) or not all(itertools.starmap(self._fits, ends.items()))
         self.matched = dict(self._by_structure()) | ends
         self._match_by_value(keep=set(ends))
         for _ in range(ROUNDS):
             self._run_pinned(fetch)
             if not self._match_by_value(keep=set(ends)):
                 break
-        found = [*self._wrong_values(), *self._errors()]
+        found = self._find_all()
+        for _ in range(ROUNDS):
+            if not (cleared := self._pin_what_enters(found, fetch)):
+                break
+            found = cleared
         return list({one.call: one for one in reversed(found)}.values())[::-1]
+
+    def _find_all(self) -> list[WrongExport]:
+        return [*self._wrong_constants(), *self._wrong_values(), *self._errors()]
+
+    def _pin_what_enters(self, found: Sequence[WrongExport], fetch: Fetch) -> list[WrongExport] | None:
+        """Feed the blamed calls those of PyTorch's tensors that they have not had, such as a mask or positions.
+
+        A wrong value has no tensor near it, so it is matched by its shape alone. The control is that the call is right
+        with it. Return what is wrong then, or None if no call was cleared.
+        """
+        guesses = {one.call: dict(self._unmatched_inputs(one.call)) for one in found if one.call}
+        before = dict(self.matched), self.values, self.pins
+        while guesses := {call: pairs for call, pairs in guesses.items() if pairs}:
+            self.matched = before[0] | {name: tensor for pairs in guesses.values() for name, tensor in pairs.items()}
+            self._run_pinned(fetch)
+            self._match_by_structure_anew(fetch)
+            after = self._find_all()
+            still_wrong = guesses.keys() & {one.call for one in after}
+            if not still_wrong:
+                return after
+            guesses = {call: pairs for call, pairs in guesses.items() if call not in still_wrong}
+        self.matched, self.values, self.pins = before
+        return None
+
+    def _match_by_structure_anew(self, fetch: Fetch) -> None:
+        """Match the values behind a node that has raised an error, and no longer does."""
+        for _ in range(ROUNDS):
+            more = {name: tensor for name, tensor in self._by_structure() if name not in self.matched}
+            if not more:
+                return
+            self.matched |= more
+            self._match_by_value(keep=set(self.case.outputs) | set(self.matched) - set(more))
+            self._run_pinned(fetch)
+
+    def _unmatched_inputs(self, call: int) -> Iterator[tuple[str, int]]:
+        """Yield a value that enters a call's nodes for each tensor that the call was given and its nodes were not."""
+        module = self.calls.all[call].name
+        nodes = {index for index, scope in enumerate(self.scopes) if module in scope.modules}
+        read = {name for index in nodes for name in self.case.reads[index]}
+        entering = {
+            name: value
+            for name in sorted(read)
+            if self.case.producers.get(name) not in nodes and (value := self._held(name))
+        }
+        given = set(self.calls.all[call].inputs)
+        strays = {
+            name: value.arrays[0]
+            for name, value in entering.items()
+            if name not in self.matched and value.element_type and not self._is_among(value.arrays[0], given)
+        }
+        for tensor in sorted(given - {self.matched.get(name) for name in entering}):
+            theirs = self.arrays[tensor]
+            alike = [name for name, ours in strays.items() if ours.ndim == theirs.ndim and ours.dtype == theirs.dtype]
+            alike.sort(key=lambda name: (strays[name].shape != theirs.shape, name not in self.case.varying))
+            if alike and not any(distance(theirs, value.arrays[0]) < self.near for value in entering.values()):
+                del strays[alike[0]]
+                yield alike[0], tensor
+
+    def _held(self, name: str) -> Value | None:
+        """Return the value of a computed tensor, of an input or of a constant, unless it is large or not known."""
+        if name in self.values:
+            return self.values[name]
+        if name in self.constants:
+            constant = self.constants[name]
+            return Value(constant.data_type, [tensors.to_array(constant, self.case.folder)])
+        return Value(0, [self.case.feeds[0][name]]) if name in self.case.feeds[0] else None
+
+    def _wrong_constants(self) -> Iterator[WrongExport]:
+        """Yield a wrong export for each tensor that the export has frozen into another constant."""
+        for name in (name for name in self.matched if name in self.constants and name in self.pins):
+            wanted, got = self.arrays[self.matched[name]], tensors.to_array(self.constants[name], self.case.folder)
+            error = difference(wanted, got, self.tolerance).share
+            yield WrongExport(self.calls.maker_of(self.matched[name]), [], error, {}, wanted, got)
 
     def _by_structure(self) -> Iterator[tuple[str, int]]:
         """Match the values that leave a call's nodes with its results, if the shapes leave no doubt.
@@ -87,6 +178,21 @@ class ModuleSearch:
             fitting = [name for name in leaving if self._fits(name, tensor)]
             if len(fitting) == 1 and sum(self._fits(fitting[0], other) for other in results) == 1:
                 yield fitting[0], tensor
+            elif len(leaving) == len(results) == 1 and self._has_frozen_size(leaving[0], tensor):
+                yield leaving[0], tensor
+
+    def _has_frozen_size(self, name: str, tensor: int) -> bool:
+        """Return whether a value has other sizes than this tensor, and not as an optimizer's doing.
+
+        An optimizer may move a Reshape or an Expand across the end of a module.
+        """
+        ours, theirs = self.values[name].arrays[0], self.arrays[tensor]
+        if ours.ndim != theirs.ndim or ours.dtype != theirs.dtype or ours.shape == theirs.shape:
+            return False
+        if ours.size == theirs.size:
+            return self.has_misshapen_outputs
+        is_expanded = all(size in (1, other) for size, other in zip(ours.shape, theirs.shape))
+        return not (is_expanded and distance(theirs, np.broadcast_to(ours, theirs.shape)) < self.near)
 
     def _readers(self, name: str) -> set[int]:
         """Return the nodes that read this value, without those that only read its shape."""
@@ -122,12 +228,18 @@ class ModuleSearch:
     def _run_pinned(self, fetch: Fetch) -> None:
         self.pins = {}
         for name, tensor in self.matched.items():
-            if name in self.values and self._fits(name, tensor):
-                element_type = self.values[name].element_type
-                self.pins[name] = Value(element_type, [tensors.convert(self.arrays[tensor], element_type)])
+            held, theirs = self._held(name), self.arrays[tensor]
+            ours = held.arrays[0] if held else None
+            if (
+                held
+                and ours is not None
+                and ours.ndim == theirs.ndim
+                and (ours.dtype.kind == "f") == (theirs.dtype.kind == "f")
+            ):
+                self.pins[name] = Value(held.element_type, [tensors.convert(theirs, held.element_type)])
         edges = [Edge(reader, name) for name in self.pins for reader in self.case.readers.get(name, ())]
         pinned = replace(cut.pin(self.case, edges, self.pins), lineage=object())
-        self.values = fetch(pinned, self.case.producers.keys() & self.case.varying)
+        self.values = fetch(pinned, self.recorded)
 
     def _wrong_values(self) -> Iterator[WrongExport]:
         known = {name: tensor for name, tensor in self.matched.items() if name in self.values}
@@ -169,18 +281,19 @@ class ModuleSearch:
         """Blame the innermost call that holds the nodes, has made the tensor, and has seen all that they were fed."""
         if tensor is not None and found.got is not None and (dropped := self._find_dropped([tensor], found.got)):
             return dropped
-        modules = frozenset.intersection(*(self.scopes[index].modules for index in found.nodes))
+        noted = [self.scopes[index].modules for index in found.nodes if self.scopes[index].is_noted]
         holding = [
             index
             for index, call in enumerate(self.calls.all)
-            if call.name in modules and (tensor is None or tensor in self.calls.tensors_within[index])
+            if all(call.name in modules for modules in noted)
+            and (self._has_made(index, tensor) if tensor is not None else noted)
         ]
         fed = [value.arrays[0] for name, value in found.given.items() if name in self.matched]
         fed += [
             self.case.feeds[0][name]
             for index in found.nodes
             for name in self.case.reads[index]
-            if name in self.case.feeds[0]
+            if name in self.case.feeds[0] and self.case.nodes[index].op_type != "Shape"
         ]
         for index in sorted(holding, key=lambda index: -len(list(self.calls.around(index)))):
             within = self.calls.tensors_within[index]
@@ -190,6 +303,10 @@ class ModuleSearch:
             if all(self._is_among(array, within) for array in fed):
                 return replace(found, call=index)
         return found
+
+    def _has_made(self, index: int, tensor: int) -> bool:
+        call = self.calls.all[index]
+        return tensor in self.calls.tensors_within[index] and (tensor in call.outputs or tensor not in call.inputs)
 
     def _find_dropped(self, results: Collection[int], got: np.ndarray) -> WrongExport | None:
         """Find a call without nodes that has made one of these tensors, where the export still has its input."""

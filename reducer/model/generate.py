@@ -150,6 +150,33 @@ def reshaped(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
         yield {name: _halve(array, later_axes[name]) for name, array in feed.items()}
 
 
+def at_other_sizes(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
+    """Yield feeds like this one: with a larger batch of unlike rows, with longer and with shorter other open sizes."""
+    dims = {
+        (name, axis): dim
+        for name in feed
+        for axis, dim in enumerate(known[name].dims or ())
+        if not isinstance(dim, int)
+    }
+    batch_names = {dim for (_, axis), dim in dims.items() if axis == 0 and dim}
+    batch = [place for place, dim in dims.items() if place[1] == 0 or dim in batch_names]
+    others = [place for place in dims if place not in batch]
+
+    def repeated(start: Mapping[str, np.ndarray], places: Sequence[tuple[str, int]], times: int) -> Sample:
+        larger = dict(start)
+        for name, axis in places:
+            larger[name] = np.concatenate([moved(larger, turn)[name] for turn in range(times)], axis)
+        return larger
+
+    if batch:
+        yield repeated(feed, batch, 3)
+    if others:
+        yield repeated(feed, others, 2)
+        yield {name: _halve(array, [axis for of, axis in others if of == name]) for name, array in feed.items()}
+    if batch and others:
+        yield repeated(repeated(feed, others, 2), batch, 2)
+
+
 def extreme(feed: Mapping[str, np.ndarray], known: Ports) -> Iterator[Sample]:
     """Yield feeds like this one: one with much larger floats, and one with an empty batch."""
     signals = {name: array for name, array in feed.items() if array.dtype.kind == "f" and _is_signal(name, array)}

@@ -5,6 +5,7 @@ which files in a folder are samples, and in which order they are read.
 """
 
 import base64
+import contextlib
 import difflib
 import io
 import json
@@ -101,6 +102,18 @@ class NamedSample(NamedTuple):
     is_whole_file: bool = False  # True if the file `name` alone would give this sample
 
 
+def undeclared_ports(specs: Iterable[Any], only_name: str) -> dict[str, Port]:
+    """Return a port of any type and shape for each name in the specs. An array without a name gets `only_name`."""
+    only, names = {only_name: Port(only_name, 0, None)}, []
+    for spec, source in (found for given in specs for found in _expand_folder(given, only, "input")):
+        named = _split_name_and_source(str(spec).strip(), only) if isinstance(spec, str | os.PathLike) else None
+        with _naming_the_source(spec):
+            names += [named[0]] if named else [str(name) for part in _read(spec, only, "input") for name in part]
+        if source:  # the other samples of a folder have the same names
+            break
+    return {name: Port(name, 0, None) for name in names}
+
+
 def read_samples(specs: Iterable[Any], known: Ports, kind: str = "input") -> list[Sample]:
     return [sample.arrays for sample in named_samples(specs, known, kind)]
 
@@ -177,9 +190,22 @@ def _all_parts(specs: Iterable[Any], known: Ports, kind: str) -> Iterator[_Part]
 
 
 def _read_parts(spec: Any, known: Ports, kind: str) -> list[Sample]:
-    source = spec if isinstance(spec, str | os.PathLike) else "the arrays"
-    try:
+    with _naming_the_source(spec):
         parts = [_fit_to_ports(part, known, kind) for part in _read(spec, known, kind)]
+    if not parts:
+        raise UsageError(f"{_source_of(spec)} holds an empty list of samples; give at least one")
+    return parts
+
+
+def _source_of(spec: Any) -> str:
+    return str(spec) if isinstance(spec, str | os.PathLike) else "the arrays"
+
+
+@contextlib.contextmanager
+def _naming_the_source(spec: Any) -> Iterator[None]:
+    """Turn any error in the block into a UsageError that says which spec was being read."""
+    try:
+        yield
     except UsageError as error:
         is_one_of_many = isinstance(spec, Path) and str(spec) not in str(error)
         raise UsageError(f"{spec}: {error}") if is_one_of_many else error from None
@@ -187,10 +213,7 @@ def _read_parts(spec: Any, known: Ports, kind: str) -> list[Sample]:
         cause = f"it is not valid JSON ({error})" if isinstance(error, json.JSONDecodeError) else str(error)
         if "pickle" in cause.lower():
             cause = "it holds pickled objects, which are never loaded; save plain arrays"
-        raise UsageError(f"cannot read {source}: {cause}") from None
-    if not parts:
-        raise UsageError(f"{source} holds an empty list of samples; give at least one")
-    return parts
+        raise UsageError(f"cannot read {_source_of(spec)}: {cause}") from None
 
 
 def _expand_folder(spec: Any, known: Ports, kind: str) -> Iterator[tuple[Any, Path | None]]:

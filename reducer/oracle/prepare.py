@@ -4,6 +4,7 @@ The functions at the end refuse trouble that is no failure of the model, and say
 counts as a hang.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from ..model.inputs import NamedSample
 from ..model.language import Language
 from ..model.load import ModelFile
 from ..model.names import Names
-from ..options import Options
+from ..options import Options, TorchModel
 from ..runtime import side_settings
 from ..runtime.defaults import Plan
 from ..runtime.pool import Pool
@@ -92,7 +93,9 @@ def load_model_file(options: Options, pool: Pool, mended: ModelProto | None = No
 
 def read_samples(file: ModelFile, options: Options) -> Iterator[NamedSample]:
     """Yield the user's samples, each read when it is needed. A prompt is completed to the first feed of its text."""
-    samples = inputs.named_samples(options.inputs, input_ports(file))
+    known = input_ports(file)
+    samples = inputs.named_samples(options.inputs, known | dropped_ports(file, options))
+    samples = (one._replace(arrays={name: one.arrays[name] for name in known if name in one.arrays}) for one in samples)
     if not options.generate and not options.prompt:
         return state.without_repeated_start(samples, file.state)
     decoder = _as_decoder(file, options)
@@ -100,6 +103,21 @@ def read_samples(file: ModelFile, options: Options) -> Iterator[NamedSample]:
         given = samples if options.inputs else iter([NamedSample("", {})])
         samples = decoder.with_prompts(given, options.prompt, is_continued=bool(options.generate))
     return (sample._replace(arrays=dict(decoder.feed(decoder.first_step(sample.arrays)))) for sample in samples)
+
+
+def dropped_ports(file: ModelFile, options: Options) -> dict[str, inputs.Port]:
+    """Return the inputs that the user has given besides the model's own, for a PyTorch original alone.
+
+    The tracing exporter drops an input that it has not seen used. Where an input is missing too, a name is misspelt.
+    """
+    known = input_ports(file)
+    required = [name for name, port in known.items() if port.required]
+    if not isinstance(options.original, TorchModel) or not required:
+        return {}
+    given = {}
+    with contextlib.suppress(UsageError):  # reading them with the model's own ports gives the better message
+        given = inputs.undeclared_ports(options.inputs, required[0])
+    return {name: port for name, port in given.items() if name not in known} if given.keys() >= set(required) else {}
 
 
 def _as_decoder(file: ModelFile, options: Options) -> Decoder:

@@ -138,22 +138,28 @@ class Disclosure:
 
 
 def disclose(shared: Case, receipt: Sequence[Item]) -> Disclosure:
-    """Summarize the receipt by topic."""
+    """Summarize the receipt of an ONNX model by topic."""
+    operators = Counter(node.op_type for node in graph.all_nodes(shared.model))
+    names = [name if count == 1 else f"{name} x{count}" for name, count in operators.items()]
+    return replace(summarize(names, receipt, shared.node_count), custom_operators=custom_operators(shared))
+
+
+def summarize(operators: Sequence[str], receipt: Sequence[Item], nodes: int) -> Disclosure:
+    """Summarize a receipt by topic."""
 
     def because(*reasons: str) -> list[Item]:
         return [item for item in receipt if item.reason in reasons]
 
-    operators = Counter(node.op_type for node in graph.all_nodes(shared.model))
     shapes = list(map(_shape, because(SHAPE)))
     return Disclosure(
-        operators=[name if count == 1 else f"{name} x{count}" for name, count in operators.items()],
+        operators=list(operators),
         attributes=_unique(map(_assignment, because(policy.SETTING))),
         sizes=_unique([*map(_assignment, because(policy.SIZE)), *shapes]),
         constants=_unique(text for item in because(policy.PUBLIC) for text in item.texts),
         statistics=[f"{item.where}: {item.what}" for item in because(STATISTIC)],
         real_values=sum(item.values.size for item in because(policy.REAL)),
-        custom_operators=custom_operators(shared),
-        nodes=shared.node_count,
+        custom_operators=[],
+        nodes=nodes,
     )
 
 

@@ -11,49 +11,34 @@ from .layout import labelled
 
 REGIONS_NAMED = 8
 NODES_NAMED = 4
+# Each of these follows one module, or a line that counts several.
 REASONS = {
-    Reason.TRAINING: ("It was exported in training mode. Call .eval() before you export."),
-    Reason.RANDOM: ("It draws random numbers, so no two runs agree. Feed the noise as an input."),
-    Reason.BRANCH: (
-        "Tracing froze a branch: its nodes are of a submodule that this input does not reach. Use torch.cond."
-    ),
+    Reason.TRAINING: "Exported in training mode. Call .eval() before you export.",
+    Reason.RANDOM: "Random numbers are drawn here, so no two runs agree. Feed the noise as an input.",
+    Reason.BRANCH: "Tracing froze a branch: its nodes are of a submodule that this input skips. Use torch.cond.",
     Reason.SIZE: (
-        "Tracing froze a size: exported with this input as the example, it is right. Keep Python numbers out of shapes."
+        "The export froze a size: a new one with this input as the example is right. Keep Python numbers, such as "
+        "len(x), out of shapes."
     ),
     Reason.FROZEN: (
-        "Tracing froze a branch, a size or a value: exported with this input as the example, it is right. "
-        "Keep its decisions in tensors, as with torch.cond or torch.where."
+        "Tracing froze a branch, a size or a value: a new export with this input as the example is right. "
+        "Keep decisions in tensors, as with torch.cond or torch.where."
     ),
     Reason.EXAMPLE: (
-        "Exported anew with this input as the example, it is right. So tracing froze a branch or a value, or "
-        "the file is from other weights, other code or another opset."
+        "A new export with this input as the example is right. So yours froze a branch or a value, or it is from "
+        "other weights, other code or another release of the exporter."
     ),
-    Reason.OPERATOR: ("The exporter gets it wrong, whatever the example."),
-    Reason.OPSET: "The exporter gets it wrong at your opset. Without opset_version, its export is right.",
-    Reason.REFERENCE: ("onnx.reference gives PyTorch's result, so it is the runtime that is wrong."),
+    Reason.OPERATOR: "The exporter gets this wrong: a new export is wrong too, on two engines.",
+    Reason.OPSET: "The exporter gets this wrong at your opset. Without opset_version, a new export is right.",
+    Reason.REFERENCE: "Another engine gives PyTorch's result, so it is the runtime that is wrong.",
+    Reason.UNCONFIRMED: "A new export is wrong too, but no second engine has confirmed that, so it may be the runtime.",
+    Reason.STATE: (
+        "A buffer or an attribute changes from call to call, and the export has frozen it. Pass that state as an input "
+        "and an output."
+    ),
+    Reason.CONVERTED: "A new export is right, so the quantizer or converter broke this. Leave these nodes out of it.",
+    Reason.RAISES: "",
     Reason.UNKNOWN: "",
-}
-REASONS_OF_SEVERAL = {
-    **REASONS,
-    Reason.TRAINING: "They were exported in training mode. Call .eval() before you export.",
-    Reason.RANDOM: "They draw random numbers, so no two runs agree. Feed the noise as inputs.",
-    Reason.BRANCH: (
-        "Tracing froze a branch in each: their nodes are of submodules that this input does not reach. Use torch.cond."
-    ),
-    Reason.SIZE: (
-        "Tracing froze a size in each: exported with this input as the example, they are right. "
-        "Keep Python numbers out of shapes."
-    ),
-    Reason.FROZEN: (
-        "Tracing froze a branch, a size or a value in each: exported with this input as the example, they are right. "
-        "Keep their decisions in tensors, as with torch.cond or torch.where."
-    ),
-    Reason.EXAMPLE: (
-        "Exported anew with this input as the example, they are right. So tracing froze a branch or a value in each, "
-        "or the file is from other weights, other code or another opset."
-    ),
-    Reason.OPERATOR: "The exporter gets them wrong, whatever the example.",
-    Reason.OPSET: "The exporter gets them wrong at your opset. Without opset_version, their exports are right.",
 }
 
 
@@ -87,6 +72,8 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
     shown = found.regions if len(found.regions) <= REGIONS_NAMED else found.regions[: REGIONS_NAMED - 1]
     for region in shown:
         nodes = wording.some(region.original, NODES_NAMED)
+        if region.modules:
+            nodes += f" in {wording.some(region.modules, 2)}"
         if region.converted != region.original:
             nodes += f" (now {wording.some(region.converted[::-1], 1)})"
         listed.append(("", f"  {nodes}" if region.error_left is None else f"  {nodes}: {_describe_error_left(region)}"))
@@ -129,7 +116,12 @@ def section(found: Conversion) -> list[str]:
 
 def as_json(found: Conversion) -> dict[str, Any]:
     regions = [
-        {"converted": list(one.converted), "original": list(one.original), "share": wording.finite(one.error_left)}
+        {
+            "converted": list(one.converted),
+            "original": list(one.original),
+            "modules": list(one.modules),
+            "share": wording.finite(one.error_left),
+        }
         for one in found.regions
     ]
     return {
@@ -166,11 +158,11 @@ def _describe_modules(modules: Sequence[WrongModule]) -> list[str]:
     lines = []
     reasons = dict.fromkeys(module.reason for module in modules)
     # Modules with no known reason come last, or they would seem to belong to the group below them.
-    for reason in sorted(reasons, key=lambda reason: reason is Reason.UNKNOWN):
+    for reason in sorted(reasons, key=lambda reason: not REASONS[reason]):
         group = [module for module in modules if module.reason is reason]
         lines += [line for module in group for line in _describe_module(module, with_reason=len(group) == 1)]
-        if len(group) > 1 and reason is not Reason.UNKNOWN:
-            lines.append(f"{'Both' if len(group) == 2 else f'All {len(group)}'}: {REASONS_OF_SEVERAL[reason]}")
+        if len(group) > 1 and REASONS[reason]:
+            lines.append(f"{'Both' if len(group) == 2 else f'All {len(group)}'}: {REASONS[reason]}")
     return lines
 
 
@@ -183,8 +175,14 @@ def _describe_module(module: WrongModule, with_reason: bool = True) -> list[str]
     )
     if not module.nodes:
         symptom = f"it has no nodes, and without it {symptom}"
+    if module.reason is Reason.STATE:
+        symptom = wording.describe_error(module.relative_error)
+    elif module.reason is Reason.RAISES:
+        symptom = "it raises that error when it is exported alone"
+    else:
+        symptom = f"on PyTorch's own inputs, {symptom}"
     lines = [
-        f"{_title(module)}: on PyTorch's own inputs, {symptom}.",
+        f"{_title(module)}: {symptom}.",
         f"  {REASONS[module.reason]}" if with_reason else "",
     ]
     return [line for line in (*lines, *(f"  It calls {operator}" for operator in module.operators)) if line.strip()]

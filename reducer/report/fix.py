@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..explain.findings import Fix, FixedPart, Measured
+from ..export.lines import Way
 from ..runtime import api_lines
 from ..runtime.api_lines import opening_lines
 from ..runtime.sides import Side
@@ -17,6 +18,8 @@ NODES_NAMED = 8
 def rows(fix: Fix) -> list[tuple[str, str]]:
     """Return the table rows that describe a fixed model. A row without a label continues the one before."""
     found = [("Fixed", _claim(fix))]
+    if fix.way:
+        found.append(("", _describe_way(fix.way)))
     if fix.opset:
         found.append(("", f"the whole model is converted to opset {fix.opset}"))
     for what, nodes in fix.nodes.items():
@@ -27,12 +30,13 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
         )
     if fix.original:
         found.append(("Original", _describe_cost(fix.original)))
-    found += [("Before", _describe_run(fix.before)), ("After", _describe_run(fix.after))]
+    found += [("Before", _describe_run(fix.before) if fix.before.size else ""), ("After", _describe_run(fix.after))]
     found += [("", line) for line in (measures.describe_outputs(fix.after.measures) if fix.after.measures else ())]
     if fix.uncured is not None:
         found.append(("Left", f"No cure was found for {wording.some(fix.uncured, NODES_NAMED) or 'the rest'}."))
     elif not fix.is_right:
         found.append(("", "What is left comes from rounding or from random numbers, and not from a bug."))
+    found += labelled("Made by", fix.export_lines)
     first, *others = python_lines(fix)
     found += [("Load it", first), *(("", line) for line in others)]
     if fix.in_float32:
@@ -52,6 +56,13 @@ def _claim(fix: Fix) -> str:
     if not fix.is_right:
         return f"{subject} has its bugs cured on {fix.side}, but is still beyond the tolerance on {fix.checked_on}"
     return f"{subject} is right on {fix.side}, checked in a new process on {fix.checked_on}"
+
+
+def _describe_way(way: Way) -> str:
+    words = [f"a new export by {way.exporter.label}, in eval mode"]
+    words += [f"{wording.some(way.in_other_terms)} in other terms"] if way.in_other_terms else []
+    scripted = wording.some([name or "the whole model" for name in way.scripted], NODES_NAMED)
+    return ", with ".join([*words, *([f"{scripted} scripted"] if scripted else [])])
 
 
 def converter_rows(option: str, nodes: Sequence[str]) -> list[tuple[str, str]]:
@@ -112,6 +123,7 @@ def as_json(fix: Fix) -> dict[str, Any]:
         "uncured": list(fix.uncured or ()),
         "measures": measures.as_json(fix.after.measures),
         "python": python_lines(fix),
+        "export": list(fix.export_lines) or None,
     }
 
 

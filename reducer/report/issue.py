@@ -93,7 +93,7 @@ def _release(setup: PublicSetup) -> str:
 def _steps(repro: Repro) -> str:
     """Return the steps to reproduce: the short script if there is one, the attachment, and the findings."""
     if repro.snippet:
-        blocks = ["This script needs no attachment.", _fenced(repro.snippet, "python"), *_findings(repro)]
+        blocks = ["This script needs no attachment.", fenced(repro.snippet, "python"), *_findings(repro)]
         blocks.append(_folded("The same as files", _with_attachment(repro)))
     else:
         blocks = [_with_attachment(repro), *_model(repro), *_findings(repro)]
@@ -126,7 +126,7 @@ def _findings(repro: Repro) -> list[str]:
     if repro.wrong_result is not None:
         blocks.append(_listing(f"Actual {name}", show(repro.wrong_result)))
     elif repro.failure.text:
-        blocks += ["Actual:", _fenced(repro.failure.text[-PRINTED_ERROR:])]
+        blocks += ["Actual:", fenced(repro.failure.text[-PRINTED_ERROR:])]
     if repro.explanation.optimized:
         blocks.append(_listing("The graph after optimization", "\n".join(repro.explanation.optimized)))
     for heading, lines in (("What makes it pass", _passing(repro)), ("What else was tried", _other_trials(repro))):
@@ -173,13 +173,13 @@ def _with_attachment(repro: Repro) -> str:
         opening += f" It feeds one session {len(repro.case.feeds)} times."
     for name, output in repro.case.state.items():
         opening += f" From the second run on, `{name}` is that session's own last `{output}`."
-    blocks = [opening, _fenced(_command(repro)), "It ends with `REPRODUCED` or `NOT REPRODUCED`."]
+    blocks = [opening, fenced(_command(repro)), "It ends with `REPRODUCED` or `NOT REPRODUCED`."]
     if (
         repro.target
         and _is_one_engine(repro, repro.target)
         and (native := native_command(repro.target.side, repro.case, repro.machine))
     ):
-        blocks += [f"With {repro.target.side.facts.label}'s own tool:", _fenced(native)]
+        blocks += [f"With {repro.target.side.facts.label}'s own tool:", fenced(native)]
     return "\n\n".join(blocks)
 
 
@@ -200,7 +200,7 @@ def _command(repro: Repro) -> str:
 
 
 def _listing(heading: str, text: str) -> str:
-    return _section(heading, _fenced(text))
+    return _section(heading, fenced(text))
 
 
 def _section(heading: str, body: str) -> str:
@@ -212,7 +212,7 @@ def _folded(heading: str, body: str) -> str:
     return f"<details><summary>{heading}</summary>\n\n{body}\n\n</details>"
 
 
-def _fenced(text: str, language: str = "") -> str:
+def fenced(text: str, language: str = "") -> str:
     """Return a Markdown code block whose fence is longer than any run of backticks in the text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"

@@ -11,9 +11,11 @@ from types import ModuleType
 from .. import standalone
 from ..cure import workarounds
 from ..explain import evidence
+from ..export import narrow, program, trials
+from ..model import save
 from ..runtime import api_lines, machine, trackers
 from ..standalone import compare
-from . import issue, script, snippet, web_page, wording
+from . import issue, script, snippet, torch_repro, web_page, wording
 
 
 @cache
@@ -28,6 +30,12 @@ def by_suffix() -> dict[str, str]:
         ".py": "\n".join([_literals(script), *copied]),
         ".html": "\n".join([_literals(web_page), web_page.TEMPLATE.read_text("utf-8"), *map(_literals, issue_writers)]),
     }
+
+
+@cache
+def of_torch_repro() -> str:
+    """Return a text with all the words that our own code can put into a repro for PyTorch."""
+    return "\n".join(map(_literals, (torch_repro, program, narrow, trials, wording, save)))
 
 
 def _literals(module: ModuleType) -> str:

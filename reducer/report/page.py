@@ -22,11 +22,11 @@ GITHUB_LIMIT_BYTES = 25_000_000
 def private_page(report: Report) -> str:
     """Return the HTML of the private page."""
     most_severe, parts = report.most_severe, []
-    is_conversion = most_severe.conclusion.verdict is Verdict.CONVERSION
+    is_conversion = most_severe.conclusion.verdict in (Verdict.CONVERSION, Verdict.EXPORTER)
     if most_severe.failure:
         parts.append(f"<p>{escape(report.target)} {escape(wording.failure(most_severe.failure))}.</p>")
     parts.append(f"<p>{escape(verdicts.in_words(most_severe).evidence)}</p>")
-    if most_severe.repro is None:
+    if not most_severe.files:
         parts.append(f"<p><b>Next:</b> {escape(summary.without_repro(report))}</p>")
     parts += _cures(report)
     if report.texts:
@@ -69,7 +69,13 @@ def _cures(report: Report) -> list[str]:
 def _finding(report: Report, found: Finding) -> list[str]:
     """Return the sections on one cause."""
     if found.conclusion.verdict in OF_CONVERSIONS and report.conversion:
-        return conversion.section(report.conversion)
+        first = next(one for one in report.findings if one.conclusion.verdict in OF_CONVERSIONS)
+        parts = conversion.section(report.conversion) if found is first else []
+        if script := found.torch_repro:
+            parts.append(f"<h2>The repro</h2><pre>{escape(script.source)}</pre>")
+            parts.append(f"<h3>It prints</h3><pre>{escape(script.result)}</pre>")
+            parts.append(receipt.section(script.disclosure, found.receipt))
+        return parts
     parts = []
     if found.profile:
         caption = "the error that arises in each subgraph, when it is fed the reference's values"

@@ -10,8 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..explain.conclusions import Observed
-from ..explain.findings import Explanation, Finding, Report, Repro, Workaround
+from ..explain.conclusions import ExportRounds, Observed
+from ..explain.findings import Explanation, Finding, Report, Repro, TorchRepro, Workaround
 from ..explain.first_release import History
 from ..oracle.failure import Failure
 from ..privacy.receipt import Disclosure
@@ -30,8 +30,8 @@ WHEN_ALL_IS_RIGHT = (
 
 def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
     """Return the text that `reduce` prints. `private` has the paths of the private files that were written."""
-    most_severe, repros = report.most_severe, [finding.repro for finding in report.findings if finding.repro]
-    rows: Rows = [("Warning", line) for repro in repros for line in wording.warnings(repro.disclosure)]
+    most_severe, repros = report.most_severe, [finding.disclosure for finding in report.findings if finding.disclosure]
+    rows: Rows = [("Warning", line) for repro in repros for line in wording.warnings(repro)]
     rows += _failure(report, most_severe, most_severe.failure) if most_severe.failure else _no_failure(report)
     rows += texts.rows(report.texts) if report.texts else []
     rows += _causes(report, files)
@@ -47,7 +47,7 @@ def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
         rows.append(("Keep", f"{', '.join(map(str, private))} (private; do not post)"))
     pages = [path for path in private if path.suffix == ".html"]
     subjects = ["the shared files"] if len(repros) == 1 else [f"{paths[0].stem}.*" for paths in files if paths]
-    told = [disclosure(repro.disclosure, pages[0], subject) for repro, subject in zip(repros, subjects)]
+    told = [disclosure(repro, pages[0], subject) for repro, subject in zip(repros, subjects)]
     body = lay_out_summary(rows, "\n\n".join(told), next_step(report, files))
     return f"{printable(verdicts.answer(report))}\n\n{body}"
 
@@ -60,8 +60,8 @@ def disclosure(told: Disclosure, page: Path, subject: str = "the shared files") 
 
 def _no_failure(report: Report) -> Rows:
     conclusion, compared = report.most_severe.conclusion, f"{report.target} (the target)"
-    if conclusion.verdict in OF_CONVERSIONS:
-        compared = "the model against its original"
+    if conclusion.verdict in OF_CONVERSIONS or isinstance(conclusion, ExportRounds):
+        compared = "the model against its original" if report.nodes_before else ""  # or there is no model yet
     elif report.reference:
         compared += f" against {report.reference} (the reference)"
     return [("Compared", compared), ("Verdict", verdicts.in_words(report.most_severe).evidence)]
@@ -153,7 +153,7 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
         "rate": explained.rate._asdict() if explained.rate else None,
         "fails_on_cuda": explained.behind.fails if explained.behind else None,
         "needs": dict(explained.needs),
-        "disclosure": receipt.as_json(repro.disclosure, found.receipt) if repro else None,
+        "disclosure": receipt.as_json(found.disclosure, found.receipt) if found.disclosure else None,
         "fix": fix.as_json(report.fix) if report.fix else None,
         "conversion": conversion.as_json(report.conversion) if report.conversion else None,
         "input_change": [change.kind for change in changes],
@@ -172,7 +172,7 @@ def _cause_as_json(cause: Finding, portion: float | None, files: Sequence[Path])
         "error": wording.finite(cause.error),
         "files": list(map(str, files)),
         "explanation": verdicts.in_words(cause).text,
-        "disclosure": receipt.as_json(cause.repro.disclosure, cause.receipt) if cause.repro else None,
+        "disclosure": receipt.as_json(cause.disclosure, cause.receipt) if cause.disclosure else None,
     }
 
 
@@ -222,11 +222,15 @@ def history(found: History, note: str) -> str:
 
 def next_step(report: Report, files: Sequence[Sequence[Path]]) -> str:
     """Return the one thing that the user should do next."""
-    if report.most_severe.repro is None:
+    found, by_suffix = report.most_severe, {path.suffix: path for path in files[0]}
+    if found.repro:
+        step = _with_repro(found.repro, by_suffix)
+        if found.conclusion.verdict is Verdict.FAILS_ON_BOTH and not found.repro.model_is_invalid:
+            step = f"Check your model and inputs against the error above. Only if they are right: {step}"
+    elif found.torch_repro:
+        step = f"{_with_torch_repro(found.torch_repro, by_suffix)} {_instead_of_the_export(report)}".strip()
+    else:
         return without_repro(report)
-    step = _with_repro(report.most_severe.repro, {path.suffix: path for path in files[0]})
-    if report.most_severe.conclusion.verdict is Verdict.FAILS_ON_BOTH and not report.most_severe.repro.model_is_invalid:
-        step = f"Check your model and inputs against the error above. Only if they are right: {step}"
     others = [str(path) for paths in files[1:] for path in paths if path.suffix == ".md"]
     return f"{step} Each other bug needs an issue of its own: {', '.join(others)}." if others else step
 
@@ -237,6 +241,22 @@ def without_repro(report: Report) -> str:
         files = "the parts" if report.fix.parts else report.fix.files[0]
         return f"Use {files} in the place of your model, with the lines under 'Load it'."
     return verdicts.in_words(report.most_severe).advice_text(report.given_flags) or _if_no_advice(report)
+
+
+def _with_torch_repro(repro: TorchRepro, files: dict[str, Path]) -> str:
+    if repro.is_known_limit:
+        return (
+            f"No exporter follows a tensor's values into Python, as {files['.py']} shows. "
+            "So there is nothing to report. Keep that decision in tensors, as with torch.cond or torch.where."
+        )
+    link = trackers.pytorch_search_link(repro.functions)
+    return f"Look for an earlier report at {link} and, if there is none, paste {files['.md']} into an issue."
+
+
+def _instead_of_the_export(report: Report) -> str:
+    return (
+        without_repro(report) if report.fix else verdicts.in_words(report.most_severe).advice_text(report.given_flags)
+    )
 
 
 def _if_no_advice(report: Report) -> str:

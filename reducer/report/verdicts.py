@@ -16,7 +16,6 @@ from ..oracle.failure import Failure
 from ..repair.flaws import Flaw
 from ..result import OF_CONVERSIONS, Verdict
 from ..rounding.causes import Cause
-from ..runtime import trackers
 from ..runtime.providers import SPECIFICATION
 from ..standalone.compare import Tolerance
 from ..standalone.settings import split_key
@@ -37,6 +36,7 @@ class Advice(NamedTuple):
 
 
 FIX = Advice("--fix FIXED.onnx looks for a model that works.", ["--fix"])
+NEW_EXPORT = Advice("--fix FIXED.onnx looks for an export that is right.", ["--fix"])
 OWN_TOLERANCE = Advice("--rtol reduces the difference itself.", TOLERANCE_FLAGS)
 
 
@@ -65,10 +65,11 @@ def answer(report: Report) -> str:
     """Return the first line of a report: what the user has asked, answered in a sentence or two."""
     line, converted = in_words(report.most_severe).answer, report.conversion
     is_blamed = any(
-        isinstance(finding.conclusion, kinds.AboutConversion) or finding.conclusion.verdict in OF_CONVERSIONS
+        isinstance(finding.conclusion, kinds.AboutConversion | kinds.ExportRounds)
+        or finding.conclusion.verdict in OF_CONVERSIONS
         for finding in report.findings
     )
-    if converted and not is_blamed:
+    if converted and converted.relative_error is not None and not is_blamed:
         is_right = f"The {'export' if converted.kind == 'export' else 'conversion'} is right."
         line = f"{is_right} {line}" if report.passes and not report.most_severe.bug else f"{line} {is_right}"
     more = len(report.causes) - 1
@@ -343,34 +344,76 @@ def _bad_conversion(found: kinds.BadConversion, finding: Finding) -> Words:
 
 @_words.register
 def _bad_export(found: kinds.BadExport, finding: Finding) -> Words:
-    modules, symptom = found.found.modules, _symptom(found.found, found.error_text)
-    if found.blames_reference:
-        advice = Advice(f"Reduce that with --reference {SPECIFICATION}.", ["--reference"])
-        return Words(f"The model differs from PyTorch: {symptom}.", conversion.REASONS[Reason.REFERENCE], (advice,))
+    modules, symptom = found.modules, _symptom(found.found, found.error_text)
+    if found.may_be_runtime:
+        reason = max((module.reason for module in modules), key=lambda reason: reason is Reason.REFERENCE)
+        advice = Advice(f"Reduce that with --reference {SPECIFICATION}, or with another release as the reference.")
+        return Words(f"The model differs from PyTorch: {symptom}.", conversion.REASONS[reason], (advice,))
     answer = f"The export is at fault: {symptom}."
     if not modules:
         why = "its coarser types may add up" if found.is_lossy else "its nodes may have lost their modules' names"
         advice = Advice("Give the file as it was exported, and then that file as the original of this one.")
-        return Words(answer, f"No single module was found wrong; {why}.", (advice,))
-    step = "Change those modules, and export again."
-    if all(module.reason is Reason.OPSET for module in modules):
+        return Words(answer, f"No single module was found wrong; {why}.", (advice, NEW_EXPORT))
+    reasons, step = {module.reason for module in modules}, "Change those modules, and export again."
+    if reasons == {Reason.OPSET}:
         step = "Export again without opset_version."
-    elif at_fault := next((module for module in modules if module.reason is Reason.OPERATOR), None):
-        link = trackers.pytorch_search_link(at_fault.operators[-1:])
-        those = "that module" if len(modules) == 1 else "those modules"
-        step = f"Write {those} with other operators, and look for an earlier report at {link} or file one."
-    return Words(answer, "PyTorch is right on the same inputs.", (Advice(step),))
+    elif reasons <= {Reason.TRAINING, Reason.EXAMPLE}:
+        step = "Export again, in eval mode and with these weights. If that does not help, change those modules."
+    elif reasons == {Reason.CONVERTED}:
+        answer = f"The conversion after the export is at fault: {symptom}."
+        step = "Give the file as it was exported as the --original, to find the fewest nodes to leave out."
+    return Words(answer, "PyTorch is right on the same inputs.", (Advice(step), NEW_EXPORT))
+
+
+@_words.register
+def _exporter_fault(found: kinds.ExporterFault, finding: Finding) -> Words:
+    functions = wording.some(found.functions, OPERATORS_NAMED)
+    if found.symptom == "raises":
+        return Words(
+            f"The export fails: {found.exporter} raises an error at {functions}.",
+            f"It says: {found.evidence}",
+            (NEW_EXPORT,),
+        )
+    does = "gets {} wrong" if found.symptom == "wrong" else "writes nodes for {} that do not run"
+    evidence = f"A short script shows it on synthetic values, and {found.evidence} confirms it."
+    return Words(f"The export is at fault: {found.exporter} {does.format(functions)}.", evidence, (NEW_EXPORT,))
+
+
+@_words.register
+def _export_raises(found: kinds.ExportRaises, finding: Finding) -> Words:
+    advice = Advice("Change that code, or try the other --exporter.")
+    return Words(
+        f"The export fails: {found.exporter} raises an error.", f"It says: {found.error_text}", (advice, NEW_EXPORT)
+    )
+
+
+@_words.register
+def _misnamed(found: kinds.Misnamed, finding: Finding) -> Words:
+    swaps = wording.list_settings(f"'{name}' is really '{other}'" for name, other in found.really.items())
+    order = "the example's arguments" if found.kind == "input" else "the module's results"
+    advice = Advice(f"Export again, with {found.kind}_names in the order of {order}.")
+    evidence = f"With those {found.kind}s taken for each other, it gives PyTorch's results."
+    return Words(f"The export's {found.kind}_names are swapped: {swaps}.", evidence, (advice, NEW_EXPORT))
+
+
+@_words.register
+def _export_rounds(found: kinds.ExportRounds, finding: Finding) -> Words:
+    where = wording.some([name or "the model's own forward()" for name in found.modules], OPERATORS_NAMED)
+    answer = f"Rounding, or a tie, that {where or 'the model'} amplifies, not a fault of the export."
+    evidence = f"{_measured(found.relative_error)}, but noise of the size of rounding moves PyTorch's results as far."
+    return Words(answer, evidence, (Advice("Judge by your task's own --metric.", ["--metric"]),))
 
 
 @_words.register
 def _invalid_conversion(found: kinds.InvalidConversion, finding: Finding) -> Words:
     where = f" at the node '{found.nodes[0]}'" if found.nodes else ""
+    subject = "export" if found.is_export else "converted model"
     judge = "ONNX's checker" if found.by_checker else "ONNX's checker accepts it, but the runtime"
     fix = Advice("--fix FIXED.onnx tries to repair the model with nodes of the original.", ["--fix"])
     return Words(
-        f"The converted model is {'invalid' if found.by_checker else 'refused'}{where}.",
+        f"The {subject} is {'invalid' if found.by_checker else 'refused'}{where}.",
         f"{judge} says: {_first_words(found.complaint.reason)}",
-        (Advice("Tell the converter's authors."), fix),
+        (Advice("Export again."), NEW_EXPORT) if found.is_export else (Advice("Tell the converter's authors."), fix),
     )
 
 

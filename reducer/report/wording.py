@@ -5,7 +5,7 @@ our grammar.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -49,6 +49,11 @@ def some(items: Sequence[str], most: int = ITEMS_IN_A_ROW) -> str:
     """List the first few items, and say how many more there are."""
     named = ", ".join(items[:most])
     return f"{named}, and {len(items) - most} more" if len(items) > most else named
+
+
+def shapes(feed: Mapping[str, np.ndarray]) -> str:
+    """List the first inputs of a feed with their shapes, as in "x[3, 16], mask[3]"."""
+    return some([f"{name}{list(array.shape)}" for name, array in feed.items()], 3)
 
 
 def needs(engines: Iterable[Engine]) -> str:

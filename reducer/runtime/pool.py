@@ -72,6 +72,10 @@ class Pool:
             for script in self._scripts:
                 script.close()
 
+    def at_end(self, action: Callable[[], None]) -> None:
+        """Have this done when the command ends, however it ends."""
+        self._cleanup.callback(action)
+
     def stop_workers(self, keep_role: str = "", only_role: str = "") -> None:
         """Stop all workers, or all but those of `keep_role`, or only those of `only_role`."""
         doomed = []

@@ -165,6 +165,7 @@ NO_TF32_ANYWHERE = ("env.NVIDIA_TF32_OVERRIDE", "0")
 ON_CPU_KEY = "config.session.name_based_layer_assignment"  # old releases ignore it
 CPU, TENSORRT, SPECIFICATION, CHECK, TORCH = "cpu", "tensorrt", "onnx-reference", "--check", "--original"
 WEB, PROGRAM = "web", "program"
+SECOND_ENGINE = "openvino-native"  # it shares no kernel with ONNX Runtime, and runs what ONNX's evaluator cannot
 PROVIDERS = {
     CPU: Provider(
         "Default CPU",

@@ -1,6 +1,5 @@
 """Make the search link for each engine's issue tracker, and fill in the fields of its issue form."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import urlencode
@@ -35,10 +34,11 @@ def search_link(side: Side, operators: Sequence[str]) -> str:
     return f"https://github.com/{engine.repository}/issues?{urlencode({'q': ' '.join(words)})}"
 
 
-def pytorch_search_link(calls: Sequence[str]) -> str:
-    """Return a link for calls such as `aten.roll(...)`. Opening it sends its words, so it names only PyTorch's own."""
-    operators = re.findall(r"^(?:aten|prims|quantized|torchvision)\.(\w+)\(", "\n".join(calls), re.MULTILINE)
-    query = " ".join(["is:issue", 'label:"module: onnx"', *operators])
+def pytorch_search_link(functions: Sequence[str]) -> str:
+    """Return a link with which the user can search PyTorch's tracker for earlier reports about these functions."""
+    query = " ".join(
+        ["is:issue", 'label:"module: onnx"', *(name.strip("_") for name in functions[:OPERATORS_SEARCHED])]
+    )
     return f"https://github.com/pytorch/pytorch/issues?{urlencode({'q': query})}"
 
 

@@ -27,6 +27,8 @@ from .providers import Setting
 from .runner import Runner
 from .sides import Check, from_session
 
+TORCH_SCRIPT_SECONDS = 300
+
 
 class Witness(NamedTuple):
     """A Witness holds what the script's processes saw.
@@ -152,6 +154,28 @@ def snippet_interpreter(runner: Runner) -> Interpreter:
     imports = ["numpy", "onnx.parser", *(() if side.env else side.engine.imports)]
     ours = str(Path(onnx.__file__).parents[1])
     return Interpreter.of(runner.python, {**environment, "POLYGRAPHY_AUTOINSTALL_DEPS": "0"}, imports, ours)
+
+
+def run_torch_script(text: str, python: str, is_dynamo: bool, pool: Pool) -> str:
+    """Run a repro for PyTorch alone in a folder, and return what it has printed by its end or by the time limit."""
+    path = written({".py": text.encode()}, pool)
+    with contextlib.closing(pool.script(torch_interpreter(python, is_dynamo)).run(path, folder=path.parent)) as script:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            script.child.wait(TORCH_SCRIPT_SECONDS)
+        return script.printed().replace("\r\n", "\n")
+
+
+def torch_interpreter(python: str, is_dynamo: bool) -> Interpreter:
+    """Return how to start the Python that runs a PyTorch script. It may lack ONNX Runtime, so ours comes last."""
+    imports = [
+        "torch",
+        "onnxruntime",
+        *(["torch._dynamo", "torch.onnx._internal.exporter._compat"] if is_dynamo else []),
+    ]
+    environment = {name: value for name, value in os.environ.items() if name not in runtime_variables()}
+    return Interpreter.of(
+        python, {**environment, "PYTHONIOENCODING": "utf-8"}, imports, str(Path(onnx.__file__).parents[1])
+    )
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from reducer.export.calls import Calls, scopes_of
 MODULES = [("", None), ("blocks.0", 0), ("blocks.0.fc", 1), ("act", 0), ("act", 0), ("head_1", 0)]
 CALLS = Calls(
     [
-        {"name": name, "class": "Module", "parent": parent, "inputs": [at], "outputs": [at + 10]}
+        {"name": name, "kind": "Module", "parent": parent, "inputs": [at], "outputs": [at + 10]}
         for at, (name, parent) in enumerate(MODULES)
     ]
 )
