@@ -29,6 +29,13 @@ GARBAGE_THRESHOLD = 50_000  # objects; with Python's default, collecting takes a
 JSON_HELP = "print the findings as JSON, and all else to stderr"
 MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
+
+
+def ratio(text: str) -> float:
+    """Read a ratio, which people also write as 2x."""
+    return float(text.strip().lower().rstrip("x×"))
+
+
 FLAGS: dict[str, dict[str, Any]] = {
     "--inputs": {
         **MANY,
@@ -83,6 +90,16 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--threshold": {**REPEATED, "metavar": "[OUTPUT=]NUMBER", "help": "a score above it counts as a yes"},
     "--atol": {"type": float, "help": "your own absolute tolerance; any difference beyond it is reduced"},
     "--rtol": {"type": float, "help": "your own relative tolerance"},
+    "--slower": {
+        "type": ratio,
+        "metavar": "RATIO",
+        "help": "it fails if a steady run takes RATIO times as long as on the reference",
+    },
+    "--memory": {
+        "type": ratio,
+        "metavar": "RATIO",
+        "help": "the same for its peak memory; memory that keeps growing fails too",
+    },
     "--repeat": {"type": int, "default": 1, "metavar": "N", "help": "for a flaky failure: try each candidate N times"},
     "--timeout": {"type": float, "metavar": "SECONDS", "help": "when one run counts as a hang"},
     "--time-limit": {"type": float, "metavar": "SECONDS", "help": "stop searching then, and deliver the best so far"},
@@ -109,6 +126,7 @@ GROUPS = {  # the sections of --help
         "--atol",
         "--rtol",
     ),
+    "time and memory": ("--slower", "--memory"),
     "what to write": ("--out", "--fix", "--seed", "--json", "--verbose"),
     "a failure that hangs, comes and goes, or takes long": ("--timeout", "--repeat", "--time-limit"),
     "what may be shared": ("--forbid", "--allow-real-values", "--allow-custom-ops"),
@@ -138,7 +156,7 @@ COMMANDS = {
         [
             *("--inputs", "--shape", "--reference", "--target", "--original", "--state", "--atol", "--rtol"),
             *("--check", "--torch-python", "--metric", "--outputs", "--mask", "--timeout", "--seed", "--verbose"),
-            *("--padding", "--class-axis", "--threshold", "--generate", "--prompt"),
+            *("--padding", "--class-axis", "--threshold", "--generate", "--prompt", "--slower", "--memory"),
         ],
     ),
     "anonymize": Command(
@@ -154,7 +172,7 @@ COMMANDS = {
         "ortreduce bisect MODEL [options]",
         "Find the release of ONNX Runtime that brought a failure, and the one that fixed it. This downloads releases.\n"
         "The sides and inputs come from the .py and .npz files beside the model.",
-        ["--inputs", "--reference", "--target", "--timeout", "--verbose"],
+        ["--inputs", "--reference", "--target", "--slower", "--memory", "--timeout", "--verbose"],
     ),
 }
 

@@ -94,6 +94,8 @@ class Options:
     threshold: Sequence[str | float] = ()
     generate: int | None = None
     prompt: Sequence[str] = ()
+    slower: float | None = None
+    memory: float | None = None
     exporter: str | None = None  # set only if we export the `original` ourselves, to the path `model`
     opset: int | None = None
 
@@ -115,6 +117,7 @@ class Options:
         for flag in ("outputs", "mask", "padding", "class_axis", "threshold", "observed", "shapes"):
             if self.generate and getattr(self, flag):
                 raise UsageError(f"--generate judges the next token, so it does not go with {_flag(flag)}")
+        self._refuse_what_cannot_be_measured()
         if self.exporter not in (None, DYNAMO, TRACE):
             raise UsageError(f"--exporter is {DYNAMO} or {TRACE}")
         if self.opset is not None and self.opset < 1:
@@ -123,6 +126,25 @@ class Options:
             raise UsageError("--match looks at the output of a --check command; give one")
         if any(len(word.strip()) < 2 for word in self.forbid):
             raise UsageError("a word for --forbid needs at least two characters")
+
+    def _refuse_what_cannot_be_measured(self) -> None:
+        if self.slower is not None and self.memory is not None:
+            raise UsageError("--slower and --memory are two questions; ask one at a time")
+        for flag, ratio in (("--slower", self.slower), ("--memory", self.memory)):
+            if ratio is not None and not 1 < ratio < math.inf:
+                raise UsageError(f"{flag} takes a ratio above 1, such as 2 for twice as much or 1.3 for 30% more")
+            clashing = [name for name in ("check", "generate", "observed") if ratio and getattr(self, name)]
+            if clashing:
+                raise UsageError(
+                    f"{flag} measures single runs of an engine, so it does not go with {_flag(clashing[0])}"
+                )
+            if ratio and isinstance(self.original, TorchModel):
+                raise UsageError(f"{flag} compares ONNX models, so it takes no PyTorch model")
+
+    @property
+    def ratio(self) -> float | None:
+        """This is the ratio of --slower or of --memory, or None if the run is about the outputs."""
+        return self.slower or self.memory
 
     @property
     def files_read(self) -> list[Path]:
@@ -152,6 +174,7 @@ class Options:
         defaults = Options(self.model, self.out)
         for name in (
             *("reference", "check", "match", "original", "atol", "rtol", "timeout", "repeat", "seed", "generate"),
+            *("slower", "memory"),
         ):
             if getattr(self, name) != getattr(defaults, name):
                 words += [_flag(name), str(getattr(self, name))]

@@ -18,6 +18,8 @@ class Verdict(enum.Enum):
     BEYOND_TOLERANCE = "beyond_tolerance", WRITTEN
     FAILS_ON_BOTH = "fails_on_both", WRITTEN
     COMMAND_FAILS = "command_fails", WRITTEN
+    SLOW = "slow", WRITTEN
+    MEMORY = "memory", WRITTEN
     EXPORTER = "conversion", WRITTEN
     ANONYMIZED = "anonymized", WRITTEN
     BISECTED = "bisected", WRITTEN
@@ -35,6 +37,8 @@ class Verdict(enum.Enum):
     YOUR_PROGRAM = "your_program", NOTHING_TO_REDUCE
     CONVERSION = "conversion", NOTHING_TO_REDUCE
     MODEL = "model", NOTHING_TO_REDUCE
+    SLOW_AS_A_WHOLE = "slow", NOTHING_TO_REDUCE
+    MEMORY_AS_A_WHOLE = "memory", NOTHING_TO_REDUCE
     UNDECIDED = "undecided", NOTHING_TO_REDUCE
     CANNOT_TELL = "undecided", 2  # a gate in CI must neither pass nor fail on this
     BEYOND_BAR = "beyond_bar", 1

@@ -88,3 +88,15 @@ NEAR_TIE_IN_LOGITS = 0.25
 # A repaired batch must give each row what it gets alone, up to this relative error. Dynamic quantization takes one
 # scale for the whole batch, while rows that mix are off by about their own size.
 MOST_ERROR_BETWEEN_ROWS = 0.1
+
+# --- Is the target slower, or does it take more memory? docs/speed.md has the method.
+
+# Between two processes of the reference, times may differ by this factor on a quiet machine. Beyond it, the noise may
+# leave the answer open.
+QUIET_SPREAD = 1.15
+# Less memory than this, more or less, is no failure. A session of a tiny model takes 6 to 12 MB, by release.
+LEAST_MEMORY_GAP = 16e6
+# Memory counts as growing if the runs after the first few keep adding this many bytes.
+LEAST_GROWTH = 8e6
+# Nodes are a cause if they hold at least this fraction of the model's gap.
+LEAST_SHARE_OF_GAP = 0.1

@@ -1,19 +1,24 @@
 """The `bisect` command finds the release of ONNX Runtime that brought a failure, and the one that fixed it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
+from onnx import TensorProto
+
 from ..control import Control
+from ..diagnose.cost import measure_whole
 from ..errors import SideCannotStart, UsageError, last_words
 from ..explain import evidence, first_release
 from ..job import Job
-from ..model import graph
+from ..model import edits, graph
 from ..model import load as model_file
 from ..model.case import Case
 from ..options import NO_REFERENCE, Options
 from ..oracle.comparator import Comparator
-from ..oracle.failure import Failure, Status
+from ..oracle.cost import Subject
+from ..oracle.failure import MEMORY, SLOW, Failure, Status
 from ..oracle.prepare import load_user_model
 from ..oracle.validity import Specification
 from ..privacy.text import public_side
@@ -23,7 +28,9 @@ from ..runtime import defaults, releases, sides
 from ..runtime.pool import Pool
 from ..runtime.providers import PROGRAM, WEB
 from ..runtime.sides import Side
+from ..standalone.archive import read_feeds
 from ..standalone.compare import Tolerance, alike
+from ..standalone.draws import draw_input
 
 
 class Reported(NamedTuple):
@@ -56,9 +63,11 @@ def command(options: Options, pool: Pool, control: Control) -> Result:
     if settings:
         comparator = replace(comparator, tolerance=Tolerance(**settings["tolerance"]), repeat=settings["sessions"])
     note = ""
+    if options.ratio:
+        return _bisect_cost(options, comparator, case, settings, control)
     if swapped := _swap_if_reference_is_wrong(case, comparator, pool):
         note = f"The reference, {plan.reference}, is the wrong side by onnx.reference, so its releases were tried."
-        comparator, side = swapped, swapped.target.side
+        comparator = swapped
         reported = Reported("mismatch", "", comparator.target.about()["version"])
     elif settings:
         reported = Reported(settings["failure"], settings["message"], settings["target"]["seen_with"])
@@ -69,14 +78,43 @@ def command(options: Options, pool: Pool, control: Control) -> Result:
             f"the model does not fail on '{side}'; give a --target that fails, with ort=VERSION if need be"
         )
 
-    def fails(release: str) -> bool | str:
+    return _search(comparator, reported.release, lambda on: _fails(case, on, reported), control, note)
+
+
+def _bisect_cost(
+    options: Options, comparator: Comparator, case: Case, settings: Mapping[str, Any], control: Control
+) -> Result:
+    """Find the releases that are beyond the ratio against the reference, which stays the same."""
+    assert comparator.reference
+    reference = Subject(comparator.reference, case)
+
+    def is_beyond(on_release: Comparator) -> bool | str:
+        try:
+            costs = measure_whole(
+                options, reference, Subject(on_release.target, case), None, settings.get("is_resident", False)
+            )
+        except UsageError as error:
+            return str(error)
+        return "the noise leaves it open" if costs.whole.is_open else costs.fails
+
+    known_bad = settings["target"]["seen_with"] if settings else comparator.target.about()["version"]
+    return _search(comparator, known_bad, is_beyond, control, "")
+
+
+def _search(
+    comparator: Comparator, known_bad: str, fails: Callable[[Comparator], bool | str], control: Control, note: str
+) -> Result:
+    """Try the releases of the comparator's target, and return the result with their history."""
+    side = comparator.target.side
+
+    def fails_in(release: str) -> bool | str:
         control.show(release)
         try:
-            return _fails(case, comparator.on(replace(comparator.target.side, python="", release=release)), reported)
+            return fails(comparator.on(replace(side, python="", release=release)))
         finally:
-            pool.stop_workers(keep_role="reference")
+            comparator.target.pool.stop_workers(keep_role="reference")
 
-    history = first_release.search(releases.available(side.facts.distribution), reported.release, fails)
+    history = first_release.search(releases.available(side.facts.distribution), known_bad, fails_in)
     verdict = Verdict.BISECTED if history.first_bad else Verdict.AGREE
     return result_of(verdict, summary.history(history, note), findings=asdict(history))
 
@@ -124,6 +162,8 @@ def _with_stored_settings(options: Options, settings: Mapping[str, Any], pool: P
         options = replace(options, inputs=[inputs])
     if not settings:
         return options
+    if settings["failure"] in (SLOW, MEMORY):
+        options = _with_stored_cost(options, settings)
     reference = options.reference or _stored_reference(settings, pool)
     outputs = graph.output_names(model_file.load(options.model).as_written.graph)
     stored_state = settings.get("state", {})  # the first release of ortreduce wrote no such key
@@ -134,6 +174,21 @@ def _with_stored_settings(options: Options, settings: Mapping[str, Any], pool: P
     if target.provider == WEB:  # no release of onnxruntime-web is installed with ortreduce
         target = replace(target, release=settings["target"]["seen_with"])
     return replace(options, reference=reference, target=str(target), state=state)
+
+
+def _with_stored_cost(options: Options, settings: Mapping[str, Any]) -> Options:
+    """Return the options with the ratio of a repro about time or memory, and with the inputs that its script draws."""
+    if not options.ratio:
+        ratio = float(settings["ratio"])
+        options = replace(options, slower=ratio) if settings["failure"] == SLOW else replace(options, memory=ratio)
+    stored = options.model.with_suffix(".npz")
+    if list(options.inputs) != [stored]:
+        return options
+    feeds = read_feeds(stored)
+    for name, how in settings["drawn"].items():
+        edits.refuse_if_huge(name, TensorProto.DOUBLE, [max(math.prod(how["shape"]), how["count"])])
+        feeds[0][name] = draw_input(how)
+    return replace(options, inputs=feeds)
 
 
 def _stored_reference(settings: Mapping[str, Any], pool: Pool) -> str:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from ..control import Control
 from ..diagnose import generation, notes
+from ..diagnose.cost import measure_whole
 from ..diagnose.experiment import ModelSession, Truth, other_sizes, truth_for
 from ..diagnose.generation import Written
 from ..errors import SideCannotStart, UsageError, last_words
+from ..explain.costs import Costs
 from ..explain.findings import Compared, SampleResult
 from ..explain.texts import Texts, find_partings
 from ..export.truth import TorchTruth
@@ -21,6 +23,7 @@ from ..model.tensors import is_all_nan
 from ..options import Options, TorchModel
 from ..oracle import prepare
 from ..oracle.comparator import Comparator
+from ..oracle.cost import MOST_FEEDS, Subject
 from ..oracle.metric import Measures, Ruling, Score
 from ..oracle.prepare import UserModel, load_model_file, make_user_model
 from ..report import compared, wording
@@ -49,13 +52,17 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
         except SideCannotStart:
             if side not in plan.optional:
                 raise
+    return result_of(_verdict_of(found), compared.summary(found), findings=compared.as_json(found))
+
+
+def _verdict_of(found: Compared) -> Verdict:
+    if found.costs and found.costs.fails:
+        return Verdict.BEYOND_BAR
     if found.is_open:
-        ending = Verdict.CANNOT_TELL
-    elif all(sample.ok for sample in found.samples):
-        ending = Verdict.WITHIN_BAR
-    else:
-        ending = Verdict.BEYOND_BAR
-    return result_of(ending, compared.summary(found), findings=compared.as_json(found))
+        return Verdict.CANNOT_TELL
+    if not all(sample.ok for sample in found.samples):
+        return Verdict.BEYOND_BAR
+    return Verdict.CANNOT_TELL if found.costs and found.costs.whole.is_open else Verdict.WITHIN_BAR
 
 
 def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, pool: Pool, control: Control) -> Compared:
@@ -78,12 +85,17 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
     measures = Measures(comparator.metric, comparator.tolerance, sum((sample.score for sample in results), Score()))
     results = _as_a_whole(results, measures.ruling)
     _refuse_to_pass_unseen(results, side)
+    costs = _measure(sides) if options.ratio and not any(sample.fault for sample in results) else None
+    are_pooled = comparator.metric.decides and not comparator.metric.judges_text
+    command = _reduce_command(results, side, replace(options, slower=None, memory=None), are_pooled)
+    if costs and costs.fails:
+        command = command_line(options.words_to_reduce(str(side.own_settings())))
     return Compared(
         _name_of_truth(job),
         str(side.own_settings()),
         measures,
         results,
-        _reduce_command(results, side, options, comparator.metric.decides and not comparator.metric.judges_text),
+        command,
         [
             *plan.notes,
             *reference.notes,
@@ -94,7 +106,23 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
             *notes.on_metric(user_model.metric),
         ],
         Texts(partings, decoder.language) if decoder else None,
+        costs,
     )
+
+
+def _measure(sides: "_Sides") -> Costs:
+    """Measure the first samples on both sides. An original runs on the target, as its conversion does."""
+    truth, user_model, options = sides.truth, sides.user_model, sides.job.options
+    assert isinstance(truth, ModelSession)
+    sides.job.control.show("measure")
+    feeds = [sample.arrays for sample in itertools.islice(_samples(user_model, options), MOST_FEEDS)]
+    feeds = [{**feeds[0], **feed} for feed in feeds]  # later samples leave out their state
+    for session in (truth, sides.target):
+        session.runner.release()
+    runner = sides.comparator.target if truth.link else truth.runner
+    reference = truth.model.as_written_case([truth.link.feed(feed) if truth.link else feed for feed in feeds])
+    target = Subject(sides.target.runner, user_model.file.as_written_case(feeds), user_model.file.loadable_path)
+    return measure_whole(options, Subject(runner, reference, truth.model.loadable_path), target, sides.timeouts[1])
 
 
 class _Sides(NamedTuple):
@@ -237,7 +265,8 @@ def _judge_batch(
         errors = {name: figures.relative_error for name, figures in score.figures.items()}
         all_nan = [name for name, array in zip(outputs, expected.runs[index]) if name in errors and is_all_nan(array)]
         is_right = metric.ruling(score, comparator.tolerance) is not Ruling.WRONG
-        yield SampleResult(sample.name, is_right, errors, None, sample.is_whole_file, score, all_nan)
+        seconds = expected.last_run_seconds, actual.last_run_seconds
+        yield SampleResult(sample.name, is_right, errors, None, sample.is_whole_file, score, all_nan, seconds=seconds)
 
 
 def _as_a_whole(results: list[SampleResult], ruling: Ruling) -> list[SampleResult]:

@@ -6,12 +6,14 @@ from pathlib import Path
 from ..control import Control
 from ..diagnose import conversion, export, generation, notes
 from ..diagnose.conversion import Converted
+from ..diagnose.cost import CostDiagnosis
+from ..diagnose.cost_conversion import report_on_conversion
 from ..diagnose.export_fix import NewFile, Suspects
 from ..diagnose.fix import add_fix
 from ..diagnose.generation import TrueText
 from ..diagnose.loop import Diagnosis, diagnose
 from ..diagnose.model import Repaired, repair_model
-from ..diagnose.own_export import OwnExport
+from ..diagnose.own_export import OwnExport, report_without_graph
 from ..diagnose.whole_model import OnlyTheTargetRuns, WholeModel, run_users_model
 from ..errors import InvalidGraph, SideCannotStart, Unloadable, UsageError
 from ..explain.conclusions import AboutConversion
@@ -57,12 +59,31 @@ def command(options: Options, plan: Plan, pool: Pool, control: Control) -> Resul
             graft = _graft(options, error)
             user_model = load_user_model(options, plan, pool, graft.model)
         except InvalidGraph:
-            return publish(
-                _with_note_on_earlier_fix(conversion.report_unloadable(job, str(error)), options), job.outputs
-            )
+            report = conversion.report_unloadable(job, str(error))
+            report = report_without_graph(job, report) if job.module else report
+            return publish(_with_note_on_earlier_fix(report, options), job.outputs)
     if options.fix:
         fixed_file.check(options.fix, user_model.file.weight_paths)
+    if options.ratio:
+        return _reduce_cost(job, user_model)
     return _Reduction(job, user_model, graft).result()
+
+
+def _reduce_cost(job: Job, user_model: UserModel) -> Result:
+    """Answer --slower or --memory for the first target. A model that does not run there is reduced for that."""
+    job.control.show("compare", user_model.case.node_count)
+    whole = run_users_model(job, user_model, job.plan.required_target)
+    if whole.trial.failure and not whole.trial.mismatch:
+        note = "The model does not run on the target, so it was not measured."
+        job = replace(job, plan=replace(job.plan, notes=[*job.plan.notes, note]))
+        return _Reduction(job, user_model, None).result()
+    if isinstance(job.options.original, Path):
+        report = report_on_conversion(job, job.options.original, whole)
+    else:
+        report = CostDiagnosis.of(job, whole).report()
+    job.control.show("publish")
+    report = _with_note_on_earlier_fix(report, job.options)
+    return publish(report, job.outputs, user_model.names, is_final=not job.control.should_stop())
 
 
 def _graft(options: Options, error: InvalidGraph) -> Repair:

@@ -177,7 +177,10 @@ def _find_opsets(comparator: Comparator, small: Case, whole: Case) -> Iterator[C
     """Yield the conversions to a neighbouring opset that cure the small case. Engines often read each one anew."""
     own = versions.opset_of(whole.model)
     neighbours: set[int] = set()
-    for node in small.nodes if comparator.reference and not comparator.target.side.engine.optimizes else ():
+    side = comparator.target.side
+    # An accelerator's provider often lacks the newest version of an operator, and leaves that node to the CPU.
+    may_differ_by_opset = not side.engine.optimizes or (comparator.judges_cost and not side.is_on_cpu)
+    for node in small.nodes if comparator.reference and may_differ_by_opset else ():
         starts = [version.since_version for version in onnx_versions(node.domain, node.op_type) if not node.domain]
         neighbours.update(
             [start - 1 for start in starts if start <= own][:1], [one for one in starts if one > own][-1:]

@@ -248,17 +248,21 @@ def _restore_fewest_regions(job: Job, converted: Converted, search: RankedRegion
         chosen, weights = blame.find_fewest_regions(trials, chosen_first, wants_8_bits)
     assert converted.measured
     cut_short = ["The search was cut short, so fewer regions may do."] if trials.was_cut_short and chosen else []
-    restored = _write_model(job, search.start, regions.restore(chosen, weights)) if chosen else None
+    restored = write_restored(job, search.start, regions.restore(chosen, weights)) if chosen else None
     return replace(
         converted,
         user_model=restored or converted.user_model,
-        measured=describing.describe_regions(converted.measured, chosen, trials),
+        measured=_describe(converted.measured, chosen, trials),
         notes=[*converted.notes, *cut_short],
         search=search,
         chosen=chosen,
         in_8_bits=[pair.users_name(name) for name in weights],
         unseen=unseen,
     )
+
+
+def _describe(measured: Conversion, chosen: Sequence[str], trials: Restorations) -> Conversion:
+    return describing.describe_regions(measured, chosen, trials.regions, lambda some: trials.trial(some).relative_error)
 
 
 def _on_our_samples(search: RankedRegions, truth: Outcome, comparator: Comparator) -> Restorations | None:
@@ -289,8 +293,8 @@ def _restore_until_it_runs(
     if not chosen:
         return replace(converted, measured=None if failure.stage != "run" else converted.measured, runs=False)
     assert converted.measured
-    running = _write_model(job, given, regions.restore(chosen))
-    measured = describing.describe_regions(converted.measured, chosen, trials)
+    running = write_restored(job, given, regions.restore(chosen))
+    measured = _describe(converted.measured, chosen, trials)
     converted = replace(converted, user_model=running, measured=measured)
     if still_wrong := trials.trial(chosen).mismatch:
         pair = make_pair(original, running.file, link, given.feeds)
@@ -335,7 +339,7 @@ def _name_lost_shapes(given: UserModel, restored: UserModel, comparator: Compara
     return ""
 
 
-def _write_model(job: Job, user_model: UserModel, case: Case) -> UserModel:
+def write_restored(job: Job, user_model: UserModel, case: Case) -> UserModel:
     path = Path(mkdtemp(dir=job.pool.folder), user_model.file.path.name)
     save.write_model(case.model, case.folder, path)
     return user_model.with_file(model_file.load(path))

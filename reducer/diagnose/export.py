@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from onnx import ModelProto
 
 from ..conversion.tolerance import PLAIN, adds_quantization, default_tolerance
 from ..explain.conclusions import BadExport, Conclusion, ExportRounds, InvalidConversion, Misnamed, OpenConversion
@@ -16,7 +17,7 @@ from ..export.search import ModuleSearch, WrongExport
 from ..export.trials import Exporter, Lab
 from ..export.truth import TorchTruth
 from ..job import Job
-from ..model import cut, graph, tensors
+from ..model import cut, graph, inputs, tensors, versions
 from ..model.case import Feed
 from ..model.names import dynamo_scopes
 from ..options import DYNAMO, TRACE
@@ -50,7 +51,7 @@ def judge_export(job: Job, user_model: UserModel) -> tuple[Converted, Suspects]:
     on_target = on_target.with_metric(feeds=user_model.feeds)
     measured = Conversion(trial.relative_error, comparator.measure(user_model.case, trial), "export")
     converted = Converted(user_model, user_model, expected, on_target, measured, notes=truth.notes)
-    suspects = Suspects(truth, _exporter_of(user_model))
+    suspects = Suspects(truth, exporter_of(user_model.file.as_written))
     if trial.failure is None:
         return converted, suspects
     if trial.is_open and measured.measures:
@@ -109,11 +110,11 @@ def _first_trial(
     return user_model, expected, comparator, trial
 
 
-def _exporter_of(user_model: UserModel) -> Exporter:
-    """Return the exporter that has written a file, as far as its nodes tell."""
-    model, opset = user_model.file.as_written, user_model.case.opsets.get("", 0)
+def exporter_of(model: ModelProto) -> Exporter:
+    """Return the exporter that has written a model, as far as its nodes tell."""
+    opset, ports = versions.opset_of(model), inputs.ports(model.graph.input).values()
     is_dynamo = any(dynamo_scopes(node) is not None or node.name.startswith("node_") for node in model.graph.node)
-    is_open = any(not isinstance(dim, int) for port in input_ports(user_model.file).values() for dim in port.dims or ())
+    is_open = any(not isinstance(dim, int) for port in ports for dim in port.dims or ())
     return Exporter(
         DYNAMO if is_dynamo else TRACE, None if is_dynamo and opset < FIRST_DYNAMO_OPSET else opset, is_open
     )

@@ -1,8 +1,12 @@
-"""For a MODEL that is a PyTorch module: export it, or else find the modules and functions that raise alone."""
+"""Work with a PyTorch module for which there is no usable ONNX file.
+
+If it is the MODEL, it is exported, or else the modules and functions that raise alone are found.
+"""
 
 import itertools
 import math
 import shutil
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,14 +14,15 @@ from onnx import TensorProto
 
 from ..errors import UsageError
 from ..explain.conclusions import ExportRaises
-from ..explain.conversions import Conversion, Reason
+from ..explain.conversions import Conversion, Reason, WrongModule
 from ..explain.findings import Finding, Measured, Report
-from ..export.calls import Recording
+from ..export.calls import Recording, scopes_of
 from ..export.lines import Way, open_axes
 from ..export.trials import Exporter, Lab, NewExport, Raised
-from ..export.truth import Caller, TorchTruth
+from ..export.truth import Caller, TorchTruth, find_truth
 from ..job import Job
-from ..model import edits, inputs, tensors
+from ..model import edits, generate, inputs, tensors
+from ..model import load as model_file
 from ..model.case import Feed
 from ..model.inputs import NamedSample, Port
 from ..model.load import ModelFile
@@ -25,6 +30,7 @@ from ..oracle.prepare import UserModel, make_user_model
 from ..runtime.runners import runner_for
 from ..standalone.compare import Tolerance
 from ..thresholds import FLOAT32_TOLERANCE
+from .export import exporter_of
 from .export_fix import NewFile, Suspects, at_other_sizes, choose_example, export_whole
 from .export_reasons import ExporterTest
 
@@ -96,9 +102,13 @@ class OwnExport:
         report = Report(
             findings, None, self.exporter.label, 0, notes, conversion=measured, given_flags=job.options.given_flags
         )
+        return self.add_fix(report, Suspects(self.truth, self.exporter).with_modules(modules, test))
+
+    def add_fix(self, report: Report, suspects: Suspects) -> Report:
+        """With --fix, write a new export, and return the report with it."""
+        job = self.job
         if not job.options.fix:
             return report
-        suspects = Suspects(self.truth, self.exporter).with_modules(modules, test)
         new = NewFile(
             job, suspects, self.feeds, self.truth.run(self.feeds), self._with_samples, Measured(None, None, 0)
         )
@@ -108,6 +118,36 @@ class OwnExport:
         taken = ({name: array for name, array in feed.items() if name in file.inputs} for feed in self.feeds)
         options = replace(self.job.options, shapes=())
         return make_user_model(file, [NamedSample("", feed) for feed in taken], options, self.job.plan, self.job.pool)
+
+
+def report_without_graph(job: Job, report: Report) -> Report:
+    """Add the module of the invalid node, and a new export, to the report on an export whose nodes make no graph."""
+    assert job.module
+    model, [finding] = model_file.parse(job.options.model), report.findings
+    main, outputs = model.graph, list(inputs.ports(model.graph.output).values())
+    ports = {
+        name: port
+        for name, port in inputs.ports(main.input, {one.name for one in main.initializer}).items()
+        if port.required
+    }
+    guesses = generate.guesses(list(ports.values()), generate.parse_shapes(job.options.shapes, ports), job.options.seed)
+    feeds: list[Feed] = [*inputs.read_samples(job.options.inputs, ports)] or [next(guesses)]
+    truth = find_truth(Caller(job.module, ports), outputs, feeds[0], lambda: ())
+    recording, modules = Recording.of(truth, feeds[0]), []
+    named = [at for at, node in enumerate(main.node) if node.name in finding.node_names]
+    if recording and named:
+        name = max(scopes_of(main.node, recording.calls)[named[0]].modules, key=len)
+        kind = recording.calls.all[recording.calls.by_module[name][0]].kind
+        modules.append(WrongModule(name, kind, math.inf, [main.node[named[0]].name], Reason.UNKNOWN, ()))
+    made = Counter(name for node in main.node for name in node.output)
+    notes = [
+        f"The exporter has also given the name '{port.name}' to another value. Choose another in output_names."
+        for port in outputs
+        if made[port.name] > 1
+    ]
+    report = replace(report, conversion=Conversion(None, None, "export", modules=modules), notes=[*truth.notes, *notes])
+    own = OwnExport(job, truth, feeds, exporter_of(model))
+    return own.add_fix(report, Suspects(truth, own.exporter))
 
 
 def _read_inputs(job: Job, first_parameter: str) -> tuple[list[Feed], dict[str, Port]]:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..oracle.cost import Cost
+from ..oracle.failure import SLOW
 from ..oracle.metric import Measures
 from ..oracle.validity import Complaint
 from ..repair.flaws import Flaw, Repair
@@ -13,6 +15,7 @@ from ..runtime.providers import INT8, Setting
 from ..runtime.sides import Side
 from ..standalone.compare import Tolerance
 from .conversions import Conversion, Reason, WrongModule
+from .costs import Costs
 from .observed import InputChange, Match
 
 
@@ -353,3 +356,54 @@ class Observed(Conclusion):
     @property
     def nodes(self) -> Sequence[str]:
         return self.between_sides.nodes if self.match.roles else ()
+
+
+@dataclass(frozen=True)
+class CostlyNodes(Conclusion):
+    """Some nodes hold a share of the gap in time or memory, show it on their own, and the finding has their repro."""
+
+    costs: Costs
+    share: float
+    alone: float  # their own ratio, with the user's values
+    shares: Mapping[str, float]  # of each place, by the name of its last node
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.SLOW if self.costs.gauge.kind == SLOW else Verdict.MEMORY
+
+
+@dataclass(frozen=True)
+class CostlyAsAWhole(Conclusion):
+    """The model is beyond the ratio, and no few nodes hold the gap."""
+
+    costs: Costs
+    is_feeding: bool = False  # it is within the ratio once its inputs and outputs stay on the GPU
+    was_stopped: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.SLOW_AS_A_WHOLE if self.costs.gauge.kind == SLOW else Verdict.MEMORY_AS_A_WHOLE
+
+
+@dataclass(frozen=True)
+class CostlyConversion(AboutConversion):
+    """The converted model is beyond the ratio against its original."""
+
+    costs: Costs
+    found: Conversion
+    restored: Cost | None  # with the regions restored
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        return self.found.converted_nodes
+
+
+@dataclass(frozen=True)
+class WithinRatio(Conclusion):
+    """The target is within the ratio, or the noise leaves that open."""
+
+    costs: Costs
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.UNDECIDED if self.costs.whole.is_open else Verdict.AGREE

@@ -1,12 +1,12 @@
 """What was found about a conversion or an export, as plain data in the user's names."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ..conversion import tolerance
-from ..conversion.blame import Restorations
+from ..conversion.restore import Regions
 from ..model.case import Case
 from ..model.graph import key_of
 from ..model.names import modules_by_node
@@ -25,6 +25,7 @@ class Region(NamedTuple):
     # The error once this region and all earlier ones are restored; None if that was not measured, or does not run.
     error_left: float | None
     modules: Sequence[str] = ()  # the PyTorch modules of the original's nodes, where the exporter has noted them
+    share_of_gap: float | None = None  # where the trouble is time or memory; 0 if it is not known
 
 
 class Reason(enum.Enum):
@@ -83,9 +84,11 @@ class Conversion:
         return list(dict.fromkeys([*(node for region in self.regions for node in region.original), *self.renamed]))
 
 
-def describe_regions(measured: Conversion, chosen: Sequence[str], trials: Restorations) -> Conversion:
+def describe_regions(
+    measured: Conversion, chosen: Sequence[str], regions: Regions, error_with: Callable[[Sequence[str]], float | None]
+) -> Conversion:
     """Return `measured` with the `chosen` regions added to its own, and with the errors along the model."""
-    regions, pair = trials.regions, trials.regions.pair
+    pair = regions.pair
     described, modules = list(measured.regions), modules_by_node(pair.original.model)
     for count, name in enumerate(chosen, 1):
         is_measured = len(chosen) <= ERRORS_MEASURED or count == len(chosen)
@@ -94,7 +97,7 @@ def describe_regions(measured: Conversion, chosen: Sequence[str], trials: Restor
             Region(
                 _names(pair.converted, regions.in_converted.get(name, set())),
                 [pair.users_name(node) for node in nodes],
-                trials.trial(chosen[:count]).relative_error if is_measured else None,
+                error_with(chosen[:count]) if is_measured else None,
                 list(dict.fromkeys(modules[node] for node in nodes if node in modules)),
             )
         )

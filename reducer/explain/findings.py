@@ -26,6 +26,7 @@ from ..search.state import FailingCase
 from ..standalone.compare import Tolerance
 from .conclusions import Conclusion, UsersNode
 from .conversions import Conversion
+from .costs import Costs, ReproCost
 from .locate import Diagram, Point
 from .texts import Parting, Texts
 
@@ -105,6 +106,7 @@ class Repro:
     is_plainly_wrong: bool = False  # wrong by its relative error, which a short script can check
     snippet: str = ""  # a short script that has shown the failure
     model_is_invalid: bool = False  # ONNX's checker refuses both the repro and the user's model
+    cost: ReproCost | None = None  # where the failure is about time or memory
 
     @property
     def operators(self) -> list[str]:
@@ -210,6 +212,7 @@ class Fix:
     parts: Sequence[FixedPart] = ()  # where no single file can be right
     uncured: Sequence[str] | None = None  # the nodes that still fail, if the file holds only some cures
     original: Measured | None = None  # the --original, on the same side
+    is_about_cost: bool = False  # `is_right` then says whether it is within the ratio of --slower or --memory
     way: Way | None = None  # for a new export
     export_lines: Sequence[str] = ()  # the Python that made it
 
@@ -298,6 +301,7 @@ class Report:
     passes: bool = False  # whether the user's model, as it is, passes on the target
     given_flags: frozenset[str] = frozenset()
     texts: Texts | None = None  # with --generate
+    costs: Costs | None = None  # with --slower or --memory
 
     @property
     def most_severe(self) -> Finding:
@@ -312,6 +316,8 @@ class Report:
 
         Among several causes, that is None for one whose error has no size: a crash, a NaN or another label.
         """
+        if self.costs:  # a cause's error is then its share of the gap
+            return finding.error or None
         total = sum(cause.error for cause in self.causes if math.isfinite(cause.error))
         if len(self.causes) == 1:
             return 1.0
@@ -330,6 +336,7 @@ class SampleResult:
     score: Score = field(default_factory=Score)
     all_nan: Sequence[str] = ()  # the outputs in which there was no number to compare
     partings: Sequence[Parting] = ()  # with --generate, the texts of each row
+    seconds: tuple[float, float] | None = None  # of its run on the truth and on the target
 
     @property
     def severity(self) -> tuple[bool, bool, float]:
@@ -347,10 +354,17 @@ class Compared:
     command: str  # the command that reduces the worst sample
     notes: Sequence[str]
     texts: Texts | None = None  # with --generate
+    costs: Costs | None = None  # with --slower or --memory
 
     @property
     def is_open(self) -> bool:
         return self.measures.ruling.is_open and not any(sample.fault for sample in self.samples)
+
+    @property
+    def seconds(self) -> tuple[float, float] | None:
+        """The time of the fastest sample on the truth and on the target, which ran at the same time."""
+        pairs = [sample.seconds for sample in self.samples if sample.seconds and all(sample.seconds)]
+        return (min(pair[0] for pair in pairs), min(pair[1] for pair in pairs)) if pairs else None
 
 
 @dataclass(frozen=True)

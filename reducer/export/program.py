@@ -146,9 +146,10 @@ class Program:
         """Return each step as a line for the user, with the shapes of its tensors."""
 
         def shape_of(read: Read) -> str:
-            return f"Tensor{list(self.operands[read.operand].shape)}"
+            operand = self.operands[read.operand]
+            return f"{'Tensor' if operand.type == 'float32' else operand.type}{list(operand.shape)}"
 
-        return [_call(step, shape_of) for step in self.steps]
+        return [_call(step, shape_of).replace("_ = 1 if ", "if ").removesuffix(" else 0") for step in self.steps]
 
     def model_source(self) -> str:
         """Return Python that defines `model`, with all that an export of it depends on."""

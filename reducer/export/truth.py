@@ -3,8 +3,8 @@
 Nothing says how that was. So where the names leave it open, the ways are tried until one gives the export's outputs.
 """
 
-import itertools
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ PACKS = (
     "Under torch.no_grad(), nn.TransformerEncoder leaves zeros at padded positions, and no export does. Your module "
     "was run without that fast path. In your own comparison, ignore those positions."
 )
-MOST_WIRINGS = 64
+KEY_ERROR = re.compile(r"'([^']+)'")  # all that Python says of a missing key
 SECONDS_FOR_WIRINGS = 30  # spent only once some wiring has run
 
 
@@ -64,24 +64,32 @@ class Caller:
 
     def try_wirings(self, feed: Feed) -> Iterator[Called]:
         """Yield the wirings that run, with their results. Raise UsageError if none does."""
-        first_error, deadline = "", math.inf
+        forward, errors, deadline = Forward(self.about["parameters"]), dict[str, str](), math.inf
         for typed in self._in_types(feed):
-            for wiring in itertools.islice(Forward(self.about["parameters"]).wirings(typed), MOST_WIRINGS):
-                if time.monotonic() > deadline:
-                    return
+            keys: list[str] = []
+            waiting = list(forward.wirings(typed))
+            while waiting and time.monotonic() < deadline:
+                wiring = waiting.pop(0)
+                if wiring.code() in errors:
+                    continue
                 answer = self.ask({"for": "outputs", "call": wiring.code()}, feed)
+                errors[wiring.code()] = answer.error
                 if answer.fields.get("crashed"):
                     raise UsageError(f"PyTorch cannot run {wiring.code()}: {answer.error}")
-                if answer.error:
-                    first_error = first_error or f"{wiring.code()}: {last_words(answer.error)}"
-                    continue
-                deadline = min(deadline, time.monotonic() + SECONDS_FOR_WIRINGS)
-                yield Called(wiring, answer.fields["keys"], answer.fields["paths"], answer.arrays)
+                if not answer.error:
+                    deadline = min(deadline, time.monotonic() + SECONDS_FOR_WIRINGS)
+                    yield Called(wiring, answer.fields["keys"], answer.fields["paths"], answer.arrays)
+                if (missing := KEY_ERROR.fullmatch(answer.error)) and missing[1] not in keys:
+                    keys.append(missing[1])
+                    waiting[:0] = forward.wirings(typed, keys)
+                elif (len(errors) == 1 or not answer.error) and not _sets_a_flag(wiring):
+                    waiting[:0] = forward.with_other_flags(wiring)
             if deadline < math.inf:
                 return
+        call, error = next(iter(errors.items()))
         raise UsageError(
-            f"PyTorch cannot run {first_error}; if the module takes its arguments in another form, "
-            "return a wrapper that takes the ONNX model's inputs"
+            f"PyTorch cannot run {call}: {last_words(error)}; {len(errors) - 1} other forms of that call fail too, "
+            "so return a wrapper that takes the ONNX model's inputs"
         )
 
     def _in_types(self, feed: Feed) -> Iterator[dict[str, str]]:
@@ -97,6 +105,10 @@ class Caller:
             }
         if pairs := [name for name in own if feed[name].shape[-1:] == (2,) and "float" in kinds[name]]:
             yield own | {name: f"torch.view_as_complex({own[name]})" for name in pairs}
+
+
+def _sets_a_flag(wiring: Wiring) -> bool:
+    return any(value in ("True", "False") for _, value in wiring.placed)
 
 
 def _torch_type(port: Port, array: np.ndarray) -> str:
@@ -179,7 +191,8 @@ def find_truth(
                 break
     if best is None:
         raise UsageError(
-            f"the PyTorch model gives {most_tensors} tensors, and the ONNX model has {len(outputs)} outputs"
+            f"the PyTorch model gives {most_tensors} tensors, and the ONNX model has {len(outputs)} outputs; "
+            "return a wrapper that calls it as your export did"
         )
     best.notes = [*caller.module.notes, *_notes_on_call(best, feed, is_right=gap(best) < FLOAT32_TOLERANCE)]
     return best

@@ -70,6 +70,11 @@ class Comparator:
         return not self.tolerance.share
 
     @property
+    def judges_cost(self) -> bool:
+        """Whether a trial is about time or memory."""
+        return False
+
+    @property
     def lowered(self) -> str:
         """The coarser type in which a side computes float32 tensors, if any."""
         return side_settings.coarsest_type([self.target.lowered, self.reference.lowered if self.reference else ""])

@@ -9,6 +9,7 @@ from ..standalone.compare import gist
 from ..thresholds import LARGE_ERRORS
 
 MISMATCHES = ("values", "nonfinite", "shape")  # from the least severe to the most severe
+SLOW, MEMORY = "slow", "memory"
 SMALLEST_TELLING_GAP = 1e-5
 
 
@@ -16,13 +17,14 @@ SMALLEST_TELLING_GAP = 1e-5
 class Failure:
     """A failure describes how a trial has failed."""
 
-    kind: str  # one of MISMATCHES, or "error", "crash", "hang" or "check"
+    kind: str  # one of MISMATCHES, or "error", "crash", "hang", "check", "slow" or "memory"
     run: int = 0
     stage: str = ""
     text: str = ""
     output: str = ""
     relative_error: float = 0.0  # relative to the output's largest values
     gap: float = 0.0  # the largest absolute difference
+    ratio: float = 0.0  # of the target's time or memory to the reference's
     finite_reference: bool = True
     on_provider: frozenset[str] | None = None  # the nodes that the target's provider took, where the release tells
 

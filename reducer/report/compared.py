@@ -5,7 +5,7 @@ from typing import Any
 
 from ..explain.findings import Compared, SampleResult
 from ..oracle.metric import Measures
-from . import measures, texts, wording
+from . import costs, measures, texts, wording
 from .layout import Rows, labelled, lay_out_summary
 from .summary import brief
 
@@ -31,12 +31,29 @@ def summary(found: Compared) -> str:
     rows += labelled(
         "Worst", [f"{one.name}: {_describe_sample(one, measured)}" for one in named[: SAMPLES_NAMED if wrong else 1]]
     )
+    if found.costs:
+        rows += costs.rows(found.costs)
+    elif found.seconds:
+        truth, target = (
+            f"{seconds * 1000:,.3g} ms" if seconds < 1 else f"{seconds:,.1f} s" for seconds in found.seconds
+        )
+        rows.append(
+            ("Time", f"about {target} on the target and {truth} on the reference; --slower RATIO measures with care")
+        )
     rows += [("Note", note) for note in found.notes]
+    if found.costs and found.costs.whole.is_open and not wrong:
+        step = "Run it again on a quiet machine, or add cores=1 to both sides."
     return f"{_answer(found)}\n\n{lay_out_summary(rows, '', measures.ask(measured).advice if found.is_open else step)}"
 
 
 def _answer(found: Compared) -> str:
     wrong, total = sum(not sample.ok for sample in found.samples), wording.count(len(found.samples), "sample")
+    if found.costs and found.costs.fails:
+        return f"The model fails: the target {costs.symptom(found.costs)}{', and its outputs differ' * bool(wrong)}."
+    if found.costs and found.costs.whole.is_open and not wrong:
+        return f"It cannot tell: the target {costs.symptom(found.costs)}, but the noise is too large."
+    if found.costs and not wrong and not found.is_open:
+        return f"The model passes: {total} passed, and the target {costs.symptom(found.costs)}."
     if found.is_open:
         return f"It cannot tell: on {total}, {measures.ask(found.measures).doubt}."
     has_fault = any(sample.fault for sample in found.samples)
@@ -70,6 +87,8 @@ def as_json(found: Compared) -> dict[str, Any]:
         "measures": measures.as_json(found.measures),
         "generation": texts.as_json(found.texts),
         "samples": samples,
+        "seconds": dict(zip(("reference", "target"), found.seconds)) if found.seconds else None,
+        "cost": costs.as_json(found.costs),
         "next_command": found.command or None,
         "notes": list(found.notes),
     }

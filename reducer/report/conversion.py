@@ -18,7 +18,7 @@ REASONS = {
     Reason.BRANCH: "Tracing froze a branch: its nodes are of a submodule that this input skips. Use torch.cond.",
     Reason.SIZE: (
         "The export froze a size: a new one with this input as the example is right. Keep Python numbers, such as "
-        "len(x), out of shapes."
+        "len(x), out of shapes, or use the dynamo exporter."
     ),
     Reason.FROZEN: (
         "Tracing froze a branch, a size or a value: a new export with this input as the example is right. "
@@ -28,7 +28,7 @@ REASONS = {
         "A new export with this input as the example is right. So yours froze a branch or a value, or it is from "
         "other weights, other code or another release of the exporter."
     ),
-    Reason.OPERATOR: "The exporter gets this wrong: a new export is wrong too, on two engines.",
+    Reason.OPERATOR: "The exporter gets this wrong: a new export is wrong too, and a second engine agrees.",
     Reason.OPSET: "The exporter gets this wrong at your opset. Without opset_version, a new export is right.",
     Reason.REFERENCE: "Another engine gives PyTorch's result, so it is the runtime that is wrong.",
     Reason.UNCONFIRMED: "A new export is wrong too, but no second engine has confirmed that, so it may be the runtime.",
@@ -63,10 +63,11 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
     listed += labelled("Modules", lines)
     if not found.regions:
         return listed
+    state = "within your ratio" if found.regions[0].share_of_gap is not None else "right"
     listed.append(
         (
             "Restore",
-            f"With {wording.count(len(found.regions), 'region')} of the original, it is right. The most severe first:",
+            f"With {wording.count(len(found.regions), 'region')} of the original, it is {state}. The worst first:",
         )
     )
     shown = found.regions if len(found.regions) <= REGIONS_NAMED else found.regions[: REGIONS_NAMED - 1]
@@ -76,7 +77,8 @@ def rows(found: Conversion) -> list[tuple[str, str]]:
             nodes += f" in {wording.some(region.modules, 2)}"
         if region.converted != region.original:
             nodes += f" (now {wording.some(region.converted[::-1], 1)})"
-        listed.append(("", f"  {nodes}" if region.error_left is None else f"  {nodes}: {_describe_error_left(region)}"))
+        is_measured = region.error_left is not None or region.share_of_gap
+        listed.append(("", f"  {nodes}: {_describe_error_left(region)}" if is_measured else f"  {nodes}"))
     if len(shown) < len(found.regions):
         listed.append(("", f"  {len(found.regions) - len(shown)} more: {_describe_error_left(found.regions[-1])}"))
     if found.option:
@@ -102,10 +104,11 @@ def section(found: Conversion) -> list[str]:
         "the error that arises in each region, when it is fed the original's values": found.local_errors,
     }
     cells = [(", ".join(one.converted), ", ".join(one.original), _describe_error_left(one)) for one in found.regions]
+    plot = f"<h2>Error along your model</h2>{layout.plot_errors(lines, found.region_ways, 'restored')}"
     parts = [
         f"<p>{escape(size(found))}</p>",
-        f"<h2>Error along your model</h2>{layout.plot_errors(lines, found.region_ways, 'restored')}",
-        "<h2>The regions that make it right</h2>",
+        plot if found.errors else "",
+        "<h2>The regions to restore</h2>",
         layout.html_table(cells, ("In the converted model", "In the original", "With it and those above")),
     ]
     if found.option and found.regions:
@@ -146,6 +149,8 @@ def as_json(found: Conversion) -> dict[str, Any]:
 
 def _describe_error_left(region: Region) -> str:
     """Describe the error that is left once this region and those before it are restored."""
+    if region.share_of_gap:
+        return f"about {wording.percent(region.share_of_gap)} of the gap"
     return "not measured" if region.error_left is None else f"then {wording.describe_error(region.error_left)}"
 
 
@@ -171,10 +176,10 @@ def _describe_module(module: WrongModule, with_reason: bool = True) -> list[str]
     symptom = (
         wording.describe_error(module.relative_error)
         if math.isfinite(module.relative_error)
-        else "its nodes fail, or give another shape or NaN"
+        else "its nodes do not run, or do not give the same shapes and finite values"
     )
     if not module.nodes:
-        symptom = f"it has no nodes, and without it {symptom}"
+        symptom = f"the export has lost it, so {symptom}"
     if module.reason is Reason.STATE:
         symptom = wording.describe_error(module.relative_error)
     elif module.reason is Reason.RAISES:

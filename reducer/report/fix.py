@@ -32,7 +32,9 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
         found.append(("Original", _describe_cost(fix.original)))
     found += [("Before", _describe_run(fix.before) if fix.before.size else ""), ("After", _describe_run(fix.after))]
     found += [("", line) for line in (measures.describe_outputs(fix.after.measures) if fix.after.measures else ())]
-    if fix.uncured is not None:
+    if fix.is_about_cost:
+        found.append(("Left", "" if fix.is_right else "It is clearly better, but still beyond your ratio."))
+    elif fix.uncured is not None:
         found.append(("Left", f"No cure was found for {wording.some(fix.uncured, NODES_NAMED) or 'the rest'}."))
     elif not fix.is_right:
         found.append(("", "What is left comes from rounding or from random numbers, and not from a bug."))
@@ -49,6 +51,8 @@ def _claim(fix: Fix) -> str:
     subject = f"{fix.files[0]} (private)"
     if fix.parts:
         subject = f"The chain of {', '.join(str(part.file) for part in fix.parts)} (private)"
+    if fix.is_about_cost:
+        return f"{subject} gives the same outputs on {fix.side}, checked in a new process on {fix.checked_on}"
     if fix.uncured is not None and not fix.is_right:
         return f"{subject} holds the cures that were found, and is NOT yet right on {fix.side}"
     if fix.side.build_only:

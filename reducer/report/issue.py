@@ -9,6 +9,7 @@ import re
 import onnx
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from ..conversion.tolerance import QUANTIZED
 from ..cure.change import Change
 from ..explain.findings import PublicSetup, Repro
 from ..model import graph
@@ -19,7 +20,7 @@ from ..runtime.api_lines import native_command
 from ..runtime.sides import Side
 from ..standalone.compare import show
 from ..version import __version__
-from . import wording
+from . import costs, wording
 
 OPERATORS_IN_TITLE = 6
 PRINTED_INPUTS = 8
@@ -40,7 +41,9 @@ def issue(repro: Repro) -> str:
     """Return the text of repro.md."""
     wrong = repro.wrong_side
     side, release = (wrong.side, wrong.release) if wrong else (None, "")
-    fields = trackers.fields(trackers.Answers(_description(repro), _steps(repro), side, release, repro.machine))
+    is_quantized = any(map(QUANTIZED.search, repro.operators)) if repro.cost else None
+    answers = trackers.Answers(_description(repro), _steps(repro), side, release, repro.machine, is_quantized)
+    fields = trackers.fields(answers)
     warnings = [f"> **{line}**" for line in wording.warnings(repro.disclosure)]
     blocks = [
         f"<!-- {MARKER} -->",
@@ -59,7 +62,7 @@ def title(repro: Repro) -> str:
         return f"{operators}: a program {what}"
     side, change = repro.wrong_side.side, repro.explanation.workaround
     at_level = f" with {wording.name_level(side)}" if change and change.spares_optimizers else ""
-    tag = "[Web] " if side.engine is providers.WEB_RUNTIME else ""
+    tag = "[Performance] " if repro.cost else "[Web] " if side.engine is providers.WEB_RUNTIME else ""
     return f"{tag}{operators}: {wording.name_provider(side)} {what}{at_level}"
 
 
@@ -68,7 +71,10 @@ def _description(repro: Repro) -> str:
     user_model = f"With {wording.name_side(wrong.side)}, {_release(wrong)}" if wrong else "Our own program"
     model = f"a model of {wording.count(repro.case.node_count, 'node')}"
     sentences = [f"{user_model} {wording.failure(repro.failure, with_size=False)} on {model}."]
-    if right:
+    if right and repro.cost:
+        sentences.append(f"It is compared with {_release(right)}, with {wording.name_side(right.side)}.")
+        sentences += costs.of_repro(repro, repro.cost)
+    elif right:
         what = "The expected result is that of" if repro.failure.is_mismatch else "The model runs on"
         sentences.append(f"{what} {_release(right)} with {wording.name_side(right.side)}.")
     if size := wording.size(repro.failure):
@@ -104,7 +110,7 @@ def _steps(repro: Repro) -> str:
 
 def _model(repro: Repro) -> list[str]:
     blocks = [_listing("The model", readable_model(repro.case.model))]
-    if inputs := _inputs(repro.case):
+    if not repro.cost and (inputs := _inputs(repro.case)):
         heading = "Its inputs" if len(inputs) <= PRINTED_INPUTS else f"The first {PRINTED_INPUTS} of its inputs"
         blocks.append(_listing(heading, "\n".join(inputs[:PRINTED_INPUTS])))
     return blocks
@@ -169,6 +175,10 @@ def _with_attachment(repro: Repro) -> str:
         return "Open `repro.html` from the attached `repro.zip`. It runs with no click, and shows `REPRODUCED`."
     packages = wording.needs(setup.side.engine for setup in repro.setups.values())
     opening = f"Unpack the attached `repro.zip` and run this; it needs only {packages}."
+    if repro.cost:
+        opening += " It prints the figures of both sides." + " It draws the large inputs from a seed." * bool(
+            repro.cost.drawn
+        )
     if len(repro.case.feeds) > 1:
         opening += f" It feeds one session {len(repro.case.feeds)} times."
     for name, output in repro.case.state.items():

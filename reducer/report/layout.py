@@ -1,5 +1,6 @@
 """Lay out reports: tables for the terminal, and the HTML frame, tables and SVG pictures of the private pages."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -29,7 +30,8 @@ td:first-child { color: var(--soft); width: 9rem }
 svg { width: 100% } svg text { fill: var(--soft); font-size: 12px } svg .grid { stroke: var(--line) }
 svg polyline { fill: none; stroke: var(--plot); stroke-width: 2 } svg circle { fill: var(--plot) }
 svg .first text { fill: var(--plot) } svg .second polyline { stroke: none }
-svg .second circle, svg .second text { fill: var(--other) }
+svg .second circle, svg .second text, svg .other circle, svg .other text { fill: var(--other) }
+svg .other polyline { stroke: var(--other) }
 svg line.fault { stroke: var(--fault); stroke-width: 2; stroke-dasharray: 5 3 } svg text.fault { fill: var(--fault) }
 .graph { max-width: 34rem } .graph text { text-anchor: middle } .graph .title { fill: var(--ink); font-weight: 600 }
 .graph path { fill: none; stroke: var(--soft) } .graph rect { fill: var(--card); stroke: var(--line) }
@@ -171,9 +173,7 @@ def plot_errors(lines: Mapping[str, Sequence[Point]], marked_ways: Sequence[floa
         parts.append(_text(_x(marked_ways[0]), TOP - 9, "middle", mark, "fault"))
     for row, (style, (caption, points)) in enumerate(zip(STYLES, lines.items()), 1):
         parts.append(f'<g class="{style}">{_line(points)}{_text(_x(0.5), BOTTOM + 18 * row, "middle", caption)}</g>')
-    parts += [_text(LEFT, BOTTOM + 18, "start", "first node"), _text(RIGHT, BOTTOM + 18, "end", "last node")]
-    height = BOTTOM + 10 + 18 * len(lines)
-    return f'<svg viewBox="0 0 960 {height}" role="img" aria-label="Error along the model">{"".join(parts)}</svg>'
+    return _framed_plot(parts, len(lines), "Error along the model")
 
 
 def _line(points: Sequence[Point]) -> str:
@@ -182,8 +182,11 @@ def _line(points: Sequence[Point]) -> str:
 
 
 def _dot(point: Point) -> str:
-    tip = escape(f"{point.node}: {point.relative_error:.2g}")
-    return f'<circle cx="{_x(point.way)}" cy="{_y(point.relative_error)}" r="3"><title>{tip}</title></circle>'
+    return _circle(_x(point.way), _y(point.relative_error), f"{point.node}: {point.relative_error:.2g}")
+
+
+def _circle(x: float, y: float, tip: str) -> str:
+    return f'<circle cx="{x}" cy="{y}" r="3"><title>{escape(tip)}</title></circle>'
 
 
 def _text(x: float, y: float, anchor: str, text: str, style: str = "") -> str:
@@ -197,3 +200,33 @@ def _x(way: float) -> float:
 def _y(relative_error: float) -> float:
     power = min(max(math.log10(relative_error) if relative_error else LOWEST, LOWEST), HIGHEST)
     return round(BOTTOM - (BOTTOM - TOP) * (power - LOWEST) / (HIGHEST - LOWEST), 1)
+
+
+def plot_times(lines: Mapping[str, Sequence[tuple[float, str, float]]], marked_ways: Sequence[float]) -> str:
+    """Return an SVG plot of the time that has passed along a model. A point is a way, a node and its seconds."""
+    most = max(sum(seconds for _, _, seconds in points) for points in lines.values()) or 1
+
+    def level(seconds: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * seconds / most, 1)
+
+    parts = [f'<line class="fault" x1="{_x(way)}" x2="{_x(way)}" y1="{TOP - 4}" y2="{BOTTOM}"/>' for way in marked_ways]
+    for seconds in (0, most / 2, most):
+        parts.append(f'<line class="grid" x1="{LEFT}" x2="{RIGHT}" y1="{level(seconds)}" y2="{level(seconds)}"/>')
+        parts.append(_text(LEFT - 8, level(seconds) + 4, "end", f"{seconds * 1000:.3g} ms"))
+    for row, (style, (caption, points)) in enumerate(zip(("first", "other"), lines.items()), 1):
+        so_far = list(itertools.accumulate(seconds for _, _, seconds in points))
+        corners = " ".join(f"{_x(way)},{level(total)}" for (way, _, _), total in zip(points, so_far))
+        dots = [
+            _circle(_x(way), level(total), f"{node}: {seconds * 1000:.3g} ms")
+            for (way, node, seconds), total in zip(points, so_far)
+            if seconds > most / 50
+        ]
+        caption_text = _text(_x(0.5), BOTTOM + 18 * row, "middle", caption)
+        parts.append(f'<g class="{style}"><polyline points="{corners}"/>{"".join(dots)}{caption_text}</g>')
+    return _framed_plot(parts, len(lines), "Time along the model")
+
+
+def _framed_plot(parts: Sequence[str], captions: int, description: str) -> str:
+    ends = _text(LEFT, BOTTOM + 18, "start", "first node") + _text(RIGHT, BOTTOM + 18, "end", "last node")
+    frame = f'<svg viewBox="0 0 960 {BOTTOM + 10 + 18 * captions}" role="img" aria-label="{description}">'
+    return f"{frame}{''.join(parts)}{ends}</svg>"

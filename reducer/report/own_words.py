@@ -15,13 +15,13 @@ from ..export import narrow, program, trials
 from ..model import save
 from ..runtime import api_lines, machine, trackers
 from ..standalone import compare
-from . import issue, script, snippet, torch_repro, web_page, wording
+from . import costs, issue, script, snippet, torch_repro, web_page, wording
 
 
 @cache
 def by_suffix() -> dict[str, str]:
     """Return, for each kind of shared file, a text with all the words that our own code can put into it."""
-    issue_writers = (issue, snippet, api_lines, trackers, wording, compare, machine)
+    issue_writers = (issue, costs, snippet, api_lines, trackers, wording, compare, machine)
     experiments = (evidence, workarounds)
     folder = Path(standalone.__file__).parent
     copied = [path.read_text("utf-8") for path in (*folder.glob("*.py"), *folder.glob("engines/*.py"))]

@@ -11,7 +11,7 @@ from ..explain.findings import Finding, Report, Repro
 from ..model.names import Names
 from ..result import NO_FILES, OF_CONVERSIONS, Result, Verdict, Written, result_of
 from ..standalone.compare import show
-from . import conversion, fix, layout, measures, receipt, summary, texts, verdicts, wording
+from . import conversion, costs, fix, layout, measures, receipt, summary, texts, verdicts, wording
 from .files import OutputSet
 from .layout import draw_graph
 from .wording import describe_error
@@ -29,6 +29,8 @@ def private_page(report: Report) -> str:
     if not most_severe.files:
         parts.append(f"<p><b>Next:</b> {escape(summary.without_repro(report))}</p>")
     parts += _cures(report)
+    if report.costs:
+        parts += costs.section(report.costs, [way for finding in report.findings for way in finding.fault_ways[-1:]])
     if report.texts:
         parts += ["<h2>The texts</h2>", layout.html_table(texts.rows(report.texts))]
     if len(report.causes) > 1:
@@ -115,7 +117,8 @@ def _experiments(report: Report, found: Finding, repro: Repro) -> list[str]:
         (f"Target: {report.target}", _result(repro.actual, repro.failure.text)),
     ]
     lines = [*wording.evidence(explained), *(f"It passes {twin.change}." for twin in explained.twins if twin.passes)]
-    parts = ["<h2>Both results, on the repro</h2>", _side_by_side(results), layout.html_list(lines)]
+    shown = f"<p>{escape(' '.join(costs.of_repro(repro, repro.cost)))}</p>" if repro.cost else _side_by_side(results)
+    parts = ["<h2>Both results, on the repro</h2>", shown, layout.html_list(lines)]
     return [*parts, layout.html_list(wording.warnings(told)), receipt.section(told, found.receipt)]
 
 

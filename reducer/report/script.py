@@ -6,6 +6,7 @@ with all that they use.
 
 import ast
 import contextlib
+import os
 import pprint
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -19,18 +20,23 @@ from onnx import TensorProto, helper
 
 from .. import standalone
 from ..errors import UsageError
+from ..explain.costs import ReproCost
 from ..explain.findings import Repro
 from ..model.save import MARKER
+from ..oracle.cost import SECONDS_FOR_GROWTH
+from ..oracle.failure import SLOW
 from ..runtime import providers
 from ..runtime.sides import Side
 from ..standalone import replay
+from ..standalone.gauges import processor_name
 from ..standalone.replay import Ending
 from . import wording
 
 SETTINGS_VERSION = 1
 PROCESSES_IF_FLAKY = 4  # a race can stay away from all sessions of one process
 ROLES = ("reference", "target")
-PARTS, WIDTH = "replay", 120
+PARTS, COSTS, WIDTH = "replay", "replay_cost", 120
+TURNS = 3  # how many processes of each side are timed
 HEAD = f'''# {MARKER}
 """Shows a failure on the files beside this one. Needs {{needs}}.
 The last line is REPRODUCED (exit status 1) or NOT REPRODUCED (0). Status 2 means that it cannot tell."""
@@ -66,6 +72,8 @@ def _main(repro: Repro) -> tuple[list[Place], str]:
         return [("engines.command", "replay_command")], "    sys.exit(replay_command(SETTINGS))"
     if repro.is_in_browser:
         return [("replay", "replay_page")], "    sys.exit(replay_page(SETTINGS))"
+    if repro.cost:
+        return _main_of_cost(repro, repro.cost)
     wanted, runners = [], []
     for role, side in _sides(repro).items():
         if place := _plain_place(side, repro):
@@ -77,6 +85,23 @@ def _main(repro: Repro) -> tuple[list[Place], str]:
     judge = judge_of(repro).__name__
     ending = f"    runners = {{{', '.join(runners)}}}\n    sys.exit(replay(SETTINGS, runners, {judge}))"
     return [*wanted, (PARTS, judge), ("replay", "replay")], ending
+
+
+def _main_of_cost(repro: Repro, cost: ReproCost) -> tuple[list[Place], str]:
+    wanted, openers = [], []
+    for role, side in _sides(repro).items():
+        is_resident = cost.gauge.is_resident and side.facts.on_nvidia
+        if not is_resident and (place := _plain_place(side, repro)):
+            wanted += [(COSTS, "plain_calls"), (PARTS, place)]
+            openers.append(f'"{role}": partial(plain_calls, place={place})')
+        else:
+            engine = side.engine.session_class
+            wanted += [(f"engines.{side.engine.module}", engine), (COSTS, "engine_calls")]
+            openers.append(f'"{role}": partial(engine_calls, engine={engine}, is_resident={is_resident})')
+    measure = "measure_time" if cost.gauge.kind == SLOW else "measure_memory"
+    listed = "".join(f"        {opener},\n" for opener in openers)
+    ending = f"    openers = {{\n{listed}    }}\n    sys.exit(replay_cost(SETTINGS, openers, {measure}))"
+    return [*wanted, (COSTS, measure), (COSTS, "replay_cost")], ending
 
 
 def _sides(repro: Repro) -> dict[str, Side]:
@@ -94,7 +119,7 @@ def _plain_place(side: Side, repro: Repro) -> str:
     are_numbers = all(
         kind and np.dtype(helper.tensor_dtype_to_np_dtype(kind)).type.__module__ == "numpy" for kind in types
     )
-    if not are_numbers or TensorProto.STRING in types or side.feeding or repro.case.state:
+    if not are_numbers or TensorProto.STRING in types or side.feeding.keys() - {"cores"} or repro.case.state:
         return ""
     if f"onnxruntime-ep-{side.provider}" in repro.machine.libraries:
         return "on_plugin"
@@ -155,6 +180,8 @@ def settings_of(repro: Repro) -> dict[str, Any]:
     sides = {role: side.for_session() for role, side in _sides(repro).items()}
     for role, side in sides.items():
         side["seen_with"] = repro.setups[role].release if role in repro.setups else "0"
+        if repro.cost:
+            side |= {"package": repro.setups[role].side.engine.packages[0], "device": repro.cost.devices[role]}
     return {
         "version": SETTINGS_VERSION,
         "failure": repro.failure.category,
@@ -166,6 +193,19 @@ def settings_of(repro: Repro) -> dict[str, Any]:
         "sessions": repro.sessions,
         "processes": PROCESSES_IF_FLAKY if repro.sessions > 1 else 1,
         "state": repro.case.state_positions,
+        **(_settings_of_cost(repro.cost) if repro.cost else {}),
+    }
+
+
+def _settings_of_cost(cost: ReproCost) -> dict[str, Any]:
+    return {
+        "ratio": cost.ratio,
+        "turns": TURNS if cost.gauge.kind == SLOW else 1,
+        "seconds_for_growth": SECONDS_FOR_GROWTH if cost.gauge.is_growth else 0,
+        "is_resident": cost.gauge.is_resident,
+        "recorded": float(f"{cost.reference:.4g}"),
+        "machine": [processor_name(), os.cpu_count()],
+        "drawn": dict(cost.drawn),
     }
 
 

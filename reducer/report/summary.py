@@ -5,19 +5,19 @@ A summary ends with the one thing that the user should do next.
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..explain.conclusions import ExportRounds, Observed
+from ..explain.conclusions import CostlyNodes, ExportRounds, Observed
 from ..explain.findings import Explanation, Finding, Report, Repro, TorchRepro, Workaround
 from ..explain.first_release import History
 from ..oracle.failure import Failure
 from ..privacy.receipt import Disclosure
 from ..result import OF_CONVERSIONS, Verdict
 from ..runtime import trackers
-from . import conversion, fix, measures, receipt, texts, verdicts, wording
+from . import conversion, costs, fix, measures, receipt, texts, verdicts, wording
 from .layout import Rows, labelled, lay_out_summary, printable, text_table
 
 Files = Sequence[Sequence[Path]]  # for each finding, its shareable files
@@ -33,6 +33,7 @@ def summary(report: Report, files: Files, private: Sequence[Path]) -> str:
     most_severe, repros = report.most_severe, [finding.disclosure for finding in report.findings if finding.disclosure]
     rows: Rows = [("Warning", line) for repro in repros for line in wording.warnings(repro)]
     rows += _failure(report, most_severe, most_severe.failure) if most_severe.failure else _no_failure(report)
+    rows += costs.rows(report.costs, "original" if report.conversion else "reference") if report.costs else []
     rows += texts.rows(report.texts) if report.texts else []
     rows += _causes(report, files)
     rows += labelled("Measures", measures.describe_outputs(report.measures) if report.measures else [])
@@ -60,7 +61,7 @@ def disclosure(told: Disclosure, page: Path, subject: str = "the shared files") 
 
 def _no_failure(report: Report) -> Rows:
     conclusion, compared = report.most_severe.conclusion, f"{report.target} (the target)"
-    if conclusion.verdict in OF_CONVERSIONS or isinstance(conclusion, ExportRounds):
+    if not report.costs and (conclusion.verdict in OF_CONVERSIONS or isinstance(conclusion, ExportRounds)):
         compared = "the model against its original" if report.nodes_before else ""  # or there is no model yet
     elif report.reference:
         compared += f" against {report.reference} (the reference)"
@@ -70,7 +71,8 @@ def _no_failure(report: Report) -> Rows:
 def _failure(report: Report, found: Finding, failure: Failure) -> Rows:
     failure = verdicts.with_needed_run(failure, found)
     against = f"; the reference is {report.reference}" if report.reference else ""
-    rows = [("Failure", f"{report.target} {wording.failure(failure)}{against}")]
+    does = costs.symptom(report.costs) if report.costs else wording.failure(failure)
+    rows = [("Failure", f"{report.target} {does}{against}")]
     if found.repro and found.repro.reference_is_wrong:
         rows = [("Failure", f"{report.reference} {wording.failure(failure)}; {report.target} is right")]
     if failure.kind == "error":
@@ -110,8 +112,17 @@ def _reduction(report: Report, found: Finding) -> Rows:
     return [
         ("Reduced", f"{wording.count(report.nodes_before, 'node')} to {after}{size}"),
         ("Your nodes", wording.some([f"{node.name} ({node.operator})" for node in found.nodes], 8)),
+        ("Shares", _shares(found.conclusion.shares) if isinstance(found.conclusion, CostlyNodes) else ""),
         ("Also at", wording.some(found.same_pattern, 4)),
     ]
+
+
+def _shares(of_places: Mapping[str, float]) -> str:
+    return (
+        wording.some([f"{wording.percent(share)} at {name}" for name, share in of_places.items()], 8)
+        if len(of_places) > 1
+        else ""
+    )
 
 
 def _explanation(found: Finding) -> Rows:
@@ -159,6 +170,7 @@ def as_json(report: Report, files: Files) -> dict[str, Any]:
         "input_change": [change.kind for change in changes],
         "measures": measures.as_json(report.measures),
         "generation": texts.as_json(report.texts),
+        "cost": costs.as_json(report.costs),
         "notes": list(report.notes),
         "target_sessions": report.target_sessions,
     }
@@ -170,6 +182,7 @@ def _cause_as_json(cause: Finding, portion: float | None, files: Sequence[Path])
         "nodes": cause.node_names,
         "share": portion,
         "error": wording.finite(cause.error),
+        "shares": dict(cause.conclusion.shares) if isinstance(cause.conclusion, CostlyNodes) else None,
         "files": list(map(str, files)),
         "explanation": verdicts.in_words(cause).text,
         "disclosure": receipt.as_json(cause.disclosure, cause.receipt) if cause.disclosure else None,
@@ -184,6 +197,7 @@ def _failure_as_json(failure: Failure) -> dict[str, Any]:
         "run": failure.run,
         "message": failure.text or None,
         "share": wording.finite(failure.relative_error) if failure.is_mismatch else None,
+        "ratio": failure.ratio or None,
     }
 
 
@@ -246,8 +260,8 @@ def without_repro(report: Report) -> str:
 def _with_torch_repro(repro: TorchRepro, files: dict[str, Path]) -> str:
     if repro.is_known_limit:
         return (
-            f"No exporter follows a tensor's values into Python, as {files['.py']} shows. "
-            "So there is nothing to report. Keep that decision in tensors, as with torch.cond or torch.where."
+            f"{files['.py']} shows a documented limit of this exporter, so it needs no report. "
+            "Keep that decision in tensors, as with torch.cond or torch.where."
         )
     link = trackers.pytorch_search_link(repro.functions)
     return f"Look for an earlier report at {link} and, if there is none, paste {files['.md']} into an issue."
@@ -269,7 +283,7 @@ def _with_repro(repro: Repro, files: dict[str, Path]) -> str:
     """Return the next step for a repro. The keys of `files` are suffixes."""
     if repro.fixed_in:
         return f"There is nothing to report, since {repro.fixed_in} is right. Use that release."
-    if repro.saturates:
+    if repro.saturates and not repro.cost:
         return "There is nothing to report. Use that setting, or quantize with reduce_range=True or QUInt8 weights."
     if repro.model_is_invalid:
         return f"Send {files['.zip']} to the authors of the exporter or converter that wrote your model."

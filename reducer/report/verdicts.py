@@ -19,8 +19,8 @@ from ..rounding.causes import Cause
 from ..runtime.providers import SPECIFICATION
 from ..standalone.compare import Tolerance
 from ..standalone.settings import split_key
-from ..thresholds import LARGE_ERRORS
-from . import conversion, flaws, measures, wording
+from ..thresholds import LARGE_ERRORS, LEAST_SHARE_OF_GAP
+from . import conversion, costs, flaws, measures, wording
 from .wording import describe_error, percent
 
 NODES_NAMED, OPERATORS_NAMED = 12, 4
@@ -69,7 +69,7 @@ def answer(report: Report) -> str:
         or finding.conclusion.verdict in OF_CONVERSIONS
         for finding in report.findings
     )
-    if converted and converted.relative_error is not None and not is_blamed:
+    if converted and converted.relative_error is not None and not is_blamed and not report.costs:
         is_right = f"The {'export' if converted.kind == 'export' else 'conversion'} is right."
         line = f"{is_right} {line}" if report.passes and not report.most_severe.bug else f"{line} {is_right}"
     more = len(report.causes) - 1
@@ -83,11 +83,11 @@ def cause(found: Finding, report: Report) -> str:
     portion = report.portion_of(found)
     # A crash or a NaN has no size. If one is among the causes, the portions are of the error that is left without it.
     all_have_a_size = all(report.portion_of(other) is not None for other in report.causes)
-    whole = "the error" if all_have_a_size else "the remaining error"
+    whole = "the gap" if report.costs else "the error" if all_have_a_size else "the remaining error"
     size = "" if portion is None else f"{percent(portion)} of {whole}. "
     if found.nodes and found.failure:
         nodes = wording.some([f"{node.name} ({node.operator})" for node in found.nodes], OPERATORS_NAMED)
-        what = "A bug" if found.repro else in_words(found).text.removesuffix(".")
+        what = ("A cause" if report.costs else "A bug") if found.repro else in_words(found).text.removesuffix(".")
         side = "reference" if found.repro and found.repro.reference_is_wrong else "target"
         does = wording.failure(with_needed_run(found.failure, found), with_size=False)
         return f"{size}{what}: the {side} {does} at {nodes}."
@@ -367,7 +367,7 @@ def _bad_export(found: kinds.BadExport, finding: Finding) -> Words:
 
 @_words.register
 def _exporter_fault(found: kinds.ExporterFault, finding: Finding) -> Words:
-    functions = wording.some(found.functions, OPERATORS_NAMED)
+    functions = wording.some(wording.name_functions(found.functions), OPERATORS_NAMED)
     if found.symptom == "raises":
         return Words(
             f"The export fails: {found.exporter} raises an error at {functions}.",
@@ -462,6 +462,80 @@ def _observed(found: kinds.Observed, finding: Finding) -> Words:
         evaluator = "onnx.reference gives neither, or cannot run the model."
         remaining.append("the reference and the target may both be wrong")
     return Words(answer, f"{evaluator} {between}", (Advice(f"The causes that remain: {'; '.join(remaining)}."),))
+
+
+@_words.register
+def _costly_nodes(found: kinds.CostlyNodes, finding: Finding) -> Words:
+    assert finding.repro
+    operators, gauge = wording.some(finding.repro.operators, OPERATORS_NAMED), found.costs.gauge
+    what = "growth" if gauge.is_growth else "gap"
+    alone = "" if gauge.is_growth else f", where the ratio is {found.alone:.1f}"
+    evidence = f"These nodes show it on their own{alone}, and on synthetic values too."
+    return Words(
+        f"The target {costs.symptom(found.costs)}, and {percent(found.share)} of that {what} is at {operators}.",
+        evidence,
+    )
+
+
+@_words.register
+def _costly_as_a_whole(found: kinds.CostlyAsAWhole, finding: Finding) -> Words:
+    answer = f"The target {costs.symptom(found.costs)}"
+    if found.is_feeding:
+        advice = Advice("Keep your inputs and outputs on the GPU with I/O binding, or give each run a larger batch.")
+        return Words(
+            f"{answer}, because of the copies to and from the GPU.",
+            "Without those copies it is within your ratio.",
+            (advice,),
+        )
+    if found.was_stopped:
+        return Words(
+            f"{answer}.",
+            "It was stopped before the cause was found.",
+            (Advice("Run it again, and give it more time."),),
+        )
+    evidence = f"No few nodes hold {percent(LEAST_SHARE_OF_GAP)} of the gap and show your ratio on their own."
+    share = Advice("To show maintainers the whole model without its weights, run `ortreduce anonymize`.")
+    return Words(
+        f"{answer}, and the gap is spread over the model.",
+        evidence,
+        (Advice("--fix FIXED.onnx tries the engine's settings.", ["--fix"]), share),
+    )
+
+
+@_words.register
+def _costly_conversion(found: kinds.CostlyConversion, finding: Finding) -> Words:
+    culprit = {"quantization": "The quantized model", "float16": "The 16-bit model"}.get(
+        found.found.kind, "The converted model"
+    )
+    answer = f"{culprit} {costs.symptom(found.costs)} as its original."
+    if found.restored is None:
+        return Words(answer, "No few regions hold the gap.", (Advice("Use the original on this target."),))
+    evidence = f"With the regions below restored, it takes {costs.both_sides(found.costs.gauge, found.restored)}."
+    step = (
+        f"Convert again with {found.found.option} as above."
+        if found.found.option
+        else "Convert again, and leave these nodes out."
+    )
+    return Words(
+        answer, evidence, (Advice(step), Advice("--fix FIXED.onnx writes the model with them restored.", ["--fix"]))
+    )
+
+
+@_words.register
+def _within_ratio(found: kinds.WithinRatio, finding: Finding) -> Words:
+    measured = found.costs
+    figures = f"It {costs.symptom(measured)}: {costs.both_sides(measured.gauge, measured.whole)}."
+    if measured.whole.is_open:
+        advice = Advice("Run it again on a quiet machine, or add cores=1 to both sides.")
+        return Words(
+            f"The noise leaves it open whether the target is beyond your ratio of {measured.asked:g}.",
+            figures,
+            (advice,),
+        )
+    advice = Advice("If your program shows more, give its real inputs and settings. `ortreduce capture` saves them.")
+    if measured.whole.ratio >= measured.asked:
+        return Words("The target takes only a few MB more, which is no failure.", figures, (advice,))
+    return Words(f"The target is within your ratio of {measured.asked:g}.", figures, (advice,))
 
 
 def _symptom(found: Conversion, error_text: str) -> str:

@@ -16,7 +16,7 @@ from ..privacy.receipt import MANY_NODES, Disclosure
 from ..runtime.api_lines import opening_lines
 from ..runtime.providers import WEB_RUNTIME, Engine, Setting
 from ..runtime.sides import Side
-from ..standalone.settings import LEVELS, split_key
+from ..standalone.settings import LEVELS, SESSION_OPTIONS, session_attributes, split_key
 
 ITEMS_IN_A_ROW = 16
 ITEM_WIDTH = 60
@@ -29,6 +29,11 @@ BEYOND_PERCENT = 10  # a relative error of this size or more is not printed exac
 def percent(relative_error: float) -> str:
     """Return a fraction as a percentage with two significant digits."""
     return np.format_float_positional(100 * relative_error, precision=2, fractional=False, trim="-") + "%"
+
+
+def times(ratio: float) -> str:
+    """Return a ratio as in "4.2 times"."""
+    return f"{ratio:.0f} times" if ratio >= 10 else f"{ratio:.2f} times" if ratio < 2 else f"{ratio:.1f} times"
 
 
 def describe_error(relative_error: float) -> str:
@@ -54,6 +59,12 @@ def some(items: Sequence[str], most: int = ITEMS_IN_A_ROW) -> str:
 def shapes(feed: Mapping[str, np.ndarray]) -> str:
     """List the first inputs of a feed with their shapes, as in "x[3, 16], mask[3]"."""
     return some([f"{name}{list(array.shape)}" for name, array in feed.items()], 3)
+
+
+def name_functions(functions: Sequence[str]) -> list[str]:
+    """Return the names of PyTorch's functions as people say them, where Python has a special method."""
+    special = {"__bool__": "a branch on a tensor", "__getitem__": "indexing", "__setitem__": "assignment by index"}
+    return [special.get(name) or (name.strip("_") if name.startswith("__") else name) for name in functions]
 
 
 def needs(engines: Iterable[Engine]) -> str:
@@ -82,6 +93,8 @@ def failure(found: Failure, with_size: bool = True) -> str:
         "error": f"raises an error{when}",
         "crash": f"crashes{when} ({found.text})",
         "hang": f"hangs{when}",
+        "slow": f"takes {times(found.ratio)} as long" if with_size else "is slow",
+        "memory": "takes too much memory",
         "check": "fails with a timeout" if found.text == "timeout" else f"fails with {found.text}",
     }[found.kind]
 
@@ -112,6 +125,8 @@ def setting_lines(settings: Iterable[Setting]) -> list[str]:
             lines.append(f"{statement}  # before onnxruntime is imported")
         elif part == "ops":
             lines.append(f"options.register_custom_ops_library({value!r})")
+        elif key in SESSION_OPTIONS:
+            lines.append("options.{} = {}".format(*session_attributes({key: value}).popitem()))
         elif part == "options":
             lines.append(f"provider_options[{name!r}] = {value!r}")
     return lines
@@ -229,6 +244,8 @@ def name_setting(setting: Setting) -> str:
     if part == "env":
         return f"the environment variable `{name}={value}`" if value else f"`{name}` unset"
     if part == "feeding":
+        if key in SESSION_OPTIONS:
+            return "`{}={}`".format(*session_attributes({key: value}).popitem())
         return {"io": "I/O binding", "threads": f"{value} threads that call one session", "build_only": "no run"}[key]
     return f"the option `{key}={value}`"
 

@@ -21,6 +21,7 @@ from ..privacy.text import own_to, public_message, public_side
 from ..report import own_words, wording
 from ..runtime import machine
 from ..runtime.sides import Side
+from ..standalone.gauges import processor_name
 from ..values import policy
 from ..values.slots import Slot
 
@@ -87,6 +88,7 @@ class Auditor:
             here = machine.describe(side.facts, {}, {})
             texts += [side.provider, side.facts.label, side.facts.full_name, side.engine.label]
             texts += [here.system, here.os, here.cpu, *here.libraries, *here.libraries.values()]
+        texts.append(processor_name())
         texts.append(f"{self.options.out.name}.data")  # a large model points at it
         if self.options.allow_custom_ops:
             custom_nodes = [node for node in graph.all_nodes(shared.model) if not shared.schema(node)]

@@ -85,7 +85,10 @@ def make_repro(
 
 def _items_of_arguments(found: Narrowing, has_sizes_from_data: bool) -> Iterator[Item]:
     for step in found.best.steps:
-        for name, argument in (*((step.name, one) for one in step.arguments), *step.keywords.items()):
+        for name, argument in (
+            *((f"argument {at}", one) for at, one in enumerate(step.arguments)),
+            *step.keywords.items(),
+        ):
             for leaf in narrow.leaves(Program([replace(step, arguments=[argument], keywords={})], ())):
                 values = np.array([literal(leaf) if leaf is None or isinstance(leaf, Code) else leaf])
                 yield Item(step.name, name, _reason_for(leaf, found, has_sizes_from_data), values)

@@ -12,7 +12,7 @@ from ..model import tensors
 from ..model.case import Case
 from ..standalone.engines.tensorrt_native import RTX_VARIABLE, config_arguments, named_shapes
 from ..standalone.engines.web import SCRIPTS, session_options
-from ..standalone.settings import LEVELS, installed_plugins
+from ..standalone.settings import LEVELS, installed_plugins, session_attributes
 from . import profiles, providers
 from .machine import Machine
 from .providers import NATIVE_OPENVINO, NATIVE_TENSORRT, NO_TF32_ANYWHERE, ONNX_REFERENCE, TENSORRT, WEB_RUNTIME
@@ -101,6 +101,7 @@ def _session(side: Side, model: str) -> list[str]:
     lines = [
         "options = ort.SessionOptions()",
         f"options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_{LEVELS[side.opt]}",
+        *(f"options.{name} = {value}" for name, value in session_attributes(side.feeding).items()),
         *(f"options.add_session_config_entry({key!r}, {value!r})" for key, value in side.config.items()),
         *(f"options.register_custom_ops_library({library!r})" for library in side.ops),
     ]

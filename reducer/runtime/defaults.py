@@ -56,7 +56,19 @@ def plan(options: Options) -> Plan:
         raise UsageError("--generate takes the true text from the reference, so there has to be one")
     if options.original and chosen.reference is None:
         raise UsageError("--original is run on the reference, so there has to be one")
+    if options.ratio:
+        _refuse_what_cannot_be_measured(chosen)
     return chosen
+
+
+def _refuse_what_cannot_be_measured(chosen: Plan) -> None:
+    if chosen.reference is None:
+        raise UsageError("--slower and --memory measure the target against the reference, so there has to be one")
+    for side in chosen.sides:
+        if not side.engine.can_be_measured or side.build_only:
+            raise UsageError(f"'{side}' cannot be measured; --slower and --memory take ONNX Runtime and OpenVINO")
+        if side.threads > 1:
+            raise UsageError("threads= is for callers at the same time, which is not measured; cores=N sets a run's")
 
 
 def plan_without_search(options: Options) -> Plan:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import OutOfTime, UsageError
+from ..errors import OutOfTime, SideCannotStart, UsageError
 from ..folders import WORK_PREFIX, private_folder
 from . import releases, side_settings
 from .owner import Owner
@@ -123,6 +123,12 @@ class Pool:
     def new_log(self, role: str, side: Side) -> str:
         """Return what the side's worker, and one that it has replaced, have printed since the last call."""
         return self._last_words.pop(role, "") + self.process(role, side).new_log()
+
+    def wait_for_starts(self) -> None:
+        """Wait until every worker has started, so that none of them takes a core from a measurement."""
+        for process in (*self._current.values(), *self._spare.values()):
+            with contextlib.suppress(SideCannotStart):  # whoever needs that worker will be told
+                _ = process.about
 
     def load_request(self, side: Side, path: Path | None, log_level: int = ERRORS_ONLY) -> dict[str, Any]:
         """Return the request that makes a worker open a session. Without `path`, the model's bytes go with it."""

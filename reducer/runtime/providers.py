@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 Setting = tuple[str, str]  # KEY and VALUE, in the grammar of sides
+QUIET = "session.intra_op.allow_spinning"  # a config entry; with 0, idle threads sleep
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Engine:
     builds_for_feeds: bool = False  # it must know the shapes of the feeds, and the outputs' types, to open a model
     takes_one_file: bool = False  # if so, a candidate cannot refer to the user's weight files
     starts_processes: bool = False  # if so, those processes must end with its worker
+    sets_cores: bool = False  # it takes cores=
+    can_be_measured: bool = False  # the time and the memory of its worker are those of the model
     worker_config: Mapping[str, str] = field(default_factory=dict)  # config entries for our workers only
     unloadable: Mapping[str, str] = field(default_factory=dict)  # errors that are no failure, each with its fix
 
@@ -39,8 +42,10 @@ ONNX_RUNTIME = Engine(
     repository="microsoft/onnxruntime",
     optimizes=True,
     records=True,
+    sets_cores=True,
+    can_be_measured=True,
     # Idle threads that spin would take the cores from the other side. Neither key changes a result.
-    worker_config={"session.record_ep_graph_assignment_info": "1", "session.intra_op.allow_spinning": "0"},
+    worker_config={"session.record_ep_graph_assignment_info": "1", QUIET: "0"},
     unloadable={
         r"is not a registered function/op|No Op registered": "name its library with ops=LIBRARY in --target",
         r"opset \d+ is under development|Current official support for domain": "export it with an older opset",
@@ -65,7 +70,13 @@ NATIVE_TENSORRT = Engine(
     builds_for_feeds=True,
 )
 NATIVE_OPENVINO = Engine(
-    "OpenVINO", "openvino_native", "OpenVino", ("openvino",), repository="openvinotoolkit/openvino"
+    "OpenVINO",
+    "openvino_native",
+    "OpenVino",
+    ("openvino",),
+    repository="openvinotoolkit/openvino",
+    sets_cores=True,
+    can_be_measured=True,
 )
 WEB_RUNTIME = Engine(
     "ONNX Runtime Web",
@@ -149,6 +160,8 @@ class Provider:
     tf32_off: Setting | None = None
     exact_operands: Setting | None = None  # keeps it from rounding to 8 bits what it multiplies by quantized weights
     switches: tuple[Setting, ...] = ()  # settings that are worth trying as a workaround
+    savers: tuple[Setting, ...] = ()  # settings that may save memory
+    in_step: Setting | None = None  # makes it wait for each kernel, so that a profile has their times
     no_saturation: Setting | None = None  # keeps its sums of 8-bit products from saturating, as it documents they may
     profile_keys: tuple[str, ...] = ()  # the options for the least, the usual and the largest shapes
     for_one_model: str = ""  # a pattern for the settings that candidates must not get
@@ -177,6 +190,7 @@ PROVIDERS = {
         leaves_to_cpu=False,
         exact_operands=("config.session.qdq_matmulnbits_accuracy_level", "1"),
         switches=(("config.session.disable_prepacking", "1"),),
+        savers=(("mem_pattern", "0"), ("arena", "0")),
         no_saturation=("config.session.x64quantprecision", "1"),
     ),
     "cuda": Provider(
@@ -190,6 +204,12 @@ PROVIDERS = {
         maps_weights=True,
         tf32_off=("use_tf32", "0"),
         graph_switch="enable_cuda_graph",
+        savers=(
+            ("arena_extend_strategy", "kSameAsRequested"),
+            ("cudnn_conv_use_max_workspace", "0"),
+            ("mem_pattern", "0"),
+        ),
+        in_step=("env.CUDA_LAUNCH_BLOCKING", "1"),
         switches=(("prefer_nhwc", "1"), ("cudnn_conv_algo_search", "HEURISTIC"), ("sdpa_kernel", "16")),
     ),
     TENSORRT: Provider(
@@ -326,7 +346,7 @@ A SIDE is one way to run a model: PROVIDER[,KEY=VALUE...], such as cuda,use_tf32
   engines    {", ".join(name for name in NAMES if PROVIDERS[name].engine is not ONNX_RUNTIME)}
   keys       opt=none|basic|extended|all, python=PATH, ort=VERSION, env.NAME=VALUE,
              config.KEY=VALUE, disable=OPTIMIZER, ops=LIBRARY, io=binding, threads=N,
-             build_only=1, or a provider option
+             cores=N, arena=0, mem_pattern=0, build_only=1, or a provider option
   web        backend=wasm|webgpu, build=jsep|native, preferredLayout=NCHW, ort=VERSION, browser=PATH
 """
 DEFAULT_REFERENCE = f"{CPU},opt=none"

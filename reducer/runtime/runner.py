@@ -8,6 +8,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,8 @@ class Runner(ABC):
     fresh_process: bool = False  # a new process for each session, since some failures depend on earlier ones
     single_thread: bool = False  # a thread pool takes longer to start than a tiny model does to run
     optimized_path: Path | None = None  # where the engine is to save the graph that it really runs
+    as_in_a_program: bool = False  # without the settings that keep our workers out of each other's way
+    profile_prefix: Path | None = None  # where the engine is to save the time of each node
     profile: Profile | None = None  # the user's shape profile, which was taken out of the side's options
     _tally: Counter[str] = field(default_factory=Counter)  # shared with the runner's variants
 
@@ -130,10 +133,13 @@ class Runner(ABC):
 
     def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
         """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model."""
-        builds = profiles.builds_for(self.side_for(case), case)
-        self._tally.update(sessions=1, cost=builds or 1)
-        with self.pool.meter.session(self.role == "target", builds):
+        with self.counted(profiles.builds_for(self.side_for(case), case)):
             return self._run(case, timeout, path)
+
+    def counted(self, builds: int = 0) -> AbstractContextManager[None]:
+        """Return a context that counts as one session, in which this many engines are built."""
+        self._tally.update(sessions=1, cost=builds or 1)
+        return self.pool.meter.session(self.role in ("target", "measured target"), builds)
 
     @abstractmethod
     def _run(self, case: Case, timeout: float | None, path: Path | None) -> Outcome: ...
@@ -162,6 +168,12 @@ class Runner(ABC):
             survives = outcome.fault is None or (outcome.fault.kind == "error" and self.side.facts.survives_errors)
             if self.side.engine.builds_for_feeds or not (survives or session.fault):
                 session = None
+
+    def measure(
+        self, request: Mapping[str, Any], feeds: Sequence[Feed], timeout: float | None
+    ) -> dict[str, Any] | Fault:
+        """Have the worker carry out one step of a measurement, and return its figures."""
+        return Fault("unknown", "run", "this side cannot be measured")
 
     def release(self) -> None:  # noqa: B027
         """Close the session, to free its memory."""

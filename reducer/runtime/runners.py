@@ -27,6 +27,7 @@ from . import providers, releases, side_settings
 from .owner import kill_family
 from .pool import ERRORS_ONLY, Pool
 from .process import Ended, Process
+from .providers import QUIET
 from .releases import version_key
 from .runner import LARGE_MODEL_BYTES, Fault, Outcome, Runner, trivial_case
 from .sides import Check, Side, suggest
@@ -77,6 +78,7 @@ class WorkerRunner(Runner):
             logged = LOGGED_PLACEMENT.findall(self._process.new_log())
             counts = Counter({self._provider_called(short_name(name)): int(count) for name, count in logged})
         return Outcome(
+            seconds=reply.fields["seconds"],
             declared=declared,
             placement=placement,
             node_counts=counts,
@@ -98,6 +100,13 @@ class WorkerRunner(Runner):
             runs = [reply.arrays[run * count : (run + 1) * count] for run in range(len(together))]
             outcome = replace(outcome, runs=[*outcome.runs, *runs], last_run_seconds=reply.fields["seconds"])
         return outcome
+
+    def measure(
+        self, request: Mapping[str, Any], feeds: Sequence[Feed], timeout: float | None
+    ) -> dict[str, Any] | Fault:
+        arrays = [array for feed in feeds for array in feed.values()]
+        reply = self._ask({"do": "measure", "feeds": [list(feed) for feed in feeds], **request}, arrays, timeout)
+        return replace(reply.fault, stage="run") if reply.fault else reply.fields
 
     def release(self) -> None:
         self._ask({"do": "release"}, [], None)
@@ -164,6 +173,10 @@ class WorkerRunner(Runner):
         content = [] if path else [np.frombuffer(case.serialized, np.uint8)]
         request = self.pool.load_request(side, path, self.log_level)
         request["side"]["single_thread"] = self.single_thread
+        if self.as_in_a_program and QUIET not in side.config:
+            request["side"]["config"].pop(QUIET, None)
+        if self.profile_prefix:
+            request["side"]["profile_prefix"] = str(self.profile_prefix)
         if self.optimized_path:
             request["side"]["optimized_path"] = str(self.optimized_path)
         if side.engine.builds_for_feeds:

@@ -270,9 +270,8 @@ def _in_lower_case(key: str) -> str:
 
 
 def _refuse_unknown_key(side: Side, key: str) -> None:
-    known = (
-        [*KEYS, "env.NAME", "config.KEY"] if side.engine.optimizes else ["python", "env.NAME", "build_only", "threads"]
-    )
+    of_any_engine = ["python", "env.NAME", "build_only", "threads", *["cores"] * side.engine.sets_cores]
+    known = [*KEYS, "env.NAME", "config.KEY"] if side.engine.optimizes else of_any_engine
     part, _ = split_key(key)
     if side.provider == providers.WEB and key not in WEB_KEYS and part not in PREFIXES:
         raise UsageError(f"'web' has no option '{key}'; {suggest(key, WEB_KEYS)}")
@@ -312,9 +311,9 @@ def _checked_value(key: str, value: str) -> str:
 
 
 def _checked_feeding(key: str, value: str) -> str:
-    if key == "threads":
+    if key in ("threads", "cores"):
         if not re.fullmatch(r"[0-9]{1,3}", value) or not 1 <= int(value) <= MOST_THREADS:
-            raise UsageError(f"threads= takes a number from 1 to {MOST_THREADS}")
+            raise UsageError(f"{key}= takes a number from 1 to {MOST_THREADS}")
         return str(int(value))
     spellings = {"binding": "binding", "run": "run"} if key == "io" else {"1": "1", "0": "0", "true": "1", "false": "0"}
     if value not in spellings:

@@ -21,6 +21,7 @@ class Answers(NamedTuple):
     target: Side | None  # None for the user's own command
     release: str
     machine: Machine
+    is_quantized: bool | None = None  # only the form for performance asks
 
 
 def search_link(side: Side, operators: Sequence[str]) -> str:
@@ -55,6 +56,8 @@ def fields(answers: Answers) -> dict[str, str]:
 def _onnx_runtime(answers: Answers) -> dict[str, str]:
     target, machine = answers.target, answers.machine
     libraries = [f"{label} {version}" for label, version in machine.libraries.items()]
+    on_model = {"Model File": "`repro.onnx` in the attached `repro.zip`"}
+    on_model["Is this a quantized model?"] = "Yes" if answers.is_quantized else "No"
     return {
         "Describe the issue": answers.description,
         "To reproduce": answers.steps,
@@ -67,6 +70,7 @@ def _onnx_runtime(answers: Answers) -> dict[str, str]:
         "Architecture": ARCHITECTURES.get(machine.cpu.lower(), "Other / Unknown"),
         "Execution Provider": target.facts.label if target else NO_ANSWER,
         "Execution Provider Library Version": ", ".join(libraries) or NO_ANSWER,
+        **({} if answers.is_quantized is None else on_model),
     }
 
 

@@ -99,6 +99,19 @@ def on_sides(script: Path, settings: dict[str, Any], sides: Mapping[str, ScriptS
         yield witness
 
 
+def run_whole_script(script: Path, settings: dict[str, Any], sides: Mapping[str, ScriptSide], pool: Pool) -> str:
+    """Run repro.py as a maintainer would, with each side's interpreter, and return what it has printed."""
+    words = []
+    for role, (runner, withheld) in sides.items():
+        to_copies = pool.caches.redirections(from_session(settings[role]).with_settings(withheld))
+        words += [f"--{role}-python={runner.python}"]
+        words += [f"--{role}-set={key}={value}" for key, value in (*withheld, *to_copies)]
+        words += [f"--{role}-set=env.PYTHONPATH="] if runner.side.release else []  # it could hold another release
+    with contextlib.closing(pool.script(Interpreter.of(sys.executable, os.environ, [])).run(script, words)) as started:
+        started.child.wait()
+        return started.printed()
+
+
 @contextlib.contextmanager
 def with_command(script: Path, check: Check, pool: Pool) -> Iterator[Waiter]:
     """Start repro.py with the user's command, and yield a function that waits for it.

@@ -92,6 +92,7 @@ class Oracle:
     repair: Callable[[Case], Case] = lambda case: case  # applied to each candidate first
     sessions: Callable[[], int] = lambda: 0
     keeps_size: bool = True  # whether a large difference has to stay large
+    has_sharp_sizes: bool = True  # False where a failure fades as sizes shrink, so that a power of two is near enough
     seed: int = 0
     log: PassLog = field(default_factory=PassLog)
 
@@ -179,7 +180,7 @@ class Search:
             self._seen[key] = replace(self._oracle.test(candidate), expected=None, actual=None)
         trial = self._seen[key]
         objection = self._objection(candidate, trial, upstream, moved)
-        result = objection or "fails, kept"
+        result = objection or ("fails, kept" + (f" ({trial.remark})" if trial.remark else ""))
         if not is_new:
             result += " (known)"
         self._oracle.log.candidate(self._pass_name, candidate, result, not objection, time.perf_counter() - started)

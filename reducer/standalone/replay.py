@@ -85,15 +85,19 @@ def ending_on(role: str, settings: dict[str, Any], args: Any) -> Ending:
     return ending
 
 
-def replay(settings: dict[str, Any], runners: dict[str, Any], is_reported_failure: Any) -> int:
+def parse_arguments() -> Any:
     parser = argparse.ArgumentParser(description=__doc__)
     for role in ("reference", "target"):
         parser.add_argument(f"--{role}-python", default=sys.executable, help=f"the {role}'s interpreter")
         parser.add_argument(f"--{role}-set", action="append", default=[], metavar="KEY=VALUE", help="one more setting")
     parser.add_argument("--check", action="append", dest="target_set", type="check={}".format, help=argparse.SUPPRESS)
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
-    args = parser.parse_args()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    return parser.parse_args()
+
+
+def replay(settings: dict[str, Any], runners: dict[str, Any], is_reported_failure: Any) -> int:
+    args = parse_arguments()
     if args.child:
         run_side(runners[args.child[0]], *args.child[1:])
         return 0
@@ -109,14 +113,15 @@ def replay(settings: dict[str, Any], runners: dict[str, Any], is_reported_failur
     return int(reproduced)
 
 
-def run_plainly(side: dict[str, Any], model: str, feeds: list[Any], on_start: Any, place: Any = None) -> list[Any]:
+def open_plainly(side: dict[str, Any], model: str, on_start: Any, place: Any) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
 
     print(f"{side['provider']},opt={side['opt']}: ONNX Runtime {ort.__version__}", flush=True)
-    if side["feeding"]:
+    if side["feeding"].keys() - {"cores"}:
         raise CannotTell(f"this script only calls run(), so it takes no {side['feeding']}")
     options = ort.SessionOptions()
+    options.intra_op_num_threads = int(side["feeding"].get("cores", 0))
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, "ORT_" + LEVELS[side["opt"]])
     for key, value in side["config"].items():
         options.add_session_config_entry(key, value)
@@ -129,6 +134,11 @@ def run_plainly(side: dict[str, Any], model: str, feeds: list[Any], on_start: An
     session.disable_fallback()
     if name not in session.get_providers():
         raise CannotTell(f"{name} did not load")
+    return session
+
+
+def run_plainly(side: dict[str, Any], model: str, feeds: list[Any], on_start: Any, place: Any = None) -> list[Any]:
+    session = open_plainly(side, model, on_start, place)
     return [output for feed in feeds for output in session.run(None, feed)]
 
 

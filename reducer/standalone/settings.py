@@ -11,7 +11,13 @@ from typing import Any, Mapping
 LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 SINGLE_KEYS = ("opt", "python", "ort")
 REPEATED_KEYS = ("disable", "ops")
-FEEDING_KEYS = ("build_only", "io", "threads")
+# Each of these keys sets an attribute of ONNX Runtime's SessionOptions.
+SESSION_OPTIONS = {
+    "cores": "intra_op_num_threads",
+    "arena": "enable_cpu_mem_arena",
+    "mem_pattern": "enable_mem_pattern",
+}
+FEEDING_KEYS = ("build_only", "io", "threads", *SESSION_OPTIONS)
 PREFIXES = ("env", "config")
 BEHIND = "cuda."
 # Variables that change what ONNX Runtime computes, and that people forget they have set.
@@ -45,6 +51,11 @@ def apply_setting(side: dict[str, Any], key: str, value: str) -> None:
         side[key] = [*side[key], value] if key in REPEATED_KEYS else value
     else:
         side["feeding" if key in FEEDING_KEYS else "options"][key] = value
+
+
+def session_attributes(feeding: Mapping[str, str]) -> dict[str, int]:
+    found = {SESSION_OPTIONS[key]: int(value) for key, value in feeding.items() if key in SESSION_OPTIONS}
+    return {name: bool(value) if name.startswith("enable") else value for name, value in found.items()}
 
 
 def options_behind(options: Mapping[str, str]) -> dict[str, str]:

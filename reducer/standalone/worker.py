@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from . import wire
+from . import gauges, wire
 from .compare import Tolerance, difference
 from .engines.session import BuildError, Caller, CannotStart, CannotTell, Crashed, Feed, ProgramFailed, Session
 from .processes import die_with_parent
@@ -36,6 +36,9 @@ class Worker:
     def __init__(self, engine: type[Session]) -> None:
         self.engine = engine
         self.feeder: Any = None
+        self.feeds: list[Feed] = []  # those that are measured, which stay from request to request
+        self.calls: list[Any] = []
+        self.memory: Any = None
 
     def answer(self, request: dict[str, Any], arrays: list[Any]) -> tuple[dict[str, Any], list[Any]]:
         """Carry out a request, and return the reply's fields and arrays. An error becomes a reply too."""
@@ -60,6 +63,8 @@ class Worker:
                 [{name: next(given) for name in names} for names in request["feeds"]], request["state"]
             )
             return {"seconds": self.feeder.seconds}, [array for outputs in runs for array in outputs]
+        if request["do"] == "measure":
+            return self._measure(request, arrays), []
         if request["do"] == "ask":
             return self.feeder.session.ask(request, arrays)
         if request["do"] == "schemas":
@@ -71,15 +76,33 @@ class Worker:
             return {"lacks": self.engine.lacks(request["side"])}, []
         if request["do"] == "libraries":
             return {"libraries": self.engine.libraries(request["side"])}, []
-        self.feeder = None
+        self.feeder, self.calls = None, []
         if request["do"] == "release":
             return {}, []
         side, path = request["side"], request["path"]
         # Some engines tell where the nodes are only in their fullest log, which is too slow for most candidates.
         logs_placement = (bool(path) or arrays[0].nbytes < TINY_BYTES) and self.engine.logs_placement(side)
+        started = time.perf_counter()
         session = self.engine(path or arrays[0].tobytes(), side, VERBOSE if logs_placement else request["log_level"])
+        told = {"logs_placement": logs_placement, "seconds": time.perf_counter() - started}
         self.feeder = Feeder(session, side)
-        return {"outputs": session.declared(), "placement": session.placement(), "logs_placement": logs_placement}, []
+        return {"outputs": session.declared(), "placement": session.placement(), **told}, []
+
+    def _measure(self, request: dict[str, Any], arrays: list[Any]) -> dict[str, Any]:
+        """Carry out the step that the field "step" names. "hold" comes before the session is opened."""
+        if request["step"] == "hold":
+            given = iter(arrays)
+            self.feeder, self.calls = None, []
+            self.feeds = [{name: next(given) for name in names} for names in request["feeds"]]
+            self.memory = gauges.MemoryGauge(request["device"]) if request["with_memory"] else None
+            return {}
+        session = self.feeder.session
+        self.calls = self.calls or gauges.calls_of(session, self.feeds, request["is_resident"])
+        if request["step"] == "memory":
+            return {"bytes": self.memory.over_runs(self.calls, request["seconds"])}
+        seconds = gauges.best_seconds(self.calls, request["seconds"])
+        gauges.wait_until_quiet()
+        return {"seconds": seconds, "profile": session.session.end_profiling() if request["step"] == "profile" else ""}
 
 
 def listen(stream: Any, requests: queue.Queue[Any]) -> None:

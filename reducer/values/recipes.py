@@ -8,12 +8,14 @@ import math
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
 from ..model import tensors
 from ..model.case import Forest, Recipe
+from ..standalone import draws
 
 # A larger tensor repeats itself, so that it compresses to almost nothing. The period is prime, to match no stride.
 PERIOD = 1021
@@ -86,6 +88,25 @@ def draw(recipe: Recipe, element_type: int, shape: Shape, salt: str) -> np.ndarr
     return rising if recipe.order > 0 else np.flip(rising, axis=-1).copy()
 
 
+def for_a_script(recipe: Recipe, array: np.ndarray) -> dict[str, Any] | None:
+    """Return the settings with which `draws.draw_input` gives this array of this recipe, or None if it cannot."""
+    if recipe.pattern not in ("whole", "noise", "fine") or array.dtype.kind not in "fiu":
+        return None
+    how: dict[str, Any] = {"pattern": recipe.pattern, "seed": [recipe.seed, zlib.crc32(recipe.salts[0].encode())]}
+    how |= {
+        "shape": list(array.shape),
+        "type": array.dtype.name,
+        "count": min(array.size, PERIOD) if recipe.repeats else array.size,
+    }
+    if recipe.pattern != "whole":
+        how |= {"offset": recipe.offset, "spread": recipe.spread, "sign": (recipe.low == 0) - (recipe.high == 0)}
+    elif math.isfinite(recipe.high):
+        how |= {"low": int(recipe.low), "high": int(recipe.high)}
+    else:
+        return None
+    return how if np.array_equal(draws.draw_input(how), array) else None
+
+
 def _draw_numbers(recipe: Recipe, element_type: int, count: int, random: np.random.Generator) -> np.ndarray:
     floats = tensors.is_float(element_type)
     if recipe.pattern == "whole":
@@ -93,11 +114,9 @@ def _draw_numbers(recipe: Recipe, element_type: int, count: int, random: np.rand
         if recipe.varied and count <= high - low + 1:
             whole = low + random.permutation(high - low + 1)[:count]
         else:
-            whole = random.integers(low, high, count, endpoint=True)
+            whole = draws.whole_numbers(random, count, low, high)
         return np.where(whole == 0, recipe.high, whole).astype(float) if floats else whole  # no zero divisors
-    noise = random.standard_normal(count)
-    if recipe.pattern == "noise":
-        noise = np.where(noise < 0, np.floor(noise * 16), np.ceil(noise * 16)) / 16
+    noise = draws.noise(random, count, recipe.pattern == "noise")
     with np.errstate(over="ignore"):  # clipped below
         values = recipe.offset + recipe.spread * noise
     if recipe.low == 0 or recipe.high == 0:  # mirror, since clipping would make half of the values zero

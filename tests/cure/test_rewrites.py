@@ -167,6 +167,7 @@ MODELS = {
     rewrites.without_ceil_mode: pools_with_ceil_mode(),
     rewrites.without_output_padding: convolutions_with_output_padding(),
     rewrites.softplus_from_zero: st.just(model_of("Softplus", [3, 4])),
+    rewrites.prelu_by_relus: st.just(model_of("PRelu", [2, 3, 4], [noise(3, 1)])),
     rewrites.unsqueeze_by_reshape: unsqueezes(),
     rewrites.cropped_first: pads(["constant", "edge"]),
     rewrites.pad_by_gather: pads(["edge", "reflect", "wrap"]),

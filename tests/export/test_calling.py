@@ -42,6 +42,9 @@ CALLS = {
     "a dict": (lambda self, batch: self.layer(batch["u"]) - batch["v"], lambda m, a, b: m({"u": a, "v": b}), ["batch_u", "batch_v"]),
     "a cache": (lambda self, x, mask=None, past=None: self.layer(x) * past[0][0] - past[0][1], lambda m, a, b, c: m(a, past=[(b, c)]), ["x", "past.0.key", "past.0.value"]),
     "a flag": (lambda self, x, squash=False: self.layer(x).tanh() if squash else self.layer(x), lambda m, a: m(a, True), ["x"]),
+    "a group and a tensor": (lambda self, state, x, gain=1.0: self.layer(x) * state[0] - state[1], lambda m, a, b, c: m((a, b), c), ["h", "c", "y"]),
+    "a list and a flag": (lambda self, pair, deploy=False: self.layer(pair[0]) - pair[1] * int(deploy), lambda m, a, b: m([a, b], True), ["p", "q"]),
+    "a dict with other keys": (lambda self, batch: self.layer(batch["item"]) - batch["user"] * batch["z"], lambda m, a, b, c: m({"user": a, "z": b, "item": c}), ["user_feats", "p", "q"]),
     "an object": (lambda self, x: Heads(x + 1, self.layer(x)), lambda m, a: m(a).main, ["x"]),
     "inference mode": (in_inference_mode, lambda m, a: m(a), ["x"]),
 }  # fmt: skip

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -122,3 +123,18 @@ def test_other_terms_give_the_same_results_at_any_size(exporter):
     for x in (X.numpy(), noise(3, 4, 6, 9)):
         for (name, wanted), got in zip(all_results(torch.from_numpy(x)), session.run(None, {"x": x}), strict=True):
             np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-4, err_msg=name)
+
+
+def test_an_export_whose_nodes_make_no_graph_gets_its_module_named_and_is_cured():
+    export(module := network(), **OPEN)
+    model = onnx.load("model.onnx")
+    first = next(node for node in model.graph.node if node.op_type == "Tanh")
+    for node in model.graph.node:
+        node.input[:] = ["y" if name == first.output[0] else name for name in node.input]
+    first.output[0] = "y"
+    onnx.save(model, "model.onnx")
+    result = reduce(module, fix="fixed.onnx")
+    assert (
+        result.findings["conversion"]["modules"] == ["1.inner"] and "Choose another in output_names" in result.summary
+    )
+    assert_right(module, noise(1, 4, 6, 9))

@@ -20,7 +20,7 @@ from .general import (
     with_defaults,
 )
 from .matrices import det_by_formula, dft_by_matrix
-from .numerics import centred_first, largest_first, softplus_from_zero
+from .numerics import centred_first, largest_first, prelu_by_relus, softplus_from_zero
 from .place import Nodes, Place
 from .sampling import cropped_first, grid_sample_by_gather, pad_by_gather, resize_by_gather, tile_by_gather
 from .windows import as_conv, as_two_pools, padded_first, with_pads, without_ceil_mode, without_output_padding
@@ -65,6 +65,7 @@ REWRITES: dict[str, Callable[[Place], Nodes]] = {
     "given their padding by a Pad": padded_first,
     "given a centred input": centred_first,
     "computed with the largest term taken out": largest_first,
+    "computed from two Relus": prelu_by_relus,
     "replaced by ONNX's definition of their operator": by_definition,
     "computed so that no exponential overflows": softplus_from_zero,
     "turned into a Reshape": unsqueeze_by_reshape,

@@ -57,3 +57,12 @@ def _reduction(place: Place, op_type: str, source: str, axes: list[int], result:
         return [place.new(op_type, [source], result, axes=axes)]
     listed = place.new("Constant", [], f"{result}_axes", value=numpy_helper.from_array(np.array(axes, np.int64)))
     return [listed, place.new(op_type, [source, listed.output[0]], result)]
+
+
+def prelu_by_relus(place: Place) -> Nodes:
+    """Compute PRelu from two Relus, which need no branch for each element."""
+    if place.node.op_type != "PRelu" or not tensors.is_float(place.element_type(0)):
+        return None
+    builder = Builder(place)
+    x = builder.operand(0)
+    return builder.finish(x.apply("Relu") - (-x).apply("Relu") * builder.operand(1))

@@ -6,7 +6,7 @@ reference accepts that guess, and only then is the target asked whether [70, 2] 
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 
 from ...model import graph
@@ -31,13 +31,13 @@ def shrink(search: Search) -> None:
     """Lower the case's sizes as far as the failure allows: first all at once, then one by one."""
     shrinker = _Shrinker(search, search.oracle.empty_outputs(search.best))
     done = {size.whatever_its_value() for size in sizes.sizes(search.best) if size in search.noted}
-    if not data_left(search.best) and not done:
+    if not data_left(search.best) and not done and search.oracle.has_sharp_sizes:
         shrinker.all_at_once()
     floor = 1 if data_left(search.best) else SMALL  # each real value that goes is worth a session
     while pivots := [size for size in _pivots(search.best, floor) if size.whatever_its_value() not in done]:
         done.add(pivots[0].whatever_its_value())
         shrinker.lower(pivots[0])
-    if _pivots(search.best, SMALL) and not data_left(search.best):
+    if _pivots(search.best, SMALL) and not data_left(search.best) and search.oracle.has_sharp_sizes:
         # Some sizes have to stay large, which spoiled the first attempt for the small ones.
         search.attempt(shrinker.all_at_most(2, leave_above=SMALL))
 
@@ -191,6 +191,9 @@ class _Shrinker:
         def fails_at(size: int) -> bool:
             return size < pivot.value and self._search.attempt_in_turn(self._valid_cases(case, coupling(size)))
 
+        if not self._search.oracle.has_sharp_sizes:
+            self._lower_to_a_power(case, pivot, coupling, fails_at)
+            return
         is_large = pivot.value > LARGEST_LIKELY
         if is_large and fails_at(ODD_SIZE):
             fails_at(2)
@@ -211,6 +214,18 @@ class _Shrinker:
         # To find so large a boundary again, after each change by another pass, would cost many sessions.
         if failing > LARGEST_LIKELY and next(self._valid_cases(case, coupling(failing - 1)), None):
             self._search.noted.update(size._replace(value=new) for size, new in coupling(failing).items())
+
+    def _lower_to_a_power(self, case: Case, pivot: Size, coupling: Coupling, fails_at: Callable[[int], bool]) -> None:
+        """Go down the powers of two in growing steps, while the case still fails, and note the size as settled."""
+        best, step = pivot.value, 0
+        while (size := (1 << (best - 1).bit_length() - 1) >> step) >= 2 or step:
+            if size >= 2 and fails_at(size):
+                best, step = size, step + 1
+            elif step:
+                step = 0
+            else:
+                break
+        self._search.noted.update(size._replace(value=new) for size, new in coupling(best).items())
 
     def _valid_cases(self, case: Case, change: Change, strict: bool = True) -> Iterator[Case]:
         """Yield the case with these sizes, cropped from its start and then from its end, if the reference runs it."""

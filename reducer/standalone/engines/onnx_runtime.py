@@ -14,7 +14,15 @@ from typing import Any, ContextManager
 import numpy as np
 
 from ..packed_types import PACKED_TYPES, from_ort_value, to_ort_value
-from ..settings import BEHIND, LEVELS, installed_plugins, options_behind, plugin_versions, short_name
+from ..settings import (
+    BEHIND,
+    LEVELS,
+    installed_plugins,
+    options_behind,
+    plugin_versions,
+    session_attributes,
+    short_name,
+)
 from .ort_tensorrt import apply_profile_variables, load_tensorrt, telling_build_errors
 from .session import Caller, CannotStart, Feed, Session, as_array
 
@@ -31,6 +39,10 @@ class OnnxRuntime(Session):
         ort, self.side = import_runtime(), side
         options = ort.SessionOptions()
         options.log_severity_level = log_level
+        for attribute, setting in session_attributes(side.get("feeding", {})).items():
+            setattr(options, attribute, setting)
+        if side.get("profile_prefix"):
+            options.enable_profiling, options.profile_file_prefix = True, side["profile_prefix"]
         if side.get("single_thread"):
             options.intra_op_num_threads = 1
         if side.get("optimized_path"):

@@ -21,6 +21,8 @@ class OpenVino(Session):
     def __init__(self, model: str | bytes, side: dict[str, Any], log_level: int = 3) -> None:
         properties = dict(side["options"])
         device = properties.pop("device", "CPU").upper()
+        if "cores" in side["feeding"]:
+            properties["INFERENCE_NUM_THREADS"] = side["feeding"]["cores"]
         try:
             self.compiled = openvino_core().compile_model(
                 with_numpy_edges(openvino_core().read_model(model)), device, properties

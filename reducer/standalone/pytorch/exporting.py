@@ -13,7 +13,7 @@ from typing import Any, Callable
 import torch
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-PATH = re.compile(r"""(?:[A-Za-z]:)?(?:[/\\][^\s/\\'"]+){2,}""")
+PATH = re.compile(r"""(?<![\w:/.])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'"]+){2,}""")
 MOST_CHARACTERS = 400
 
 
