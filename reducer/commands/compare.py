@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..control import Control
 from ..diagnose import generation, notes
 from ..diagnose.cost import measure_whole
-from ..diagnose.experiment import ModelSession, Truth, other_sizes, truth_for
+from ..diagnose.experiment import ModelSession, Truth, other_feeds, truth_for
 from ..diagnose.generation import Written
 from ..errors import SideCannotStart, UsageError, last_words
 from ..explain.costs import Costs
@@ -75,7 +75,7 @@ def _compare(user_model: UserModel, side: Side, options: Options, plan: Plan, po
     run = _compare_texts if options.generate else _compare_outputs
     samples = _samples(user_model, options)
     if isinstance(reference, TorchTruth) and not side.replays_graph:
-        more = other_sizes(job, reference, user_model)
+        more = other_feeds(job, reference, user_model)
         samples = itertools.chain(
             samples, (NamedSample(f"generated {wording.shapes(feed)}", dict(feed)) for feed in more)
         )

@@ -186,15 +186,19 @@ def module_as_truth(job: Job, user_model: UserModel, comparator: Comparator) -> 
     return truth, tolerance.for_conversion(comparator, tolerance.PLAIN, user_model.case)
 
 
-def other_sizes(job: Job, truth: TorchTruth, user_model: UserModel) -> list[Feed]:
-    """Return generated inputs at more sizes that PyTorch takes, since a frozen size is right at one of them.
+def other_feeds(job: Job, truth: TorchTruth, user_model: UserModel) -> list[Feed]:
+    """Return more inputs that PyTorch takes, since whatever an export has frozen is right on its example.
 
-    Where the user has given any input or size, there are none.
+    Where the user has given an input or a size, there are none, unless that was the example of our own export.
     """
-    if job.options.inputs or job.options.shapes or job.options.prompt or user_model.file.state:
+    options, feed = job.options, user_model.feeds[0]
+    if options.prompt or user_model.file.state or ((options.inputs or options.shapes) and not options.exporter):
         return []
-    feeds = generate.at_other_sizes(user_model.feeds[0], truth.caller.inputs)
-    return [feed for feed in feeds if truth.run_afresh(feed) is not None]
+    feeds = [
+        *generate.at_other_sizes(feed, truth.caller.inputs),
+        *([generate.moved(feed, 1)] if options.exporter else []),
+    ]
+    return [other for other in feeds if truth.run_afresh(other) is not None]
 
 
 def refuse_if_metric_is_open(comparator: Comparator, case: Case, trial: Trial) -> None:

@@ -33,7 +33,7 @@ from ..runtime.runner import Outcome
 from ..standalone.compare import Tolerance, difference
 from ..values import slots
 from .conversion import Converted, run_first_trial
-from .experiment import module_as_truth, other_sizes
+from .experiment import module_as_truth, other_feeds
 from .export_fix import Suspects
 from .export_reasons import ExporterTest
 
@@ -95,16 +95,17 @@ def judge_export(job: Job, user_model: UserModel) -> tuple[Converted, Suspects]:
 def _first_trial(
     job: Job, user_model: UserModel, truth: TorchTruth, on_target: Comparator
 ) -> tuple[UserModel, Outcome, Comparator, Trial]:
-    """Judge the export. If it passes on generated inputs, try other sizes, and keep the first at which it fails."""
+    """Judge the export. If it passes, try any other inputs that are called for, and keep the first that fails."""
     expected = truth.run(user_model.feeds)
     comparator, trial = run_first_trial(user_model.case, expected, on_target)
-    for feed in other_sizes(job, truth, user_model) if trial.passed else ():
+    for feed in other_feeds(job, truth, user_model) if trial.passed else ():
         resized, wanted = user_model.with_feeds([feed]), Outcome([truth.run_afresh(feed) or []])
         other = comparator.with_metric(feeds=[feed])
         other_trial = other.run_against(resized.case, wanted)
         if other_trial.failure and not other_trial.is_open:
+            right, wrong = wording.shapes(user_model.feeds[0]), wording.shapes(feed)
             truth.notes.append(
-                f"The export is right on {wording.shapes(user_model.feeds[0])}, and wrong on {wording.shapes(feed)}."
+                f"The export is right on {right}, and wrong on {'other values' if wrong == right else wrong}."
             )
             return resized, wanted, other, other_trial
     return user_model, expected, comparator, trial

@@ -1,6 +1,6 @@
 """With --fix and a PyTorch original: export the model anew, in one way after another, until the file is right.
 
-Each file is checked against PyTorch in a new process, on the user's samples and at other sizes.
+Each file is checked against PyTorch in a new process, on the user's samples, on other values and at other sizes.
 """
 
 import uuid
@@ -98,6 +98,12 @@ def at_other_sizes(truth: TorchTruth, feed: Feed) -> list[tuple[Feed, Outcome]]:
     return [(other, Outcome([outputs])) for other in feeds if (outputs := truth.run_afresh(other))]
 
 
+def with_other_values(truth: TorchTruth, feed: Feed) -> list[tuple[Feed, Outcome]]:
+    """Return a feed of the same sizes with its outputs, if PyTorch takes it. A frozen value is wrong there."""
+    other = generate.moved(feed, 1)
+    return [(other, Outcome([outputs]))] if (outputs := truth.run_afresh(other)) else []
+
+
 def choose_example(truth: TorchTruth, feeds: Sequence[Feed]) -> Feed:
     """Return the first feed with no open size below two, since the dynamo exporter takes such a size for fixed."""
 
@@ -166,8 +172,9 @@ class NewFile:
                 user_model = self.as_user_model(file)
             except UsageError:
                 return "gives a file that does not load"
+            more = [*others, *with_other_values(self.suspects.truth, self.feeds[0])]
             for on in (plan.required_target, plan.reference):
-                if after := self._check(user_model, on, others):
+                if after := self._check(user_model, on, more):
                     files = fixed_file.publish(draft, path)
                     samples = (
                         f"your {wording.count(len(self.feeds), 'sample')}"
@@ -205,7 +212,7 @@ class NewFile:
         return ""
 
     def _check(self, user_model: UserModel, side: Side, others: Sequence[tuple[Feed, Outcome]]) -> Measured | None:
-        """Run a file in a new process. Return its figures if it is right on all samples and at the other sizes."""
+        """Run a file in a new process. Return its figures if it is right on all samples and on the other feeds."""
         if not side.gives_outputs:
             return None
         file, truth = user_model.file, self.suspects.truth

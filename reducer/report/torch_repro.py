@@ -58,7 +58,7 @@ except Exception as error:
 def title(repro: TorchRepro) -> str:
     what = {"wrong": "gives wrong results", "refused": "gives a model that does not run", "raises": "raises"}
     names = wording.list_settings(wording.name_functions(repro.functions))
-    settings = ", ".join([*repro.exporter.arguments, *["dynamic shapes"] * repro.exporter.is_open])
+    settings = ", ".join([*repro.exporter.arguments, *["with dynamic shapes"] * repro.exporter.is_open])
     return f"[ONNX] Export of {names} {what[repro.symptom]} {repro.error_kind}".strip() + f" ({settings})"
 
 

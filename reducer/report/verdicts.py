@@ -410,10 +410,11 @@ def _invalid_conversion(found: kinds.InvalidConversion, finding: Finding) -> Wor
     subject = "export" if found.is_export else "converted model"
     judge = "ONNX's checker" if found.by_checker else "ONNX's checker accepts it, but the runtime"
     fix = Advice("--fix FIXED.onnx tries to repair the model with nodes of the original.", ["--fix"])
+    other_way = Advice("Change the code that gives that node, or try the other exporter.")
     return Words(
         f"The {subject} is {'invalid' if found.by_checker else 'refused'}{where}.",
         f"{judge} says: {_first_words(found.complaint.reason)}",
-        (Advice("Export again."), NEW_EXPORT) if found.is_export else (Advice("Tell the converter's authors."), fix),
+        (other_way, NEW_EXPORT) if found.is_export else (Advice("Tell the converter's authors."), fix),
     )
 
 

@@ -135,6 +135,11 @@ class TestOwnExport:
         assert result.verdict == "agree" and "opset_version=14" in result.summary
         assert reducer.compare("fixed.onnx", original=network(), inputs=noise(5, 4, 6, 6), target="cpu").exit_code == 0
 
+    def test_a_value_that_our_own_export_has_frozen_is_found_on_other_values(self):
+        module = network(Does(lambda x: x * torch.from_numpy((x.detach().numpy() > 0.4).astype(np.float32))))
+        result = reducer.reduce(module, inputs=X.numpy(), exporter="trace", target="cpu")
+        assert result.findings["conversion"]["modules"] == ["1.inner"] and "wrong on other values" in result.summary
+
     @pytest.mark.parametrize(
         ("options", "message"),
         [
