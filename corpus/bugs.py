@@ -34,7 +34,7 @@ class Bug:
 
 
 def load(name: str) -> Bug:
-    text = Path(__file__).with_name(f"{name}.onnxtxt").read_text("utf-8")
+    text = (Path(__file__).parent / f"{name}.onnxtxt").read_text("utf-8")
     header = dict(re.findall(r"^# (\w+): (.*)$", text, re.MULTILINE))
     sides = (header[key] for key in ("reference", "target", "failure", "releases"))
     repro, values = header["repro"].split(", "), int(header["values"])

@@ -52,7 +52,7 @@ def _claim(fix: Fix) -> str:
     if fix.parts:
         subject = f"The chain of {', '.join(str(part.file) for part in fix.parts)} (private)"
     if fix.is_about_cost:
-        return f"{subject} gives the same outputs on {fix.side}, checked in a new process on {fix.checked_on}"
+        return f"{subject} gives right outputs on {fix.side}, checked in a new process on {fix.checked_on}"
     if fix.uncured is not None and not fix.is_right:
         return f"{subject} holds the cures that were found, and is NOT yet right on {fix.side}"
     if fix.side.build_only:

@@ -63,6 +63,21 @@ def large(folder: Path) -> None:
     row("  with --fix: times the floor", f"{fixed.seconds / floor:.1f} ({fixed.seconds:.1f} s)", "at most 4")
 
 
+def slow(folder: Path) -> None:
+    """Measure the reduction of a real slowdown in a network of some 600 nodes."""
+    bug = bugs.load("slow/average_pool_with_ceil_mode")
+    save(folder, *network.hide([bug.model], blocks=120, width=64))
+    flags = ["--inputs", "inputs.npz", "--reference", bug.reference, "--target", bug.target, "--slower", "2"]
+    timing = [sys.executable, "-m", "reducer", "compare", "model.onnx", *flags]
+    subprocess.run(timing, cwd=folder, **measure.QUIET)  # it installs the other release
+    once = measure.seconds_of(timing, folder=folder)
+    seconds, found, _ = measure.run(folder, flags)
+    if found["verdict"] != "slow" or found["nodes_after"] != len(bug.repro):
+        sys.exit(f"{bug.name} did not reduce to its minimum:\n{found['summary']}")
+    row(f"a slowdown in {found['nodes_before']} nodes", f"{seconds:.1f} s", "at most 30 s")
+    row("  times the cost of `compare --slower`", f"{seconds / once:.1f}", "at most 10")
+
+
 def deep(folder: Path) -> None:
     """Measure how the time grows from 2,000 nodes to 20,000."""
     seconds = []
