@@ -194,14 +194,16 @@ class CostDiagnosis:
         return self._setting_for(self._for_cures(comparator, cause.small, cause.own), cause.small)
 
     def _setting_for(self, curing: CostComparator, case: Case) -> Change | None:
-        side = curing.target.side
+        assert curing.reference
+        side, on_both = curing.target.side, {key for key, _ in curing.reference.side.settings()}
 
         def works(change: Change) -> bool:
-            return curing.on(change.on_side(side)).passes(case)
+            # More threads than the reference has, say, would win the comparison and cure nothing.
+            return on_both.isdisjoint(change.removed) and curing.on(change.on_side(side)).passes(case)
 
         savers = [Change(added=(saver,)) for saver in side.facts.savers if curing.gauge.kind == MEMORY]
         savers.append(sum(savers, Change()))
-        return workarounds.find(curing, case) or next(filter(works, filter(None, dict.fromkeys(savers))), None)
+        return next(filter(works, filter(None, dict.fromkeys(savers))), None) or workarounds.find(curing, case, works)
 
     def _reduce(self, comparator: CostComparator, cause: Cause, setting: Change | None) -> Finding:
         """Return the finding of a cause, with its repro or with the reason why none may be shared."""
@@ -223,7 +225,7 @@ class CostDiagnosis:
             finding = replace(finding, unshared=progress.best_with_edges())
         own_order = [node.name for node in graph.all_nodes(cause.small.model) if node.op_type != "Constant"]
         nodes = [place[name] for place in cause.places for name in own_order if name in place]
-        named = [UsersNode(names.restore(node.name), names.kind_of(node)) for node in nodes]
+        named = list(dict.fromkeys(UsersNode(names.restore(node.name), names.kind_of(node)) for node in nodes))
         return replace(
             finding, error=cause.share, nodes=named or finding.nodes, same_pattern=(), change=setting or Change()
         )

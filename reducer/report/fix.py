@@ -24,6 +24,8 @@ def rows(fix: Fix) -> list[tuple[str, str]]:
         found.append(("", f"the whole model is converted to opset {fix.opset}"))
     for what, nodes in fix.nodes.items():
         found.append(("", f"{wording.count(len(nodes), 'node')} {what}: {wording.some(nodes, NODES_NAMED)}"))
+    if fix.is_about_cost and not (fix.nodes or fix.opset):
+        found.append(("", "its nodes are unchanged, so the cure is in the settings under 'Load it'"))
     if fix.weights_in_8_bits:
         found.append(
             ("", f"{fix.weights_in_8_bits} of their weights are stored in 8 bits, with scales for each channel")

@@ -68,7 +68,9 @@ def _refuse_what_cannot_be_measured(chosen: Plan) -> None:
         if not side.engine.can_be_measured or side.build_only:
             raise UsageError(f"'{side}' cannot be measured; --slower and --memory take ONNX Runtime and OpenVINO")
         if side.threads > 1:
-            raise UsageError("threads= is for callers at the same time, which is not measured; cores=N sets a run's")
+            raise UsageError(
+                "threads= is for concurrent callers, which are not measured; cores=N sets the threads of a run"
+            )
 
 
 def plan_without_search(options: Options) -> Plan:

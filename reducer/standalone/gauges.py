@@ -50,7 +50,7 @@ def best_seconds(calls: Sequence[Call], seconds: float) -> float:
 
 def wait_until_quiet() -> None:
     """An engine's threads go on spinning after a run, and would take the cores from the other side."""
-    for _ in range(100):
+    for _ in range(500):
         before = time.process_time()
         time.sleep(0.016 if sys.platform == "win32" else 0.002)  # Windows counts processor time in such steps
         if time.process_time() - before < 0.0005:
@@ -97,9 +97,10 @@ class MemoryGauge:
     def over_runs(self, calls: Sequence[Call], seconds_for_growth: float) -> list[int]:
         """The peak after loading and after each first run. Then what later runs have kept adding, and their number."""
         peaks = [self.read()[1] - self.before]
+        latest = {}  # a program holds a run's outputs until the next run has ended
         for _ in range(RUNS_FOR_PEAK):
             for call in calls:
-                call()
+                latest["outputs"] = call()
             peaks.append(self.read()[1] - self.before)
         held, end = [self.read()[0]], time.perf_counter() + seconds_for_growth
         while seconds_for_growth and len(held) <= MOST_RUNS_FOR_GROWTH:
