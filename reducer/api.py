@@ -41,6 +41,7 @@ def reduce(
     slower: float | None = None,
     memory: float | None = None,
     repeat: int = 1,
+    jobs: int | None = None,
     timeout: float | None = None,
     time_limit: float | None = None,
     seed: int = 0,

@@ -33,7 +33,10 @@ REPEATED: dict[str, Any] = {"action": "append", "default": []}
 
 def ratio(text: str) -> float:
     """Read a ratio, which people also write as 2x."""
-    return float(text.strip().lower().rstrip("x×"))
+    try:
+        return float(text.strip().lower().rstrip("x×"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"'{text}' is no ratio; write 1.5 for 50% more than the reference") from None
 
 
 FLAGS: dict[str, dict[str, Any]] = {
@@ -103,6 +106,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--repeat": {"type": int, "default": 1, "metavar": "N", "help": "for a flaky failure: try each candidate N times"},
     "--timeout": {"type": float, "metavar": "SECONDS", "help": "when one run counts as a hang"},
     "--time-limit": {"type": float, "metavar": "SECONDS", "help": "stop searching then, and deliver the best so far"},
+    "--jobs": {"type": int, "metavar": "N", "help": "try up to N candidates at once; --check needs it to try several"},
     "--seed": {"type": int, "default": 0, "metavar": "N", "help": "for synthetic values and generated inputs"},
     "--forbid": {**REPEATED, "metavar": "WORD", "help": "publish nothing if this word is in it; repeatable"},
     "--allow-real-values": {
@@ -128,7 +132,7 @@ GROUPS = {  # the sections of --help
     ),
     "time and memory": ("--slower", "--memory"),
     "what to write": ("--out", "--fix", "--seed", "--json", "--verbose"),
-    "a failure that hangs, comes and goes, or takes long": ("--timeout", "--repeat", "--time-limit"),
+    "a failure that hangs, comes and goes, or takes long": ("--timeout", "--repeat", "--time-limit", "--jobs"),
     "what may be shared": ("--forbid", "--allow-real-values", "--allow-custom-ops"),
 }
 

@@ -16,6 +16,7 @@ from .report.files import OutputSet
 from .rounding import number_types, step_functions
 from .runtime import profiles, side_settings
 from .runtime.defaults import Plan
+from .runtime.lanes import Lanes
 from .runtime.pool import Pool
 from .runtime.pytorch import Module
 from .runtime.runner import Runner
@@ -39,13 +40,14 @@ class Job:
     pool: Pool
     control: Control
     outputs: OutputSet
+    lanes: Lanes
     module: Module | None = None  # a PyTorch original, which is loaded once
     log: PassLog = field(default_factory=PassLog)
 
     @staticmethod
     def of(options: Options, plan: Plan, pool: Pool, control: Control) -> "Job":
         module = Module(options.original, pool) if isinstance(options.original, TorchModel) else None
-        return Job(options, plan, pool, control, OutputSet(options.out), module)
+        return Job(options, plan, pool, control, OutputSet(options.out), Lanes(pool, options.jobs), module)
 
     def make_comparator(self, user_model: UserModel, target: Side) -> Comparator:
         """Return the comparator of the reference and this target, with the tolerance for the user's model.
@@ -67,6 +69,7 @@ class Job:
             max(options.repeat, SESSIONS_FOR_A_RACE if target.threads > 1 else 1),
             metric=user_model.metric,
             should_stop=self.control.should_stop,
+            lanes=self.lanes,
         )
         if options.atol is not None or options.rtol is not None:
             return comparator

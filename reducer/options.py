@@ -76,6 +76,7 @@ class Options:
     atol: float | None = None
     rtol: float | None = None
     repeat: int = 1
+    jobs: int | None = None
     timeout: float | None = None
     time_limit: float | None = None
     seed: int = 0
@@ -105,6 +106,8 @@ class Options:
                 raise UsageError(f"{_flag(name)} must be zero or more")
         if self.repeat < 1 or not (self.timeout is None or 0 < self.timeout < math.inf):
             raise UsageError("--repeat and --timeout must be more than zero")
+        if self.jobs is not None and self.jobs < 1:
+            raise UsageError("--jobs must be more than zero")
         if self.check is not None and self.target:
             raise UsageError("--check replaces the target, so it does not go with --target")
         for flag in ("observed", "fix", "state", "original", "metric", "outputs", "mask", "padding", "generate"):
@@ -174,7 +177,7 @@ class Options:
         defaults = Options(self.model, self.out)
         for name in (
             *("reference", "check", "match", "original", "atol", "rtol", "timeout", "repeat", "seed", "generate"),
-            *("slower", "memory"),
+            *("slower", "memory", "jobs"),
         ):
             if getattr(self, name) != getattr(defaults, name):
                 words += [_flag(name), str(getattr(self, name))]

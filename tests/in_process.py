@@ -64,6 +64,15 @@ class InProcess:
         except Stopped as stopped:
             raise process.Ended(stopped.args[0]) from None
 
+    def warm_up(self, request, arrays=()):
+        pass
+
+    def has_warmed_up(self):
+        return True
+
+    def resident_bytes(self):
+        return 0
+
     def new_log(self):
         log, self._log = self._log, b""
         return printed_text(log)

@@ -9,6 +9,7 @@
 import itertools
 import re
 import tempfile
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -176,7 +177,7 @@ def find_twins(
         _vary_types(case),
     )
     found: list[Twin] = []
-    for variant in _take_turns(kinds):
+    for variant in _started_ahead(_take_turns(kinds), comparator):
         trial = comparator.trial(variant.case)
         if trial.status is not Status.UNKNOWN and _ran_on(comparator.target.side.provider, trial):
             found.append(Twin(variant.change, trial.passed))
@@ -185,6 +186,16 @@ def find_twins(
     if len(case.feeds) == 1 and failure.is_mismatch and _passes_on_second_run(case, comparator):
         found.append(Twin("on a session's second run", True))
     return found
+
+
+def _started_ahead(variants: Iterator[Variant], comparator: Comparator) -> Iterator[Variant]:
+    """Yield the variants, while free lanes run the ones that come next."""
+    waiting: deque[Variant] = deque()
+    while current := waiting.popleft() if waiting else next(variants, None):
+        for later in itertools.islice(variants, comparator.free_lanes()):
+            comparator.start_trial(later.case)
+            waiting.append(later)
+        yield current
 
 
 def _take_turns(kinds: Iterable[Iterator[Variant]]) -> Iterator[Variant]:

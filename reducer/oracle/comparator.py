@@ -6,7 +6,7 @@ for `rounding/` to say.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from ..model import cut
 from ..model.case import Case
 from ..model.cut import Value
 from ..runtime import side_settings
+from ..runtime.lanes import Lanes
 from ..runtime.runner import LARGE_MODEL_BYTES, Fault, Outcome, Runner, Runs
 from ..runtime.sides import Side
 from ..standalone.compare import Difference, Tolerance, difference
@@ -29,7 +30,9 @@ from .validity import infers_strictly
 SMALL_NODES = 32
 LARGE_OUTPUT_BYTES = 64 << 20
 REMEMBERED_BYTES = 8 << 20  # a larger outcome is not remembered
-REMEMBERED_OUTCOMES = 16  # how many of the latest outcomes are remembered
+REMEMBERED_OUTCOMES = 16  # how many of each side's latest outcomes are remembered
+
+Key = tuple[str, str, str, bytes]  # a role, a side, a shape profile, and a case's fingerprint
 
 
 class Comparison(NamedTuple):
@@ -62,7 +65,8 @@ class Comparator:
     should_stop: Callable[[], bool] = lambda: False
     session_limit: float = math.inf  # for `passes`
     shortages: list[Fault] = field(default_factory=list)  # runs that ran out of memory or disk
-    _outcomes: dict[Hashable, Outcome] = field(default_factory=dict)
+    lanes: Lanes | None = None
+    _outcomes: dict[Key, Outcome] = field(default_factory=dict)
 
     @property
     def has_users_tolerance(self) -> bool:
@@ -159,11 +163,12 @@ class Comparator:
         outcome = self._outcomes.pop(key, None) or self._new_outcome(runner, case)
         if _output_bytes(outcome) <= REMEMBERED_BYTES:
             self._outcomes[key] = outcome
-            for oldest in list(self._outcomes)[:-REMEMBERED_OUTCOMES]:
+            # By role, since looking ahead runs the reference, and that must not change what the target is spared.
+            for oldest in [one for one in self._outcomes if one[0] == runner.role][:-REMEMBERED_OUTCOMES]:
                 del self._outcomes[oldest]
         return outcome
 
-    def _key(self, runner: Runner, case: Case) -> Hashable:
+    def _key(self, runner: Runner, case: Case) -> Key:
         return runner.role, repr(runner.side), repr(runner.profile), case.fingerprint
 
     def _new_outcome(self, runner: Runner, case: Case) -> Outcome:
@@ -171,12 +176,35 @@ class Comparator:
 
         A session holds several times the memory of its outputs, and comparing them is about to need that memory.
         """
-        if runner.side.check:  # the user's program may be stricter about declarations than ONNX Runtime is
-            case = cut.declare_edges(case, self.fetch)
-        outcome = runner.run(case, self.timeout)
+        outcome = runner.run(self._as_given_to(runner, case), self.timeout, ahead=lambda: self._from_lane(runner, case))
         if _output_bytes(outcome) > LARGE_OUTPUT_BYTES:
             runner.release()
         return outcome
+
+    def _as_given_to(self, runner: Runner, case: Case) -> Case:
+        """The user's program may be stricter about declarations than ONNX Runtime is."""
+        return cut.declare_edges(case, self.fetch) if runner.side.check else case
+
+    def free_lanes(self) -> int:
+        """Return how many trials could now start ahead of time. Timing, and a failure that comes and goes, get none."""
+        if self.lanes is None or self.repeat > 1 or self.judges_cost:
+            return 0
+        return self.lanes.free_for(self.target)
+
+    def start_trial(self, case: Case) -> None:
+        """Have a free lane run the target's half of a trial that is likely to be asked for."""
+        if not self.lanes or not self.free_lanes():
+            return
+        key, is_small = self._key(self.target, case), len(case.nodes) <= SMALL_NODES
+        if key in self._outcomes or self.lanes.has_started(key):
+            return
+        if not (is_small and self.reference and self.outcome(self.reference, case).fault):
+            self.lanes.start(key, self.target, self._as_given_to(self.target, case), self.timeout)
+
+    def _from_lane(self, runner: Runner, case: Case) -> Outcome | None:
+        if runner is not self.target or not self.lanes or not self.lanes.are_in_use:
+            return None
+        return self.lanes.take(self._key(runner, case))
 
     def judge(self, case: Case, expected: Outcome | None, actual: Outcome) -> Trial:
         """Turn the outcomes of both sides into a trial.

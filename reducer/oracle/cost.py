@@ -20,6 +20,7 @@ from .failure import MEMORY, SLOW, Failure, Status, Trial
 MOST_FEEDS = 8  # later samples are not measured
 SECONDS_A_TURN, SECONDS_A_SHORT_TURN = 0.04, 0.008
 LEAST_TURNS, MOST_TURNS, SHORT_TURNS = 5, 40, 3
+TURNS_IF_NEAR = 20  # a core can be fast or slow for a second on end, which would decide a near thing
 LONG_RUN_SECONDS = 0.25  # so long a run averages the noise by itself, and needs fewer turns
 SECONDS_FOR_CERTAINTY = 8  # how long to go on while the noise leaves the answer open
 SECONDS_FOR_GROWTH = 0.6
@@ -149,7 +150,10 @@ class Gauge:
                 turns[role].append(self._time(role, subjects[role], SECONDS_A_TURN))
                 spent += max(turns[role][-1], SECONDS_A_TURN)
             is_settled = settles(turns["reference"], turns["control"], turns["target"], ratio)
-            is_enough = turn >= (SHORT_TURNS if min(turns["target"]) > LONG_RUN_SECONDS else LEAST_TURNS)
+            so_far = min(turns["target"]) / min(*turns["reference"], *turns["control"])
+            is_near = max(so_far / ratio, ratio / so_far) < QUIET_SPREAD**2
+            least = TURNS_IF_NEAR if is_near else LEAST_TURNS
+            is_enough = turn >= (SHORT_TURNS if min(turns["target"]) > LONG_RUN_SECONDS else least)
             if is_enough and (is_settled or spent > SECONDS_FOR_CERTAINTY):
                 break
         both = [*turns["reference"], *turns["control"]]
@@ -157,7 +161,8 @@ class Gauge:
         reference = Figures(min(both), min(loads), min(first["reference"], first["control"]))
         target = Figures(min(turns["target"]), opened["target"].seconds, first["target"])
         noise = noise_of(turns["reference"], turns["control"])
-        return Cost(reference, target, noise, not is_settled and noise > QUIET_SPREAD, opened["target"])
+        is_unsteady = max(noise, statistics.median(turns["target"]) / target.amount) > QUIET_SPREAD
+        return Cost(reference, target, noise, not is_settled and is_unsteady, opened["target"])
 
     def _memory(self, role: str, subject: Subject, with_growth: bool) -> tuple[Figures, Outcome]:
         """Measure one side in a new process, since a used one has memory to spare."""
@@ -174,6 +179,9 @@ class Gauge:
         """Start the processes, and let each open a first session, which is slower than any other."""
         runners = [_measured(role, subject.runner) for role, subject in subjects.items()]
         for runner in runners:
+            if self.kind == MEMORY and device_of(runner) is None:
+                # A forked process would count the pages of its libraries as the session's memory.
+                runner.pool.never_fork(runner.role, runner.side)
             runner.pool.process(runner.role, runner.side)
         for runner in runners if self.kind == SLOW else ():
             runner.run(trivial_case(), None)
@@ -235,11 +243,13 @@ def settles(reference: Sequence[float], control: Sequence[float], target: Sequen
 
     A slow target's best turn has to be well behind the reference's typical one. A healthy target has to stay within the
     ratio of the better of the reference's two processes, even if that could be faster still by as much as they differ.
+    Its typical turn has to be within the ratio too, since its best one may have been luck.
     """
     best = min(*reference, *control)
     if min(target) >= ratio * best:
         return min(target) / best / noise_of(reference, control) >= math.sqrt(ratio)
-    return min(target) / best * max(min(reference), min(control)) / best < ratio
+    is_typical = statistics.median(target) < ratio * max(statistics.median(reference), statistics.median(control))
+    return is_typical and min(target) / best * max(min(reference), min(control)) / best < ratio
 
 
 @dataclass(frozen=True)

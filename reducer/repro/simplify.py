@@ -43,6 +43,9 @@ def make_oracle(job: Job, comparator: Comparator) -> Oracle:
         comparator.empty_outputs,
         Specification(job.pool).shapes_clash,
         sessions=lambda: comparator.target.sessions,
+        free_lanes=comparator.free_lanes,
+        start_test=comparator.start_trial,
+        seconds_of_a_test=lambda: job.lanes.seconds_of_a_session,
         keeps_size=not comparator.has_users_tolerance,
         seed=job.options.seed,
         log=job.log,
@@ -113,13 +116,19 @@ def require_valid(oracle: Oracle, start: Case, comparator: Comparator, pool: Poo
             return Trial(Status.UNKNOWN, remark="invalid")
         return oracle.test(case)
 
+    def start_test(case: Case) -> None:
+        if growth.is_affordable(case) and validity.holds(case):
+            oracle.start_test(case)
+
     def empty_outputs(case: Case) -> int | None:
         return oracle.empty_outputs(repair(case)) if growth.is_affordable(case) else None
 
     def shapes_clash(case: Case) -> bool:
         return not growth.is_affordable(case) or not validity.holds(repair(case)) or oracle.shapes_clash(case)
 
-    return replace(oracle, test=test, repair=repair, empty_outputs=empty_outputs, shapes_clash=shapes_clash)
+    return replace(
+        oracle, test=test, start_test=start_test, repair=repair, empty_outputs=empty_outputs, shapes_clash=shapes_clash
+    )
 
 
 def require_same_bug(oracle: Oracle, remedies: Remedies, comparator: Comparator) -> Oracle:

@@ -53,10 +53,19 @@ def _installed_version(packages: tuple[str, ...]) -> str:
 @cache
 def nvidia_gpu() -> Gpu | None:
     """Return the first NVIDIA GPU that nvidia-smi lists, or None."""
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    try:
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None
-    name, _, driver = listed.partition("\n")[0].rpartition(", ")
+    name, _, driver = _ask_nvidia_smi("name,driver_version").partition("\n")[0].rpartition(", ")
     return Gpu(name, driver) if name else None
+
+
+@cache
+def free_on_nvidia_gpu() -> int:
+    """Return the bytes that were free on the fullest NVIDIA GPU when this was first asked, or 0 if that is unknown."""
+    return min((int(word) << 20 for word in _ask_nvidia_smi("memory.free").split() if word.isdigit()), default=0)
+
+
+def _ask_nvidia_smi(fields: str) -> str:
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""

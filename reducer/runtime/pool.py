@@ -2,15 +2,18 @@
 
 import contextlib
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import OutOfTime, SideCannotStart, UsageError
 from ..folders import WORK_PREFIX, private_folder
-from . import releases, side_settings
+from . import releases, room, side_settings
+from .forking import Templates
 from .owner import Owner
 from .process import TEMPORARY_FOLDER_VARIABLES, Interpreter, Process, Script
 from .providers import WEB, Setting
@@ -21,6 +24,10 @@ ERRORS_ONLY = 3  # a log level
 QUICK_SECONDS = 0.5  # a session is quick if it takes less time than this
 # Quick sessions may go on for this many seconds past the time limit, which is mostly enough to deliver a repro.
 OVERTIME_IF_QUICK = 5
+LATEST_SESSIONS = 5
+BYTES_OF_A_SPARE = 1 << 30  # with CUDA's libraries, or with a browser
+
+WarmUp = tuple[dict[str, Any], Sequence[Any]]  # a request and its arrays
 
 
 class Launch(NamedTuple):
@@ -37,9 +44,12 @@ class Launch(NamedTuple):
 
 
 class Pool:
-    """A Pool starts one command's workers and scripts on demand, and removes them and its work folder at the end."""
+    """A Pool starts one command's workers and scripts on demand, and removes them and its work folder at the end.
 
-    def __init__(self, has_timeout: bool = False) -> None:
+    A lane's pool forks from the templates of the command's `main` pool.
+    """
+
+    def __init__(self, has_timeout: bool = False, main: "Pool | None" = None) -> None:
         self.has_timeout = has_timeout  # the user gave --timeout, which holds even for a process that is computing
         self.meter = Meter()
         self._cleanup = contextlib.ExitStack()
@@ -50,23 +60,33 @@ class Pool:
                 "no temporary folder can be written, as when the disk is full; free some space, or set TMPDIR"
             ) from None
         self.owner = self._cleanup.enter_context(contextlib.closing(Owner()))
+        self._is_lane = main is not None
+        self._templates: Templates = main._templates if main else Templates(self.folder, self.owner)
+        if main is None:
+            self._cleanup.callback(self._templates.close)
         # One thread for the whole command, because Linux ties a worker's life to the thread that started it.
         self.beside = ThreadPoolExecutor(1, "ortreduce-reference")
         self._cleanup.callback(self.beside.shutdown, wait=False)
         self.caches = side_settings.PrivateCaches(self.folder)
         self._current: dict[Launch, Process] = {}
-        self._spare: dict[Launch, Process] = {}
+        self._spares: defaultdict[Launch, list[Process]] = defaultdict(list)
+        self._never_forked: set[Launch] = set()
         self._early: dict[Process, dict[str, Any]] = {}
         self._last_words: dict[str, str] = {}  # by role: the log of a worker that has just ended
         self._waiting: list[tuple[Interpreter, Script]] = []
         self._scripts: list[Script] = []
         self._closed = False
+        self._lock = threading.RLock()  # a lane is closed by another thread than the one that starts its workers
 
     def __enter__(self) -> "Pool":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed = True
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
         with self._cleanup:
             self.stop_workers()
             for script in self._scripts:
@@ -79,10 +99,10 @@ class Pool:
     def stop_workers(self, keep_role: str = "", only_role: str = "") -> None:
         """Stop all workers, or all but those of `keep_role`, or only those of `only_role`."""
         doomed = []
-        for held in (self._current, self._spare):
-            for launch in list(held):
+        with self._lock:
+            for launch in list(self._current):
                 if launch.role != keep_role and only_role in ("", launch.role):
-                    doomed.append(held.pop(launch))
+                    doomed += [self._current.pop(launch), *self._spares.pop(launch, ())]
         for process in doomed:  # all at once, since each takes a while to die
             process.kill()
         for process in doomed:
@@ -91,26 +111,53 @@ class Pool:
     def process(self, role: str, side: Side) -> Process:
         """Return the worker for this role and side, and start it if there is none."""
         launch = self._launch(role, side)
-        if launch not in self._current:
+        with self._lock:
+            if launch not in self._current:
+                self._current[launch] = self._start(launch, side)
+            process = self._current[launch]
+        if process.has_warmed_up():
+            return process
+        process.close()
+        with self._lock:
             self._current[launch] = self._start(launch, side)
-        return self._current[launch]
+            return self._current[launch]
 
-    def replace(self, role: str, side: Side) -> None:
+    def replace(self, role: str, side: Side, warm_up: WarmUp | None = None) -> None:
         """Replace a side's worker with a new one.
 
-        What failed once will fail again, so a spare worker starts too, to be ready for the next replacement.
+        What failed once will fail again, so a spare worker starts too, to be ready for the next replacement. A side
+        that needs a `warm_up` takes longer to start than to fail, so it gets as many spares as there is room for.
         """
         launch = self._launch(role, side)
-        if launch in self._current:
-            dropped = self._current.pop(launch)
-            self._last_words[role] = dropped.new_log()
-            dropped.close()
-        self._current[launch] = self._spare.pop(launch) if launch in self._spare else self._start(launch, side)
-        self._spare[launch] = self._start(launch, side)
+        warm_up = None if launch in self._never_forked else warm_up
+        with self._lock:
+            if dropped := self._current.pop(launch, None):
+                self._last_words[role] = dropped.new_log()
+                dropped.close()
+            spares = self._spares[launch]
+            wanted = 2
+            if warm_up and not self._is_lane and room.by_cores(side) > 1:
+                wanted = max(wanted, 1 + min(room.by_cores(side), room.by_memory(side, BYTES_OF_A_SPARE)))
+            while len(spares) < wanted:
+                spares.append(self._start(launch, side))
+                if warm_up:
+                    spares[-1].warm_up(*warm_up)
+            self._current[launch] = spares.pop(0)
+
+    def never_fork(self, role: str, side: Side) -> None:
+        """Have each worker of a side be a new interpreter that has run nothing, from now on."""
+        launch = self._launch(role, side)
+        if launch not in self._never_forked:
+            self._never_forked.add(launch)
+            for forked in filter(None, (self._current.pop(launch, None), *self._spares.pop(launch, ()))):
+                forked.close()
+
+    def bytes_of_largest_worker(self) -> int:
+        return max((process.resident_bytes() for process in list(self._current.values())), default=0)
 
     def prepare(self, interpreter: Interpreter) -> None:
         """Start an interpreter now for a script that will come."""
-        self._scripts.append(Script(interpreter, self.folder, self.owner.new_mark()))
+        self._scripts.append(Script(interpreter, self.folder, self.owner.new_mark(), self._templates))
         self._waiting.append((interpreter, self._scripts[-1]))
 
     def script(self, interpreter: Interpreter) -> Script:
@@ -126,7 +173,7 @@ class Pool:
 
     def wait_for_starts(self) -> None:
         """Wait until every worker has started, so that none of them takes a core from a measurement."""
-        for process in (*self._current.values(), *self._spare.values()):
+        for process in (*self._current.values(), *(one for spares in self._spares.values() for one in spares)):
             with contextlib.suppress(SideCannotStart):  # whoever needs that worker will be told
                 _ = process.about
 
@@ -166,7 +213,8 @@ class Pool:
     def _start(self, launch: Launch, side: Side) -> Process:
         if self._closed:  # a thread that was waiting for a worker when the command ended
             raise RuntimeError("the pool is closed")
-        return Process(launch.python, side.engine, dict(launch.env), self.folder, self.owner)
+        templates = None if launch in self._never_forked else self._templates
+        return Process(launch.python, side.engine, dict(launch.env), self.folder, self.owner, templates)
 
 
 def private_options(side: Side) -> list[Setting]:
@@ -193,6 +241,7 @@ class Meter:
         self.builds = 0  # the number of engines built; a session can build several, or none
         self.busy_since: float | None = None  # the start of the session that the target is in
         self.last_seconds = 0.0  # of the target's last session
+        self.latest_seconds: deque[float] = deque(maxlen=LATEST_SESSIONS)  # of its last few
         self._longest = 0.0
         self._overtime = 0.0
         self._seconds_late: Callable[[], float] = lambda: 0.0
@@ -229,3 +278,4 @@ class Meter:
             self.busy_since = None
             self.target_sessions += 1
             self.last_seconds = seconds
+            self.latest_seconds.append(seconds)

@@ -12,21 +12,18 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from ..errors import SideCannotStart
 from ..standalone import wire
 from ..standalone.processes import die_with_parent, printed_text, stamp
+from .forking import IMPORT_STANDALONE, PACKAGE_FOLDER, Forked, Order, Templates
 from .owner import Owner, kill_family
 from .providers import Engine
 
-# Import `standalone` without the package around it, and leave the current folder off the path.
-BOOTSTRAP = (
-    "import gc, sys; gc.set_threshold(50000); sys.path[:] = [sys.argv[1]] + [p for p in sys.path if p];"
-    "import standalone; del sys.path[0]; from standalone import worker; worker.serve(*sys.argv[2:])"
-)
+BOOTSTRAP = f"{IMPORT_STANDALONE}from standalone import worker; worker.serve(*sys.argv[2:])"
 SECONDS_TO_START = 120
 WATCH_SECONDS = 0.1
 IDLE_SECONDS = 10  # a worker that is late, and computes nothing for this long, has hung
@@ -62,34 +59,64 @@ class _Wait(NamedTuple):
     may_compile: bool
 
 
-class Process:
-    """A Process is one worker, with the pipes for its requests and replies, its log and a watchdog."""
+def environment_of(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return these variables with our own. One with an empty value is left out."""
+    # numpy only moves bytes in a worker, and starting its thread pool would double the time of its import.
+    found = {"OPENBLAS_NUM_THREADS": "1", **variables, "ORT_DISABLE_TELEMETRY": "1", "POLYGRAPHY_AUTOINSTALL_DEPS": "0"}
+    return {name: value for name, value in found.items() if value}
 
-    def __init__(self, python: str, engine: Engine, env: Mapping[str, str], folder: Path, owner: Owner) -> None:
+
+class Process:
+    """A Process is one worker, with the pipes for its requests and replies, its log and a watchdog.
+
+    Given `templates`, it is forked where that works.
+    """
+
+    def __init__(
+        self,
+        python: str,
+        engine: Engine,
+        env: Mapping[str, str],
+        folder: Path,
+        owner: Owner,
+        templates: Templates | None = None,
+    ) -> None:
         self.python = python or sys.executable
         self._engine = engine
         self._log = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._log_read = 0
         self._about: dict[str, Any] = {}
+        self._is_warming_up = False
         self._mark = owner.new_mark()
-        # numpy only moves bytes in a worker, and starting its thread pool would double the time of its import.
-        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **env, **self._mark}
-        try:
-            self._child = subprocess.Popen(
-                [self.python, "-c", BOOTSTRAP, str(Path(__file__).parents[1]), engine.module, engine.session_class],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                env={name: value for name, value in environment.items() if value},
-            )
-        except OSError as error:
-            self._log.close()
-            raise SideCannotStart(f"cannot start {self.python} ({error.strerror}); check python=") from None
-        stamp(self._mark, self._child.pid)
+        environment = environment_of({**os.environ, **env})
+        arguments = [PACKAGE_FOLDER, engine.module, engine.session_class]
+        self._template = templates.get(self.python, environment) if templates and engine.in_template else None
+        self._child: subprocess.Popen[bytes] | Forked
+        if self._template:
+            imports = ["standalone.worker", f"standalone.engines.{engine.module}", *engine.in_template]
+            order = Order(BOOTSTRAP, arguments, imports, self._mark, self._mark)
+            self._child = self._template.fork(order, self._log, has_replies=True)
+        else:
+            self._child = self._start(arguments, environment)
         self._requests, self._replies = cast(IO[bytes], self._child.stdin), cast(IO[bytes], self._child.stdout)
         self._wait = _Wait(math.inf, False)
         self._was_late, self._closed = False, threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def _start(self, arguments: Sequence[str], environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+        try:
+            child = subprocess.Popen(
+                [self.python, "-c", BOOTSTRAP, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env={**environment, **self._mark},
+            )
+        except OSError as error:
+            self._log.close()
+            raise SideCannotStart(f"cannot start {self.python} ({error.strerror}); check python=") from None
+        stamp(self._mark, child.pid)
+        return child
 
     @property
     def about(self) -> dict[str, Any]:
@@ -101,7 +128,8 @@ class Process:
                         pass  # whatever the interpreter printed as it started
                     self._about = wire.receive(self._replies)[0]
             except Ended:
-                cause = (self.new_log().strip().splitlines() or ["it ended without a word"])[-1]
+                printed = self.new_log() or (self._template.printed() if self._template else "")
+                cause = (printed.strip().splitlines() or ["it ended without a word"])[-1]
                 needs = " and ".join(["numpy", *self._engine.packages])
                 label = self._engine.label
                 raise SideCannotStart(f"{self.python} cannot run {label} ({cause}); it needs {needs}") from None
@@ -110,6 +138,27 @@ class Process:
     def send(self, request: dict[str, Any], arrays: Sequence[Any] = ()) -> None:
         with contextlib.suppress(OSError):  # the reply, or its absence, tells the rest
             wire.send(self._requests, request, arrays)
+
+    def warm_up(self, request: dict[str, Any], arrays: Sequence[Any] = ()) -> None:
+        """Send a request that only makes later ones quick. Call `has_warmed_up` before the next one."""
+        self._is_warming_up = True
+        self.send(request, arrays)
+
+    def has_warmed_up(self) -> bool:
+        """Wait for the end of any warm-up, and return whether the worker has come through it."""
+        if not self._is_warming_up:
+            return True
+        self._is_warming_up = False
+        try:
+            fields, _ = self.reply(SECONDS_TO_START)
+        except (Ended, SideCannotStart):
+            return False
+        self.new_log()
+        return not fields.keys() & {"error", "crashed", "cannot_start", "cannot_tell"}
+
+    def resident_bytes(self) -> int:
+        """Return the memory that the worker and its descendants hold."""
+        return int(_sum_over_family(self._child.pid, lambda member: member.memory_info().rss))
 
     def reply(self, timeout: float | None, may_compile: bool = False) -> tuple[dict[str, Any], list[Any]]:
         """Wait for the worker's next reply, and return its fields and arrays. Raise Ended if the worker is gone.
@@ -181,16 +230,20 @@ class Process:
 
 
 def _seconds_computed(pid: int) -> float:
-    """Return the CPU time that a process and its children have used.
+    """Return the CPU time that a process and its children have used."""
+    return _sum_over_family(pid, lambda member: sum(member.cpu_times()[:4]))  # also of children that have ended
 
-    A compiler may be a child, and on Windows so is a virtual environment's real interpreter.
+
+def _sum_over_family(pid: int, figure: Callable[[Any], float]) -> float:
+    """Add up a figure over a process and its descendants.
+
+    A compiler or a browser may be a child, and on Windows so is a virtual environment's real interpreter.
     """
     import psutil
 
     try:
-        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-        return sum(sum(member.cpu_times()[:4]) for member in family)  # user and system, also of children that ended
-    except psutil.Error:
+        return sum(map(figure, [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]))
+    except (psutil.Error, ValueError):
         return 0
 
 
@@ -201,13 +254,11 @@ class Interpreter(NamedTuple):
     environment: tuple[tuple[str, str], ...]
     imports: tuple[str, ...] = ()  # the modules that the script will need
     last_path: str = ""  # a folder of packages that hides none of the interpreter's own
+    may_be_forked: bool = False  # if a template has the same environment
 
     @staticmethod
     def of(python: str, environment: Mapping[str, str], imports: Sequence[str], last_path: str = "") -> "Interpreter":
-        variables = {"OPENBLAS_NUM_THREADS": "1", **environment, "ORT_DISABLE_TELEMETRY": "1"}
-        return Interpreter(
-            python, tuple((name, value) for name, value in variables.items() if value), tuple(imports), last_path
-        )
+        return Interpreter(python, tuple(environment_of(environment).items()), tuple(imports), last_path)
 
 
 class Script:
@@ -217,14 +268,22 @@ class Script:
     and a core is idle during a search.
     """
 
-    def __init__(self, interpreter: Interpreter, folder: Path, mark: Mapping[str, str]) -> None:
+    def __init__(self, interpreter: Interpreter, folder: Path, mark: Mapping[str, str], templates: Templates) -> None:
         self._log = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        arguments = [interpreter.last_path or str(folder / "none"), *interpreter.imports]
+        environment = dict(interpreter.environment)
+        variables = {**dict.fromkeys(TEMPORARY_FOLDER_VARIABLES, str(folder)), **mark}
+        self.child: Any  # a Popen, or what stands in for one
+        if interpreter.may_be_forked and (template := templates.find(interpreter.python, environment)):
+            order = Order(LAUNCHER, arguments, interpreter.imports, mark, variables)
+            self.child = template.fork(order, self._log, has_replies=False)
+            return
         self.child = subprocess.Popen(
-            [interpreter.python, "-c", LAUNCHER, interpreter.last_path or str(folder / "none"), *interpreter.imports],
+            [interpreter.python, "-c", LAUNCHER, *arguments],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            env={**dict(interpreter.environment), **dict.fromkeys(TEMPORARY_FOLDER_VARIABLES, str(folder)), **mark},
+            env={**environment, **variables},
             start_new_session=True,  # Ctrl-C is for us, and we may still want this result
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             preexec_fn=die_with_parent if sys.platform == "linux" else None,

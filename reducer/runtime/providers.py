@@ -20,6 +20,8 @@ class Engine:
     session_class: str
     packages: tuple[str, ...]  # what its interpreter needs besides numpy
     imports: tuple[str, ...] = ()  # modules to import ahead of time, before a script runs
+    # With these modules imported, a process can still be forked. If there are none, each worker is a new interpreter.
+    in_template: tuple[str, ...] = ()
     repository: str = ""  # on GitHub, where its bugs are reported
     optimizes: bool = False  # it takes opt=, disable=, config. and ops=, and has releases for ort=
     records: bool = False  # it tells the types of computed values, so it can record them
@@ -39,6 +41,7 @@ ONNX_RUNTIME = Engine(
     "OnnxRuntime",
     ("onnxruntime",),
     imports=("onnxruntime",),
+    in_template=("onnxruntime",),
     repository="microsoft/onnxruntime",
     optimizes=True,
     records=True,
@@ -58,6 +61,7 @@ ONNX_REFERENCE = Engine(
     "onnx_reference",
     "OnnxReference",
     ("onnx",),
+    in_template=("onnx",),
     repository="onnx/onnx",
     unloadable={r"No implementation for operator|Unknown domain": "its evaluator lacks an operator; use another side"},
 )
@@ -169,6 +173,8 @@ class Provider:
     engine_cache: Cache | None = None
     timing_cache: Cache | None = None
     graph_switch: str = ""  # the option that replays a run's kernels
+    # With these variables a process opens the device sooner, but has its streams' kernels run one after the other.
+    quick_start: Mapping[str, str] = field(default_factory=dict)
     keep_device: Setting | None = None  # keeps the device open, so that later sessions need not start it
 
 
@@ -210,6 +216,7 @@ PROVIDERS = {
             ("mem_pattern", "0"),
         ),
         in_step=("env.CUDA_LAUNCH_BLOCKING", "1"),
+        quick_start={"CUDA_DEVICE_MAX_CONNECTIONS": "1"},
         switches=(("prefer_nhwc", "1"), ("cudnn_conv_algo_search", "HEURISTIC"), ("sdpa_kernel", "16")),
     ),
     TENSORRT: Provider(

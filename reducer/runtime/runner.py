@@ -7,7 +7,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -131,10 +131,19 @@ class Runner(ABC):
         """
         return self.side.provider == WEB and outcome.fault is not None and outcome.fault.kind == "crash"
 
-    def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
-        """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model."""
+    def run(
+        self,
+        case: Case,
+        timeout: float | None,
+        path: Path | None = None,
+        ahead: Callable[[], Outcome | None] = lambda: None,
+    ) -> Outcome:
+        """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model.
+
+        `ahead` gives the outcome if another worker has run the case already.
+        """
         with self.counted(profiles.builds_for(self.side_for(case), case)):
-            return self._run(case, timeout, path)
+            return ahead() or self._run(case, timeout, path)
 
     def counted(self, builds: int = 0) -> AbstractContextManager[None]:
         """Return a context that counts as one session, in which this many engines are built."""

@@ -25,7 +25,7 @@ from ..standalone.processes import crash_name
 from ..standalone.settings import short_name
 from . import providers, releases, side_settings
 from .owner import kill_family
-from .pool import ERRORS_ONLY, Pool
+from .pool import ERRORS_ONLY, Pool, WarmUp
 from .process import Ended, Process
 from .providers import QUIET
 from .releases import version_key
@@ -68,7 +68,8 @@ class WorkerRunner(Runner):
 
     def open(self, case: Case, timeout: float | None, path: Path | None) -> Outcome:
         if self.fresh_process:
-            self.pool.replace(self.role, self.side)
+            self.pool.never_fork(self.role, self.side)
+            self._replace_worker()
         reply = self._load(case, timeout, path)
         if reply.fault:
             return Outcome(fault=reply.fault, log=self._verbose_log())
@@ -94,7 +95,7 @@ class WorkerRunner(Runner):
             reply = self._feed(together, before.state, timeout)
             if reply.fault:
                 if reply.fault.kind == "error" and self._is_poisoned():
-                    self.pool.replace(self.role, self.side)
+                    self._replace_worker()
                 return replace(outcome, fault=reply.fault)
             count = len(reply.arrays) // len(together)
             runs = [reply.arrays[run * count : (run + 1) * count] for run in range(len(together))]
@@ -235,12 +236,12 @@ class WorkerRunner(Runner):
         try:
             fields, arrays = self._process.reply(timeout, may_compile and not self.pool.has_timeout)
         except Ended as ended:
-            self.pool.replace(self.role, self.side)
+            self._replace_worker()
             if ended.status is None:
                 return Reply(Fault("hang", stage, f"no result after {timeout:g} s"), {}, [])
             return Reply(Fault("crash", stage, crash_name(ended.status)), {}, [])
         if "crashed" in fields:
-            self.pool.replace(self.role, self.side)
+            self._replace_worker()
             return Reply(Fault("crash", stage, fields["crashed"]), {}, [])
         if "cannot_start" in fields:
             raise self._cannot_start(fields["cannot_start"], fields["advice"])
@@ -251,6 +252,17 @@ class WorkerRunner(Runner):
         if "error" in fields:
             return Reply(Fault("error", "build" if fields["in_build"] else stage, fields["error"]), {}, [])
         return Reply(None, fields, arrays)
+
+    def _replace_worker(self) -> None:
+        """Replace the worker. Where starting the device or the browser takes long, the new ones do that at once."""
+        warm_up: WarmUp | None = None
+        if self.side.provider == providers.WEB:
+            warm_up = self.pool.start_request(self.side), []
+        elif self.side.facts.on_nvidia and not self.side.facts.builds:
+            request = self.pool.load_request(side_settings.for_any_model(self.side), None)
+            request["variables"] = dict(self.side.facts.quick_start) if self.side.threads == 1 else {}
+            warm_up = request, [np.frombuffer(trivial_case().serialized, np.uint8)]
+        self.pool.replace(self.role, self.side, warm_up)
 
     def _is_poisoned(self) -> bool:
         """Return whether an error may have left the process unable to run anything."""

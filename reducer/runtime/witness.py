@@ -166,7 +166,8 @@ def snippet_interpreter(runner: Runner) -> Interpreter:
     environment = {name: value for name, value in os.environ.items() if name not in unset}
     imports = ["numpy", "onnx.parser", *(() if side.env else side.engine.imports)]
     ours = str(Path(onnx.__file__).parents[1])
-    return Interpreter.of(runner.python, {**environment, "POLYGRAPHY_AUTOINSTALL_DEPS": "0"}, imports, ours)
+    may_be_forked = bool(side.engine.in_template) and not side.env and not runner.fresh_process
+    return Interpreter.of(runner.python, environment, imports, ours)._replace(may_be_forked=may_be_forked)
 
 
 def run_torch_script(text: str, python: str, is_dynamo: bool, pool: Pool) -> str:

@@ -3,13 +3,15 @@
 `is_simpler` defines which candidates are steps forward, and `PassLog` prints what --verbose says about the search.
 """
 
+import contextlib
+import itertools
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from onnx import ValueInfoProto
 
@@ -17,10 +19,14 @@ from ..errors import Lost
 from ..model import cut, graph, tensors
 from ..model.case import Case
 from ..model.cut import Fetch, Style
-from ..oracle.failure import Failure, Trial
+from ..oracle.failure import Failure, Status, Trial
 from ..values import policy, sizes, slots
 
 logger = logging.getLogger("ortreduce")
+
+# Looking ahead holds up the current test, so it may take only this share of a test's time, or else these seconds.
+SHARE_FOR_REHEARSALS, LEAST_FOR_REHEARSALS = 0.25, 0.1
+MOST_GUESSES = 12  # in a row; a later candidate is seldom reached
 
 Pass = Callable[["Search"], None]
 NOT_UNDER_NEUTRAL_NAMES = (
@@ -40,14 +46,15 @@ class Counts:
 class PassLog:
     """A pass log prints, for --verbose, a line for each candidate and in the end the counts for each pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_quiet: bool = False) -> None:
+        self._is_quiet = is_quiet
         self._counts: defaultdict[str, Counts] = defaultdict(Counts)
 
     def candidate(self, pass_name: str, case: Case, result: str, kept: bool, seconds: float) -> None:
         self._counts[pass_name].candidates += 1
         if kept:
             self._counts[pass_name].kept += 1
-        if logger.isEnabledFor(logging.INFO):  # counting a large model's values takes time
+        if not self._is_quiet and logger.isEnabledFor(logging.INFO):  # counting a large model's values takes time
             values = sum(slot.size for slot in slots.slots(case))
             size = f"nodes {case.node_count:,}, values {values:,}"
             logger.info("  %-22s %-32s %-36s %.3f s", pass_name, size, result, seconds)
@@ -91,6 +98,9 @@ class Oracle:
     suspects: Callable[[Case, str], Iterable[Case]] = lambda case, output: ()
     repair: Callable[[Case], Case] = lambda case: case  # applied to each candidate first
     sessions: Callable[[], int] = lambda: 0
+    free_lanes: Callable[[], int] = lambda: 0  # how many tests could start ahead of time now
+    start_test: Callable[[Case], None] = lambda case: None  # makes a later `test` of this case quick
+    seconds_of_a_test: Callable[[], float] = lambda: 0.0
     keeps_size: bool = True  # whether a large difference has to stay large
     has_sharp_sizes: bool = True  # False where a failure fades as sizes shrink, so that a power of two is near enough
     seed: int = 0
@@ -117,6 +127,8 @@ class Search:
         self._stopped = False
         self._pass_name = ""
         self._seen: dict[bytes, Trial] = {}
+        self._passes: Sequence[Pass] = ()  # the one that is running, and those that come after it
+        self._before_pass: tuple[FailingCase, set[Hashable]] = start, set()
         self.noted: set[Hashable] = set()  # passes note here what is not worth trying again
 
     @property
@@ -143,11 +155,11 @@ class Search:
         """Repeat the passes until every pass has seen the best case and left it unchanged."""
         settled: set[Pass] = set()
         while settled != set(passes) and not self._stopped:
-            for step in passes:
+            for position, step in enumerate(passes):
                 if step in settled or self._stopped:
                     continue
                 before = self._failing
-                self.run_once(step)
+                self.run_once(step, [later for later in passes[position + 1 :] if later not in settled])
                 if self.best is before.case and self._failing.symbolic == before.symbolic:
                     settled.add(step)
                     continue
@@ -155,8 +167,10 @@ class Search:
                 if len(self.best.nodes) > 2 * len(before.case.nodes):
                     break  # a body was opened: start again with the cheap passes
 
-    def run_once(self, step: Pass) -> None:
-        self._pass_name = step.__name__
+    def run_once(self, step: Pass, following: Sequence[Pass] = ()) -> None:
+        """Run one pass. `following` are those that are likely to run after it."""
+        self._pass_name, self._passes = step.__name__, [step, *following]
+        self._before_pass = self._failing, set(self.noted)
         started, sessions = time.perf_counter(), self._oracle.sessions()
         try:
             step(self)
@@ -177,6 +191,7 @@ class Search:
         started, key = time.perf_counter(), candidate.fingerprint
         is_new = key not in self._seen
         if is_new:
+            self._look_ahead(key)
             self._seen[key] = replace(self._oracle.test(candidate), expected=None, actual=None)
         trial = self._seen[key]
         objection = self._objection(candidate, trial, upstream, moved)
@@ -213,6 +228,46 @@ class Search:
         """Return the subgraph of these nodes as a candidate, or None if there are no nodes."""
         kept, style = list(nodes), Style(self._failing.symbolic, flipped, expose_shared)
         return cut.keep(case, kept, self._oracle.fetch, style) if kept else None
+
+    def _look_ahead(self, current: bytes) -> None:
+        """Start the tests that are likely to follow the current one, in whatever lanes are free.
+
+        They are found by rehearsing the passes: once as if every new candidate passed, and once as if each failed.
+        """
+        lanes = self._oracle.free_lanes()
+        deadline = time.monotonic() + max(SHARE_FOR_REHEARSALS * self._oracle.seconds_of_a_test(), LEAST_FOR_REHEARSALS)
+        for fails, count in ((False, (lanes + 1) // 2), (True, lanes // 2)):
+            if count:
+                self._rehearse(current, fails, count, deadline)
+
+    def _rehearse(self, current: bytes, fails: bool, count: int, deadline: float) -> None:
+        """Run the passes again in a copy of this search, which guesses the results that are not known yet.
+
+        A pass does the same whenever it gets the same answers, so the copy arrives at the current candidate.
+        """
+        lanes_left = self._oracle.free_lanes() - count
+        guessed = 0
+
+        def guess(candidate: Case) -> Trial:
+            nonlocal guessed
+            guessed += 1
+            if candidate.fingerprint != current:
+                self._oracle.start_test(candidate)
+            return Trial(Status.FAILED, copy.failure) if fails else Trial(Status.PASSED)
+
+        def is_done() -> bool:
+            return self._oracle.free_lanes() <= lanes_left or guessed > MOST_GUESSES or time.monotonic() > deadline
+
+        def give_up(*_: object) -> NoReturn:
+            raise SearchStopped
+
+        oracle = replace(self._oracle, test=guess, suspects=give_up, free_lanes=lambda: 0, log=PassLog(is_quiet=True))
+        start, noted = self._before_pass
+        copy = Search(start, oracle, is_done)
+        copy.noted, copy._seen = set(noted), dict(self._seen)
+        with contextlib.suppress(Lost):
+            for step in itertools.takewhile(lambda _: not copy.stopped, self._passes):
+                copy.run_once(step)
 
     def _objection(self, candidate: Case, trial: Trial, upstream: bool, moved: bool) -> str:
         """Return the reason why the candidate is not kept, or "" if it is kept."""

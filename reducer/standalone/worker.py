@@ -80,6 +80,8 @@ class Worker:
         if request["do"] == "release":
             return {}, []
         side, path = request["side"], request["path"]
+        for name, value in request.get("variables", {}).items():
+            os.environ.setdefault(name, value)
         # Some engines tell where the nodes are only in their fullest log, which is too slow for most candidates.
         logs_placement = (bool(path) or arrays[0].nbytes < TINY_BYTES) and self.engine.logs_placement(side)
         started = time.perf_counter()

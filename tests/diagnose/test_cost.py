@@ -298,3 +298,24 @@ def test_a_real_slowdown_and_its_script_from_the_archive():
     zipfile.ZipFile("repro.zip").extractall("unpacked")
     printed = subprocess.run([sys.executable, "unpacked/repro.py"], capture_output=True, text=True).stdout
     assert release or printed.splitlines()[-1] == "REPRODUCED", printed
+
+
+def test_a_setting_that_both_sides_have_is_not_removed_as_a_cure(table, monkeypatch):
+    table["Erf"] = 20
+    really = Worker._measure
+
+    def quick_with_all_cores(worker, request, arrays):
+        found = really(worker, request, arrays)
+        has_all = request["step"] == "time" and "cores" not in worker.feeder.session.side["feeding"]
+        return {**found, "seconds": found["seconds"] / 100} if has_all else found
+
+    monkeypatch.setattr(Worker, "_measure", quick_with_all_cores)
+    monkeypatch.setattr("reducer.cure.workarounds.LEVELS", {"basic": ""})
+    sides = {role: f"{side},cores=1" for role, side in SLOW.items()}
+    result = reducer.reduce(**chain("Erf"), **sides, slower=2, fix="fixed.onnx")
+    assert result.verdict == "slow" and "cores=1" in (result.findings["fix"] or {"side": "cores=1"})["side"]
+
+
+def test_a_lucky_turn_does_not_clear_a_slow_target():
+    assert not cost.settles([1.0] * 5, [1.0] * 5, [0.95, 1.3, 1.3, 1.3, 1.3], 1.15)
+    assert cost.settles([1.0] * 5, [1.0] * 5, [0.95, 1.3, 1.0, 1.0, 1.0], 1.15)
