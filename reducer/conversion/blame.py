@@ -147,9 +147,10 @@ class Restorations:
         trial = self._comparator.run_against(case, truth)
         margins = [1.0] if trial.passed else []
         if trial.passed and trial.actual:
-            for margin in (MARGIN_WITH_8_BITS, MARGIN):
-                if self._comparator.with_metric(margin=margin).judge(case, truth, trial.actual).passed:
-                    margins.append(margin)
+            if self._comparator.with_metric(margin=MARGIN).accepts(case, truth, trial.actual):
+                margins += [MARGIN_WITH_8_BITS, MARGIN]
+            elif self._comparator.with_metric(margin=MARGIN_WITH_8_BITS).accepts(case, truth, trial.actual):
+                margins.append(MARGIN_WITH_8_BITS)
         return replace(trial, actual=None), margins
 
 
@@ -284,8 +285,13 @@ def _moved_by(wanted: np.ndarray, got: np.ndarray) -> float:
     """Return the distance of two outputs without each row's mean, which may dwarf what tells the labels apart."""
     if wanted.shape == got.shape and wanted.dtype.kind == "f" and wanted.ndim and wanted.shape[-1] > 1:
         with np.errstate(all="ignore"):
-            wanted, got = (array - array.mean(axis=-1, keepdims=True, dtype=float) for array in (wanted, got))
+            wanted, got = (_centred(array) for array in (wanted, got))
     return min(distance(wanted, got), 10)
+
+
+def _centred(array: np.ndarray) -> np.ndarray:
+    means = array.mean(axis=-1, keepdims=True, dtype=float)
+    return array - means.astype(np.promote_types(array.dtype, np.float32))
 
 
 def _with_errors(case: Case, names: Sequence[str], regions: Regions) -> Case:

@@ -231,6 +231,12 @@ class Comparator:
             return Trial(Status.UNKNOWN, None, expected, actual, remark)
         return Trial(Status.PASSED, None, expected, actual, relative_error=relative_error)
 
+    def accepts(self, case: Case, expected: Outcome, actual: Outcome) -> bool:
+        """Return whether these outcomes pass. With a metric this is quicker than `judge`, which looks for blame."""
+        if not self.metric.decides or actual.fault or not actual.runs:
+            return self.judge(case, expected, actual).passed
+        return self.metric.ruling(sum(self.scores(case, expected, actual), Score()), self.tolerance) is Ruling.RIGHT
+
     def _judge_by_metric(self, case: Case, expected: Outcome, actual: Outcome, compared: Sequence[Comparison]) -> Trial:
         """Judge by the metric. A failure names the output and the run that the metric finds worst."""
         metric, scores = self.metric, self.scores(case, expected, actual)

@@ -184,8 +184,9 @@ class Metric:
         if self.decoder and name == self.decoder.logits:
             wanted, got = map(self.decoder.for_next_token, (wanted, got))
         if self.margin != 1 and wanted.dtype.kind == "f":
+            wide = np.promote_types(wanted.dtype, np.float32)
             with np.errstate(all="ignore"):
-                got = np.where(np.isfinite(wanted), wanted + self.margin * (got.astype(float) - wanted), got)
+                got = np.where(np.isfinite(wanted), wanted + self.margin * (got.astype(wide) - wanted), got)
         if name not in self.masks and self.decoder is None:
             return wanted, got
         counts = self.counts(name, run, wanted.shape)

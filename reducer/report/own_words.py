@@ -38,6 +38,7 @@ def of_torch_repro() -> str:
     return "\n".join(map(_literals, (torch_repro, program, narrow, trials, wording, save)))
 
 
+@cache
 def _literals(module: ModuleType) -> str:
     """Return the strings in a module's code. Its names, comments and docstrings are never printed."""
     nodes = list(ast.walk(ast.parse(Path(module.__file__ or "").read_bytes())))

@@ -260,6 +260,10 @@ class SubgraphTest:
         """Run the joined subgraphs and compare each output, or return None if the target does not run them."""
         comparator = self._comparator
         is_recorded = comparator.reference is None or comparator.recorder.records_as(comparator.reference.side)
+        if is_recorded and comparator.repeat == 1:  # a trial would compare all these large outputs a second time
+            once = comparator.outcome(comparator.target, together)
+            comparator.shortages.extend([once.fault] if once.fault and once.fault.out_of_resources else [])
+            return None if once.fault else list(comparator.compare(together.outputs, recorded.runs, once.runs))
         actual = (comparator.run_against(together, recorded) if is_recorded else comparator.trial(together)).outcomes
         if "target" not in actual or actual["target"].fault:
             return None

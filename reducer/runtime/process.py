@@ -29,6 +29,7 @@ WATCH_SECONDS = 0.1
 IDLE_SECONDS = 10  # a worker that is late, and computes nothing for this long, has hung
 BUSY_FRACTION = 0.03  # a busy worker uses more than this fraction of one core; a driver's own threads use less
 LOG_TAIL_BYTES = 1 << 20
+PIPE_BYTES = 1 << 20
 
 TEMPORARY_FOLDER_VARIABLES = ("TMPDIR", "TEMP", "TMP")
 LAUNCHER = """
@@ -99,6 +100,7 @@ class Process:
         else:
             self._child = self._start(arguments, environment)
         self._requests, self._replies = cast(IO[bytes], self._child.stdin), cast(IO[bytes], self._child.stdout)
+        _widen(self._requests, self._replies)
         self._wait = _Wait(math.inf, False)
         self._was_late, self._closed = False, threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -227,6 +229,16 @@ class Process:
             if _seconds_computed(self._child.pid) - before > BUSY_FRACTION:
                 return True
         return False
+
+
+def _widen(*pipes: IO[bytes]) -> None:
+    """Give pipes a larger buffer where the system allows it, so that a large tensor takes fewer turns to pass."""
+    if sys.platform == "linux":
+        import fcntl
+
+        for pipe in pipes:
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
 
 
 def _seconds_computed(pid: int) -> float:
