@@ -115,7 +115,8 @@ class CostDiagnosis:
             given_flags=job.options.given_flags,
         )
         if not self.costs.fails:
-            notes = ["No fixed model was written: there is nothing to cure."] if job.options.fix else []
+            why = "no gap was shown" if self.costs.whole.is_open else "there is nothing to cure"
+            notes = [f"No fixed model was written: {why}."] if job.options.fix else []
             finding = Finding(WithinRatio(self.costs))
             return replace(
                 report,

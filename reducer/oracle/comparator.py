@@ -176,7 +176,11 @@ class Comparator:
 
         A session holds several times the memory of its outputs, and comparing them is about to need that memory.
         """
-        outcome = runner.run(self._as_given_to(runner, case), self.timeout, ahead=lambda: self._from_lane(runner, case))
+        given, lanes = self._as_given_to(runner, case), self.lanes
+        if lanes and lanes.are_in_use and runner is self.target:
+            outcome = runner.run_unless_done(given, self.timeout, lambda: lanes.take(self._key(runner, case)))
+        else:
+            outcome = runner.run(given, self.timeout)
         if _output_bytes(outcome) > LARGE_OUTPUT_BYTES:
             runner.release()
         return outcome
@@ -200,11 +204,6 @@ class Comparator:
             return
         if not (is_small and self.reference and self.outcome(self.reference, case).fault):
             self.lanes.start(key, self.target, self._as_given_to(self.target, case), self.timeout)
-
-    def _from_lane(self, runner: Runner, case: Case) -> Outcome | None:
-        if runner is not self.target or not self.lanes or not self.lanes.are_in_use:
-            return None
-        return self.lanes.take(self._key(runner, case))
 
     def judge(self, case: Case, expected: Outcome | None, actual: Outcome) -> Trial:
         """Turn the outcomes of both sides into a trial.

@@ -25,7 +25,7 @@ QUICK_SECONDS = 0.5  # a session is quick if it takes less time than this
 # Quick sessions may go on for this many seconds past the time limit, which is mostly enough to deliver a repro.
 OVERTIME_IF_QUICK = 5
 LATEST_SESSIONS = 5
-BYTES_OF_A_SPARE = 1 << 30  # with CUDA's libraries, or with a browser
+BYTES_OF_A_SPARE = 1 << 30  # with CUDA's libraries
 
 WarmUp = tuple[dict[str, Any], Sequence[Any]]  # a request and its arrays
 

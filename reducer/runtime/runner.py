@@ -131,19 +131,15 @@ class Runner(ABC):
         """
         return self.side.provider == WEB and outcome.fault is not None and outcome.fault.kind == "crash"
 
-    def run(
-        self,
-        case: Case,
-        timeout: float | None,
-        path: Path | None = None,
-        ahead: Callable[[], Outcome | None] = lambda: None,
-    ) -> Outcome:
-        """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model.
-
-        `ahead` gives the outcome if another worker has run the case already.
-        """
+    def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
+        """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model."""
         with self.counted(profiles.builds_for(self.side_for(case), case)):
-            return ahead() or self._run(case, timeout, path)
+            return self._run(case, timeout, path)
+
+    def run_unless_done(self, case: Case, timeout: float | None, elsewhere: Callable[[], Outcome | None]) -> Outcome:
+        """Count a session as `run` does, but take its outcome from another worker if that one gives it."""
+        with self.counted(profiles.builds_for(self.side_for(case), case)):
+            return elsewhere() or self._run(case, timeout, None)
 
     def counted(self, builds: int = 0) -> AbstractContextManager[None]:
         """Return a context that counts as one session, in which this many engines are built."""

@@ -112,7 +112,7 @@ class TestOwnExport:
     def test_a_branch_on_data_is_called_a_known_limit(self):
         module = nn.Sequential(nn.Tanh(), Does(lambda x: x.sin() if x.sum() > 0 else x.cos()))
         result = reducer.reduce(module, inputs=X.numpy(), target="cpu")
-        assert result.findings["conversion"]["modules"] == ["1"] and "nothing to report" in result.summary
+        assert result.findings["conversion"]["modules"] == ["1"] and "needs no report" in result.summary
 
     def test_an_error_that_needs_the_users_code_has_no_repro(self):
         def step(x):

@@ -49,6 +49,7 @@ class TestForking:
     def test_workers_are_started_anew_once_the_template_is_gone(self):
         with Pool() as pool:
             runner, template = runner_for(CPU, "target", pool), psutil.Process(parent_of(pool))
+            assert not runner.run(trivial_case(), 30).fault
             template.kill()
             while template.status() != psutil.STATUS_ZOMBIE:
                 pass
