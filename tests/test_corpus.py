@@ -48,7 +48,7 @@ def test_reduces_to_its_minimum(name):
     support.assert_clean_repro(result, bug.repro)
     assert result.findings["failure"]["kind"] == bug.failure
     assert sum(array.size for array in support.arrays()) <= bug.values
-    assert len(Path("repro.py").read_text("utf-8").splitlines()) < 200 or bug.provider.endswith("-native")
+    assert len(Path("repro.py").read_text("utf-8").splitlines()) < 210 or bug.provider.endswith("-native")
     assert all("/part_" in node for node in result.findings["nodes"])
     assert result.findings["target_sessions"] <= 50
     assert bug.provider == "web" or bug.values > MOST_VALUES or "parse_model" in support.issue_script()

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ..model import graph
 from ..model.case import Case
+from ..runtime.providers import CPU
 from ..standalone.settings import short_name
 from .cost import CannotMeasure, Gauge, Subject
 
@@ -79,7 +80,7 @@ def assign(kernels: Sequence[Kernel], case: Case) -> NodeTimes:
         if kernel.operator in COPIES:
             times.copies.append(kernel.seconds)
             continue
-        if kernel.provider == "cpu":
+        if kernel.provider == CPU:
             times.on_cpu.append(index)
         last = index
         taken.add(index)

@@ -17,7 +17,7 @@ SESSION_OPTIONS = {
     "arena": "enable_cpu_mem_arena",
     "mem_pattern": "enable_mem_pattern",
 }
-FEEDING_KEYS = ("build_only", "io", "threads", *SESSION_OPTIONS)
+FEEDING_KEYS = ("build_only", "io", "threads", "cores", "arena", "mem_pattern")
 PREFIXES = ("env", "config")
 BEHIND = "cuda."
 # Variables that change what ONNX Runtime computes, and that people forget they have set.

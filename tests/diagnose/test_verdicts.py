@@ -143,6 +143,7 @@ def test_float16_rounding():
 
 
 @support.needs_openvino
+@pytest.mark.processes
 def test_float16_overflow_names_the_nodes_to_keep_in_float32():
     """The CPU computes the whole chain in float32. OpenVINO stores the square as float16."""
     text = "g (float16[4,6] x) => (float16[4,6] y) { [square] s = Mul (x, x) t = Transpose (s) u = Transpose (t) y = Sqrt (u) }"

@@ -118,6 +118,5 @@ def test_the_runtimes_own_reason_stays_when_it_is_one_odd_word():
     assert "Status Message: stod" in Path("repro.md").read_text()
 
 
-def test_a_link_to_pytorchs_tracker_names_only_its_own_operators():
-    assert pytorch_search_link(["aten.roll(self=Tensor[4])"]).endswith("+roll")
-    assert "heron" not in pytorch_search_link(["acme.heron(x=Tensor[4])", "heron.aten.mul(x=Tensor[4])"])
+def test_a_link_to_pytorchs_tracker_names_the_repros_functions():
+    assert pytorch_search_link(["roll", "__floordiv__"]).endswith("+roll+floordiv")

@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 
 from reducer.report.script import join_definitions
-from reducer.runtime.providers import PROVIDERS
+from reducer.runtime.providers import PROVIDERS, PYTORCH
 
-ENGINES = sorted({(f"engines.{one.engine.module}", one.engine.session_class) for one in PROVIDERS.values()})
+IN_SCRIPTS = [one.engine for one in PROVIDERS.values() if one.engine is not PYTORCH]  # a module is never a repro's side
+ENGINES = sorted({(f"engines.{engine.module}", engine.session_class) for engine in IN_SCRIPTS})
 
 
 def defined_by(wanted):

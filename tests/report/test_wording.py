@@ -61,8 +61,8 @@ def lines_on(*reasons):
 def test_modules_with_one_reason_come_first_and_then_that_reason_for_all_of_them():
     training, size = Reason.TRAINING, Reason.SIZE
     lines = lines_on(Reason.UNKNOWN, training, size, training, size, size, Reason.RANDOM, Reason.UNKNOWN)
-    starts = ["m1", "m3", "Both: They were exported in training mode.", "m2", "m4", "m5", "All 3: Tracing froze a size"]
-    starts += ["m6", "  It draws random numbers", "m0", "m7"]
+    starts = ["m1", "m3", "Both: Exported in training mode.", "m2", "m4", "m5", "All 3: The export froze a size"]
+    starts += ["m6", "  Random numbers are drawn", "m0", "m7"]
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
 
 

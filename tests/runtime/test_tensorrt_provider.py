@@ -228,6 +228,7 @@ def test_plugins_are_found_under_both_kinds_of_name(tmp_path, monkeypatch):
 
 
 @support.needs_openvino
+@pytest.mark.processes
 def test_a_plugin_whose_package_and_provider_have_different_names(tmp_path, monkeypatch):
     (tmp_path / "onnxruntime_qnn.py").write_text("from onnxruntime_ep_openvino import *")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
