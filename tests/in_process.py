@@ -166,6 +166,7 @@ def run_torch_script(text, *_):
     with (
         contextlib.redirect_stdout(io.StringIO()) as printed,
         contextlib.suppress(SystemExit),
+        mock.patch("os._exit", sys.exit),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")

@@ -14,6 +14,7 @@ RESULT, VERSIONS = "Result:", "Versions:"  # each begins a line of the script's 
 SCRIPT = '''# {marker}
 """{title}"""
 
+import os
 import sys
 import tempfile
 {more_imports}
@@ -27,7 +28,7 @@ with tempfile.TemporaryDirectory() as folder:
 {steps}
 {ending}
 print("REPRODUCED" if is_reproduced else "NOT REPRODUCED", flush=True)
-sys.exit(is_reproduced)
+os._exit(is_reproduced)  # a normal exit would go on to print what the exporter's C++ code has logged
 '''
 RUN = """options = onnxruntime.SessionOptions()
 options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

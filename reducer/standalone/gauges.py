@@ -97,10 +97,9 @@ class MemoryGauge:
     def over_runs(self, calls: Sequence[Call], seconds_for_growth: float) -> list[int]:
         """The peak after loading and after each first run. Then what later runs have kept adding, and their number."""
         peaks = [self.read()[1] - self.before]
-        latest = {}  # a program holds a run's outputs until the next run has ended
         for _ in range(RUNS_FOR_PEAK):
             for call in calls:
-                latest["outputs"] = call()
+                call()
             peaks.append(self.read()[1] - self.before)
         held, end = [self.read()[0]], time.perf_counter() + seconds_for_growth
         while seconds_for_growth and len(held) <= MOST_RUNS_FOR_GROWTH:

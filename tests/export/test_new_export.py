@@ -104,8 +104,12 @@ def test_other_terms_give_the_same_results_at_any_size(exporter):
     names = {"torch": torch}
     exec("\n".join(lines._other_terms(list(IN_OTHER_TERMS))), names)
 
+    # Dynamo is slow, and these share their code with scatter_reduce_ and with the pools of a lower rank.
+    spared = ("scatter_reduce", "adaptive_avg_pool3d", "adaptive_max_pool3d", "adaptive_max_pool2d", "avg_pool3d")
+    steps = {name: step for name, step in IN_OTHER_TERMS.items() if not (exporter.is_dynamo and name in spared)}
+
     def all_results(x):
-        return [(name, result) for name, step in IN_OTHER_TERMS.items() for result in step(x)]
+        return [(name, result) for name, step in steps.items() for result in step(x)]
 
     def in_other_terms(x):
         with names["InOtherTerms"]():

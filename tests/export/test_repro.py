@@ -1,6 +1,7 @@
 """The repro for PyTorch's tracker, and a model that we export ourselves."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -165,5 +166,6 @@ class TestOwnExport:
             and str(Path.cwd()) not in done.stdout + done.stderr
         )
         assert not any(support.holds_text(word, "repro.py", "repro.md") for word in ("sprey", "kestrel", sys.prefix))
-        ran = subprocess.run([sys.executable, "repro.py"], capture_output=True, text=True)
+        buffered = {**os.environ, "PYTHONUNBUFFERED": ""}
+        ran = subprocess.run([sys.executable, "repro.py"], capture_output=True, text=True, env=buffered)
         assert ran.stdout.splitlines()[-1] == "REPRODUCED"
