@@ -6,12 +6,15 @@ what to try first. A region is blamed because the model is wrong without it.
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from onnx import helper, shape_inference
 
+from .. import thresholds
 from ..errors import InvalidGraph
 from ..model import generate, graph, tensors
 from ..model.case import Case, Feed
@@ -19,6 +22,7 @@ from ..model.inputs import ports
 from ..oracle import validity
 from ..oracle.comparator import Comparator
 from ..oracle.failure import Status, Trial
+from ..oracle.in_turn import InTurn
 from ..oracle.recording import Recorder
 from ..rounding.step_functions import multiplies
 from ..runtime.runner import Outcome
@@ -54,6 +58,17 @@ class Samples:
         return Samples([self.feeds[index] for index in indexes], replace(self.truth, runs=runs))
 
 
+class Choice(NamedTuple):
+    """A choice names the regions to restore, and those of their weights that are stored in 8 bits."""
+
+    regions: frozenset[str]
+    in_8_bits: frozenset[str]
+
+    @staticmethod
+    def of(regions: Collection[str], in_8_bits: Collection[str] = ()) -> "Choice":
+        return Choice(frozenset(regions), frozenset(in_8_bits))
+
+
 class Restorations:
     """Restorations run the model with some regions restored on the comparator's target, and remember the trials."""
 
@@ -65,14 +80,19 @@ class Restorations:
         self.was_cut_short = False
         self._samples, self._also = samples, also
         self._comparator = comparator.with_metric(feeds=samples.feeds)
-        self._known: dict[tuple[frozenset[str], frozenset[str]], tuple[Trial, list[float]]] = {}
+        self._in_turn = InTurn(self._comparator, regions.pair.converted.outputs, samples.truth.runs)
+        self._trials: dict[Choice, Trial] = {}  # of all samples, without the outputs
+        self._passes: defaultdict[Choice, dict[float, bool]] = defaultdict(dict)  # by margin
 
-    def trial(self, chosen: Collection[str], in_8_bits: Collection[str] = ()) -> Trial:
-        return self._try(chosen, in_8_bits)[0]
+    def trial(self, chosen: Collection[str]) -> Trial:
+        choice = Choice.of(chosen)
+        if choice not in self._trials:
+            self._run_whole(choice, ())
+        return self._trials[choice]
 
     def works(self, chosen: Collection[str], margin: float = 1, in_8_bits: Collection[str] = ()) -> bool:
         """Return whether the model passes with these regions restored, even with errors `margin` times as large."""
-        is_right = margin in self._try(chosen, in_8_bits)[1]
+        is_right = self._passes_with(Choice.of(chosen, in_8_bits), margin)
         return is_right and (self._also is None or self._also.works(chosen, margin, in_8_bits))
 
     def runs(self, chosen: Collection[str]) -> bool:
@@ -80,14 +100,15 @@ class Restorations:
         return self.trial(chosen).relative_error is not None
 
     def is_known(self, chosen: Collection[str]) -> bool:
-        return any(regions == frozenset(chosen) for regions, _ in self._known)
+        return any(regions == frozenset(chosen) for regions, _ in (*self._trials, *self._passes))
 
-    def find_fewest(self, ranked: Sequence[str], holds: Callable[[Sequence[str]], bool]) -> list[str]:
+    def find_fewest(self, ranked: Sequence[str], holds: Callable[[Sequence[str]], bool], too_few: int = 0) -> list[str]:
         """Return the fewest regions for which `holds` is true, or none if it is not true even for all.
 
         This finds a short start of the ranking that holds, and then removes regions within a budget of sessions.
+        The first `too_few` regions are known not to be enough.
         """
-        low, high = 0, 1
+        low, high = too_few, min(too_few + 1, len(ranked))
         while high < len(ranked) and not holds(ranked[:high]):
             low, high = high, min(high * (2 if high < FEW_REGIONS else 4), len(ranked))
         if not holds(ranked[:high]):
@@ -131,30 +152,43 @@ class Restorations:
     def _multiplies(self, region: str) -> bool:
         return any(multiplies(self.regions.pair.original.nodes[index]) for index in self.regions.in_original[region])
 
-    def _try(self, chosen: Collection[str], in_8_bits: Collection[str]) -> tuple[Trial, list[float]]:
-        """Return the trial without its outputs, and the margins with which it passes."""
-        key = frozenset(chosen), frozenset(in_8_bits)
-        if key not in self._known:
-            try:
-                case = self.regions.restore(chosen, in_8_bits)
-                self._known[key] = self._judge(replace(case, feeds=tuple(self._samples.feeds)))
-            except InvalidGraph:
-                self._known[key] = Trial(Status.UNKNOWN), []
-        return self._known[key]
+    def _passes_with(self, choice: Choice, margin: float) -> bool:
+        known = self._passes[choice]
+        if any(has_passed and other >= margin for other, has_passed in known.items()):
+            return True
+        if any(not has_passed and other <= margin for other, has_passed in known.items()):
+            return False
+        case = self._case(choice)
+        answer = self._in_turn.accepts(case, margin) if case else False
+        if answer is None:
+            self._run_whole(choice, (1, MARGIN_WITH_8_BITS, MARGIN))
+        else:
+            known[margin] = answer
+        return known[margin]
 
-    def _judge(self, case: Case) -> tuple[Trial, list[float]]:
-        truth = self._samples.truth
-        trial = self._comparator.run_against(case, truth)
-        margins = [1.0] if trial.passed else []
-        if trial.passed and trial.actual:
-            if self._comparator.with_metric(margin=MARGIN).accepts(case, truth, trial.actual):
-                margins += [MARGIN_WITH_8_BITS, MARGIN]
-            elif self._comparator.with_metric(margin=MARGIN_WITH_8_BITS).accepts(case, truth, trial.actual):
-                margins.append(MARGIN_WITH_8_BITS)
-        return replace(trial, actual=None), margins
+    def _run_whole(self, choice: Choice, margins: Sequence[float]) -> None:
+        """Run all samples in their order. Note the trial, and whether it passes with each of these margins."""
+        case, truth = self._case(choice), self._samples.truth
+        trial = self._comparator.run_against(case, truth) if case else Trial(Status.UNKNOWN)
+        self._trials[choice] = replace(trial, actual=None)
+        passes = self._passes[choice][1] = trial.passed
+        for margin in margins:
+            if passes and case and trial.actual and margin != 1:
+                passes = self._comparator.with_metric(margin=margin).accepts(case, truth, trial.actual)
+            self._passes[choice][margin] = passes
+
+    def _case(self, choice: Choice) -> Case | None:
+        """Return the model to try, or None if false matches have made it a cycle."""
+        try:
+            case = self.regions.restore_for_trial(choice.regions, choice.in_8_bits, self._comparator.target.pool.folder)
+        except InvalidGraph:
+            return None
+        return replace(case, feeds=tuple(self._samples.feeds))
 
 
-def find_fewest_regions(trials: Restorations, ranked: Sequence[str], wants_8_bits: bool) -> tuple[list[str], list[str]]:
+def find_fewest_regions(
+    trials: Restorations, ranked: Sequence[str], wants_8_bits: bool, too_few: int = 0
+) -> tuple[list[str], list[str]]:
     """Return the fewest regions to restore, and those of their weights that can be stored in 8 bits.
 
     Both are empty if not even all regions help. One more region in 8 bits costs far fewer bytes than a weight in
@@ -165,11 +199,11 @@ def find_fewest_regions(trials: Restorations, ranked: Sequence[str], wants_8_bit
         return trials.works(some, MARGIN, trials.weights_of(some))
 
     if wants_8_bits and works_in_8_bits(ranked):
-        chosen = trials.find_fewest(ranked, works_in_8_bits)
+        chosen = trials.find_fewest(ranked, works_in_8_bits, too_few)
         return chosen, trials.weights_of(chosen)
-    chosen = trials.find_fewest(ranked, lambda some: trials.works(some, MARGIN))
+    chosen = trials.find_fewest(ranked, lambda some: trials.works(some, MARGIN), too_few)
     if not chosen and trials.works(ranked):  # no set has a margin
-        chosen = trials.find_fewest(ranked, trials.works)
+        chosen = trials.find_fewest(ranked, trials.works, too_few)
     return chosen, trials.weights_in_8_bits(chosen) if chosen and wants_8_bits else []
 
 
@@ -234,7 +268,8 @@ def rank_by_effect(regions: Regions, original: Case, comparator: Comparator) -> 
     """
     ranked, values = rank_by_local_error(regions), regions.matches.local_values
     sizeless = [name for name in ranked if math.isinf(regions.matches.local_errors[name])]
-    sized = [name for name in ranked if name not in sizeless and values[name][0].dtype.kind == "f"]
+    inexact = [name for name in ranked if thresholds.FLOAT32_ROUNDING < regions.matches.local_errors[name] < math.inf]
+    sized = [name for name in inexact if values[name][0].dtype.kind == "f"]
     noisiest = sorted(sized, key=lambda name: -distance(*values[name]))[:MOST_RUNS]
     effects = _measure_effects(regions, original, noisiest, comparator) if len(ranked) > FEW_REGIONS_TO_RANK else {}
 

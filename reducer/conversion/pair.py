@@ -11,7 +11,7 @@ import numpy as np
 from onnx import ModelProto, parser, version_converter
 
 from ..errors import UsageError
-from ..model import edits, graph, tensors
+from ..model import edits, graph, save, tensors
 from ..model.case import Case, Feed
 from ..model.inputs import Port, ports
 from ..model.load import ModelFile, inline_attributes, load
@@ -239,9 +239,7 @@ def _plain(source: ModelFile, folder: Path) -> ModelProto:
     edits.drop_weight_inputs(model)
     for scope in graph.scopes(model):
         edits.sort_nodes(scope)
-    for tensor in filter(tensors.is_external, graph.initializers(model)):
-        location, offset, length = tensors.extent(tensor)
-        tensors.point_at(tensor, (source.folder / location).relative_to(folder).as_posix(), offset, length)
+    save.locate_weights(model, source.folder, folder)
     return model
 
 

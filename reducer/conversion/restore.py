@@ -3,23 +3,28 @@
 A restored weight can be stored in 8 bits. Its node still computes in float32, which is mostly all that it needed.
 """
 
+import errno
 import math
+import os
+import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from ..model import edits, graph, tensors
+from ..model import edits, graph, save, tensors
 from ..model.case import Case
-from ..model.save import MAX_INLINE_BYTES
 from .match import Matches, Tap, regions
 from .pair import Pair
 
 LARGE_WEIGHT = 1024  # elements
 LARGEST_CODE = 127
+BYTES_LEFT_FREE = 4 << 30  # on the disk, for what a command cannot do without
 
 
 class Regions:
@@ -28,6 +33,7 @@ class Regions:
     def __init__(self, pair: Pair, matches: Matches) -> None:
         self.pair, self.matches = pair, matches
         self._in_8_bits: dict[str, list[TensorProto]] = {}
+        self._rounded: dict[str, Path] = {}  # for each weight, a file with the values that its 8 bits stand for
         taps = matches.taps
         self.in_original = regions(pair.original, {name: name for name in taps}, set(taps))
         stops = {value for tap in taps.values() for value in (tap.written, *tap.carried)}
@@ -54,6 +60,37 @@ class Regions:
         edits.sort_nodes(model.graph)
         graph.prune(model, keep_inputs=converted.feeds[0])
         return store_in_8_bits(converted.edited(model), in_8_bits, self._in_8_bits)
+
+    def restore_for_trial(self, chosen: Collection[str], in_8_bits: Collection[str], work_folder: Path) -> Case:
+        """Return a model that gives the same results as that of `restore`, and is quicker to load and to run.
+
+        Its weights `in_8_bits` are already computed, and lie in the work folder. Without optimizations, a runtime would
+        compute them anew in each run.
+        """
+        case = self.restore(chosen)
+        if not in_8_bits:
+            return case
+        model, work_folder = graph.copy_of(case.model), work_folder.resolve()
+        try:
+            folder = Path(os.path.commonpath([case.folder, work_folder]))  # a session finds its weights below one
+            save.locate_weights(model, case.folder, folder)
+            for tensor in (tensor for tensor in model.graph.initializer if tensor.name in in_8_bits):
+                path = self._write_rounded(tensor, folder, work_folder)
+                tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
+                tensors.point_at(tensor, path.relative_to(folder).as_posix(), 0, path.stat().st_size)
+        except (ValueError, OSError):  # the work folder lies on another drive, or is full
+            return self.restore(chosen, in_8_bits)
+        return replace(case.edited(model), folder=folder)
+
+    def _write_rounded(self, tensor: TensorProto, folder: Path, work_folder: Path) -> Path:
+        if tensor.name not in self._rounded:
+            if shutil.disk_usage(work_folder).free < BYTES_LEFT_FREE + tensors.byte_size(tensor.data_type, tensor.dims):
+                raise OSError(errno.ENOSPC, "no room for a weight")
+            codes, rows, columns = _quantize(tensor, folder)
+            with tempfile.NamedTemporaryFile(dir=work_folder, delete=False) as file:
+                file.write((codes * rows * columns).data)
+            self._rounded[tensor.name] = Path(file.name)
+        return self._rounded[tensor.name]
 
     def own_weights(self, chosen: Collection[str]) -> list[TensorProto]:
         """Return the original's weights that these regions need, and that the converted model lacks."""
@@ -177,7 +214,7 @@ def weights_fit_for_8_bits(weights: Sequence[TensorProto]) -> list[str]:
         size = math.prod(tensor.dims)
         if tensor.data_type == TensorProto.FLOAT and len(tensor.dims) > 1 and size >= LARGE_WEIGHT:
             total += size
-            if total <= MAX_INLINE_BYTES:
+            if total <= save.MAX_INLINE_BYTES:
                 found.append(tensor.name)
     return found
 

@@ -245,7 +245,7 @@ def _restore_fewest_regions(job: Job, converted: Converted, search: RankedRegion
     if unseen and not (on_all := Restorations(regions, given, comparator, on_nearby)).works(chosen, in_8_bits=weights):
         trials, unseen = on_all, 0
         chosen_first = list(dict.fromkeys([*chosen, *search.ranked]))
-        chosen, weights = blame.find_fewest_regions(trials, chosen_first, wants_8_bits)
+        chosen, weights = blame.find_fewest_regions(trials, chosen_first, wants_8_bits, len(chosen))
     assert converted.measured
     cut_short = ["The search was cut short, so fewer regions may do."] if trials.was_cut_short and chosen else []
     restored = write_restored(job, search.start, regions.restore(chosen, weights)) if chosen else None

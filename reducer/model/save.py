@@ -71,3 +71,10 @@ def move_weights_out(model: ModelProto, folder: Path, path: Path) -> None:
                 tensors.point_at(tensor, path.name, file.tell(), len(content))
                 tensor.ClearField("raw_data")
                 file.write(content)
+
+
+def locate_weights(model: ModelProto, folder: Path, above: Path) -> None:
+    """Make the locations of the model's external weights, which lie in `folder`, relative to a folder above it."""
+    for tensor in filter(tensors.is_external, graph.initializers(model)):
+        location, offset, length = tensors.extent(tensor)
+        tensors.point_at(tensor, (folder / location).relative_to(above).as_posix(), offset, length)

@@ -234,11 +234,12 @@ class Comparator:
         """Return whether these outcomes pass. With a metric this is quicker than `judge`, which looks for blame."""
         if not self.metric.decides or actual.fault or not actual.runs:
             return self.judge(case, expected, actual).passed
-        return self.metric.ruling(sum(self.scores(case, expected, actual), Score()), self.tolerance) is Ruling.RIGHT
+        scores = self.with_metric(only_rules=True).scores(case, expected, actual)
+        return self.metric.ruling(sum(scores, Score()), self.tolerance) is Ruling.RIGHT
 
     def _judge_by_metric(self, case: Case, expected: Outcome, actual: Outcome, compared: Sequence[Comparison]) -> Trial:
         """Judge by the metric. A failure names the output and the run that the metric finds worst."""
-        metric, scores = self.metric, self.scores(case, expected, actual)
+        metric, scores = self.metric, self.with_metric(only_rules=True).scores(case, expected, actual)
         total = sum(scores, Score())
         ruling = metric.ruling(total, self.tolerance)
         if ruling is Ruling.RIGHT:

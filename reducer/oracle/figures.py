@@ -60,7 +60,7 @@ class Spread:
     @staticmethod
     def of(wanted: np.ndarray, got: np.ndarray) -> "Spread":
         errors = wanted - got
-        squares = float(np.square(errors).sum()), float(np.square(wanted).sum())
+        squares = _sum_of_squares(errors), _sum_of_squares(wanted)
         return Spread(*squares, RowSums.of(wanted), RowSums.of(errors))
 
     def __add__(self, other: "Spread") -> "Spread":
@@ -232,20 +232,20 @@ class Pair(NamedTuple):
         """Yield the rows along an axis in which anything counts, a block at a time and in float64."""
         width = 1 if axis is None else self.wanted.shape[axis]
         wanted, got, counts = (np.moveaxis(np.atleast_1d(one), axis or 0, -1).reshape(-1, width) for one in self)
-        step = BLOCK // width + 1
+        step = max(BLOCK // width, 1)
         for start in range(0, len(wanted), step):
             block = slice(start, start + step)
             finite = counts[block] & np.isfinite(wanted[block])  # a token that is ruled out is -inf on both sides
             kept = finite.any(axis=1)
-            true, actual = (np.where(finite, one[block], 0)[kept].astype(np.float64) for one in (wanted, got))
+            true, actual = (_filled(one[block], finite, 0)[kept].astype(np.float64) for one in (wanted, got))
             yield Pair(true, actual, finite[kept])
 
     def centred(self) -> tuple[np.ndarray, np.ndarray]:
         """Return both sides' rows, each less its mean. A row of one element stays as it is."""
         if self.wanted.shape[1] == 1:
             return self.wanted, self.got
-        sizes = self.counts.sum(axis=1, keepdims=True)
-        wanted, got = (np.where(self.counts, one - one.sum(axis=1, keepdims=True) / sizes, 0) for one in self[:2])
+        sizes = self.counts.shape[1] if self.counts.all() else self.counts.sum(axis=1, keepdims=True)
+        wanted, got = (_filled(one - one.sum(axis=1, keepdims=True) / sizes, self.counts, 0) for one in self[:2])
         return wanted, got
 
     @property
@@ -254,13 +254,14 @@ class Pair(NamedTuple):
         return next((axis for axis in reversed(range(self.wanted.ndim)) if self.wanted.shape[axis] > 1), None)
 
 
-def measure(pair: Pair, found: Difference, output: Output, asked: Collection[str]) -> Figures:
+def measure(pair: Pair, found: Difference, output: Output, asked: Collection[str], only_asked: bool) -> Figures:
     """Return the figures of one output in one run, given the difference that was `found` in it.
 
-    `asked` has the kinds of the user's limits, since some figures are worth their time only then.
+    `asked` has the kinds of the user's limits, since some figures are worth their time only then. With `only_asked`,
+    the divergence and the cosine are among those.
     """
     wanted, got, counts = pair
-    plain = Figures(bool(found.kind), found.share, int(counts.sum()), is_float=wanted.dtype.kind == "f")
+    plain = Figures(bool(found.kind), found.share, count_marked(counts), is_float=wanted.dtype.kind == "f")
     if found.kind in ("shape", "nonfinite"):
         return replace(plain, is_broken=True, largest=math.inf, cosine=-1)
     if not plain.counted:
@@ -270,18 +271,35 @@ def measure(pair: Pair, found: Difference, output: Output, asked: Collection[str
         is_exact = labels.agreeing == labels.rows
         by_reading = {Reading(None): labels}
         return replace(plain, largest=0 if is_exact else math.inf, cosine=1 if is_exact else -1, by_reading=by_reading)
-    peak = float(np.abs(wanted).max(where=np.isfinite(wanted), initial=0))
+    peak = float(_filled(np.abs(wanted), np.isfinite(wanted), 0).max())
     is_scores = output.kind is not Kind.UNKNOWN or output.is_named_as_scores or wanted.ndim <= MOST_AXES_OF_SCORES
     needs_labels = is_scores or not {"top1", "kl", "rank"}.isdisjoint(asked)
     readings = output.readings(wanted) if needs_labels else []
     axis = pair.last_wide_axis if wanted.shape[-1:] == (1,) else wanted.ndim - 1 if wanted.ndim else None
+    needs_directions = not only_asked or "cosine" in asked or not readings
+    needs_divergence = not only_asked or "kl" in asked
     return replace(
-        reduce(add, map(_measure_directions, pair.rows(axis)), plain),
+        reduce(add, map(_measure_directions, pair.rows(axis)), plain) if needs_directions else plain,
         largest=found.gap and (found.gap / peak if peak else math.inf),
         may_be_scores=is_scores and bool(readings),
-        by_reading={reading: _measure_labels(pair, reading) for reading in readings},
+        by_reading={reading: _measure_labels(pair, reading, needs_divergence) for reading in readings},
         order=_measure_order(pair, output) if "rank" in asked else Order(),
     )
+
+
+def count_marked(counts: np.ndarray) -> int:
+    """Count the elements that count. A mask is mostly broadcast along the wide axes, which need not be walked."""
+    compact = counts[tuple(slice(None) if stride else slice(1) for stride in counts.strides)]
+    return int(np.count_nonzero(compact)) * (counts.size // max(compact.size, 1))
+
+
+def _filled(values: np.ndarray, counts: np.ndarray, filler: float) -> np.ndarray:
+    """Return the values with `filler` wherever they do not count."""
+    return values if counts.all() else np.where(counts, values, filler)
+
+
+def _sum_of_squares(rows: np.ndarray) -> float:
+    return float(np.einsum("ij,ij", rows, rows))
 
 
 def _measure_directions(rows: Pair) -> Figures:
@@ -308,26 +326,27 @@ def _measure_whole_labels(wanted: np.ndarray, got: np.ndarray) -> Labels:
     return Labels(wanted.size, agreeing, true_labels=_count_labels(wanted), spread=spread)
 
 
-def _measure_labels(pair: Pair, reading: Reading) -> Labels:
+def _measure_labels(pair: Pair, reading: Reading, needs_divergence: bool) -> Labels:
     if reading.threshold is not None:
         is_probability = 0 < reading.threshold < 1 and are_within_0_and_1(pair.wanted)
-        blocks = [_by_threshold(rows, reading.threshold, is_probability) for rows in pair.rows(reading.axis)]
+        blocks = (_by_threshold(rows, reading.threshold, is_probability) for rows in pair.rows(reading.axis))
     else:
         assert reading.axis is not None
         is_probability = are_probabilities(pair.wanted, reading.axis)
-        blocks = [_by_largest(rows, is_probability) for rows in pair.rows(reading.axis)]
+        blocks = (_by_largest(rows, is_probability, needs_divergence) for rows in pair.rows(reading.axis))
     return sum(blocks, Labels())
 
 
-def _by_largest(rows: Pair, is_probability: bool) -> Labels:
+def _by_largest(rows: Pair, is_probability: bool, needs_divergence: bool) -> Labels:
     """Measure rows whose label is the position of their largest element."""
-    wanted, got = (np.where(rows.counts, one, -np.inf) for one in rows[:2])
+    wanted, got = (_filled(one, rows.counts, -np.inf) for one in rows[:2])
     true_labels = wanted.argmax(axis=1)
     agreeing = int((true_labels == got.argmax(axis=1)).sum())
-    if is_probability:
-        wanted, got = (np.where(rows.counts, _logarithm(one), -np.inf) for one in rows[:2])
-    flat = np.where(rows.counts, 0, -np.inf)
-    divergences = _divergence(wanted, got), _divergence(wanted, flat)
+    divergences = 0.0, 0.0
+    if needs_divergence:
+        if is_probability:
+            wanted, got = (_filled(_logarithm(one), rows.counts, -np.inf) for one in rows[:2])
+        divergences = _divergences(wanted, got, rows.counts)
     return Labels(len(wanted), agreeing, *divergences, _count_labels(true_labels), Spread.of(*rows.centred()))
 
 
@@ -341,7 +360,7 @@ def _by_threshold(rows: Pair, threshold: float, is_probability: bool) -> Labels:
         return np.stack(both, axis=1)
 
     true, actual = (as_two_classes(one[rows.counts]) for one in rows[:2])
-    divergences = _divergence(true, actual), _divergence(true, np.zeros_like(true))
+    divergences = _divergences(true, actual, np.ones(true.shape, bool))
     true_labels = (wanted > 0) @ np.arange(1, wanted.shape[1] + 1)  # one number for each row
     return Labels(len(wanted), agreeing, *divergences, _count_labels(true_labels), Spread.of(wanted, got))
 
@@ -354,12 +373,20 @@ def _logarithm(probabilities: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(probabilities, LEAST_PROBABILITY))
 
 
-def _divergence(first: np.ndarray, second: np.ndarray) -> float:
-    """Return the KL divergence between the softmax of both arrays, summed over their rows."""
+def _divergences(wanted: np.ndarray, got: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
+    """Return the KL divergence of `got`, and that of a flat answer, from `wanted`. Both are summed over the rows."""
     with np.errstate(all="ignore"):
-        shifted = [scores - scores.max(axis=1, keepdims=True, initial=-np.inf) for scores in (first, second)]
-        ours, theirs = (one - np.log(np.exp(one).sum(axis=1, keepdims=True)) for one in shifted)
-        return max(float(np.where(np.isfinite(ours), np.exp(ours) * (ours - theirs), 0).sum()), 0.0)
+        true, actual = _log_softmax(wanted), _log_softmax(got)
+        flat = -np.log(np.count_nonzero(counts, axis=1, keepdims=True))
+        probabilities, is_possible = np.exp(true), np.isfinite(true)
+        sums = (float(_filled(probabilities * (true - other), is_possible, 0).sum()) for other in (actual, flat))
+        of_got, of_flat = (max(total, 0.0) for total in sums)
+    return of_got, of_flat
+
+
+def _log_softmax(rows: np.ndarray) -> np.ndarray:
+    shifted = rows - rows.max(axis=1, keepdims=True, initial=-np.inf)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
 def _measure_order(pair: Pair, output: Output) -> Order:

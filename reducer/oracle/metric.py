@@ -18,7 +18,7 @@ from ..errors import UsageError
 from ..model.case import Feed
 from ..model.decoder import Decoder
 from ..standalone.compare import Tolerance, difference
-from .figures import Figures, Labels, Pair, find_picks, measure
+from .figures import Figures, Labels, Pair, count_marked, find_picks, measure
 from .outputs import Kind, Output
 from .users_function import UsersFunction
 
@@ -153,6 +153,7 @@ class Metric:
     feeds: Sequence[Feed] = ()  # the feeds of the runs that the metric judges
     users_name: Callable[[str], str] = str  # gives the user's name for an output of a case
     margin: float = 1.0  # each error is multiplied by this before it is judged
+    only_rules: bool = False  # nobody will read the scores, so they may lack the figures that no ruling needs
 
     @property
     def is_users(self) -> bool:
@@ -190,7 +191,7 @@ class Metric:
         if name not in self.masks and self.decoder is None:
             return wanted, got
         counts = self.counts(name, run, wanted.shape)
-        return np.where(counts, wanted, np.zeros_like(wanted)), np.where(counts, got, np.zeros_like(got))
+        return np.where(counts, wanted, np.zeros((), wanted.dtype)), np.where(counts, got, np.zeros((), got.dtype))
 
     def score(
         self,
@@ -213,8 +214,11 @@ class Metric:
     def _measure(self, name: str, pair: Pair, tolerance: Tolerance) -> Figures:
         found = difference(pair.wanted, pair.got, tolerance)
         if not self.decides:
-            return Figures(bool(found.kind), found.share, int(pair.counts.sum()))
-        figures = measure(pair, found, self.outputs.get(name, Output()), {limit.kind for limit in self.limits})
+            return Figures(bool(found.kind), found.share, count_marked(pair.counts))
+        # Without a limit the default judges the output, by all figures. "rank" may turn out to have nothing to judge.
+        has_limit = any(limit.output in (None, name) and limit.kind != "rank" for limit in self.limits)
+        asked = {limit.kind for limit in self.limits}
+        figures = measure(pair, found, self.outputs.get(name, Output()), asked, self.only_rules and has_limit)
         if self.kind_of(name) is not Kind.NEXT_TOKEN:
             return figures
         return replace(figures, picks=(() if found.kind == "shape" else find_picks(pair, tolerance),))
