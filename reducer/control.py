@@ -90,9 +90,10 @@ class Control:
         if self._nodes_left is not None:
             parts.append(f"{self._nodes_left:,} nodes left")
         meter, busy_since = self._meter, self._meter.busy_since
-        if meter.target_sessions:
-            done = f"{meter.builds} builds" if meter.builds else f"{meter.target_sessions} sessions"
-            parts.append(f"{done}, the last of {meter.last_seconds:.2f} s")
+        if meter.builds and meter.target_seconds:
+            parts.append(f"{meter.builds} builds, the last of {meter.target_seconds[-1]:.2f} s")
+        elif meter.sessions:
+            parts.append(f"{meter.sessions} sessions, the last of {meter.last_seconds:.2f} s")
         if busy_since and time.monotonic() - busy_since > LINE_SECONDS:
             parts.append(f"the target has been at work for {duration(time.monotonic() - busy_since)}")
         return ", ".join(parts)

@@ -178,7 +178,7 @@ class Comparator:
         """
         given, lanes = self._as_given_to(runner, case), self.lanes
         if lanes and lanes.are_in_use and runner is self.target:
-            outcome = runner.run_unless_done(given, self.timeout, lambda: lanes.take(self._key(runner, case)))
+            outcome = runner.run(given, self.timeout, elsewhere=lambda: lanes.take(self._key(runner, case)))
         else:
             outcome = runner.run(given, self.timeout)
         if _output_bytes(outcome) > LARGE_OUTPUT_BYTES:

@@ -47,24 +47,28 @@ class Lanes:
     @property
     def seconds_of_a_session(self) -> float:
         """This is the usual time of the target's latest sessions."""
-        latest = self._pool.meter.latest_seconds
+        latest = self._pool.meter.target_seconds
         return statistics.median(latest) if len(latest) >= SESSIONS_TO_TELL else 0.0
 
     @property
     def are_in_use(self) -> bool:
         return bool(self._started)
 
+    @property
+    def _busy(self) -> int:
+        return sum(not lane.is_free for lane in self._lanes)
+
     def free_for(self, runner: Runner) -> int:
         """Return how many more cases could start now. It is 0 unless this runner is worth running ahead."""
         side = runner.side
         if runner.fresh_process or side.threads > 1 or (side.check and not self._jobs):
             return 0
-        if side.facts.on_nvidia and not side.facts.builds and not self._jobs:
+        if side.facts.is_slow_to_start and not self._jobs:
             return 0  # what is slow there is starting the device, which the pool's spares already do side by side
         # Once the lanes are at work, the sessions that they have spared look quick.
         if not (self._jobs or self._lanes or self.seconds_of_a_session >= SLOW_SECONDS):
             return 0
-        return max(0, (self._jobs or room.by_cores(side)) - 1 - sum(not lane.is_free for lane in self._lanes))
+        return max(0, (self._jobs or room.by_cores(side)) - 1 - self._busy)
 
     def start(self, key: Hashable, runner: Runner, case: Case, timeout: float | None) -> None:
         """Start to run a case, if a lane is free and the case fits into memory beside the others."""
@@ -74,8 +78,7 @@ class Lanes:
         fed = sum(array.nbytes for feed in case.feeds for array in feed.values())
         needed = BYTES_FOR_A_BYTE * (len(case.serialized) + case.external_bytes + fed)
         # The busy lanes may not have taken their memory yet.
-        busy = sum(not one.is_free for one in self._lanes)
-        if room.by_memory(runner.side, needed + (0 if lane else self._pool.bytes_of_largest_worker())) <= busy:
+        if room.by_memory(runner.side, needed + (0 if lane else self._pool.bytes_of_largest_worker())) <= self._busy:
             return
         if lane is None:
             self._lanes.append(lane := _Lane(Pool(self._pool.has_timeout, self._pool)))

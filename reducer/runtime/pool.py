@@ -237,11 +237,11 @@ class Meter:
     """A Meter counts and times the sessions of one command, and refuses new ones once its time is up."""
 
     def __init__(self) -> None:
-        self.target_sessions = 0
+        self.sessions = 0  # of all sides, since a conversion is searched on the reference
         self.builds = 0  # the number of engines built; a session can build several, or none
         self.busy_since: float | None = None  # the start of the session that the target is in
-        self.last_seconds = 0.0  # of the target's last session
-        self.latest_seconds: deque[float] = deque(maxlen=LATEST_SESSIONS)  # of its last few
+        self.last_seconds = 0.0  # of the last session
+        self.target_seconds: deque[float] = deque(maxlen=LATEST_SESSIONS)  # of the target's last few
         self._longest = 0.0
         self._overtime = 0.0
         self._seconds_late: Callable[[], float] = lambda: 0.0
@@ -259,7 +259,8 @@ class Meter:
 
         A session that starts within one session's time of the limit ends within two.
         """
-        allowed = max(self._longest, OVERTIME_IF_QUICK if self.last_seconds < QUICK_SECONDS else 0)
+        is_quick = not self.target_seconds or self.target_seconds[-1] < QUICK_SECONDS
+        allowed = max(self._longest, OVERTIME_IF_QUICK if is_quick else 0)
         if self._overtime > allowed:
             raise OutOfTime
 
@@ -270,12 +271,11 @@ class Meter:
         started = time.monotonic()
         self.busy_since = started if is_target else self.busy_since
         yield
+        self.sessions += 1
         self.builds += builds
-        seconds = time.monotonic() - started
+        seconds = self.last_seconds = time.monotonic() - started
         self._overtime += min(seconds, self._seconds_late())
         self._longest = max(self._longest, seconds)
         if is_target:
             self.busy_since = None
-            self.target_sessions += 1
-            self.last_seconds = seconds
-            self.latest_seconds.append(seconds)
+            self.target_seconds.append(seconds)

@@ -177,6 +177,11 @@ class Provider:
     quick_start: Mapping[str, str] = field(default_factory=dict)
     keep_device: Setting | None = None  # keeps the device open, so that later sessions need not start it
 
+    @property
+    def is_slow_to_start(self) -> bool:
+        """Whether opening its device takes longer than the session of a few nodes does."""
+        return self.on_nvidia and not self.builds
+
 
 GPU_PACKAGE = "onnxruntime-gpu"
 CUDNN = {"cuDNN": ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12")}

@@ -131,15 +131,19 @@ class Runner(ABC):
         """
         return self.side.provider == WEB and outcome.fault is not None and outcome.fault.kind == "crash"
 
-    def run(self, case: Case, timeout: float | None, path: Path | None = None) -> Outcome:
-        """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model."""
-        with self.counted(profiles.builds_for(self.side_for(case), case)):
-            return self._run(case, timeout, path)
+    def run(
+        self,
+        case: Case,
+        timeout: float | None,
+        path: Path | None = None,
+        elsewhere: Callable[[], Outcome | None] = lambda: None,
+    ) -> Outcome:
+        """Run the case's feeds in one new session. With `path`, that file may stand in for the case's model.
 
-    def run_unless_done(self, case: Case, timeout: float | None, elsewhere: Callable[[], Outcome | None]) -> Outcome:
-        """Count a session as `run` does, but take its outcome from another worker if that one gives it."""
+        `elsewhere` gives the outcome if another worker has been asked for it. The session counts all the same.
+        """
         with self.counted(profiles.builds_for(self.side_for(case), case)):
-            return elsewhere() or self._run(case, timeout, None)
+            return elsewhere() or self._run(case, timeout, path)
 
     def counted(self, builds: int = 0) -> AbstractContextManager[None]:
         """Return a context that counts as one session, in which this many engines are built."""

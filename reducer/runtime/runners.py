@@ -256,7 +256,7 @@ class WorkerRunner(Runner):
     def _replace_worker(self) -> None:
         """Replace the worker. Opening a GPU takes long, so the new ones do that at once."""
         warm_up: WarmUp | None = None
-        if self.side.facts.on_nvidia and not self.side.facts.builds:
+        if self.side.facts.is_slow_to_start:
             request = self.pool.load_request(side_settings.for_any_model(self.side), None)
             request["variables"] = dict(self.side.facts.quick_start) if self.side.threads == 1 else {}
             warm_up = request, [np.frombuffer(trivial_case().serialized, np.uint8)]

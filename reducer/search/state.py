@@ -125,7 +125,6 @@ class Search:
         self._should_stop = should_stop
         self._on_attempt = on_attempt
         self._stopped = False
-        self._pass_name = ""
         self._seen: dict[bytes, Trial] = {}
         self._passes: Sequence[Pass] = ()  # the one that is running, and those that come after it
         self._before_pass: tuple[FailingCase, set[Hashable]] = start, set()
@@ -151,6 +150,10 @@ class Search:
     def stopped(self) -> bool:
         return self._stopped
 
+    @property
+    def _pass_name(self) -> str:
+        return self._passes[0].__name__ if self._passes else ""
+
     def run(self, passes: Sequence[Pass]) -> None:
         """Repeat the passes until every pass has seen the best case and left it unchanged."""
         settled: set[Pass] = set()
@@ -169,7 +172,7 @@ class Search:
 
     def run_once(self, step: Pass, following: Sequence[Pass] = ()) -> None:
         """Run one pass. `following` are those that are likely to run after it."""
-        self._pass_name, self._passes = step.__name__, [step, *following]
+        self._passes = [step, *following]
         self._before_pass = self._failing, set(self.noted)
         started, sessions = time.perf_counter(), self._oracle.sessions()
         try:

@@ -106,7 +106,7 @@ def test_any_number_of_jobs_gives_the_same_files_and_sessions(taken):
 def test_lanes_are_for_slow_sessions_and_for_a_program_only_on_request(monkeypatch, side, jobs, seconds, free):
     monkeypatch.setattr(room, "by_cores", lambda _: 4)
     with Pool() as pool:
-        pool.meter.latest_seconds.extend([seconds] * 3)
+        pool.meter.target_seconds.extend([seconds] * 3)
         assert lanes.Lanes(pool, jobs).free_for(runner_for(side, "target", pool)) == free
 
 
