@@ -61,6 +61,7 @@ def _run_round(
     """
     if _has_users_metric(whole) and whole.is_settled:
         return Round(Finding(MeetsMetric(whole.comparator.metric.judges_text), error=whole.relative_error))
+    job.control.show("compare", whole.case.node_count)
     progress = Progress(job, whole.case, whole.user_model.names, whole.comparator.fetch)
     cause: Bug | Round | None = None
     job.pool.meter.enforce(job.control.seconds_late)

@@ -6,7 +6,7 @@ for `rounding/` to say.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from ..runtime.lanes import Lanes
 from ..runtime.runner import LARGE_MODEL_BYTES, Fault, Outcome, Runner, Runs
 from ..runtime.sides import Side
 from ..standalone.compare import Difference, Tolerance, difference
+from ..thresholds import FLOAT32_ROUNDING
 from .failure import MISMATCHES, Failure, Status, Trial
 from .metric import Measures, Metric, Ruling, Score
 from .recording import Recorder
@@ -67,6 +68,7 @@ class Comparator:
     shortages: list[Fault] = field(default_factory=list)  # runs that ran out of memory or disk
     lanes: Lanes | None = None
     _outcomes: dict[Key, Outcome] = field(default_factory=dict)
+    _exact_cases: set[Key] = field(default_factory=set)
 
     @property
     def has_users_tolerance(self) -> bool:
@@ -151,6 +153,24 @@ class Comparator:
             return (self.run_against(case, expected) if expected else self.trial(case)).passed
         except SideCannotStart:  # this release lacks an option
             return False
+
+    def gives_recorded_values(self, case: Case, values: Mapping[str, Value]) -> bool:
+        """Return whether the target gives these outputs to within rounding, which spares the reference a run.
+
+        A case with more runs than the values have repeats them. Each case is proven only once in a command.
+        """
+        is_recorded = self.reference is not None and self.recorder.records_as(self.reference.side)
+        if not is_recorded or self.repeat > 1 or self.target.fresh_process or not values.keys() >= set(case.outputs):
+            return False
+        key = self._key(self.target, case)
+        if key not in self._exact_cases:
+            actual = self.outcome(self.target, case)
+            recorded = list(zip(*(values[name].arrays for name in case.outputs)))
+            compared = self.compare(case.outputs, recorded * len(case.feeds), actual.runs)
+            if actual.fault or any(one.difference.kind or one.difference.share > FLOAT32_ROUNDING for one in compared):
+                return False
+            self._exact_cases.add(key)
+        return True
 
     def outcome(self, runner: Runner, case: Case) -> Outcome:
         """Run the case on one side, or return the outcome that is remembered for it.

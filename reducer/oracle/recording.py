@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..model import cut, tensors
+from ..model import cut, graph, tensors
 from ..model.case import Case
 from ..model.cut import Value
 from ..runtime.runner import Outcome, Runner
@@ -83,11 +83,18 @@ class Recorder:
     def _record(
         self, case: Case, names: list[str], known: dict[str, Value | None], with_neighbours: bool = True
     ) -> None:
-        """Compute these tensors and add them to `known`. A small subgraph is recorded whole, if `with_neighbours`."""
+        """Compute these tensors and add them to `known`.
+
+        With `with_neighbours`, a small subgraph is recorded whole. So are the results of an If, Loop or Scan on the
+        way, since one such node can take as long as all others together.
+        """
         values = {name: value for name, value in known.items() if value}
         nodes = case.ancestors(names, values)
-        made = [name for index in sorted(nodes) for name in case.nodes[index].output if name]
-        if with_neighbours and len(nodes) <= SMALL_NODES and len(made) <= self._batch_size():
+        on_the_way = [case.nodes[index] for index in sorted(nodes)]
+        made = [name for node in on_the_way for name in node.output if name]
+        if len(nodes) > SMALL_NODES or len(made) > self._batch_size():
+            made = [name for node in filter(graph.has_bodies, on_the_way) for name in node.output if name]
+        if with_neighbours and len(made) <= self._batch_size():
             names = list(dict.fromkeys([*names, *(name for name in made if name not in known)]))
         inputs = {name: values[name] for name in cut.boundary(case, nodes)}
         outcome = self.run(cut.extract(case, names, inputs))

@@ -92,7 +92,7 @@ class SubgraphTest:
         return sorted(unusual, key=errors.__getitem__)[-SUSPECTS:]
 
     def _bodies(self, case: Case, outputs: Sequence[str]) -> Iterator[Case]:
-        """Yield each If, Loop and Scan alone, to be tried in a session of its own.
+        """Yield each If, Loop and Scan that may be off when it runs alone, twice, in a session of its own.
 
         An engine plans a body's memory apart from the main graph's. A body that reads stale memory may do no harm in a
         session whose many outputs keep every buffer alive, or in a session's first run.
@@ -102,7 +102,9 @@ class SubgraphTest:
         causes = (index for index in sorted(case.ancestors(outputs)) if case.nodes[index].name not in self._random)
         for index in itertools.islice((index for index in causes if graph.has_bodies(case.nodes[index])), MOST_BODIES):
             alone = cut.keep(case, [index], self._comparator.fetch, Style())
-            yield slots.run_twice(alone) if len(alone.feeds) == 1 else alone
+            twice = slots.run_twice(alone) if len(alone.feeds) == 1 else alone
+            if not self._comparator.gives_recorded_values(twice, self._comparator.fetch(case, alone.outputs)):
+                yield twice
 
     def _across_quantizers(self, case: Case, outputs: Sequence[str]) -> Iterator[Case]:
         """Yield subgraphs that hold whole quantizers, and are off by more than the steps that those may flip.
