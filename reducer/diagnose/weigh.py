@@ -43,7 +43,8 @@ def weigh(whole: WholeModel, nodes: Sequence[int], on_nodes: Comparator) -> Weig
     `on_nodes` is the comparator on which they fail.
     """
     subgraph = cut.keep(whole.case, nodes, on_nodes.fetch, Style())
-    trial = on_nodes.trial(subgraph)
+    recorded = on_nodes.recorded_outcome(subgraph)
+    trial = on_nodes.run_against(subgraph, recorded) if recorded else on_nodes.trial(subgraph)
     errors = _extract_errors(subgraph, trial, on_nodes.recorder.types(subgraph))
     spoiled = _run_on_reference(whole, errors) if errors else None
     if errors is None or spoiled is None:

@@ -6,7 +6,7 @@ for `rounding/` to say.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -154,19 +154,23 @@ class Comparator:
         except SideCannotStart:  # this release lacks an option
             return False
 
-    def gives_recorded_values(self, case: Case, values: Mapping[str, Value]) -> bool:
-        """Return whether the target gives these outputs to within rounding, which spares the reference a run.
+    def recorded_outcome(self, subgraph: Case) -> Outcome | None:
+        """Return the reference's outcome for a subgraph as the recording has it, or None if it takes a run."""
+        if self.reference is None or not self.recorder.records_as(self.reference.side):
+            return None
+        values = self.fetch(subgraph, subgraph.outputs)
+        if not values.keys() >= set(subgraph.outputs):
+            return None
+        return Outcome([list(run) for run in zip(*(values[name].arrays for name in subgraph.outputs))])
 
-        A case with more runs than the values have repeats them. Each case is proven only once in a command.
-        """
-        is_recorded = self.reference is not None and self.recorder.records_as(self.reference.side)
-        if not is_recorded or self.repeat > 1 or self.target.fresh_process or not values.keys() >= set(case.outputs):
-            return False
+    def gives_same_values(self, case: Case, expected: Runs) -> bool:
+        """Return whether the target surely gives these outputs, to within float32's rounding. A case is proven once."""
         key = self._key(self.target, case)
+        if self.repeat > 1 or self.target.fresh_process:
+            return False
         if key not in self._exact_cases:
             actual = self.outcome(self.target, case)
-            recorded = list(zip(*(values[name].arrays for name in case.outputs)))
-            compared = self.compare(case.outputs, recorded * len(case.feeds), actual.runs)
+            compared = self.compare(case.outputs, expected, actual.runs)
             if actual.fault or any(one.difference.kind or one.difference.share > FLOAT32_ROUNDING for one in compared):
                 return False
             self._exact_cases.add(key)

@@ -103,7 +103,8 @@ class SubgraphTest:
         for index in itertools.islice((index for index in causes if graph.has_bodies(case.nodes[index])), MOST_BODIES):
             alone = cut.keep(case, [index], self._comparator.fetch, Style())
             twice = slots.run_twice(alone) if len(alone.feeds) == 1 else alone
-            if not self._comparator.gives_recorded_values(twice, self._comparator.fetch(case, alone.outputs)):
+            recorded = self._comparator.recorded_outcome(alone)
+            if recorded is None or not self._comparator.gives_same_values(twice, recorded.runs * 2):
                 yield twice
 
     def _across_quantizers(self, case: Case, outputs: Sequence[str]) -> Iterator[Case]:

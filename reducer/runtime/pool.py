@@ -126,9 +126,11 @@ class Pool:
         """Replace a side's worker with a new one.
 
         What failed once will fail again, so a spare worker starts too, to be ready for the next replacement. A side
-        that needs a `warm_up` takes longer to start than to fail, so it gets as many spares as there is room for.
+        that needs a `warm_up`, or may not be forked, takes longer to start than to fail. It gets as many spares as
+        there is room for.
         """
         launch = self._launch(role, side)
+        is_slow_to_start = warm_up is not None or launch in self._never_forked
         warm_up = None if launch in self._never_forked else warm_up
         with self._lock:
             if dropped := self._current.pop(launch, None):
@@ -136,7 +138,7 @@ class Pool:
                 dropped.close()
             spares = self._spares[launch]
             wanted = 2
-            if warm_up and not self._is_lane and room.by_cores(side) > 1:
+            if is_slow_to_start and not self._is_lane and room.by_cores(side) > 1:
                 wanted = max(wanted, 1 + min(room.by_cores(side), room.by_memory(side, BYTES_OF_A_SPARE)))
             while len(spares) < wanted:
                 spares.append(self._start(launch, side))
