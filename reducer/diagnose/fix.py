@@ -8,7 +8,7 @@ import errno
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +41,26 @@ NO_CURE = "no setting, and no nodes in float32, on the CPU or in another form, m
 NOT_AS_A_FILE = "a cure worked in our workers, but not as a file in a new process"
 STOPPED = "it was stopped before a cure was found"
 NO_REGIONS = "none with regions of the original was right on the target"
+
+
+class _Cures:
+    """This finds the cures of each bug as they are asked for, and searches only once for the same places."""
+
+    def __init__(self, model: Case) -> None:
+        self._model = model
+        self._searches: dict[Hashable, Iterator[Change]] = {}
+
+    def of(self, finding: Finding, is_wide: bool) -> Iterator[Change]:
+        """Yield cures for all places like the bug's own or, with `is_wide`, for all places with its operators."""
+        assert finding.bug
+        comparator, small, setting = finding.bug.comparator, finding.bug.case, finding.change.settings or None
+        places = locate.find_places(self._model, small, None if is_wide else finding.bug.simplest)
+        if setting and find.gives_up_speed(setting, comparator.target.side):
+            setting = None
+        key = small.fingerprint, tuple(key_of(node) for place in places for node in place.values())
+        search = self._searches.get(key) or find.cures_for_bug(comparator, small, self._model, places, setting)
+        self._searches[key], from_start = itertools.tee(search)
+        yield from from_start
 
 
 def add_fix(
@@ -89,13 +109,14 @@ def _write_fix(
     before = _measure_before(whole, repaired)
     repairs = repaired.repairs if repaired else ()
     goal = Goal(whole, whole.user_model, whole.experiment, before, _rounding_left(diagnosis), repairs=repairs)
-    if fix := _write_fastest(goal, [Change()] if needs_no_cure else _combine_cures(diagnosis), path):
+    cures = _Cures(whole.user_model.case)
+    if fix := _write_fastest(goal, [Change()] if needs_no_cure else _combine_cures(diagnosis, cures), path):
         return fix, None
     searched = list(_search_whole_model(diagnosis))
     for change in searched:
         if fix := replace(goal, left={}).write(change, path):
             return fix, None
-    if fix := _write_what_there_is(job, goal, diagnosis, path):
+    if fix := _write_what_there_is(job, goal, diagnosis, cures, path):
         return fix, None
     if searched:
         return NOT_AS_A_FILE
@@ -130,13 +151,13 @@ def _is_worth_another_try(fix: Fix, whole: WholeModel) -> bool:
     return is_slower and not whole.side.facts.builds and not whole.comparator.should_stop()
 
 
-def _write_what_there_is(job: Job, goal: Goal, diagnosis: Diagnosis, path: Path) -> Fix | None:
+def _write_what_there_is(job: Job, goal: Goal, diagnosis: Diagnosis, cures: _Cures, path: Path) -> Fix | None:
     """Where no single file is right, write parts that are, or else one file with the cures and repairs that exist."""
     whole, case = diagnosis.first, diagnosis.first.user_model.case
     bugs = [finding for finding in diagnosis.findings if finding.blames_target]
-    cures = [next(_find_cures(finding, case, is_wide=False), None) for finding in bugs]
-    partial = sum(filter(None, cures), Change())
-    uncured = [finding for finding, cure in zip(bugs, cures) if cure is None]
+    first_cures = [next(cures.of(finding, is_wide=False), None) for finding in bugs]
+    partial = sum(filter(None, first_cures), Change())
+    uncured = [finding for finding, cure in zip(bugs, first_cures) if cure is None]
     # A cure that is right on its own nodes may still fail in the model, so the second try trusts none.
     for change, apart in dict.fromkeys([(partial, _keys_of(uncured, case)), (Change(), _keys_of(bugs, case))]):
         may_split = apart and not whole.side.is_on_cpu and not case.state and not job.control.should_stop()
@@ -163,7 +184,8 @@ def _fix_with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Conver
     seconds = None if as_it_was.fault else seconds_of_a_run(target, as_it_was, given.feeds, comparator.timeout)
     trial = original.experiment(given.case, comparator, given).judge(as_it_was)
     before = Measured(trial.relative_error, seconds, given.file.size)
-    cures = list(itertools.islice(_combine_cures(diagnosis), CURES_FOR_A_BUG)) or [Change()]
+    combined = _combine_cures(diagnosis, _Cures(whole.user_model.case))
+    cures = list(itertools.islice(combined, CURES_FOR_A_BUG)) or [Change()]
 
     def with_regions_of(converted: Converted | None) -> tuple[Fix, Converted] | None:
         if converted is None:
@@ -179,7 +201,7 @@ def _fix_with_regions(job: Job, path: Path, diagnosis: Diagnosis, broken: Conver
     return with_regions_of(broken) or with_regions_of(broken.restore_more_regions(job, cured_target))
 
 
-def _combine_cures(diagnosis: Diagnosis) -> Iterator[Change]:
+def _combine_cures(diagnosis: Diagnosis, cures: _Cures) -> Iterator[Change]:
     """Yield changes that add up one cure for each bug.
 
     First come each bug's first cures, at all places like its own and then at all places with its operators. Its other
@@ -188,9 +210,9 @@ def _combine_cures(diagnosis: Diagnosis) -> Iterator[Change]:
     case, bugs = diagnosis.first.user_model.case, [finding for finding in diagnosis.findings if finding.blames_target]
     of_bugs = sum((finding.change.settings for finding in bugs), Change())
     of_others = Change(added=tuple(setting for setting in diagnosis.settings.added if setting not in of_bugs.added))
-    narrow, wide = (_take_turns([_find_cures(one, case, is_wide) for one in bugs]) for is_wide in (False, True))
+    narrow, wide = (_take_turns([cures.of(one, is_wide) for one in bugs]) for is_wide in (False, True))
     turns = itertools.chain(itertools.islice(narrow, 1), itertools.islice(wide, 1), narrow)
-    totals = (sum(cures, of_others) for cures in turns)
+    totals = (sum(turn, of_others) for turn in turns)
     has_settings = all(finding.change.settings for finding in bugs)
     tried = [Change()]
     for total in itertools.chain(totals, [diagnosis.settings] if has_settings else []):
@@ -208,15 +230,6 @@ def _take_turns(cures: Sequence[Iterator[Change]]) -> Iterator[list[Change]]:
         if None in latest:
             return
         yield [cure for cure in latest if cure]
-
-
-def _find_cures(finding: Finding, model: Case, is_wide: bool) -> Iterator[Change]:
-    assert finding.bug
-    small, setting = finding.bug.case, finding.change.settings or None
-    places = locate.find_places(model, small, None if is_wide else finding.bug.simplest)
-    if setting and find.gives_up_speed(setting, finding.bug.comparator.target.side):
-        setting = None
-    yield from find.cures_for_bug(finding.bug.comparator, small, model, places, setting)
 
 
 def _search_whole_model(diagnosis: Diagnosis) -> Iterator[Change]:

@@ -140,7 +140,7 @@ class _Investigation:
 
     def _fail_under_neutral_names(self, case: Case, failure: Failure) -> Failure:
         """Return the error as the model with neutral names words it, since the search knows an error by its text."""
-        neutral = self._comparator.trial(case).failure
+        neutral = self._comparator.run_against(case, self._whole.trial.expected).failure
         if neutral is None:
             raise Lost(NOT_UNDER_NEUTRAL_NAMES)
         restore = self._whole.user_model.names.restore
