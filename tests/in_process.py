@@ -6,6 +6,7 @@ A test that is about processes or scripts is marked `processes`, and gets the re
 
 import contextlib
 import copy
+import functools
 import importlib
 import io
 import json
@@ -84,7 +85,7 @@ class InProcess:
 
     @contextlib.contextmanager
     def _own_world(self):
-        with ONE_AT_A_TIME, contextlib.ExitStack() as stack, tempfile.TemporaryFile() as log:
+        with ONE_AT_A_TIME, contextlib.ExitStack() as stack:
             if self._env:
                 stack.enter_context(mock.patch.dict(os.environ, self._env))
                 for name in [name for name, value in self._env.items() if not value]:
@@ -92,15 +93,22 @@ class InProcess:
             for patch in self._patches:
                 stack.enter_context(mock.patch.object(*patch))
             onnx_runtime.built_in_providers.cache_clear()
-            errors = os.dup(2)
+            errors, log = os.dup(2), shared_log()
+            start = log.seek(0, os.SEEK_END)
             os.dup2(log.fileno(), 2)
             try:
                 yield
             finally:
                 os.dup2(errors, 2)
                 os.close(errors)
-                log.seek(0)
+                log.seek(start)
                 self._log += log.read()
+
+
+@functools.cache
+def shared_log():
+    """One file for all requests, since making a file takes longer than most requests do."""
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def copied(fields, arrays):

@@ -214,7 +214,7 @@ def test_without_a_second_engine_the_exporter_is_not_blamed(monkeypatch):
 
 
 def test_a_quantizer_that_breaks_a_module_of_a_dynamo_export():
-    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization import QuantType, quantize_dynamic
 
     torch.manual_seed(0)
     module = nn.Sequential(
@@ -223,7 +223,7 @@ def test_a_quantizer_that_breaks_a_module_of_a_dynamo_export():
     module[2].weight.data[:, 0] = 0
     export(module, dynamo=True, external_data=False)
     onnx.save(onnx.shape_inference.infer_shapes(onnx.load("model.onnx")), "full.onnx")
-    quantize_dynamic("full.onnx", "model.onnx")
+    quantize_dynamic("full.onnx", "model.onnx", weight_type=QuantType.QUInt8)  # signed ones saturate without VNNI
     result = reducer.reduce("model.onnx", original="full.onnx", inputs=X.numpy(), target="cpu")
     assert [region["modules"] for region in result.findings["conversion"]["regions"]] == [["2"]]
     assert faults(module)[0] == {"2": "converted"}
