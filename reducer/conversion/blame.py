@@ -27,7 +27,7 @@ from ..oracle.recording import Recorder
 from ..rounding.step_functions import multiplies
 from ..runtime.runner import Outcome
 from ..search.minimize import smallest_subset
-from . import match, restore, tolerance
+from . import eight_bits, match, tolerance
 from .pair import Pair, distance
 from .restore import Regions
 
@@ -134,7 +134,7 @@ class Restorations:
 
     def weights_of(self, chosen: Collection[str]) -> list[str]:
         """Return the weights that these regions bring along, and that could be stored in 8 bits."""
-        return restore.weights_fit_for_8_bits(self.regions.own_weights(chosen))
+        return eight_bits.weights_fit_for_8_bits(self.regions.own_weights(chosen))
 
     def weights_in_8_bits(self, chosen: Sequence[str]) -> list[str]:
         """Return as many of the regions' weights as can be stored in 8 bits while the model keeps a margin."""

@@ -1,30 +1,19 @@
-"""Put regions of the original into the converted model. A region is known by the matched tensor that it computes.
+"""Put regions of the original into the converted model. A region is known by the matched tensor that it computes."""
 
-A restored weight can be stored in 8 bits. Its node still computes in float32, which is mostly all that it needed.
-"""
-
-import errno
 import math
-import os
-import shutil
-import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from ..model import edits, graph, save, tensors
+from ..model import edits, graph, tensors
 from ..model.case import Case
+from .eight_bits import LARGE_WEIGHT, RoundedWeights, store_in_8_bits
 from .match import Matches, Tap, regions
 from .pair import Pair
-
-LARGE_WEIGHT = 1024  # elements
-LARGEST_CODE = 127
-BYTES_LEFT_FREE = 4 << 30  # on the disk, for what a command cannot do without
 
 
 class Regions:
@@ -33,7 +22,7 @@ class Regions:
     def __init__(self, pair: Pair, matches: Matches) -> None:
         self.pair, self.matches = pair, matches
         self._in_8_bits: dict[str, list[TensorProto]] = {}
-        self._rounded: dict[str, Path] = {}  # for each weight, a file with the values that its 8 bits stand for
+        self._rounded = RoundedWeights()
         taps = matches.taps
         self.in_original = regions(pair.original, {name: name for name in taps}, set(taps))
         stops = {value for tap in taps.values() for value in (tap.written, *tap.carried)}
@@ -62,35 +51,9 @@ class Regions:
         return store_in_8_bits(converted.edited(model), in_8_bits, self._in_8_bits)
 
     def restore_for_trial(self, chosen: Collection[str], in_8_bits: Collection[str], work_folder: Path) -> Case:
-        """Return a model that gives the same results as that of `restore`, and is quicker to load and to run.
-
-        Its weights `in_8_bits` are already computed, and lie in the work folder. Without optimizations, a runtime would
-        compute them anew in each run.
-        """
-        case = self.restore(chosen)
-        if not in_8_bits:
-            return case
-        model, work_folder = graph.copy_of(case.model), work_folder.resolve()
-        try:
-            folder = Path(os.path.commonpath([case.folder, work_folder]))  # a session finds its weights below one
-            save.locate_weights(model, case.folder, folder)
-            for tensor in (tensor for tensor in model.graph.initializer if tensor.name in in_8_bits):
-                path = self._write_rounded(tensor, folder, work_folder)
-                tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
-                tensors.point_at(tensor, path.relative_to(folder).as_posix(), 0, path.stat().st_size)
-        except (ValueError, OSError):  # the work folder lies on another drive, or is full
-            return self.restore(chosen, in_8_bits)
-        return replace(case.edited(model), folder=folder)
-
-    def _write_rounded(self, tensor: TensorProto, folder: Path, work_folder: Path) -> Path:
-        if tensor.name not in self._rounded:
-            if shutil.disk_usage(work_folder).free < BYTES_LEFT_FREE + tensors.byte_size(tensor.data_type, tensor.dims):
-                raise OSError(errno.ENOSPC, "no room for a weight")
-            codes, rows, columns = _quantize(tensor, folder)
-            with tempfile.NamedTemporaryFile(dir=work_folder, delete=False) as file:
-                file.write((codes * rows * columns).data)
-            self._rounded[tensor.name] = Path(file.name)
-        return self._rounded[tensor.name]
+        """Return a model that gives the same results as that of `restore`, but may rely on files in the work folder."""
+        rounded = self._rounded.put_into(self.restore(chosen), in_8_bits, work_folder) if in_8_bits else None
+        return rounded or self.restore(chosen, in_8_bits)
 
     def own_weights(self, chosen: Collection[str]) -> list[TensorProto]:
         """Return the original's weights that these regions need, and that the converted model lacks."""
@@ -205,61 +168,3 @@ def _add_definitions(model: ModelProto, original: ModelProto) -> None:
     model.opset_import.extend(opset for opset in original.opset_import if opset.domain not in domains)
     known = {(function.domain, function.name) for function in model.functions}
     model.functions.extend(function for function in original.functions if (function.domain, function.name) not in known)
-
-
-def weights_fit_for_8_bits(weights: Sequence[TensorProto]) -> list[str]:
-    """Return the weights that could be stored in 8 bits, the smallest first, and no more than one file can hold."""
-    found, total = [], 0
-    for tensor in sorted(weights, key=lambda tensor: math.prod(tensor.dims)):
-        size = math.prod(tensor.dims)
-        if tensor.data_type == TensorProto.FLOAT and len(tensor.dims) > 1 and size >= LARGE_WEIGHT:
-            total += size
-            if total <= save.MAX_INLINE_BYTES:
-                found.append(tensor.name)
-    return found
-
-
-def store_in_8_bits(case: Case, names: Collection[str], known: dict[str, list[TensorProto]]) -> Case:
-    """Return the case with these weights stored in 8 bits.
-
-    Each is computed by a Cast and two Muls, which need no particular opset, and which a runtime folds as it loads the
-    model. `known` keeps each weight's codes and scales for the next call.
-    """
-    if not names:
-        return case
-    model, chosen = graph.copy_of(case.model), set(names)
-    later_nodes = list(case.model.graph.node)
-    del model.graph.node[:]
-    for tensor in [tensor for tensor in model.graph.initializer if tensor.name in chosen]:
-        codes, rows, columns = parts = [f"{tensor.name}_{part}" for part in ("codes", "rows", "columns")]
-        if tensor.name not in known:
-            known[tensor.name] = list(map(numpy_helper.from_array, _quantize(tensor, case.folder), parts))
-        model.graph.initializer.extend(known[tensor.name])
-        model.graph.node.extend(
-            [
-                helper.make_node("Cast", [codes], [f"{codes}_wide"], f"{codes}_Cast", to=TensorProto.FLOAT),
-                helper.make_node("Mul", [f"{codes}_wide", rows], [f"{rows}_applied"], f"{rows}_Mul"),
-                helper.make_node("Mul", [f"{rows}_applied", columns], [tensor.name], f"{columns}_Mul"),
-            ]
-        )
-    graph.retain(model.graph.initializer, [tensor.name not in chosen for tensor in model.graph.initializer])
-    model.graph.node.extend(later_nodes)
-    return case.edited(model)
-
-
-def _quantize(tensor: TensorProto, folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Split a weight into 8-bit codes, a scale for each row and a scale for each column.
-
-    Both scales are needed, since a layer with a huge feature has tiny weights for it.
-    """
-    weight = tensors.to_array(tensor, folder)
-    # One outlier must not set the scale of both its row and its column, so each takes the root of it at first.
-    rows = _largest_along(weight / np.sqrt(_largest_along(weight, 1)), 0)
-    columns = _largest_along(weight / rows, 1) / LARGEST_CODE
-    with np.errstate(invalid="ignore"):
-        return np.rint(weight / columns / rows).astype(np.int8), rows, columns
-
-
-def _largest_along(weight: np.ndarray, axis: int) -> np.ndarray:
-    largest = np.abs(weight).max(axis=tuple(other for other in range(weight.ndim) if other != axis), keepdims=True)
-    return np.where(largest > np.finfo(np.float32).tiny * 1e3, largest, 1).astype(np.float32)

@@ -40,10 +40,10 @@ def corpus(folder: Path, provider: str, with_polygraphy: bool) -> None:
                 speedups.append(theirs.seconds / ours.seconds)
         row(f"  {bug.name}", line)
     on_cpu = provider == "cpu"
-    row("times the floor", spread(multiples), f"a mean of at most {2.3 if on_cpu else 1.6}")
-    row("  with --fix", spread(multiples_with_fix), "at most 3.5")
+    row("times the floor", spread(multiples), f"a mean of at most {2.3 if on_cpu else 1.9}")
+    row("  with --fix", spread(multiples_with_fix), f"a mean of at most {3.2 if on_cpu else 2.6}")
     if speedups:
-        row("times faster than Polygraphy", spread(speedups, worst=min), f"at least {7 if on_cpu else 6}")
+        row("times faster than Polygraphy", spread(speedups, worst=min), f"at least {10 if on_cpu else 6}")
     row("target sessions before the explanation", spread(sessions), "median 16, worst 40")
 
 
@@ -66,7 +66,10 @@ def large(folder: Path) -> None:
 def slow(folder: Path) -> None:
     """Measure the reduction of a real slowdown in a network of some 600 nodes."""
     bug = bugs.load("slow/average_pool_with_ceil_mode")
-    save(folder, *network.hide([bug.model], blocks=120, width=64))
+    # With a larger window the pooling takes most of the network's time, as it has to for the whole to be slow.
+    pooling = next(node for node in bug.model.graph.node if node.op_type == "AveragePool")
+    next(one for one in pooling.attribute if one.name == "kernel_shape").ints[:] = [16, 16]
+    save(folder, *network.hide([bug.model], blocks=120, width=8))
     flags = ["--inputs", "inputs.npz", "--reference", bug.reference, "--target", bug.target, "--slower", "2"]
     timing = [sys.executable, "-m", "reducer", "compare", "model.onnx", *flags]
     subprocess.run(timing, cwd=folder, **measure.QUIET)  # it installs the other release

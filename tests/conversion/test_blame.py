@@ -1,6 +1,7 @@
 """The regions that are blamed are the fewest without which the converted model is wrong."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,3 +88,24 @@ def test_the_region_that_keeps_a_model_from_loading_is_found_by_names(on_cpu):
 )
 def test_a_quarter_of_the_samples_is_held_out_but_never_the_worst(count, worst, state, searched):
     assert blame.searched_samples(Case(layers(), (FEED,) * count, state=state), worst) == searched
+
+
+@pytest.mark.parametrize("free_bytes", [1 << 40, 0], ids=["in files", "with a full disk"])
+def test_a_trial_gives_the_results_of_the_model_that_is_written(on_cpu, monkeypatch, free_bytes):
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=free_bytes))
+    regions = regions_of(on_cpu, layers(), layers(w=WEIGHTS["w"] * 1.3))
+    chosen, weights = of_original("c"), of_original("w")
+    tried = regions.restore_for_trial(chosen, weights, on_cpu.target.pool.folder)
+    cases = tried, regions.restore(chosen, weights), regions.restore(chosen)
+    (of_tried,), (written,), (in_float32,) = (on_cpu.target.run(case, 60).runs[0] for case in cases)
+    np.testing.assert_allclose(of_tried, written, atol=1e-6)
+    assert np.abs(of_tried - in_float32).max() > 1e-4
+    assert ("Cast" not in [node.op_type for node in tried.nodes]) == bool(free_bytes)
+
+
+def test_exact_regions_cost_the_ranking_no_run(on_cpu, monkeypatch):
+    regions = regions_of(on_cpu, chain({}), chain({3: 1.02, 8: 1.1}))
+    measured, measure = [], blame._measure_effects
+    monkeypatch.setattr(blame, "_measure_effects", lambda *given: measured.extend(given[2]) or measure(*given))
+    ranked = blame.rank_by_effect(regions, regions.pair.original, on_cpu.with_metric(feeds=[FEED]))
+    assert measured == ranked[:2] == of_original(["v8", "v3"]) and len(ranked) == 10

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 
-from reducer.conversion import restore
+from reducer.conversion import eight_bits
 from reducer.model.case import Case
 from tests.conversion.models import (
     WEIGHTS,
@@ -70,7 +70,7 @@ def test_8_bits_keep_tiny_rows_huge_columns_and_zeros():
     weight = noise(32, 32) * rows * columns
     model = parse("g (float[32,32] x) => (float[32,32] y) { y = Mul (x, w) }", w=weight)
     feed = {"x": np.ones((32, 32), np.float32)}
-    stored = output_of(restore.store_in_8_bits(Case(model, (feed,)), ["w"], {}).model, feed)
+    stored = output_of(eight_bits.store_in_8_bits(Case(model, (feed,)), ["w"], {}).model, feed)
     assert (np.abs(stored - weight) <= 0.1 * rows * columns).all()
 
 
@@ -83,4 +83,4 @@ def test_only_large_matrices_of_float32_are_fit_for_8_bits():
         "half": noise(32, 32).astype(np.float16),
     }
     weights = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
-    assert restore.weights_fit_for_8_bits(weights) == ["large", "larger"]
+    assert eight_bits.weights_fit_for_8_bits(weights) == ["large", "larger"]
