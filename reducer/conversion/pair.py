@@ -224,7 +224,7 @@ def _rename_functions(model: ModelProto, suffix: str) -> None:
 
 def _common_folder(original: ModelFile, converted: ModelFile) -> Path:
     """Return a folder that holds the weights of both models, since a session finds all its weights below one."""
-    folders = [model.folder for model in (original, converted) if model.weight_paths]
+    folders = [model.folder for model in (original, converted) if Case(model.neutral, ()).weight_files]
     try:
         return Path(os.path.commonpath(folders or [converted.folder]))
     except ValueError:

@@ -31,15 +31,16 @@ Edit = Callable[[tuple[str, ...]], Change]  # makes the change for the nodes wit
 
 
 def cures_for_bug(
-    comparator: Comparator, small: Case, whole: Case, places: Places, setting: Change | None
+    comparator: Comparator, small: Case, whole: Case, places: Places, setting: Change | None, simplest: Case | None
 ) -> Iterator[Change]:
     """Yield changes to all places in the whole model, each of which cures the `small` case that shows the bug.
 
     A rewrite comes first, since the file then works as it is. `setting` is one that is known to cure the case.
+    `simplest` is the smallest form of the case that still fails.
     """
     if setting and len(places) > FEW_PLACES:
         yield setting
-    yield from _find_rewrites(comparator, small, whole, places)
+    yield from _find_rewrites(comparator, small, whole, places, simplest or small)
     if setting:
         yield setting
     yield from _find_opsets(comparator, small, whole)
@@ -91,13 +92,17 @@ def _cures_at(comparator: Comparator, small: Case, edit: Edit, keys: Sequence[st
     return _cures(comparator, small, edit(tuple(keys)))
 
 
-def _find_rewrites(comparator: Comparator, small: Case, whole: Case, places: Places) -> Iterator[Change]:
+def _find_rewrites(
+    comparator: Comparator, small: Case, whole: Case, places: Places, simplest: Case
+) -> Iterator[Change]:
     """Yield the rewrites that cure the small case, and that are proven at all its places in the whole model."""
     if comparator.reference is None:
         return
     nodes = [node for node in graph.all_nodes(small.model) if node.name in places[0]]
     read = {name for node in nodes for name in node.input}
-    for (name, rewrite), node in product(REWRITES.items(), nodes):
+    # A body may hold hundreds of nodes, and most of them have no part in the failure.
+    needed = {node.name for node in (*small.nodes, *graph.all_nodes(simplest.model))}
+    for (name, rewrite), node in product(REWRITES.items(), [node for node in nodes if node.name in needed]):
         if rewrite in (apart_by_reshape, apart_by_max) and key_of(node) not in read:
             continue
         if _is_right_on_both(comparator, small, Change(rewritten=((key_of(node), name),))):

@@ -255,7 +255,7 @@ class CostDiagnosis:
             curing = self._for_cures(comparator, cause.small, cause.own)
             keeps_speed = setting is not None and not find.gives_up_speed(setting, comparator.target.side)
             places = sorted(cause.places, key=lambda place: any(name != node.name for name, node in place.items()))
-            others = find.cures_for_bug(curing, cause.small, self.case, places, None)
+            others = find.cures_for_bug(curing, cause.small, self.case, places, setting=None, simplest=None)
             cures = [*([setting] if setting and keeps_speed else []), *itertools.islice(others, CURES_TRIED - 1)]
             each.append(cures or ([setting] if setting else []))
         for turn in range(max(map(len, each), default=0)):

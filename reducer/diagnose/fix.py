@@ -54,11 +54,14 @@ class _Cures:
         """Yield cures for all places like the bug's own or, with `is_wide`, for all places with its operators."""
         assert finding.bug
         comparator, small, setting = finding.bug.comparator, finding.bug.case, finding.change.settings or None
-        places = locate.find_places(self._model, small, None if is_wide else finding.bug.simplest)
+        simplest = finding.bug.simplest
+        places = locate.find_places(self._model, small, None if is_wide else simplest)
         if setting and find.gives_up_speed(setting, comparator.target.side):
             setting = None
         key = small.fingerprint, tuple(key_of(node) for place in places for node in place.values())
-        search = self._searches.get(key) or find.cures_for_bug(comparator, small, self._model, places, setting)
+        search = self._searches.get(key) or find.cures_for_bug(
+            comparator, small, self._model, places, setting, simplest
+        )
         self._searches[key], from_start = itertools.tee(search)
         yield from from_start
 

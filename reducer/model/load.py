@@ -64,16 +64,13 @@ class ModelFile:
     folder: Path
     # False if ONNX Runtime would refuse the file's layout: data behind symbolic links, or external shape operands.
     loads_from_path: bool
+    weight_paths: Sequence[Path]  # all files with its external data, also those whose small tensors are now inline
     state: Mapping[str, str] = field(default_factory=dict)  # as in `Case.state`, but with the user's names
 
     @property
     def inputs(self) -> dict[str, str]:
         """This maps the user's name for each input to its neutral name."""
         return {self.names.originals[value.name]: value.name for value in self.neutral.graph.input}
-
-    @property
-    def weight_paths(self) -> list[Path]:
-        return [self.folder / location for location in Case(self.neutral, ()).weight_files]
 
     @property
     def size(self) -> int:
@@ -116,7 +113,8 @@ def load(path: Path, mended: ModelProto | None = None) -> ModelFile:
     _check_nesting(written)
     try:
         folder, linked = _resolve_weights(written, path)
-        external = filter(tensors.is_external, graph.stored_tensors(written))
+        external = list(filter(tensors.is_external, graph.stored_tensors(written)))
+        files = sorted({folder / tensors.extent(tensor).location for tensor in external})
         small = [tensor for tensor in external if tensors.extent(tensor).length < LARGE_BYTES]
         for tensor in small:
             tensors.inline(tensor, folder)
@@ -124,7 +122,8 @@ def load(path: Path, mended: ModelProto | None = None) -> ModelFile:
     except (ValueError, KeyError, IndexError, TypeError) as error:
         raise UsageError(f"{path} is not a valid ONNX model ({error}); export it again") from None
     has_external_shapes = any(tensor.data_type == TensorProto.INT64 for tensor in small)
-    return ModelFile(path, written, model, names, folder, loads_from_path=not (linked or has_external_shapes or mended))
+    loads_from_path = not (linked or has_external_shapes or mended)
+    return ModelFile(path, written, model, names, folder, loads_from_path, files)
 
 
 def _make_neutral(written: ModelProto, folder: Path) -> tuple[ModelProto, Names]:

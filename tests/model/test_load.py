@@ -79,3 +79,11 @@ def test_attributes_that_no_body_reads_are_dropped():
     declared = [names.restore(name) for function in case.model.functions for name in function.attribute]
     assert (given, declared) == (["slope", "k", "alpha"], ["slope", "k"])
     assert not any(function.attribute_proto for function in case.model.functions)
+
+
+def test_the_size_counts_files_of_small_external_tensors_too():
+    text = "g (float[2,40] x) => (float[2,40] y) { a = MatMul (x, large) y = Add (a, small) }"
+    model = parse(text, large=noise(40, 40), small=noise(40))
+    onnx.save(model, "model.onnx", save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0)
+    assert sorted(path.name for path in Path().iterdir()) == ["large", "model.onnx", "small"]
+    assert load.load(Path("model.onnx")).size == sum(path.stat().st_size for path in Path().iterdir())
