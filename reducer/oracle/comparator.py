@@ -29,6 +29,7 @@ from .recording import Recorder
 from .validity import infers_strictly
 
 SMALL_NODES = 32
+SECONDS_WORTH_A_WORKER = 1
 LARGE_OUTPUT_BYTES = 64 << 20
 REMEMBERED_BYTES = 8 << 20  # a larger outcome is not remembered
 REMEMBERED_OUTCOMES = 16  # how many of each side's latest outcomes are remembered
@@ -105,6 +106,13 @@ class Comparator:
     def fetch(self, case: Case, names: Iterable[str]) -> dict[str, Value]:
         """Return the recorded values of these tensors."""
         return self.recorder.fetch(case, names)
+
+    def run_on_recorder(self, cases: Sequence[Case], seconds_each: float) -> list[Outcome]:
+        """Run each case as `Recorder.run` does. Cases that are expected to be slow run side by side."""
+        if self.lanes is None or seconds_each < SECONDS_WORTH_A_WORKER:
+            return [self.recorder.run(case) for case in cases]
+        outcomes = self.lanes.run_all(self.recorder.runners[0], cases, self.recorder.timeout)
+        return [self.recorder.run(case) if outcome.fault else outcome for case, outcome in zip(cases, outcomes)]
 
     def trial(self, case: Case) -> Trial:
         """Run the case on both sides and judge it.

@@ -26,7 +26,8 @@ from . import step_functions
 from .number_types import coarsest, is_held_in_float16, widened
 
 DRAWS = 24
-DRAWS_IF_LARGE = 4
+DRAWS_IF_LARGE = 4  # each takes a session, so that they can run side by side
+SEEDS_APART = 100_003  # neighbouring seeds begin with nearly the same number
 LARGE_OUTPUT = 1 << 16
 # Relative noise. Inputs get the small one even in float16: both sides have the same inputs, and 1e-3 hides real bugs.
 NOISE: dict[int, float] = {
@@ -62,16 +63,18 @@ def moves_as_far(comparator: Comparator, case: Case, trial: Trial, in_8_bits: Co
     is_small = len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state
     noise = _relative_noise(comparator, case)
     floors = _absolute_noise(comparator, case, in_8_bits)
+    seconds = trial.expected.last_run_seconds
 
     def results(strength: float, draws: int) -> list[np.ndarray]:
-        if case.state:  # the noise has to go round with the state, so each result takes a session
-            outcomes = (
-                comparator.recorder.run(_with_noise(case, noise, floors, strength, draw)) for draw in range(draws)
-            )
-            return [outputs[position] for outcome in outcomes for outputs in outcome.runs[sample : sample + 1]]
-        noisy = _with_noise(case, noise, floors, strength)
-        repeated = replace(noisy, feeds=(noisy.feeds[sample],) * draws)
-        return [outputs[position] for outputs in comparator.recorder.run(repeated).runs]
+        if is_small:
+            noisy = _with_noise(case, noise, floors, strength)
+            repeated = replace(noisy, feeds=(noisy.feeds[sample],) * draws)
+            return [outputs[position] for outputs in comparator.recorder.run(repeated).runs]
+        # With a state, the noise has to go round through all samples up to this one.
+        samples = slice(0 if case.state else sample, sample + 1)
+        drawn = [_with_noise(case, noise, floors, strength, draw) for draw in range(draws)]
+        outcomes = comparator.run_on_recorder([replace(one, feeds=one.feeds[samples]) for one in drawn], seconds)
+        return [outcome.runs[-1][position] for outcome in outcomes if outcome.runs]
 
     moved = results(1, DRAWS if is_small else DRAWS_IF_LARGE)
     if len({result.shape for result in moved}) > 1:
@@ -140,7 +143,7 @@ def _with_noise(
         nodes += [extra for name in node.output for extra in moved(name)]
     for node in nodes:
         if draw and node.op_type == "RandomUniformLike" and (seed := graph.attribute(node, "seed")):
-            seed.f += draw
+            seed.f += draw * SEEDS_APART
     graph.assign(model.graph.node, nodes)
     for output in model.graph.output:
         output.name = renamed.get(output.name, output.name)

@@ -1,4 +1,4 @@
-"""Run cases on the target ahead of time, side by side, where its sessions are slow.
+"""Run cases ahead of time, side by side, where sessions are slow.
 
 Whoever expects to need an outcome `start`s it. The session is counted only when that outcome is taken, so no budget and
 no result depends on the number of lanes.
@@ -7,14 +7,16 @@ no result depends on the number of lanes.
 import contextlib
 import statistics
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ..model.case import Case
 from . import room
 from .pool import Pool
 from .runner import Outcome, Runner
+from .sides import Side
 
 SLOW_SECONDS = 0.25
 SESSIONS_TO_TELL = 3  # the first session is slow anywhere
@@ -42,6 +44,7 @@ class Lanes:
         self._pool, self._jobs = pool, jobs  # the user's --jobs, which counts the usual worker too
         self._lanes: list[_Lane] = []
         self._started: dict[Hashable, Future[Outcome]] = {}
+        self._has_looked_ahead = False
         pool.at_end(self.close)
 
     @property
@@ -66,13 +69,33 @@ class Lanes:
         if side.facts.is_slow_to_start and not self._jobs:
             return 0  # what is slow there is starting the device, which the pool's spares already do side by side
         # Once the lanes are at work, the sessions that they have spared look quick.
-        if not (self._jobs or self._lanes or self.seconds_of_a_session >= SLOW_SECONDS):
+        if not (self._jobs or self._has_looked_ahead or self.seconds_of_a_session >= SLOW_SECONDS):
             return 0
-        return max(0, (self._jobs or room.by_cores(side)) - 1 - self._busy)
+        return self._free_cores(side)
 
     def start(self, key: Hashable, runner: Runner, case: Case, timeout: float | None) -> None:
-        """Start to run a case, if a lane is free and the case fits into memory beside the others."""
-        if key in self._started or not self.free_for(runner):
+        """Start to run a case on the target, if a lane is free and the case fits into memory beside the others."""
+        if self.free_for(runner):
+            self._has_looked_ahead = True
+            self._start(key, runner, case, timeout)
+
+    def run_all(self, runner: Runner, cases: Sequence[Case], timeout: float | None) -> list[Outcome]:
+        """Run cases that are all needed, as many at once as there is room for."""
+        keys, outcomes = [object() for _ in cases], []
+        for position, case in enumerate(cases):
+            for key, later in list(zip(keys, cases))[position + 1 :]:
+                if self._free_cores(runner.side):
+                    self._start(key, runner, later, timeout)
+            outcomes.append(runner.run(case, timeout, elsewhere=partial(self.take, keys[position])))
+        if not self._has_looked_ahead:
+            self.close()  # their sessions hold memory
+        return outcomes
+
+    def _free_cores(self, side: Side) -> int:
+        return max(0, (self._jobs or room.by_cores(side)) - 1 - self._busy)
+
+    def _start(self, key: Hashable, runner: Runner, case: Case, timeout: float | None) -> None:
+        if key in self._started:
             return
         lane = next((lane for lane in self._lanes if lane.is_free), None)
         fed = sum(array.nbytes for feed in case.feeds for array in feed.values())

@@ -117,3 +117,12 @@ def test_no_lane_starts_without_the_memory_for_it(monkeypatch, fitting):
         held = lanes.Lanes(pool, 2)
         held.start("key", runner_for(CPU, "target", pool), trivial_case(), 30)
         assert bool(held.take("key")) == bool(fitting)
+
+
+def test_cases_that_run_side_by_side_give_their_outcomes_in_order(taken):
+    cases = [replace(trivial_case(), feeds=({"x0": np.full(2, number, np.float32)},)) for number in range(5)]
+    with Pool() as pool:
+        held, runner = lanes.Lanes(pool, 3), runner_for(CPU, "reference", pool)
+        outcomes = held.run_all(runner, cases, 30)
+        assert [outcome.runs[0][0][0] for outcome in outcomes] == [0, 2, 4, 6, 8]
+        assert taken and runner.sessions == 5 and not held.are_in_use
