@@ -18,7 +18,7 @@ from ..model import cut
 from ..model.case import Case
 from ..model.cut import Value
 from ..runtime import side_settings
-from ..runtime.lanes import Lanes
+from ..runtime.lanes import SECONDS_WORTH_A_WORKER, Lanes
 from ..runtime.runner import LARGE_MODEL_BYTES, Fault, Outcome, Runner, Runs
 from ..runtime.sides import Side
 from ..standalone.compare import Difference, Tolerance, difference
@@ -29,7 +29,6 @@ from .recording import Recorder
 from .validity import infers_strictly
 
 SMALL_NODES = 32
-SECONDS_WORTH_A_WORKER = 1
 LARGE_OUTPUT_BYTES = 64 << 20
 REMEMBERED_BYTES = 8 << 20  # a larger outcome is not remembered
 REMEMBERED_OUTCOMES = 16  # how many of each side's latest outcomes are remembered

@@ -45,7 +45,7 @@ EVALUATOR_SECONDS = 60
 MAX_VALUES = 200_000
 MAX_VALUES_IF_SLOW = 4096
 # The evaluator is written in Python, and goes through these operators element by element.
-SLOW = re.compile(r"Resize|Upsample|Pool|Unpool|GridSample|RoiAlign|DeformConv|ConvTranspose|Scatter")
+SLOW = re.compile(r"Resize|Upsample|Pool|Unpool|GridSample|RoiAlign|DeformConv|ConvTranspose|Scatter|NonMaxSuppression")
 
 
 class Validity:

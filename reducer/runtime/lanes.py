@@ -18,7 +18,8 @@ from .pool import Pool
 from .runner import Outcome, Runner
 from .sides import Side
 
-SLOW_SECONDS = 0.25
+SLOW_SECONDS = 0.25  # of the target
+SECONDS_WORTH_A_WORKER = 1  # of the reference
 SESSIONS_TO_TELL = 3  # the first session is slow anywhere
 KEPT_OUTCOMES = 32
 BYTES_FOR_A_BYTE = 4  # what a session takes of memory for each byte of its model and feeds
@@ -68,6 +69,8 @@ class Lanes:
             return 0
         if side.facts.is_slow_to_start and not self._jobs:
             return 0  # what is slow there is starting the device, which the pool's spares already do side by side
+        if self._pool.meter.reference_seconds >= SECONDS_WORTH_A_WORKER:
+            return 0  # each guess is first run on the reference, and the search would wait for that
         # Once the lanes are at work, the sessions that they have spared look quick.
         if not (self._jobs or self._has_looked_ahead or self.seconds_of_a_session >= SLOW_SECONDS):
             return 0

@@ -244,6 +244,7 @@ class Meter:
         self.busy_since: float | None = None  # the start of the session that the target is in
         self.last_seconds = 0.0  # of the last session
         self.target_seconds: deque[float] = deque(maxlen=LATEST_SESSIONS)  # of the target's last few
+        self.reference_seconds = 0.0  # of the last session of any other side
         self._longest = 0.0
         self._overtime = 0.0
         self._seconds_late: Callable[[], float] = lambda: 0.0
@@ -281,3 +282,5 @@ class Meter:
         if is_target:
             self.busy_since = None
             self.target_seconds.append(seconds)
+        else:
+            self.reference_seconds = seconds

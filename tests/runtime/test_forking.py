@@ -126,3 +126,11 @@ def test_cases_that_run_side_by_side_give_their_outcomes_in_order(taken):
         outcomes = held.run_all(runner, cases, 30)
         assert [outcome.runs[0][0][0] for outcome in outcomes] == [0, 2, 4, 6, 8]
         assert taken and runner.sessions == 5 and not held.are_in_use
+
+
+def test_nothing_is_guessed_while_the_reference_is_slow():
+    with Pool() as pool:
+        held, target = lanes.Lanes(pool, 3), runner_for(CPU, "target", pool)
+        assert held.free_for(target) == 2
+        pool.meter.reference_seconds = 5
+        assert held.free_for(target) == 0
