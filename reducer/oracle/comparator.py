@@ -18,7 +18,7 @@ from ..model import cut
 from ..model.case import Case
 from ..model.cut import Value
 from ..runtime import side_settings
-from ..runtime.lanes import SECONDS_WORTH_A_WORKER, Lanes
+from ..runtime.lanes import Lanes
 from ..runtime.runner import LARGE_MODEL_BYTES, Fault, Outcome, Runner, Runs
 from ..runtime.sides import Side
 from ..standalone.compare import Difference, Tolerance, difference
@@ -106,9 +106,9 @@ class Comparator:
         """Return the recorded values of these tensors."""
         return self.recorder.fetch(case, names)
 
-    def run_on_recorder(self, cases: Sequence[Case], seconds_each: float) -> list[Outcome]:
-        """Run each case as `Recorder.run` does. Cases that are expected to be slow run side by side."""
-        if self.lanes is None or seconds_each < SECONDS_WORTH_A_WORKER:
+    def run_side_by_side(self, cases: Sequence[Case]) -> list[Outcome]:
+        """Run each case as `Recorder.run` does, and several at once where there is room."""
+        if self.lanes is None:
             return [self.recorder.run(case) for case in cases]
         outcomes = self.lanes.run_all(self.recorder.runners[0], cases, self.recorder.timeout)
         return [self.recorder.run(case) if outcome.fault else outcome for case, outcome in zip(cases, outcomes)]

@@ -17,6 +17,7 @@ from ..model import edits, graph
 from ..model.case import Case
 from ..oracle.comparator import SMALL_NODES, Comparator
 from ..oracle.failure import Trial
+from ..runtime.lanes import SECONDS_WORTH_A_WORKER
 from ..runtime.providers import BFLOAT16, FLOAT16, INT8
 from ..standalone.compare import difference
 from ..values import slots
@@ -26,7 +27,7 @@ from . import step_functions
 from .number_types import coarsest, is_held_in_float16, widened
 
 DRAWS = 24
-DRAWS_IF_LARGE = 4  # each takes a session, so that they can run side by side
+DRAWS_IF_LARGE = 4
 SEEDS_APART = 100_003  # neighbouring seeds begin with nearly the same number
 LARGE_OUTPUT = 1 << 16
 # Relative noise. Inputs get the small one even in float16: both sides have the same inputs, and 1e-3 hides real bugs.
@@ -63,17 +64,18 @@ def moves_as_far(comparator: Comparator, case: Case, trial: Trial, in_8_bits: Co
     is_small = len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state
     noise = _relative_noise(comparator, case)
     floors = _absolute_noise(comparator, case, in_8_bits)
-    seconds = trial.expected.last_run_seconds
+    is_slow = not is_small and trial.expected.last_run_seconds >= SECONDS_WORTH_A_WORKER
 
     def results(strength: float, draws: int) -> list[np.ndarray]:
-        if is_small:
+        if not case.state and not is_slow:
             noisy = _with_noise(case, noise, floors, strength)
             repeated = replace(noisy, feeds=(noisy.feeds[sample],) * draws)
             return [outputs[position] for outputs in comparator.recorder.run(repeated).runs]
-        # With a state, the noise has to go round through all samples up to this one.
+        # Each draw takes a session, so that the noise can go round with a state, and slow draws can run side by side.
         samples = slice(0 if case.state else sample, sample + 1)
-        drawn = [_with_noise(case, noise, floors, strength, draw) for draw in range(draws)]
-        outcomes = comparator.run_on_recorder([replace(one, feeds=one.feeds[samples]) for one in drawn], seconds)
+        noisy_cases = (_with_noise(case, noise, floors, strength, draw) for draw in range(draws))
+        drawn = [replace(one, feeds=one.feeds[samples]) for one in noisy_cases]
+        outcomes = comparator.run_side_by_side(drawn) if is_slow else map(comparator.recorder.run, drawn)
         return [outcome.runs[-1][position] for outcome in outcomes if outcome.runs]
 
     moved = results(1, DRAWS if is_small else DRAWS_IF_LARGE)
