@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import UsageError
 
 TOKENIZER = "tokenizer.json"
+NEEDS_TOKENIZERS = '--prompt needs the package tokenizers, before 1.0; install it with: pip install "tokenizers<1"'
 SETTINGS = ("config.json", "genai_config.json", "generation_config.json")  # a later one overrides an earlier one
 NESTED_SETTINGS = ("text_config", "model", "decoder")
 # Where no settings name the end token, those of the tokenizer's special tokens that have such a name are taken.
@@ -64,7 +65,9 @@ class Language:
         try:
             from tokenizers import Tokenizer
         except ImportError:
-            raise UsageError("--prompt needs the package tokenizers; install it with: pip install tokenizers") from None
+            raise UsageError(NEEDS_TOKENIZERS) from None
+        if not hasattr(Tokenizer, "encode"):
+            raise UsageError(NEEDS_TOKENIZERS)
         try:
             tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # the package raises nothing more specific

@@ -245,3 +245,12 @@ def test_an_end_token_that_is_no_whole_number_is_refused():
     Path("generation_config.json").write_text('{"eos_token_id": "2"}')
     with pytest.raises(reducer.UsageError, match="eos_token_id is '2'"):
         _ = Language([Path("model.onnx")]).end_tokens
+
+
+def test_a_release_of_tokenizers_with_another_interface_is_named(monkeypatch):
+    write_tokenizer(Path("tokenizer.json"))
+    monkeypatch.setattr(tokenizers, "Tokenizer", type("Tokenizer", (), {}))
+    language = Language([Path("model.onnx")])
+    assert language.decode([1]) is None
+    with pytest.raises(reducer.UsageError, match="tokenizers<1"):
+        language.encode("w1", is_continued=True)
