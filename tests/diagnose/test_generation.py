@@ -248,7 +248,7 @@ def test_an_end_token_that_is_no_whole_number_is_refused():
 
 
 def test_a_release_of_tokenizers_with_another_interface_is_named(monkeypatch):
-    write_tokenizer(Path("tokenizer.json"))
+    write_tokenizer("tokenizer.json")
     monkeypatch.setattr(tokenizers, "Tokenizer", type("Tokenizer", (), {}))
     language = Language([Path("model.onnx")])
     assert language.decode([1]) is None
