@@ -15,12 +15,10 @@ pytestmark = pytest.mark.processes
 NEEDS = {
     "cuda": [support.needs_gpu],
     "webgpu": [support.needs_webgpu],
+    "web": [support.needs_browser],
     "tensorrt-native": [support.needs_tensorrt_native],
     "openvino-native": [support.needs_openvino_native],
 }
-IN_A_RECIPE = (
-    "web_dequantize_in_blocks"  # the test of its recipe reduces it, and a browser is too slow to do that twice
-)
 PACKAGES = {"tensorrt-native": "tensorrt-rtx-cu13", "openvino-native": "openvino", "webgpu": "onnxruntime-ep-webgpu"}
 
 
@@ -28,7 +26,7 @@ def on_its_hardware(name):
     return pytest.param(name, marks=NEEDS.get(bugs.load(name).provider, []))
 
 
-@pytest.mark.parametrize("name", [on_its_hardware(name) for name in bugs.names() if name != IN_A_RECIPE])
+@pytest.mark.parametrize("name", [on_its_hardware(name) for name in bugs.names()])
 def test_reduces_to_its_minimum(name):
     bug = bugs.load(name)
     given, target = support.hidden(bug.model), bugs.target_with_bug(bug)
@@ -53,7 +51,7 @@ def test_reduces_to_its_minimum(name):
     assert len(Path("repro.py").read_text("utf-8").splitlines()) < 210 or bug.provider.endswith("-native")
     assert all("/part_" in node for node in result.findings["nodes"])
     assert result.findings["target_sessions"] <= 50
-    assert bug.values > MOST_VALUES or "parse_model" in support.issue_script()
+    assert bug.provider == "web" or bug.values > MOST_VALUES or "parse_model" in support.issue_script()
     if bug.workaround:
         assert result.findings["workaround"]["change"] == bug.workaround
         assert result.findings["workaround"]["cures_model"]

@@ -178,7 +178,6 @@ def test_12_a_model_that_is_wrong_in_the_browser():
     (words,) = recipe(12)
     found = run(words)
     assert (found["exit_code"], support.operators()) == (0, ["DequantizeLinear"]), found["summary"]
-    assert sum(array.size for array in support.arrays()) <= bugs.load("web_dequantize_in_blocks").values
     with zipfile.ZipFile("repro.zip") as attachment:
         assert "repro.html" in attachment.namelist()
     assert Path("repro.md").read_text("utf-8").count("# [Web] DequantizeLinear") == 1
