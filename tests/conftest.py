@@ -3,6 +3,9 @@ import os
 import hypothesis
 import pytest
 
+from reducer.runtime.pool import Pool
+from reducer.runtime.runners import runner_for
+from reducer.runtime.sides import Side
 from tests import in_process
 from tests.support import ROOT
 
@@ -23,3 +26,9 @@ def in_empty_folder(tmp_path, monkeypatch):
 def workers_in_this_process(request, monkeypatch):
     if not request.node.get_closest_marker("processes"):
         in_process.install(monkeypatch)
+
+
+@pytest.fixture
+def cpu(workers_in_this_process):
+    with Pool() as pool:
+        yield runner_for(Side("cpu", "none"), "reference", pool)

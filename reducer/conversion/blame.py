@@ -87,7 +87,7 @@ class Restorations:
     def trial(self, chosen: Collection[str]) -> Trial:
         choice = Choice.of(chosen)
         if choice not in self._trials:
-            self._run_whole(choice, ())
+            self._run_whole(choice, self._case(choice), ())
         return self._trials[choice]
 
     def works(self, chosen: Collection[str], margin: float = 1, in_8_bits: Collection[str] = ()) -> bool:
@@ -161,19 +161,19 @@ class Restorations:
         case = self._case(choice)
         answer = self._in_turn.accepts(case, margin) if case else False
         if answer is None:
-            self._run_whole(choice, (1, MARGIN_WITH_8_BITS, MARGIN))
+            self._run_whole(choice, case, (MARGIN_WITH_8_BITS, MARGIN))
         else:
             known[margin] = answer
         return known[margin]
 
-    def _run_whole(self, choice: Choice, margins: Sequence[float]) -> None:
-        """Run all samples in their order. Note the trial, and whether it passes with each of these margins."""
-        case, truth = self._case(choice), self._samples.truth
+    def _run_whole(self, choice: Choice, case: Case | None, margins: Sequence[float]) -> None:
+        """Run all samples in their order. Note whether the trial passes, also with these margins, which rise."""
+        truth = self._samples.truth
         trial = self._comparator.run_against(case, truth) if case else Trial(Status.UNKNOWN)
         self._trials[choice] = replace(trial, actual=None)
         passes = self._passes[choice][1] = trial.passed
         for margin in margins:
-            if passes and case and trial.actual and margin != 1:
+            if passes and case and trial.actual:
                 passes = self._comparator.with_metric(margin=margin).accepts(case, truth, trial.actual)
             self._passes[choice][margin] = passes
 

@@ -25,7 +25,7 @@ from ..standalone.compare import Difference, Tolerance, difference
 from ..thresholds import FLOAT32_ROUNDING
 from .failure import MISMATCHES, Failure, Status, Trial
 from .metric import Measures, Metric, Ruling, Score
-from .recording import Recorder
+from .recording import Recorder, as_outcome
 from .validity import infers_strictly
 
 SMALL_NODES = 32
@@ -166,15 +166,13 @@ class Comparator:
         if self.reference is None or not self.recorder.records_as(self.reference.side):
             return None
         values = self.fetch(subgraph, subgraph.outputs)
-        if not values.keys() >= set(subgraph.outputs):
-            return None
-        return Outcome([list(run) for run in zip(*(values[name].arrays for name in subgraph.outputs))])
+        return as_outcome(values, subgraph.outputs) if values.keys() >= set(subgraph.outputs) else None
 
     def gives_same_values(self, case: Case, expected: Runs) -> bool:
         """Return whether the target surely gives these outputs, to within float32's rounding. A case is proven once."""
-        key = self._key(self.target, case)
         if self.repeat > 1 or self.target.fresh_process:
             return False
+        key = self._key(self.target, case)
         if key not in self._exact_cases:
             actual = self.outcome(self.target, case)
             compared = self.compare(case.outputs, expected, actual.runs)

@@ -5,7 +5,7 @@ not fit into memory are kept on disk.
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
@@ -121,6 +121,11 @@ class Recorder:
             self._bytes_held += array.nbytes
             return array
         return self._spill.store(array)
+
+
+def as_outcome(values: Mapping[str, Value], outputs: Sequence[str]) -> Outcome:
+    """Return recorded values as the outcome of a session that has these outputs."""
+    return Outcome([list(run) for run in zip(*(values[name].arrays for name in outputs))])
 
 
 class Spill:

@@ -19,6 +19,7 @@ from ..model import cut, graph, tensors
 from ..model.case import Case
 from ..model.cut import Edge, Style
 from ..oracle.comparator import Comparator, Comparison
+from ..oracle.recording import as_outcome
 from ..runtime.runner import Outcome
 from ..standalone.compare import Difference, Tolerance, difference
 from ..values import slots
@@ -227,8 +228,7 @@ class SubgraphTest:
         together = _with_outputs(cut.pin(case, [edge for edge in pinned if edge.value in values], values), ends)
         key = hashlib.sha256(together.serialized).digest()
         if key not in self._wrong:
-            recorded = Outcome([list(run) for run in zip(*(values[end].arrays for end in ends))])
-            compared = self._run_and_compare(together, recorded) if ends else None
+            compared = self._run_and_compare(together, as_outcome(values, ends)) if ends else None
             self._wrong[key] = None if compared is None else self._beyond_tolerance(case, together, compared, edges)
             self._note_errors(case, compared or [], errors)
         return self._wrong[key]

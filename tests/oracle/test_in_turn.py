@@ -10,9 +10,7 @@ from reducer.oracle.comparator import Comparator
 from reducer.oracle.in_turn import InTurn
 from reducer.oracle.metric import Limit, Metric
 from reducer.oracle.recording import Recorder
-from reducer.runtime.pool import Pool
-from reducer.runtime.runners import WorkerRunner, runner_for
-from reducer.runtime.sides import Side
+from reducer.runtime.runners import WorkerRunner
 from reducer.standalone.compare import Tolerance
 from tests.support import noise, parse
 
@@ -22,12 +20,6 @@ FEEDS = tuple({"x": noise(8, 16, seed=seed)} for seed in range(10))
 def classifier(error=0.0, seed=0, feeds=FEEDS):
     weight = noise(16, 5, seed=99) + np.float32(error) * noise(16, 5, seed=100 + seed)
     return Case(parse("g (float[8,16] x) => (float[8,5] logits) { logits = MatMul (x, w) }", w=weight), feeds)
-
-
-@pytest.fixture
-def cpu(workers_in_this_process):
-    with Pool() as pool:
-        yield runner_for(Side("cpu", "none"), "reference", pool)
 
 
 def judges(cpu, limits, feeds=FEEDS):

@@ -11,9 +11,7 @@ from reducer.oracle.failure import Status
 from reducer.oracle.recording import Recorder
 from reducer.rounding import causes, number_types, step_functions
 from reducer.rounding.causes import Cause
-from reducer.runtime.pool import Pool
 from reducer.runtime.runner import Runner
-from reducer.runtime.runners import runner_for
 from reducer.runtime.sides import Side
 from tests import support
 from tests.support import noise, parse
@@ -35,12 +33,6 @@ class Off:
         right = self.cpu.run(case, timeout)
         runs = [[self.error(output).astype(output.dtype) for output in run] for run in right.runs]
         return replace(right, runs=runs, placement=None)
-
-
-@pytest.fixture
-def cpu(workers_in_this_process):
-    with Pool() as pool:
-        yield runner_for(Side("cpu", "none"), "reference", pool)
 
 
 @pytest.fixture
