@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from ..model.case import Case
-from ..runtime.runner import Runs
+from ..runtime.runner import LARGE_MODEL_BYTES, Runs
 from .comparator import Comparator
 from .metric import Ruling, Score
 
@@ -30,9 +30,15 @@ class InTurn:
 
     def accepts(self, case: Case, margin: float) -> bool | None:
         """Return whether the case passes with errors `margin` times as large, or None if it takes a whole trial."""
-        comparator = self._comparator
         if not self._may_reorder(case):
             return None
+        answer = self._run_until_settled(case, margin)
+        if case.external_bytes > LARGE_MODEL_BYTES:  # as after a whole trial, so that the other side has room
+            self._comparator.target.release()
+        return answer
+
+    def _run_until_settled(self, case: Case, margin: float) -> bool | None:
+        comparator = self._comparator
         order = sorted(range(len(case.feeds)), key=self._chance_of_being_wrong, reverse=True)
         exact_from_end = itertools.accumulate((self._exact[run] for run in reversed(order[1:])), initial=Score())
         so_far = Score()

@@ -53,3 +53,12 @@ def test_a_failure_ends_the_trial_and_its_sample_runs_first_next_time(cpu, monke
     monkeypatch.setattr(WorkerRunner, "resume", lambda *given: runs.append(given) or resume(*given))
     for count in (7, 8):
         assert in_turn.accepts(broken, 1) is False and len(runs) == count
+
+
+@pytest.mark.parametrize(("large_from", "releases"), [(-1, 1), (1 << 30, 0)])
+def test_the_session_of_a_large_model_is_released_after_its_trial(cpu, monkeypatch, large_from, releases):
+    *_, in_turn = judges(cpu, [Limit(None, "max", 0.01)])
+    released = []
+    monkeypatch.setattr("reducer.oracle.in_turn.LARGE_MODEL_BYTES", large_from)
+    monkeypatch.setattr(WorkerRunner, "release", lambda runner: released.append(runner))
+    assert in_turn.accepts(classifier(error=1), 1) is False and len(released) == releases
