@@ -6,7 +6,7 @@ This is the cure of last resort, for an engine that cannot leave single nodes to
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from onnx import ModelProto, ValueInfoProto, helper
+from onnx import ModelProto, TypeProto, ValueInfoProto, helper
 
 from ..model import graph
 from ..model.case import Case
@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
 def split(case: Case, failing: Collection[int], fetch: Fetch) -> list[Part]:
     """Return the parts of a case whose nodes are sorted. `failing` has the indices of the nodes to set apart."""
-    apart = set(failing)
+    apart, inferred = set(failing), graph.trusted_types(case.model)
     while True:
         stages = min(
             (_assign_stages(case, apart, first) for first in (0, 1)), key=lambda found: len(set(found.values()))
@@ -33,24 +33,31 @@ def split(case: Case, failing: Collection[int], fetch: Fetch) -> list[Part]:
             for name in case.nodes[index].output
             if any(stages[reader] != stage for reader in case.readers.get(name, ()))
         ]
-        recorded = fetch(case, passed)
+        declared = _declare(case, passed, inferred, fetch)
         # A sequence cannot be passed on, so all nodes around it go into one part.
-        around = {at for name in passed if name not in recorded for at in (case.producers[name], *case.readers[name])}
+        around = {at for name in passed if name not in declared for at in (case.producers[name], *case.readers[name])}
         if around <= apart:
             break
         apart |= around
-    if len(recorded) < len(passed):
+    if len(declared) < len(passed):
         return []
-    known = graph.trusted_types(case.model)
-    declared = {
-        name: helper.make_value_info(name, known[name]) if graph.has_rank(known.get(name)) else value.as_output(name)
-        for name, value in recorded.items()
-    }
     declared |= {value.name: value for value in (*case.model.graph.input, *case.model.graph.output)}
     order = sorted(set(stages.values()))
     return [
         _extract(case, [at for at in stages if stages[at] == one], declared, stages, one == order[-1]) for one in order
     ]
+
+
+def _declare(
+    case: Case, names: Sequence[str], inferred: Mapping[str, TypeProto], fetch: Fetch
+) -> dict[str, ValueInfoProto]:
+    """Declare those values that are tensors. Only one whose rank cannot be inferred takes a run."""
+    declared = {
+        name: helper.make_value_info(name, inferred[name]) for name in names if graph.has_rank(inferred.get(name))
+    }
+    recorded = fetch(case, [name for name in names if name not in declared])
+    declared |= {name: value.as_output(name) for name, value in recorded.items()}
+    return {name: declared[name] for name in names if name in declared}
 
 
 def _assign_stages(case: Case, apart: Collection[int], first: int) -> dict[int, int]:

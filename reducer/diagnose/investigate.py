@@ -259,8 +259,8 @@ class _Investigation:
             return self._name_coarser_type(in_float32)
         if self._comparator.has_users_tolerance:
             return None
-        flipped = self._subgraphs.flipped
-        return causes.name_large_difference(whole.comparator, whole.case, whole.trial, in_subgraphs, flipped)
+        flipped, right = self._subgraphs.flipped, self._subgraphs.slow_and_right
+        return causes.name_large_difference(whole.comparator, whole.case, whole.trial, in_subgraphs, flipped, right)
 
     def _is_harmful(self, overflow: Rounding) -> bool:
         """Return whether most of the error goes once the values that overflow are kept in float32.

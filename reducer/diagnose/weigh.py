@@ -6,7 +6,7 @@ The control is the same run with only rounding put in.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,15 +46,17 @@ def weigh(whole: WholeModel, nodes: Sequence[int], on_nodes: Comparator) -> Weig
     recorded = on_nodes.recorded_outcome(subgraph)
     trial = on_nodes.run_against(subgraph, recorded) if recorded else on_nodes.trial(subgraph)
     errors = _extract_errors(subgraph, trial, on_nodes.recorder.types(subgraph))
-    spoiled = _run_on_reference(whole, errors) if errors else None
-    if errors is None or spoiled is None:
+    if errors is None:
+        return None
+    has_control = errors.added and not errors.replaced
+    trials = _run_on_reference(whole, [errors, _as_rounding(errors, subgraph, trial)] if has_control else [errors])
+    spoiled = next(trials)
+    if spoiled is None:
         return None
     error = spoiled.relative_error or 0.0
     if spoiled.passed and error <= whole.comparator.tolerance.share:
         return Weight(error, spoils=False)
-    if errors.replaced or math.isinf(error) or not errors.added:
-        return Weight(error, spoils=True)
-    control = _run_on_reference(whole, _as_rounding(errors, subgraph, trial))
+    control = None if math.isinf(error) else next(trials, None)
     if control is None:
         return Weight(error, spoils=True)
     return Weight(error, spoils=error > thresholds.LEAST_LEAD_OVER_ROUNDING * (control.relative_error or 0))
@@ -90,10 +92,15 @@ def _as_rounding(errors: _Errors, subgraph: Case, trial: Trial) -> _Errors:
     return _Errors(added, {})
 
 
-def _run_on_reference(whole: WholeModel, errors: _Errors) -> Trial | None:
-    """Run the whole model on the reference with these errors in it, and judge that as the target's run is judged."""
-    case, comparator = whole.case, replace(whole.comparator, excuses=None)
+def _run_on_reference(whole: WholeModel, each: Sequence[_Errors]) -> Iterator[Trial | None]:
+    """Run the whole model on the reference with each of these errors in it, and judge that as the target's run is."""
+    comparator, expected = replace(whole.comparator, excuses=None), whole.trial.expected
     assert comparator.reference
+    outcomes = comparator.run_in_turn(comparator.reference, (_with_errors(whole.case, one) for one in each), expected)
+    return (None if outcome.fault else comparator.judge(whole.case, expected, outcome) for outcome in outcomes)
+
+
+def _with_errors(case: Case, errors: _Errors) -> Case:
     model, nodes = graph.copy_of(case.model), []
     for node in model.graph.node:
         changed = [name for name in node.output if name in errors.added or name in errors.replaced]
@@ -105,5 +112,5 @@ def _run_on_reference(whole: WholeModel, errors: _Errors) -> Trial | None:
     graph.assign(model.graph.node, nodes)
     given = {f"{name}_error": value for name, value in {**errors.added, **errors.replaced}.items()}
     spoiled = cut.with_operands(case, model, given)
-    outcome = comparator.reference.run(replace(spoiled, lineage=object()), comparator.timeout)
-    return None if outcome.fault else comparator.judge(case, whole.trial.expected, outcome)
+    graph.prune(model)  # the reference would run a node whose results are all replaced
+    return replace(spoiled.edited(model), lineage=object())

@@ -192,7 +192,13 @@ def pin(case: Case, edges: Iterable[Edge], values: Mapping[str, Value], symbolic
     outputs = set(case.outputs)
     model.graph.output.extend(value.as_output(name) for name, value in pinned.items() if name not in outputs)
     fresh = {name + PINNED: value for name, value in pinned.items() if name + PINNED not in case.readers}
-    return with_operands(case, model, fresh, {name + PINNED for name in as_constants(case, pinned)}, symbolic)
+    result = with_operands(case, model, fresh, {name + PINNED for name in as_constants(case, pinned)}, symbolic)
+    # OpenVINO crashes on a size that is declared as 0, where it runs the same empty tensor behind an open one.
+    dims = (dim for value in model.graph.input if value.name in fresh for dim in value.type.tensor_type.shape.dim)
+    for dim in dims:
+        if not dim.dim_value:
+            dim.ClearField("dim_value")
+    return result
 
 
 def expose(case: Case, names: Iterable[str]) -> Case:

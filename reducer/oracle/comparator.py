@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,6 +35,7 @@ REMEMBERED_BYTES = 8 << 20  # a larger outcome is not remembered
 REMEMBERED_OUTCOMES = 16  # how many of each side's latest outcomes are remembered
 
 Key = tuple[str, str, str, bytes]  # a role, a side, a shape profile, and a case's fingerprint
+Result = TypeVar("Result")
 
 
 class Comparison(NamedTuple):
@@ -106,12 +108,11 @@ class Comparator:
         """Return the recorded values of these tensors."""
         return self.recorder.fetch(case, names)
 
-    def run_side_by_side(self, cases: Sequence[Case]) -> list[Outcome]:
-        """Run each case as `Recorder.run` does, and several at once where there is room."""
-        if self.lanes is None:
-            return [self.recorder.run(case) for case in cases]
-        outcomes = self.lanes.run_all(self.recorder.runners[0], cases, self.recorder.timeout)
-        return [self.recorder.run(case) if outcome.fault else outcome for case, outcome in zip(cases, outcomes)]
+    def run_in_turn(self, runner: Runner, cases: Iterable[Case], like: Outcome | None) -> Iterator[Outcome]:
+        """Yield the outcome of each case. If `like` was slow, the later ones run meanwhile, where there is room."""
+        if self.lanes and like and like.is_slow:
+            return self.lanes.run_all(runner, list(cases), self.timeout)
+        return (runner.run(case, self.timeout) for case in cases)
 
     def trial(self, case: Case) -> Trial:
         """Run the case on both sides and judge it.
@@ -119,21 +120,27 @@ class Comparator:
         A small case goes to the reference first, so that the target is spared the invalid ones.
         """
         expected = actual = None
-        is_worth_a_thread = len(case.nodes) > SMALL_NODES and case.external_bytes <= LARGE_MODEL_BYTES
-        # A program's model is declared from recorded values, for which the reference's worker has to be free.
-        if self.reference and is_worth_a_thread and not (self.target.side.check or self.reference.side.check):
-            pending = self.target.pool.beside.submit(self.outcome, self.reference, case)
-            try:
-                actual = self.outcome(self.target, case)
-            except OutOfTime:
-                wait([pending])  # the report still needs that worker, and would get the answer to this run
-                raise
-            expected = pending.result()
+        if self.reference and len(case.nodes) > SMALL_NODES:
+            expected, actual = self._on_both_sides(partial(self.outcome, self.reference, case), case)
         elif self.reference:
             expected = self.outcome(self.reference, case)
         if expected and expected.fault:
             return Trial(Status.UNKNOWN, expected=expected, remark="the reference refuses it")
         return self.run_against(case, expected, actual)
+
+    def _on_both_sides(self, on_reference: Callable[[], Result], case: Case) -> tuple[Result, Outcome | None]:
+        """Do this work on the reference while the target runs the case. Where it cannot do so, its outcome is None."""
+        # A program's model is declared from recorded values, for which the reference's worker has to be free.
+        is_a_program = any(runner and runner.side.check for runner in (self.reference, self.target))
+        if is_a_program or case.external_bytes > LARGE_MODEL_BYTES:
+            return on_reference(), None
+        pending = self.target.pool.beside.submit(on_reference)
+        try:
+            actual = self.outcome(self.target, case)
+        except OutOfTime:
+            wait([pending])  # the report still needs that worker, and would get the answer to this run
+            raise
+        return pending.result(), actual
 
     def run_against(self, case: Case, expected: Outcome | None, first: Outcome | None = None) -> Trial:
         """Run the target until it differs from `expected`, at most `repeat` times.
@@ -168,18 +175,26 @@ class Comparator:
         values = self.fetch(subgraph, subgraph.outputs)
         return as_outcome(values, subgraph.outputs) if values.keys() >= set(subgraph.outputs) else None
 
-    def gives_same_values(self, case: Case, expected: Runs) -> bool:
-        """Return whether the target surely gives these outputs, to within float32's rounding. A case is proven once."""
+    def trial_unless_exact(self, subgraph: Case, case: Case) -> Trial | None:
+        """Return None if the target surely gives the subgraph's recorded values, to within float32's rounding.
+
+        The target runs `case`, which may repeat the subgraph's feeds, and a case is proven once. If it is not exact,
+        the result is the trial of the subgraph's own feeds.
+        """
         if self.repeat > 1 or self.target.fresh_process:
-            return False
+            return Trial(Status.UNKNOWN)
         key = self._key(self.target, case)
-        if key not in self._exact_cases:
-            actual = self.outcome(self.target, case)
-            compared = self.compare(case.outputs, expected, actual.runs)
-            if actual.fault or any(one.difference.kind or one.difference.share > FLOAT32_ROUNDING for one in compared):
-                return False
-            self._exact_cases.add(key)
-        return True
+        if key in self._exact_cases:
+            return None
+        recorded, actual = self._on_both_sides(partial(self.recorded_outcome, subgraph), case)
+        if recorded is None:
+            return Trial(Status.UNKNOWN)
+        actual = actual or self.outcome(self.target, case)
+        compared = self.compare(case.outputs, recorded.runs * len(case.feeds), actual.runs)
+        if actual.fault or any(one.difference.kind or one.difference.share > FLOAT32_ROUNDING for one in compared):
+            return self.judge(subgraph, recorded, actual)
+        self._exact_cases.add(key)
+        return None
 
     def outcome(self, runner: Runner, case: Case) -> Outcome:
         """Run the case on one side, or return the outcome that is remembered for it.
@@ -189,12 +204,20 @@ class Comparator:
         if runner.fresh_process or (self.repeat > 1 and runner is self.target) or len(case.nodes) > SMALL_NODES:
             return self._new_outcome(runner, case)
         key = self._key(runner, case)
-        outcome = self._outcomes.pop(key, None) or self._new_outcome(runner, case)
+        outcome = self._outcomes.pop(key, None) or self._slow_outcome(runner, case) or self._new_outcome(runner, case)
         if _output_bytes(outcome) <= REMEMBERED_BYTES:
             self._outcomes[key] = outcome
             # By role, since looking ahead runs the reference, and that must not change what the target is spared.
             for oldest in [one for one in self._outcomes if one[0] == runner.role][:-REMEMBERED_OUTCOMES]:
                 del self._outcomes[oldest]
+        return outcome
+
+    def _slow_outcome(self, runner: Runner, case: Case) -> Outcome | None:
+        """Return the recorded outcome of a cut that the reference would take long to compute again."""
+        outcome = self.recorder.slow_outcome(case) if runner is self.reference else None
+        if outcome is None or not self.recorder.records_as(runner.side):
+            return None
+        runner.pool.meter.reference_seconds = outcome.last_run_seconds  # the cuts that follow are likely as slow
         return outcome
 
     def _key(self, runner: Runner, case: Case) -> Key:

@@ -37,6 +37,7 @@ class Recorder:
     folder: Path
     timeout: float | None
     _known: dict[object, dict[str, Value | None]] = field(default_factory=dict)  # None: cannot be recorded
+    _slow: dict[object, dict[str, float]] = field(default_factory=dict)  # the seconds that a slow value took
     _bytes_held: int = 0
     _largest: int = 0
 
@@ -55,6 +56,15 @@ class Recorder:
         while missing := [name for name in missing if name not in known]:
             self._record(case, missing[: self._batch_size()], known)
         return {name: value for name in wanted if (value := known.get(name))}
+
+    def slow_outcome(self, case: Case) -> Outcome | None:
+        """Return the case's outcome if all its outputs are already recorded, and one of them was slow to compute."""
+        slow, known = self._slow.get(case.lineage, {}), self._known.get(case.lineage, {})
+        values = {name: value for name in case.outputs if (value := known.get(name))}
+        seconds = max((slow.get(name, 0.0) for name in case.outputs), default=0.0)
+        if not seconds or len(values) < len(case.outputs):
+            return None
+        return replace(as_outcome(values, case.outputs), last_run_seconds=seconds)
 
     def records_as(self, side: Side) -> bool:
         """Whether the recording holds this side's own values, which spares it a run."""
@@ -103,6 +113,8 @@ class Recorder:
                 element_type = tensors.parse_type(type_text)
                 arrays = [self._store(run[position]) for run in outcome.runs]
                 known[name] = Value(element_type, arrays, dims) if element_type else None
+            if outcome.is_slow:
+                self._slow.setdefault(case.lineage, {}).update(dict.fromkeys(made, outcome.last_run_seconds))
         elif len(names) > 1:  # some node fails; record what lies before it
             names.sort(key=case.producers.__getitem__)
             for half in (names[: len(names) // 2], names[len(names) // 2 :]):

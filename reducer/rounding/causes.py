@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from onnx import NodeProto
@@ -115,12 +115,18 @@ def name_small_difference(comparator: Comparator, case: Case, trial: Trial) -> R
 
 
 def name_large_difference(
-    comparator: Comparator, case: Case, trial: Trial, in_subgraphs: Sequence[Rounding], flipped: Sequence[str]
+    comparator: Comparator,
+    case: Case,
+    trial: Trial,
+    in_subgraphs: Sequence[Rounding],
+    flipped: Sequence[str],
+    slow_and_right: Collection[str] = (),
 ) -> Rounding | None:
     """Name the rounding behind a difference beyond the tolerance, in a model whose subgraphs are all right.
 
     `in_subgraphs` is the rounding that those subgraphs have shown, and `flipped` names the step functions whose results
-    differed there. None means that no rounding explains the difference.
+    differed there. The nodes `slow_and_right` were exact on their recorded values. None means that no rounding explains
+    the difference.
     """
     assert trial.failure and trial.expected and trial.actual
     behind = [case.nodes[index] for index in sorted(case.ancestors([trial.failure.output]))]
@@ -130,7 +136,9 @@ def name_large_difference(
         if _looks_like_flip(comparator, case, trial, has_flipped_quantizer=quantizes and bool(flipped)):
             return flip
         # With the inputs of all step functions pinned, rounding can flip none of them.
-        steadied = step_functions.steadied(case, comparator.fetch)
+        spared = [node.name for node in case.nodes if node.name in slow_and_right and step_functions.holds_step(node)]
+        rest = cut.without(case, spared, comparator.fetch) if spared else None
+        steadied = step_functions.steadied(rest or case, comparator.fetch)
         left = comparator.trial(steadied) if steadied is not case else trial
         if _has_fallen(trial.failure.relative_error, left):
             is_flip = _can_flips_reach(comparator, case, trial, quantizes) and not _needs_open_sizes(

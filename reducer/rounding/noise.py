@@ -17,7 +17,6 @@ from ..model import edits, graph
 from ..model.case import Case
 from ..oracle.comparator import SMALL_NODES, Comparator
 from ..oracle.failure import Trial
-from ..runtime.lanes import SECONDS_WORTH_A_WORKER
 from ..runtime.providers import BFLOAT16, FLOAT16, INT8
 from ..standalone.compare import difference
 from ..values import slots
@@ -62,20 +61,21 @@ def moves_as_far(comparator: Comparator, case: Case, trial: Trial, in_8_bits: Co
     sample, position = trial.failure.run, case.outputs.index(trial.failure.output)
     wanted, got = trial.expected.runs[sample][position], trial.actual.runs[sample][position]
     is_small = len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state
-    noise = _relative_noise(comparator, case)
+    recorder, noise = comparator.recorder, _relative_noise(comparator, case)
     floors = _absolute_noise(comparator, case, in_8_bits)
-    is_slow = not is_small and trial.expected.last_run_seconds >= SECONDS_WORTH_A_WORKER
+    is_slow = not is_small and trial.expected.is_slow
 
     def results(strength: float, draws: int) -> list[np.ndarray]:
         if not case.state and not is_slow:
             noisy = _with_noise(case, noise, floors, strength)
             repeated = replace(noisy, feeds=(noisy.feeds[sample],) * draws)
-            return [outputs[position] for outputs in comparator.recorder.run(repeated).runs]
+            return [outputs[position] for outputs in recorder.run(repeated).runs]
         # Each draw takes a session, so that the noise can go round with a state, and slow draws can run side by side.
         samples = slice(0 if case.state else sample, sample + 1)
         noisy_cases = (_with_noise(case, noise, floors, strength, draw) for draw in range(draws))
         drawn = [replace(one, feeds=one.feeds[samples]) for one in noisy_cases]
-        outcomes = comparator.run_side_by_side(drawn) if is_slow else map(comparator.recorder.run, drawn)
+        on_first_runner = comparator.run_in_turn(recorder.runners[0], drawn, like=trial.expected)
+        outcomes = [recorder.run(one) if outcome.fault else outcome for outcome, one in zip(on_first_runner, drawn)]
         return [outcome.runs[-1][position] for outcome in outcomes if outcome.runs]
 
     moved = results(1, DRAWS if is_small else DRAWS_IF_LARGE)

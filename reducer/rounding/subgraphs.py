@@ -48,6 +48,7 @@ class SubgraphTest:
         self.errors: dict[str, float] = {}  # by value, from the first way of cutting that shows a wrong one
         self._has_shown_a_wrong_one = False
         self.flipped: list[str] = []  # the step functions whose results differ
+        self.slow_and_right: set[str] = set()  # the nodes with bodies that need not run on their recorded values again
         self.suspected: list[frozenset[str]] = []  # the nodes' names, for each subgraph that is off
         self.were_tried = False  # whether any way of cutting has run to its end
         self.were_too_many = False  # whether some subgraphs that are off were left unexamined
@@ -63,6 +64,7 @@ class SubgraphTest:
         """
         if is_thorough:
             yield from self._bodies(case, outputs)
+            case, outputs = self._without_slow_bodies(case, outputs)
         first, second = self._overlapping_edges(case, outputs)
         yield from self._find_off(case, outputs, first)
         errors = dict(self.errors)
@@ -104,9 +106,26 @@ class SubgraphTest:
         for index in itertools.islice((index for index in causes if graph.has_bodies(case.nodes[index])), MOST_BODIES):
             alone = cut.keep(case, [index], self._comparator.fetch, Style())
             twice = slots.run_twice(alone) if len(alone.feeds) == 1 else alone
-            recorded = self._comparator.recorded_outcome(alone)
-            if recorded is None or not self._comparator.gives_same_values(twice, recorded.runs * 2):
-                yield twice
+            first_run = self._comparator.trial_unless_exact(alone, twice)
+            if first_run is None:
+                # With a constant as its condition, an engine may merge the body into the nodes around it.
+                stays_apart = case.nodes[index].input[0] in alone.feeds[0]
+                if stays_apart and self._comparator.recorder.slow_outcome(alone):
+                    self.slow_and_right.add(case.nodes[index].name)
+                continue
+            if first_run.mismatch and twice is not alone:
+                yield alone  # its values are recorded, which spares the reference its runs
+            yield twice
+
+    def _without_slow_bodies(self, case: Case, outputs: Sequence[str]) -> tuple[Case, Sequence[str]]:
+        """Pin the slow nodes that are right. Return the rest, and the outputs together with what those nodes read."""
+        rest = cut.without(case, self.slow_and_right, self._comparator.fetch) if self.slow_and_right else None
+        if rest is None:
+            return case, outputs
+        pinned = (index for index in case.ancestors(outputs) if case.nodes[index].name in self.slow_and_right)
+        wanted = {*outputs, *(name for index in pinned for name in case.reads[index])}
+        ends = [name for name in rest.producers if name in wanted]
+        return (rest, ends) if ends else (case, outputs)
 
     def _across_quantizers(self, case: Case, outputs: Sequence[str]) -> Iterator[Case]:
         """Yield subgraphs that hold whole quantizers, and are off by more than the steps that those may flip.

@@ -7,7 +7,7 @@ no result depends on the number of lanes.
 import contextlib
 import statistics
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,11 +15,10 @@ from functools import partial
 from ..model.case import Case
 from . import room
 from .pool import Pool
-from .runner import Outcome, Runner
+from .runner import SLOW_RUN_SECONDS, Outcome, Runner
 from .sides import Side
 
 SLOW_SECONDS = 0.25  # of the target
-SECONDS_WORTH_A_WORKER = 1  # of the reference
 SESSIONS_TO_TELL = 3  # the first session is slow anywhere
 KEPT_OUTCOMES = 32
 BYTES_FOR_A_BYTE = 4  # what a session takes of memory for each byte of its model and feeds
@@ -69,7 +68,7 @@ class Lanes:
             return 0
         if side.facts.is_slow_to_start and not self._jobs:
             return 0  # what is slow there is starting the device, which the pool's spares already do side by side
-        if self._pool.meter.reference_seconds >= SECONDS_WORTH_A_WORKER:
+        if self._pool.meter.reference_seconds >= SLOW_RUN_SECONDS:
             return 0  # each guess is first run on the reference, and the search would wait for that
         # Once the lanes are at work, the sessions that they have spared look quick.
         if not (self._jobs or self._has_looked_ahead or self.seconds_of_a_session >= SLOW_SECONDS):
@@ -82,17 +81,18 @@ class Lanes:
             self._has_looked_ahead = True
             self._start(key, runner, case, timeout)
 
-    def run_all(self, runner: Runner, cases: Sequence[Case], timeout: float | None) -> list[Outcome]:
-        """Run cases that are all needed, as many at once as there is room for."""
-        keys, outcomes = [object() for _ in cases], []
-        for position, case in enumerate(cases):
-            for key, later in list(zip(keys, cases))[position + 1 :]:
-                if self._free_cores(runner.side):
-                    self._start(key, runner, later, timeout)
-            outcomes.append(runner.run(case, timeout, elsewhere=partial(self.take, keys[position])))
-        if not self._has_looked_ahead:
-            self.close()  # their sessions hold memory
-        return outcomes
+    def run_all(self, runner: Runner, cases: Sequence[Case], timeout: float | None) -> Iterator[Outcome]:
+        """Yield the outcome of each case, while as many of the later ones run as there is room for."""
+        keys = [object() for _ in cases]
+        try:
+            for position, case in enumerate(cases):
+                for key, later in list(zip(keys, cases))[position + 1 :]:
+                    if self._free_cores(runner.side):
+                        self._start(key, runner, later, timeout)
+                yield runner.run(case, timeout, elsewhere=partial(self.take, keys[position]))
+        finally:
+            if not self._has_looked_ahead:
+                self.close()  # their sessions hold memory
 
     def _free_cores(self, side: Side) -> int:
         return max(0, (self._jobs or room.by_cores(side)) - 1 - self._busy)

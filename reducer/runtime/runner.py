@@ -33,6 +33,7 @@ _OUT_OF_RESOURCES = re.compile(
 )
 
 LARGE_MODEL_BYTES = 256 << 20  # such a model is held by one session at a time
+SLOW_RUN_SECONDS = 1  # a run of the reference that takes this long is worth sparing, or giving a worker of its own
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,10 @@ class Outcome:
     def providers(self) -> list[str]:
         """These are the providers that ran nodes, if the engine tells."""
         return sorted(self.node_counts)
+
+    @property
+    def is_slow(self) -> bool:
+        return self.last_run_seconds >= SLOW_RUN_SECONDS
 
     def nodes_on(self, provider: str) -> frozenset[str] | None:
         """Return the names of the nodes that ran on a provider, or None if the engine does not tell."""

@@ -17,7 +17,6 @@ from reducer.cure.change import Change
 from reducer.diagnose import fix
 from reducer.explain import locate
 from reducer.explain.findings import Measured
-from reducer.model.cut import Value
 from reducer.runtime import side_settings, sides
 from tests import support
 from tests.support import noise, parse, standin
@@ -128,7 +127,7 @@ def test_the_parts_are_the_fewest(nodes, expected):
         parse(f"g (float[2,2] x) => (float y) {{ {nodes} }}", w=np.float32(2)), {"x": noise(2, 2)}
     )
     failing = [index for index, node in enumerate(case.nodes) if node.op_type == "Det"]
-    found = parts.split(case, failing, lambda _, names: dict.fromkeys(names, Value(1, [noise(1)])))
+    found = parts.split(case, failing, lambda _, names: {})  # all ranks can be inferred, so nothing has to run
     assert [[node.op_type for node in part.model.graph.node] for part in found] == expected
 
 

@@ -149,7 +149,7 @@ def test_a_race_on_the_cpu_is_not_taken_for_the_effect_of_noise(off_by, cpu):
 @pytest.mark.parametrize("slow_from", [0, 1000], ids=["a session for each draw", "one session"])
 @pytest.mark.parametrize(("error", "cause"), [(1e-4, Cause.AMPLIFIED), (0.5, None)])
 def test_noise_in_a_large_case_gives_one_verdict_however_long_a_run_takes(off_by, monkeypatch, slow_from, error, cause):
-    monkeypatch.setattr("reducer.rounding.noise.SECONDS_WORTH_A_WORKER", slow_from)
+    monkeypatch.setattr("reducer.runtime.runner.SLOW_RUN_SECONDS", slow_from)
     text = "g (float[70000] x) => (float[70000] y) { a = Add (x, far) y = Sub (a, far) }"
     feed, wrong = {"x": noise(70000) / 100}, noise(70000, seed=1) * error
     run, case = off_by(lambda y: y + wrong, text, feed, far=np.float32(1000))

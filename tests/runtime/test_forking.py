@@ -123,9 +123,18 @@ def test_cases_that_run_side_by_side_give_their_outcomes_in_order(taken):
     cases = [replace(trivial_case(), feeds=({"x0": np.full(2, number, np.float32)},)) for number in range(5)]
     with Pool() as pool:
         held, runner = lanes.Lanes(pool, 3), runner_for(CPU, "reference", pool)
-        outcomes = held.run_all(runner, cases, 30)
+        outcomes = list(held.run_all(runner, cases, 30))
         assert [outcome.runs[0][0][0] for outcome in outcomes] == [0, 2, 4, 6, 8]
         assert taken and runner.sessions == 5 and not held.are_in_use
+
+
+def test_the_lanes_end_once_no_further_outcome_is_asked_for():
+    with Pool() as pool:
+        held, runner = lanes.Lanes(pool, 3), runner_for(CPU, "reference", pool)
+        outcomes = held.run_all(runner, [trivial_case()] * 3, 30)
+        assert next(outcomes).runs and held.are_in_use
+        del outcomes
+        assert runner.sessions == 1 and not held.are_in_use
 
 
 def test_nothing_is_guessed_while_the_reference_is_slow():
