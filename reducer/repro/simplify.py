@@ -23,6 +23,7 @@ from ..rounding import causes
 from ..runtime import sides
 from ..runtime.pool import Pool
 from ..runtime.providers import DEFAULT_REFERENCE
+from ..runtime.runner import Runner
 from ..runtime.runners import runner_for
 from ..search import table
 from ..search.passes import shrink, synthesize
@@ -37,6 +38,8 @@ HASTY_SESSIONS = 100  # the most sessions to spend on replacing values after the
 
 def make_oracle(job: Job, comparator: Comparator) -> Oracle:
     """Return the oracle through which a search asks this comparator."""
+    if newest := _newest(comparator, job.pool):
+        job.pool.process(newest.role, newest.side)  # it gets ready while the search cuts
     return Oracle(
         comparator.trial,
         comparator.fetch,
@@ -103,10 +106,7 @@ def require_valid(oracle: Oracle, start: Case, comparator: Comparator, pool: Poo
 
     Synthetic values could break rules that `start` obeys, or need far more memory.
     """
-    reference = comparator.reference.side if comparator.reference else None
-    is_other_release = reference is not None and bool(reference.release or reference.python)
-    newest = runner_for(sides.parse(DEFAULT_REFERENCE), "newest", pool) if is_other_release else None
-    validity, growth = Validity(start, newest), Growth(start, oracle.fetch)
+    validity, growth = Validity(start, _newest(comparator, pool)), Growth(start, oracle.fetch)
     repair = lookups.obey_operator_terms if lookups.obey_operator_terms(start) is start else oracle.repair
 
     def test(case: Case) -> Trial:
@@ -129,6 +129,13 @@ def require_valid(oracle: Oracle, start: Case, comparator: Comparator, pool: Poo
     return replace(
         oracle, test=test, start_test=start_test, repair=repair, empty_outputs=empty_outputs, shapes_clash=shapes_clash
     )
+
+
+def _newest(comparator: Comparator, pool: Pool) -> Runner | None:
+    """Return a runner for the installed release, if the reference is another one."""
+    reference = comparator.reference.side if comparator.reference else None
+    is_other_release = reference is not None and bool(reference.release or reference.python)
+    return runner_for(sides.parse(DEFAULT_REFERENCE), "newest", pool) if is_other_release else None
 
 
 def require_same_bug(oracle: Oracle, remedies: Remedies, comparator: Comparator) -> Oracle:
