@@ -26,6 +26,7 @@ class Value:
     element_type: int
     arrays: Sequence[np.ndarray]
     inferred: tensors.Dims = ()  # what the runtime knew of its shape beforehand
+    slow_seconds: float = 0  # how long it took to record, if that makes it worth not computing again
 
     @property
     def steady(self) -> bool:

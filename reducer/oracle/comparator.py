@@ -175,6 +175,19 @@ class Comparator:
         values = self.fetch(subgraph, subgraph.outputs)
         return as_outcome(values, subgraph.outputs) if values.keys() >= set(subgraph.outputs) else None
 
+    def outcome_around_slow_nodes(self, case: Case) -> Outcome | None:
+        """Run the reference with the recorded results of slow nodes in their place. Return None if that is of no use.
+
+        The recording rounds a little otherwise than the reference. On the CPU, the target may round just as the
+        reference does, so that would be a difference of our own making.
+        """
+        reference, slow = self.reference, self.recorder.slow_values(case)
+        if not (slow and reference and self.recorder.records_as(reference.side)) or self.target.side.is_on_cpu:
+            return None
+        outcome = self.outcome(reference, cut.extract(case, case.outputs, slow))
+        spared = max(value.slow_seconds for value in slow.values())
+        return None if outcome.fault else replace(outcome, last_run_seconds=outcome.last_run_seconds + spared)
+
     def trial_unless_exact(self, subgraph: Case, case: Case) -> Trial | None:
         """Return None if the target surely gives the subgraph's recorded values, to within float32's rounding.
 

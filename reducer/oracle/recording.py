@@ -37,7 +37,6 @@ class Recorder:
     folder: Path
     timeout: float | None
     _known: dict[object, dict[str, Value | None]] = field(default_factory=dict)  # None: cannot be recorded
-    _slow: dict[object, dict[str, float]] = field(default_factory=dict)  # the seconds that a slow value took
     _bytes_held: int = 0
     _largest: int = 0
 
@@ -57,14 +56,17 @@ class Recorder:
             self._record(case, missing[: self._batch_size()], known)
         return {name: value for name in wanted if (value := known.get(name))}
 
+    def slow_values(self, case: Case) -> dict[str, Value]:
+        """Return the recorded values of this case that were slow to compute."""
+        known = self._known.get(case.lineage, {})
+        return {name: value for name in case.producers if (value := known.get(name)) and value.slow_seconds}
+
     def slow_outcome(self, case: Case) -> Outcome | None:
         """Return the case's outcome if all its outputs are already recorded, and one of them was slow to compute."""
-        slow, known = self._slow.get(case.lineage, {}), self._known.get(case.lineage, {})
+        known = self._known.get(case.lineage, {})
         values = {name: value for name in case.outputs if (value := known.get(name))}
-        seconds = max((slow.get(name, 0.0) for name in case.outputs), default=0.0)
-        if not seconds or len(values) < len(case.outputs):
-            return None
-        return replace(as_outcome(values, case.outputs), last_run_seconds=seconds)
+        is_slow = any(value.slow_seconds for value in values.values())
+        return as_outcome(values, case.outputs) if is_slow and values.keys() >= set(case.outputs) else None
 
     def records_as(self, side: Side) -> bool:
         """Whether the recording holds this side's own values, which spares it a run."""
@@ -112,9 +114,8 @@ class Recorder:
             for position, (name, type_text, dims) in enumerate(outcome.declared):
                 element_type = tensors.parse_type(type_text)
                 arrays = [self._store(run[position]) for run in outcome.runs]
-                known[name] = Value(element_type, arrays, dims) if element_type else None
-            if outcome.is_slow:
-                self._slow.setdefault(case.lineage, {}).update(dict.fromkeys(made, outcome.last_run_seconds))
+                slow_seconds = outcome.last_run_seconds if outcome.is_slow and name in made else 0
+                known[name] = Value(element_type, arrays, dims, slow_seconds) if element_type else None
         elif len(names) > 1:  # some node fails; record what lies before it
             names.sort(key=case.producers.__getitem__)
             for half in (names[: len(names) // 2], names[len(names) // 2 :]):
@@ -137,7 +138,8 @@ class Recorder:
 
 def as_outcome(values: Mapping[str, Value], outputs: Sequence[str]) -> Outcome:
     """Return recorded values as the outcome of a session that has these outputs."""
-    return Outcome([list(run) for run in zip(*(values[name].arrays for name in outputs))])
+    runs = [list(run) for run in zip(*(values[name].arrays for name in outputs))]
+    return Outcome(runs, last_run_seconds=max((values[name].slow_seconds for name in outputs), default=0))
 
 
 class Spill:

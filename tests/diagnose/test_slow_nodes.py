@@ -25,8 +25,8 @@ def sessions_with_if(monkeypatch):
 
 
 def around_an_if(before="Sin", inside="Sin", after="Sin", condition="c"):
-    chain = " ".join(f"a{at + 1} = Sin (a{at})" for at in range(30))
-    text = f"""g (float[4,6] a0, bool c) => (float[4,6] y) {{ {chain} s = {before} (a30)
+    chain = " ".join(f"a{at + 1} = Sin (a{at})" for at in range(60))
+    text = f"""g (float[4,6] a0, bool c) => (float[4,6] y) {{ {chain} s = {before} (a60)
         [branch] t = If ({condition}) <then_branch = p () => (float[4,6] u) {{ u = {inside} (s) }},
             else_branch = q () => (float[4,6] v) {{ v = Neg (s) }}>
         y = {after} (t) }}"""
@@ -38,16 +38,31 @@ def test_a_slow_body_that_is_right_alone_stays_out_of_the_subgraphs_and_hides_no
     result = reducer.reduce(**around_an_if(**{place: "Softsign"}), target=standin())
     support.assert_clean_repro(result, ["Softsign"])
     # These are the user's model, the body alone, and the model with the bug pinned.
-    assert [nodes for role, nodes in sessions_with_if if role == "target"] == [33, 1, 32]
+    assert [nodes for role, nodes in sessions_with_if if role == "target"] == [63, 1, 62]
 
 
 def test_a_body_that_an_engine_may_merge_with_its_neighbours_stays_in_the_subgraphs(sessions_with_if):
     result = reducer.reduce(**around_an_if(after="Softsign", condition="always"), target=standin())
     support.assert_clean_repro(result, ["Softsign"])
-    assert [nodes for role, nodes in sessions_with_if if role == "target"][:3] == [33, 1, 33]
+    assert [nodes for role, nodes in sessions_with_if if role == "target"][:3] == [63, 1, 63]
 
 
 def test_the_reference_computes_a_slow_body_that_is_wrong_only_to_record_it(sessions_with_if):
     result = reducer.reduce(**around_an_if(inside="Softsign"), target=standin())
     support.assert_clean_repro(result, ["Softsign"])
     assert sessions_with_if.count(("reference", 1)) == 1
+
+
+@pytest.mark.parametrize(("provider", "whole_runs"), [("cuda", [63]), ("cpu", [63, 62])])
+def test_with_a_bug_pinned_the_reference_skips_a_slow_body_unless_the_target_is_the_cpu(
+    sessions_with_if, provider, whole_runs
+):
+    result = reducer.reduce(**around_an_if(before="Softsign"), target=standin(provider=provider))
+    support.assert_clean_repro(result, ["Softsign"])
+    assert [nodes for role, nodes in sessions_with_if if role == "reference" and nodes > 1] == whole_runs
+
+
+def test_a_second_bug_behind_a_slow_body_is_found(sessions_with_if):
+    given = around_an_if(before="Softsign", after="Softplus")
+    result = reducer.reduce(**given, target=standin("Softsign Softplus", provider="cuda"))
+    assert [cause["verdict"] for cause in result.findings["causes"]] == ["bug", "bug"]
