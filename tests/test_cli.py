@@ -166,6 +166,7 @@ def test_the_zip_stands_alone_under_fixed_names_and_the_script_tells_a_fix():
     fix = ["--target-set", "config.optimization.disable_specified_optimizers=MatmulTransposeFusion"]
     assert support.run_script("elsewhere/repro.py", *fix) == (0, "NOT REPRODUCED")
     assert support.run_script("zorblax.py", "--target-python", "nowhere")[0] == 2
+    assert support.run_script("zorblax.py", "--target-set", "python=elsewhere")[0] == 2
     Path("elsewhere/repro.onnx").write_bytes(b"no model")
     assert support.run_script("elsewhere/repro.py")[0] == 2
 

@@ -52,6 +52,8 @@ def child_for(role: str, settings: dict[str, Any], pairs: list[str], folder: str
     """The arguments and the environment with which this script runs one side."""
     side = json.loads(json.dumps({"state": settings["state"], **settings[role]}))
     for key, _, value in (pair.partition("=") for pair in pairs):
+        if key in ("python", "ort"):
+            raise CannotTell(f"give another release as --{role}-python PATH, and not as {key}=")
         apply_setting(side, key, value)
     job = [role, side, settings["sessions"] if role == "target" else 1, folder]
     return ["--child", json.dumps(job)], {name: value for name, value in {**os.environ, **side["env"]}.items() if value}
