@@ -179,7 +179,8 @@ def find_twins(
     found: list[Twin] = []
     for variant in _started_ahead(_take_turns(kinds), comparator):
         trial = comparator.trial(variant.case)
-        if trial.status is not Status.UNKNOWN and _ran_on(comparator.target.side.provider, trial):
+        tells_something = trial.status is not Status.UNKNOWN and not _passes_with_nothing(trial)
+        if tells_something and _ran_on(comparator.target.side.provider, trial):
             found.append(Twin(variant.change, trial.passed))
         if len(found) >= sessions or len([twin for twin in found if twin.passes]) >= MAX_TWINS:
             break
@@ -207,6 +208,12 @@ def _take_turns(kinds: Iterable[Iterator[Variant]]) -> Iterator[Variant]:
 def _ran_on(provider: str, trial: Trial) -> bool:
     """Return whether the provider took any node. A twin that it leaves to the CPU says nothing about it."""
     return trial.actual is not None and (not trial.actual.providers or provider in trial.actual.providers)
+
+
+def _passes_with_nothing(trial: Trial) -> bool:
+    """Return whether a twin passes with only empty outputs, in which nothing could be wrong."""
+    outputs = [array for run in (trial.actual.runs if trial.actual else ()) for array in run]
+    return trial.passed and bool(outputs) and not any(array.size for array in outputs)
 
 
 def _passes_on_second_run(case: Case, comparator: Comparator) -> bool:

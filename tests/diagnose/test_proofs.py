@@ -142,3 +142,10 @@ class TestObservedOutputsThatMatchNeitherSide:
         result = self.observed(right=False, target="cpu")
         assert result.verdict == "your_program" and "onnx.reference agrees with those two" in result.summary
         assert "quantizing" in result.summary and "fault" not in result.summary
+
+
+def test_a_twin_that_passes_only_because_its_output_is_empty_is_left_out():
+    text = """g (float[1,1,4,4] x) => (float[1,1,1,1] y) <float[1,4] rois = {0, 0, 2, 2}, int64[1] batch = {0}> {
+        y = RoiAlign (x, rois, batch) }"""
+    result = reducer.reduce(**support.write(parse(text), {"x": noise(1, 1, 4, 4)}), target=standin("RoiAlign"))
+    assert result.verdict == "bug" and "output_height=0" not in result.summary + Path("repro.md").read_text()
