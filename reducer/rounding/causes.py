@@ -51,7 +51,7 @@ def find_in_nodes(comparator: Comparator, case: Case, trial: Trial) -> Rounding 
     if not noise.moves_as_far(comparator, case, trial):
         is_outliers_doing = quantizing and _is_lost_beside_outliers(comparator, case, trial, quantizing)
         return Rounding(Cause.QUANTIZED, (quantizing[-1].name,)) if is_outliers_doing else None
-    if steps := [node for node in behind if step_functions.holds_step(node)]:
+    if steps := step_functions.that_may_flip(case, failure.output, comparator.fetch):
         return Rounding(Cause.FLIP, (steps[-1].name,))
     if quantizing:
         return Rounding(Cause.QUANTIZED, (quantizing[-1].name,))
@@ -129,12 +129,11 @@ def name_large_difference(
     the difference.
     """
     assert trial.failure and trial.expected and trial.actual
-    behind = [case.nodes[index] for index in sorted(case.ancestors([trial.failure.output]))]
-    if steps := [node for node in behind if step_functions.holds_step(node)]:
-        flip = Rounding(Cause.FLIP, (_likeliest_flip(steps, in_subgraphs, flipped),))
+    if steps := step_functions.that_may_flip(case, trial.failure.output, comparator.fetch):
+        seen = [*flipped, *(name for one in in_subgraphs if one.cause is Cause.FLIP for name in one.nodes)]
         quantizes = any(map(step_functions.quantizes, steps))
         if _looks_like_flip(comparator, case, trial, has_flipped_quantizer=quantizes and bool(flipped)):
-            return flip
+            return _name_flip(comparator, case, steps, seen)
         # With the inputs of all step functions pinned, rounding can flip none of them.
         spared = [node.name for node in case.nodes if node.name in slow_and_right and step_functions.holds_step(node)]
         rest = cut.without(case, spared, comparator.fetch) if spared else None
@@ -144,16 +143,30 @@ def name_large_difference(
             is_flip = _can_flips_reach(comparator, case, trial, quantizes) and not _needs_open_sizes(
                 comparator, case, trial
             )
-            return flip if is_flip else None
+            return _name_flip(comparator, case, steps, seen) if is_flip else None
         if left.mismatch:
             case, trial = steadied, left
     return _find_built_up(comparator, case, trial, in_subgraphs)
 
 
-def _likeliest_flip(steps: Sequence[NodeProto], in_subgraphs: Sequence[Rounding], flipped: Sequence[str]) -> str:
-    """Return the name of the first step function that was seen to flip, or else of the last one."""
-    seen = [*flipped, *(name for rounding in in_subgraphs if rounding.cause is Cause.FLIP for name in rounding.nodes)]
-    return seen[0] if seen else steps[-1].name
+def _name_flip(comparator: Comparator, case: Case, steps: Sequence[NodeProto], seen: Sequence[str]) -> Rounding:
+    """Return a flip at the first step function that was seen to flip. If none was, one more run looks for it."""
+    if not seen and len(steps) > 1 and not comparator.target.side.facts.builds:
+        seen = _steps_that_differ(comparator, case, steps)
+    return Rounding(Cause.FLIP, (seen[0] if seen else steps[-1].name,))
+
+
+def _steps_that_differ(comparator: Comparator, case: Case, steps: Sequence[NodeProto]) -> list[str]:
+    """Run the model with the results of these steps as outputs, and return the steps at which the sides differ."""
+    results = comparator.fetch(case, [name for node in steps for name in node.output if name])
+    exposed = cut.declare_edges(cut.expose(case, results), comparator.fetch)
+    expected = comparator.outcome_around_slow_nodes(exposed)
+    trial = comparator.run_against(exposed, expected) if expected else comparator.trial(exposed)
+    if trial.expected is None or trial.actual is None:
+        return []
+    compared = comparator.compare(exposed.outputs, trial.expected.runs, trial.actual.runs)
+    differing = {one.output for one in compared if one.difference.kind}
+    return [node.name for node in steps if not differing.isdisjoint(node.output)]
 
 
 def _looks_like_flip(comparator: Comparator, case: Case, trial: Trial, has_flipped_quantizer: bool) -> bool:

@@ -8,6 +8,7 @@ import math
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -18,7 +19,7 @@ from ..model.case import Case
 from ..oracle.comparator import SMALL_NODES, Comparator
 from ..oracle.failure import Trial
 from ..runtime.providers import BFLOAT16, FLOAT16, INT8
-from ..standalone.compare import difference
+from ..standalone.compare import Tolerance, difference
 from ..values import slots
 from ..values.recipes import Shape
 from ..values.slots import Slot
@@ -26,7 +27,8 @@ from . import step_functions
 from .number_types import coarsest, is_held_in_float16, widened
 
 DRAWS = 24
-DRAWS_IF_LARGE = 4
+DRAWS_IF_LARGE = 4  # a slow case starts with as few
+MORE_DRAWS_MAY_ADD = 20  # all draws are not expected to move a result this many times as far as the first few
 SEEDS_APART = 100_003  # neighbouring seeds begin with nearly the same number
 LARGE_OUTPUT = 1 << 16
 # Relative noise. Inputs get the small one even in float16: both sides have the same inputs, and 1e-3 hides real bugs.
@@ -63,7 +65,7 @@ def moves_as_far(comparator: Comparator, case: Case, trial: Trial, in_8_bits: Co
     is_small = len(case.nodes) <= SMALL_NODES and wanted.size < LARGE_OUTPUT and not case.state
     recorder, noise = comparator.recorder, _relative_noise(comparator, case)
     floors = _absolute_noise(comparator, case, in_8_bits)
-    is_slow = not is_small and trial.expected.is_slow
+    is_slow = trial.expected.is_slow
 
     def results(strength: float, draws: int) -> list[np.ndarray]:
         if not case.state and not is_slow:
@@ -78,34 +80,56 @@ def moves_as_far(comparator: Comparator, case: Case, trial: Trial, in_8_bits: Co
         outcomes = [recorder.run(one) if outcome.fault else outcome for outcome, one in zip(on_first_runner, drawn)]
         return [outcome.runs[-1][position] for outcome in outcomes if outcome.runs]
 
-    moved = results(1, DRAWS if is_small else DRAWS_IF_LARGE)
-    if len({result.shape for result in moved}) > 1:
-        return True
-    if not moved or not wanted.shape == got.shape == moved[0].shape:
-        return False
     last = case.nodes[case.producers[trial.failure.output]] if trial.failure.output in case.producers else None
     has_sizes = wanted.dtype.kind == "f" or (last is not None and step_functions.quantizes(last))
-    wrong = difference(wanted, got, comparator.tolerance).wrong
-    errors = np.sort(_gaps(wanted[wrong], got[wrong]) if has_sizes else np.ones(wrong.sum()))
-    reach = np.sort(_reach(np.stack(moved), has_sizes), axis=None)[-errors.size :]
-    if (errors > thresholds.NOISE_MARGIN * reach).any() or _is_scaled(wanted, got, moved, comparator.tolerance.share):
+    reaches = partial(_reaches, wanted, got, comparator.tolerance, has_sizes)
+    moved = results(1, DRAWS if is_small and not is_slow else DRAWS_IF_LARGE)
+    if is_small and is_slow and not reaches(moved):
+        # More draws are worth their time only where they might get there. A step function may flip in one of many.
+        if not any(map(step_functions.holds_step, case.nodes)) and not reaches(moved, MORE_DRAWS_MAY_ADD):
+            return False
+        moved = results(1, DRAWS)
+    if len({result.shape for result in moved}) > 1:
+        return True
+    if not reaches(moved) or _is_scaled(wanted, got, moved, comparator.tolerance.share):
         return False
     # If the results move without any noise too, it was a race or unwritten memory on the CPU that moved them.
     calm = results(0, len(moved) if is_small else 2)
     return not any(difference(calm[0], again, comparator.tolerance).kind for again in calm)
 
 
+def _reaches(
+    wanted: np.ndarray,
+    got: np.ndarray,
+    tolerance: Tolerance,
+    has_sizes: bool,
+    moved: list[np.ndarray],
+    stretch: float = 1,
+) -> bool:
+    """Return whether these draws, spread `stretch` times as wide, move as many elements as far as the target did."""
+    if len({result.shape for result in moved}) > 1:
+        return True
+    if not moved or not wanted.shape == got.shape == moved[0].shape:
+        return False
+    wrong = difference(wanted, got, tolerance).wrong
+    errors = np.sort(_gaps(wanted[wrong], got[wrong]) if has_sizes else np.ones(wrong.sum()))
+    reach = np.sort(_reach(np.stack(moved), has_sizes), axis=None)[-errors.size :]
+    return not (errors > thresholds.NOISE_MARGIN * stretch * reach).any()
+
+
 def _is_scaled(wanted: np.ndarray, got: np.ndarray, moved: list[np.ndarray], tolerance: float) -> bool:
     """Return whether the target's result is the right one times a factor that noise does not explain.
 
-    Rounding goes up as often as down. So a long sum that is 3% too large everywhere is wrong, whatever its type.
+    Rounding goes up as often as down. So a long sum that is 3% too large everywhere is wrong, whatever its type. But
+    where noise scrambles the result, as in a chaotic loop, the factor falls towards 0 in the draws too.
     """
     if wanted.dtype.kind != "f" or not all(np.isfinite(one).all() for one in (wanted, got, *moved)):
         return False
     direction = wanted.astype(float).ravel()
     with np.errstate(all="ignore"):
         own, *others = (np.sum(direction * one.ravel()) / np.sum(direction**2) for one in (got, *moved))
-    return bool(abs(own - 1) > tolerance + thresholds.NOISE_MARGIN * np.ptp(others))
+    slack = tolerance + thresholds.NOISE_MARGIN * np.ptp(others)
+    return bool(own < min(1, *others) - slack or own > max(1, *others) + slack)
 
 
 def _gaps(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto, helper
 from .. import thresholds
 from ..model import cut, graph, tensors
 from ..model.case import Case
-from ..model.cut import Edge, Fetch, Style
+from ..model.cut import PINNED, Edge, Fetch, Style
 from ..oracle.recording import Recorder
 from ..standalone.compare import Difference
 
@@ -103,6 +103,25 @@ def step_edges(case: Case, fetch: Fetch) -> list[Edge]:
         for index, name in edges
         if name in values and (tensors.is_float(values[name].element_type) or quantizes(case.nodes[index]))
     ]
+
+
+def that_may_flip(case: Case, output: str, fetch: Fetch) -> list[NodeProto]:
+    """Return the nodes behind this output that hold a step which rounding may flip, in the order of the graph.
+
+    A step cannot flip on whole numbers, on sizes, or on a pinned value, unless it rounds by itself.
+    """
+    steps = [index for index in sorted(case.ancestors([output])) if holds_step(case.nodes[index])]
+    after_rounding = {index for index, _ in step_edges(case, fetch)} if steps else set()
+    fed = {name for name, array in case.feeds[0].items() if array.dtype.kind not in "iub" and not name.endswith(PINNED)}
+
+    def may_flip(index: int) -> bool:
+        node = case.nodes[index]
+        rounds_by_itself = graph.has_bodies(node) or quantizes(node) or node.op_type in HIDDEN_STEPS
+        return rounds_by_itself or index in after_rounding or not fed.isdisjoint(node.input)
+
+    # A label may flip inside a classifier, which is no known step. The Cast that hands it on then stands for it.
+    found = list(filter(may_flip, steps)) or [index for index in steps if output in case.nodes[index].output]
+    return [case.nodes[index] for index in found]
 
 
 def steadied(case: Case, fetch: Fetch, symbolic: bool = False) -> Case:

@@ -207,6 +207,18 @@ def test_the_lines_to_paste_work():
     np.testing.assert_allclose(cured, right, atol=1e-3)
 
 
+def test_the_step_that_flips_is_named_and_not_the_last_one():
+    # The faint error arises far before the step, so no subgraph holds both.
+    chain = " ".join(f"a{at + 1} = Neg (a{at})" for at in range(40))
+    text = f"""g (float[64] x) => (float[64] y) {{ a0 = Softsign (x) {chain} [flips] g = Greater (a40, limit)
+        w = Where (g, x, limit) z = Sin (x) [calm] r = Floor (z) y = Add (w, r) }}"""
+    x = noise(64)
+    x[5] = 1
+    given = support.write(parse(text, limit=np.float32(0.5)), {"x": x})
+    result = reducer.reduce(**given, target=standin(gain=1 + 3e-7))
+    assert (result.verdict, result.findings["nodes"]) == ("flip", ["flips"]), result.summary
+
+
 def test_a_step_inside_a_body_is_a_flip_too():
     text = """g (float[64] x, bool c) => (int64[1,?] y) { s = Softsign (x) t = Sub (s, limit)
         y = If (c) <then_branch = a () => (int64[1,?] u) { r = Relu (t) u = NonZero (r) }, else_branch = b () => (int64[1,?] v) { v = NonZero (t) }> }"""

@@ -154,3 +154,30 @@ def test_noise_in_a_large_case_gives_one_verdict_however_long_a_run_takes(off_by
     feed, wrong = {"x": noise(70000) / 100}, noise(70000, seed=1) * error
     run, case = off_by(lambda y: y + wrong, text, feed, far=np.float32(1000))
     assert cause_in_nodes(run, case) is cause
+
+
+@pytest.mark.parametrize(("gain", "cause"), [(2.5, Cause.AMPLIFIED), (0.5, None)], ids=["chaotic", "calm"])
+def test_a_loop_that_scrambles_any_rounding_is_no_bug(off_by, gain, cause):
+    body = "b (int64 i, bool c, float[200,32] v) => (bool d, float[200,32] u) { d = Identity (c) m = MatMul (v, w) u = Sin (m) }"
+    text = f"g (float[200,32] x) => (float[200,32] y) {{ h = Loop (n, go, x) <body = {body}> y = Add (h, faint) }}"
+    weights = {"n": 200, "go": True, "w": noise(32, 32) * gain / 32**0.5, "faint": noise(200, 32, seed=1) / 100}
+    run, case = off_by(lambda y: np.roll(y, 1, axis=0), text, {"x": noise(200, 32)}, **weights)
+    assert cause_in_nodes(run, case) is cause
+
+
+@pytest.mark.parametrize(("error", "cause", "draws"), [(0.1, Cause.AMPLIFIED, 8), (2, None, 28), (200, None, 4)])
+def test_a_slow_case_gets_all_draws_only_where_they_might_matter(off_by, monkeypatch, error, cause, draws):
+    monkeypatch.setattr("reducer.runtime.runner.SLOW_RUN_SECONDS", 0)
+    drawn, with_noise = [], causes.noise._with_noise
+    monkeypatch.setattr(causes.noise, "_with_noise", lambda *given: drawn.append(1) or with_noise(*given))
+    text = "g (float[9] x) => (float[9] y) <float big = {1e5}> { high = Add (x, big) y = Sub (high, big) }"
+    assert cause_in_nodes(*off_by(lambda y: y + error, text, {"x": noise(9)})) is cause
+    assert len(drawn) == draws
+
+
+def test_a_step_on_whole_numbers_is_not_said_to_flip(off_by):
+    text = """g (float[N] x) => (float[N] y) <float big = {1e6}> {
+        shape = Shape (x) size = Cast <to = 7> (shape) same = Reshape (x, size)
+        high = Add (same, big) y = Sub (high, big) }"""
+    run, case = off_by(lambda y: y + 0.1, text, {"x": noise(9)})
+    assert causes.name_large_difference(run, case, run.trial(case), [], []).cause is Cause.AMPLIFIED
