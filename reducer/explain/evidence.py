@@ -217,7 +217,7 @@ def _passes_with_nothing(trial: Trial) -> bool:
 
 
 def _passes_on_second_run(case: Case, comparator: Comparator) -> bool:
-    trial = comparator.trial(replace(case, feeds=case.feeds * 2))
+    trial = comparator.trial(slots.run_twice(case))
     if not (trial.failure and trial.expected and trial.actual) or trial.actual.fault:
         return False
     second = comparator.compare(case.outputs, trial.expected.runs[1:], trial.actual.runs[1:])
