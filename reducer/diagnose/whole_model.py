@@ -343,7 +343,10 @@ def _run_more_feeds(passed: WholeModel) -> WholeModel:
         if not outcome.fault:  # else the model does not take it, or was too large to keep a session on each side
             more.append(variation)
             runs += outcome.runs
-    actual = comparator.target.on(passed.side).resume(actual, more, comparator.timeout)
+    target = comparator.target.on(passed.side)
+    actual = target.resume(actual, more, comparator.timeout)
+    if target.is_in_doubt(actual):
+        actual = run_as_written(target, file, [*feeds, *more], comparator.timeout)
     longer = replace(file.case([*feeds, *more]), runtime_schemas=passed.case.runtime_schemas)
     trial = _without_placement(comparator.judge(longer, replace(expected, runs=runs), actual))
     if trial.failure is None:

@@ -2,6 +2,7 @@
 
 import getpass
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 
 import reducer
 from corpus import bugs
+from reducer.runtime.runner import Fault
+from reducer.runtime.runners import WorkerRunner
 from tests import support
 from tests.support import SOFTSIGN, assert_clean_repro, hidden, noise, parse, run_script, standin
 
@@ -177,3 +180,16 @@ class TestShortages:
         with pytest.raises(reducer.UsageError, match="out of memory"):
             reducer.reduce(**hidden(SOFTSIGN), target=standin(effect="error", message="CUDA failure 2: out of memory"))
         assert support.files() == []
+
+
+def test_a_browser_that_dies_once_during_our_further_feeds_is_no_failure(monkeypatch):
+    resume, crash = WorkerRunner.resume, Fault("crash", "run", "the page has crashed")
+
+    def dying_when_resumed(runner, before, feeds, timeout):
+        is_going_on = runner.role == "target" and before.runs
+        return replace(before, fault=crash) if is_going_on else resume(runner, before, feeds, timeout)
+
+    monkeypatch.setattr(WorkerRunner, "resume", dying_when_resumed)
+    monkeypatch.setattr(WorkerRunner, "is_in_doubt", lambda _, outcome: outcome.fault is crash)
+    result = reducer.reduce(**support.write(support.SOFTSIGN, {"x": support.noise(4, 6)}), target="cpu")
+    assert result.verdict == "agree", result.summary
