@@ -43,8 +43,7 @@ def weigh(whole: WholeModel, nodes: Sequence[int], on_nodes: Comparator) -> Weig
     `on_nodes` is the comparator on which they fail.
     """
     subgraph = cut.keep(whole.case, nodes, on_nodes.fetch, Style())
-    recorded = on_nodes.recorded_outcome(subgraph)
-    trial = on_nodes.run_against(subgraph, recorded) if recorded else on_nodes.trial(subgraph)
+    trial = on_nodes.trial_given(subgraph, on_nodes.recorded_outcome(subgraph))
     errors = _extract_errors(subgraph, trial, on_nodes.recorder.types(subgraph))
     if errors is None:
         return None

@@ -174,8 +174,7 @@ class WholeModel:
         strict = replace(self.comparator, excuses=None)
         try:
             if self.change.pinned:
-                expected = expected or strict.outcome_around_slow_nodes(self.case)
-                trial = strict.run_against(self.case, expected) if expected else strict.trial(self.case)
+                trial = strict.trial_given(self.case, expected or strict.outcome_around_slow_nodes(self.case))
             else:
                 if expected is None and strict.reference:
                     expected = strict.outcome(strict.reference, self.case)

@@ -128,6 +128,10 @@ class Comparator:
             return Trial(Status.UNKNOWN, expected=expected, remark="the reference refuses it")
         return self.run_against(case, expected, actual)
 
+    def trial_given(self, case: Case, expected: Outcome | None) -> Trial:
+        """Judge the case against an outcome that is already known, or else run it on both sides."""
+        return self.run_against(case, expected) if expected else self.trial(case)
+
     def _on_both_sides(self, on_reference: Callable[[], Result], case: Case) -> tuple[Result, Outcome | None]:
         """Do this work on the reference while the target runs the case. Where it cannot do so, its outcome is None."""
         # A program's model is declared from recorded values, for which the reference's worker has to be free.
@@ -164,7 +168,7 @@ class Comparator:
         if self.is_spent and self._key(self.target, case) not in self._outcomes:
             return False
         try:
-            return (self.run_against(case, expected) if expected else self.trial(case)).passed
+            return self.trial_given(case, expected).passed
         except SideCannotStart:  # this release lacks an option
             return False
 

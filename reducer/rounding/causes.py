@@ -160,8 +160,7 @@ def _steps_that_differ(comparator: Comparator, case: Case, steps: Sequence[NodeP
     """Run the model with the results of these steps as outputs, and return the steps at which the sides differ."""
     results = comparator.fetch(case, [name for node in steps for name in node.output if name])
     exposed = cut.declare_edges(cut.expose(case, results), comparator.fetch)
-    expected = comparator.outcome_around_slow_nodes(exposed)
-    trial = comparator.run_against(exposed, expected) if expected else comparator.trial(exposed)
+    trial = comparator.trial_given(exposed, comparator.outcome_around_slow_nodes(exposed))
     if trial.expected is None or trial.actual is None:
         return []
     compared = comparator.compare(exposed.outputs, trial.expected.runs, trial.actual.runs)
